@@ -1,0 +1,1 @@
+"""Find the one layer that converted wrongly."""

@@ -1,0 +1,30 @@
+"""The command line: one thin file per command, imported only when it is asked for."""
+
+from __future__ import annotations
+
+import importlib
+
+import click
+
+from graphcheck._version import __version__
+
+_COMMANDS = ("compare", "dump", "inspect", "diff", "ops", "zoo", "providers")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return (
+            importlib.import_module(f"graphcheck.cli.{cmd_name}").command if cmd_name in _COMMANDS else None
+        )
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="graphcheck")
+def main() -> None:
+    """Find the one layer of a PyTorch model that ONNX export or a device got wrong.
+
+    Exit status: 0 pass, 1 mismatch, 2 wrong call or input file, 3 could not run.
+    """

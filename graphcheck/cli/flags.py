@@ -1,0 +1,81 @@
+"""The options of `compare`, for every command that shares some of them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from graphcheck.errors import InputError
+from graphcheck.options import EXPORTERS, OPT_LEVELS, PRECISIONS, Options
+
+
+def _choice(values: tuple[str, ...]) -> click.Choice:
+    return click.Choice(values, case_sensitive=False)
+
+
+FLAGS: dict[str, Callable[[Any], Any]] = {
+    "onnx": click.option("--onnx", metavar="FILE", help="Check this file in place of exporting."),
+    "dump": click.option(
+        "--dump", metavar="DIR", help="Check a device's dump in place of running onnxruntime."
+    ),
+    "ep": click.option(
+        "--ep", metavar="NAME", multiple=True, help="Provider (default cpu); repeat for a sweep."
+    ),
+    "ep_options": click.option(
+        "--ep-option", "ep_options", metavar="KEY=VALUE", multiple=True, help="An option of the provider."
+    ),
+    "ep_python": click.option("--ep-python", metavar="PATH", help="Run the provider in this interpreter."),
+    "opt_level": click.option(
+        "--opt-level", type=_choice(OPT_LEVELS), help="onnxruntime's graph optimization (default all)."
+    ),
+    "exporter": click.option("--exporter", type=_choice(EXPORTERS), help="Default dynamo."),
+    "opset": click.option("--opset", type=int, metavar="N", help="The ONNX opset to export."),
+    "inputs": click.option(
+        "--inputs",
+        metavar="FILE",
+        help=".npz, .npy, .pt, .safetensors, Polygraphy JSON or an ONNX test-data folder.",
+    ),
+    "weights": click.option("--weights", metavar="FILE", help="A state dict to load (.pt, .safetensors)."),
+    "seed": click.option("--seed", type=int, metavar="N", help="Seed of the random generators (default 0)."),
+    "precision": click.option(
+        "--precision", type=_choice(PRECISIONS), help="The arithmetic that you accept (default auto)."
+    ),
+    "rtol": click.option("--rtol", type=float, help="A fixed relative limit in place of calibrated ones."),
+    "atol": click.option("--atol", type=float, help="A fixed absolute limit in place of calibrated ones."),
+    "max_error": click.option(
+        "--max-error", type=float, metavar="X", help="A budget for the outputs' relative error."
+    ),
+    "probe": click.option(
+        "--probe", is_flag=True, help="Also try derived inputs that expose conversion bugs."
+    ),
+    "strict": click.option("--strict", is_flag=True, help="Warnings fail too."),
+    "no_cache": click.option("--no-cache", is_flag=True, help="Export afresh."),
+    "repro": click.option("--repro", metavar="DIR", help="Write a standalone reproducer for each finding."),
+    "html": click.option("--html", metavar="FILE", help="Write a self-contained report page."),
+    "junit": click.option("--junit", metavar="FILE", help="Write JUnit XML."),
+}
+
+
+def flags(*names: str) -> Callable[[Any], Any]:
+    """Add the named shared options to a command."""
+
+    def decorate(function: Any) -> Any:
+        for name in reversed(names):
+            function = FLAGS[name](function)
+        return function
+
+    return decorate
+
+
+def to_options(arguments: dict[str, Any]) -> Options:
+    """Build `Options` from a command's arguments; those of other names are passed over."""
+    known = {field.name for field in dataclasses.fields(Options)}
+    given = {name: value for name, value in arguments.items() if name in known and value not in (None, ())}
+    pairs = given.pop("ep_options", ())
+    if wrong := [pair for pair in pairs if "=" not in pair]:
+        raise InputError(f"--ep-option {wrong[0]} has no value.", "write it as KEY=VALUE.")
+    ep_options = dict(pair.split("=", 1) for pair in pairs)
+    return Options(**given, ep_options=ep_options, cache=not arguments.get("no_cache"))

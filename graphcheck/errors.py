@@ -1,0 +1,45 @@
+"""Exceptions. One means that a check could not be made; a mismatch is a result, never an exception."""
+
+from __future__ import annotations
+
+
+class GraphcheckError(Exception):
+    """A failure with a cause and a next step, shown without a traceback."""
+
+    exit_status = 3
+
+    def __init__(self, cause: str, next_step: str = "") -> None:
+        super().__init__(cause, next_step)
+        self.cause = cause
+        self.next_step = next_step
+
+    def __str__(self) -> str:
+        return f"{self.cause}\nNext: {self.next_step}" if self.next_step else self.cause
+
+
+class InputError(GraphcheckError):
+    """The call or an input file is wrong."""
+
+    exit_status = 2
+
+
+class RunError(GraphcheckError):
+    """The input is fine, but something could not run."""
+
+
+class ExportError(RunError):
+    """The exporter refused the model."""
+
+
+class ProviderError(RunError):
+    """The provider is missing, refused the graph, or failed on an input."""
+
+
+class ProviderCrash(ProviderError):
+    """The provider's process died or hung."""
+
+
+def first_line(error: BaseException, limit: int = 400) -> str:
+    """Return `Type: message` of somebody else's exception, cut to one line."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return f"{type(error).__name__}: {lines[0][:limit]}" if lines else type(error).__name__

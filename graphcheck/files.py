@@ -1,0 +1,73 @@
+"""Writing result files: atomically, and never over somebody else's file."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from graphcheck.errors import InputError
+
+StrPath = str | os.PathLike[str]
+
+# Every text file that graphcheck writes carries this near its start: a JSON key, or a comment.
+MARK = "written_by_graphcheck"
+_HEAD_BYTES = 2048
+
+
+def has_mark(path: Path) -> bool:
+    """Say whether graphcheck wrote this file."""
+    with path.open("rb") as file:
+        return MARK.encode() in file.read(_HEAD_BYTES)
+
+
+def check_writable(path: StrPath, ours: Callable[[Path], bool] = has_mark) -> None:
+    """Refuse a destination that holds something which graphcheck did not write."""
+    target = Path(path)
+    if target.is_dir():
+        raise InputError(f"{target} is a folder.", "name a file to write.")
+    if target.is_file() and target.stat().st_size and not ours(target):
+        raise InputError(
+            f"{target} exists, and graphcheck did not write it.", "choose another name, or remove the file."
+        )
+
+
+def write_atomically(path: StrPath, data: str | bytes, ours: Callable[[Path], bool] = has_mark) -> None:
+    """Write a whole file or nothing."""
+    check_writable(path, ours)
+    payload = data.encode(errors="backslashreplace") if isinstance(data, str) else data
+    try:
+        if Path(path).exists() and not Path(path).is_file():  # a pipe or a device cannot be renamed over
+            Path(path).write_bytes(payload)
+            return
+        target = Path(path).resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            partial.write_bytes(payload)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.", "choose another place.") from error
+
+
+def strict_json(value: Any) -> Any:
+    """Return `value` with each non-finite number as a string that `float` reads."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(float(value))
+    if isinstance(value, dict):
+        return {key: strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict_json(item) for item in value]
+    return value
+
+
+def json_text(document: dict[str, Any]) -> str:
+    """Serialize a document as strict JSON that starts with its format number and our mark."""
+    marked = {"format": document["format"], MARK: True, **document}
+    return json.dumps(strict_json(marked), indent=2, allow_nan=False) + "\n"

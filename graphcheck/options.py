@@ -1,0 +1,58 @@
+"""The options of a comparison, checked once for the command line and the Python API alike."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from graphcheck.errors import InputError
+from graphcheck.files import StrPath
+
+OPT_LEVELS = ("none", "basic", "extended", "all")
+EXPORTERS = ("dynamo", "legacy")
+PRECISIONS = ("auto", "fp32", "tf32", "fp16", "bf16", "int8")
+
+
+@dataclass(frozen=True)
+class Options:
+    """One field for each option of `compare` that changes the check."""
+
+    onnx: StrPath | None = None
+    dump: StrPath | None = None
+    ep: tuple[str, ...] = ("cpu",)
+    ep_options: Mapping[str, str] = field(default_factory=dict)
+    ep_python: StrPath | None = None
+    opt_level: str = "all"
+    exporter: str | None = None
+    opset: int | None = None
+    inputs: StrPath | None = None
+    weights: StrPath | None = None
+    seed: int = 0
+    precision: str = "auto"
+    rtol: float | None = None
+    atol: float | None = None
+    max_error: float | None = None
+    probe: bool = False
+    strict: bool = False
+    cache: bool = True
+    repro: StrPath | None = None
+    threads: int | None = None  # onnxruntime's intra-op threads
+    pictures: bool = False  # gather what the report page draws
+
+    def __post_init__(self) -> None:
+        choices = {"opt_level": OPT_LEVELS, "exporter": (None, *EXPORTERS), "precision": PRECISIONS}
+        for name, allowed in choices.items():
+            if getattr(self, name) not in allowed:
+                known = ", ".join(filter(None, allowed))
+                raise InputError(f"{name} cannot be {getattr(self, name)!r}.", f"choose one of {known}.")
+        for name in ("rtol", "atol", "max_error"):
+            value = getattr(self, name)
+            if value is not None and not 0 <= value < math.inf:
+                raise InputError(f"{name} cannot be {value}.", "give a finite number, zero or more.")
+        if not 0 <= self.seed < 2**32:
+            raise InputError(f"seed cannot be {self.seed}.", "give a number from 0 to 4294967295.")
+        if not self.ep:
+            raise InputError("No provider was named.", "leave ep out to use the CPU.")
+        if self.onnx is not None and self.dump is not None:
+            raise InputError("--onnx and --dump both name the thing to check.", "give one of them.")

@@ -1,0 +1,121 @@
+"""Plain result types, shared by every command."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from graphcheck.files import strict_json
+
+REPORT_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Element:
+    """The element that differs most."""
+
+    index: tuple[int, ...]
+    expected: float
+    actual: float
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One root cause."""
+
+    modules: list[str]  # likeliest first, three at most; "" is the model itself
+    op: str | None
+    source: str | None  # "resnet.py:93"
+    nodes: list[str]
+    kind: str  # value, shape, dtype, nonfinite, precision or distribution
+    error: float
+    limit: float
+    stage: str | None = None
+    provider: str | None = None
+    sample: int = 0
+    severity: str = "error"
+    hint: str | None = None
+    detail: str | None = None  # what differs, where the numbers alone do not say
+    code: str | None = None  # the text of the source line
+    worst: Element | None = None
+    workaround: str | None = None  # only one that was seen to work
+    probe: str | None = None  # the derived input that showed it
+    repro: str | None = None  # path of the standalone script
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A layer's values, small enough for a page with thousands of layers."""
+
+    low: float  # range of the two value histograms
+    high: float
+    expected: list[int]
+    actual: list[int]
+    peak: float  # the largest absolute difference
+    error_map: list[list[int]]  # channel groups by position groups; 255 stands for `peak`
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One aligned tensor."""
+
+    modules: list[str]  # all that ran in its span
+    value: str  # its name on the other side
+    error: float  # its own
+    limit: float
+    inherited: float | None = None  # against the plain reference run, from a sample of its elements
+    op: str | None = None
+    source: str | None = None
+    shape: tuple[int, ...] = ()
+    dtype: str | None = None
+    provider: str | None = None  # who ran its node
+    picture: Picture | None = field(default=None, repr=False, compare=False)  # for the page; not in JSON
+
+
+@dataclass(frozen=True)
+class Output:
+    """One output of the model on one sample, as deployed."""
+
+    name: str
+    sample: int
+    error: float
+    limit: float | None  # None at an accepted low precision, or after a random op
+    passed: bool = True
+    kind: str = "value"
+    detail: str | None = None
+    provider: str | None = None
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """Reference results that found a partner, of those that compute something."""
+
+    aligned: int = 0
+    total: int = 0
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The result of `compare` or `diff`."""
+
+    verdict: str  # pass, mismatch or error
+    precision: str = "fp32"
+    findings: list[Finding] = field(default_factory=list)
+    layers: list[Layer] = field(default_factory=list, repr=False)
+    outputs: list[Output] = field(default_factory=list, repr=False)
+    coverage: Coverage = Coverage()
+    providers: dict[str, int] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict, repr=False)
+    model: str = ""  # what was checked
+    against: str = ""  # "dynamo export", or the path of a file or dump
+    notices: list[str] = field(default_factory=list)
+    cached: bool = False  # the export came from the cache
+    error: str | None = None  # why the verdict is `error`
+    sweep: list[dict[str, Any]] = field(default_factory=list)  # with several providers: a summary of each
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the report as strict JSON data."""
+        bare = dataclasses.replace(self, layers=[])
+        layers = [{k: v for k, v in vars(layer).items() if k != "picture"} for layer in self.layers]
+        return strict_json({"format": REPORT_FORMAT, **dataclasses.asdict(bare), "layers": layers})

@@ -1,0 +1,1 @@
+"""Tensor stores and the measures of difference."""

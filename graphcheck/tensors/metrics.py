@@ -1,0 +1,102 @@
+"""How far one array is from another."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphcheck.results import Element
+
+# Past this, a number stands for infinity (attention masks use the lowest float) and would drown a norm.
+HUGE = 1e30
+# Masks are also written as -10000 or as the lowest float16.
+_MASKED = -9e3
+_CHUNK = 1 << 16
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Relative errors over the ordinary elements, and the count of special ones that disagree."""
+
+    l2: float
+    peak: float  # the largest difference over the largest reference magnitude
+    nonfinite: int = 0
+    rms: float = 0.0  # of the reference
+
+    @property
+    def error(self) -> float:
+        """One number for both norms: the max norm sees the sparse faults that L2 averages away."""
+        return math.inf if self.nonfinite else max(self.l2, self.peak)
+
+
+def is_exact(dtype: np.dtype) -> bool:
+    """Say whether values of this dtype carry no rounding noise."""
+    return dtype.kind in "biu"
+
+
+def as_real(array: np.ndarray) -> np.ndarray:
+    """Return float32 or float64 values; complex numbers gain a last axis of two, as in ONNX."""
+    if array.dtype.kind == "c":
+        return np.stack([array.real, array.imag], axis=-1)
+    if array.dtype in (np.float32, np.float64):
+        return array
+    return array.astype(np.float64 if array.dtype.kind in "iu" else np.float32)
+
+
+def difference(expected: np.ndarray, actual: np.ndarray, *, masks: bool = False) -> Difference:
+    """Measure `actual` against `expected`, which have the same size and element order.
+
+    With `masks`, two ways of writing "masked out" count as equal.
+    """
+    left, right = as_real(expected).reshape(-1), as_real(actual).reshape(-1)
+    squares = norm = gap = top = 0.0
+    special = 0
+    with np.errstate(all="ignore"):
+        for start in range(0, left.size, _CHUNK):  # chunks stay in cache, and bound the memory
+            a = left[start : start + _CHUNK].astype(np.float64)
+            b = right[start : start + _CHUNK].astype(np.float64)
+            delta = b - a
+            high, wide = _magnitude(a), _magnitude(delta)
+            if not (high < HUGE and wide < HUGE):
+                ordinary, wrong = _special(a, b, masks)
+                special += int(wrong.sum())
+                a, delta = a[ordinary], delta[ordinary]
+                high, wide = _magnitude(a), _magnitude(delta)
+            squares += float(np.einsum("i,i", delta, delta))
+            norm += float(np.einsum("i,i", a, a))
+            gap, top = max(gap, wide), max(top, high)
+    if not gap and is_exact(expected.dtype) and is_exact(actual.dtype):
+        gap = float(not np.array_equal(expected.reshape(-1), actual.reshape(-1)))  # past 2**53
+    rms = math.sqrt(norm / max(left.size, 1))
+    if not top or not norm:  # nothing to be relative to
+        return Difference(math.sqrt(squares / max(left.size, 1)), gap, special, rms)
+    return Difference(math.sqrt(squares / norm), gap / top, special, rms)
+
+
+def worst_element(expected: np.ndarray, actual: np.ndarray) -> Element | None:
+    """Find the element that differs most, in two arrays of one shape."""
+    if not expected.size:
+        return None
+    a, b = as_real(expected), as_real(actual)
+    b = b.reshape(a.shape)
+    with np.errstate(all="ignore"):
+        ordinary, wrong = _special(a, b, False)
+        gaps = np.where(wrong, np.inf, np.where(ordinary, np.abs(a - b), 0))
+    index = np.unravel_index(int(gaps.argmax()), a.shape)
+    return Element(tuple(map(int, index)), float(a[index]), float(b[index]))
+
+
+def _magnitude(values: np.ndarray) -> float:
+    return float(np.maximum(values.max(initial=0), -values.min(initial=0)))
+
+
+def _special(a: np.ndarray, b: np.ndarray, masks: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Return where both are ordinary numbers, and where a NaN, infinite or huge value disagrees."""
+    ordinary = np.isfinite(b) & (np.abs(a) < HUGE)
+    same = (a == b) | (np.isnan(a) & np.isnan(b)) | (np.isfinite(a) & (np.abs(a - b) <= 1e-4 * np.abs(a)))
+    if masks:
+        masked = ((a <= -HUGE) & (b <= _MASKED)) | ((b <= -HUGE) & np.isfinite(b) & (a <= _MASKED))
+        same, ordinary = same | masked, ordinary & ~masked
+    return ordinary, ~ordinary & ~same
