@@ -1,0 +1,1 @@
+"""Execution providers, each in a process of its own."""

@@ -1,0 +1,286 @@
+"""Runs ONNX graphs on a provider in another process, so that a crash is a report."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+import sys
+import threading
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from graphcheck.errors import InputError, ProviderCrash, ProviderError
+from graphcheck.files import StrPath
+from graphcheck.runtime import builds
+from graphcheck.runtime.process import Died, Process, Refused
+from graphcheck.runtime.providers import CPU, Provider
+from graphcheck.runtime.tensor_files import TensorFile, from_record, to_record
+
+__all__ = ["Placed", "Session", "TensorFile", "Worker", "Workers"]
+
+_START_SECONDS = 300
+_LOG_LINES = 3
+# onnxruntime starts a message with its status code, and with the C++ file and signature that raised it.
+_BOILERPLATE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : |/\S+\.(?:cc|cpp|h):\d+ [^()]*\([^()]*\)(?: const)? "
+)
+
+
+class Placed(NamedTuple):
+    """Who runs a node."""
+
+    provider: str
+    node: str
+    op_type: str
+
+
+class Worker:
+    """One provider's process. It starts loading at once, and starts again after a crash."""
+
+    def __init__(self, provider: Provider) -> None:
+        self.provider = provider
+        self._lock = threading.RLock()
+        self._keys = itertools.count()
+        self._start()
+
+    def _start(self) -> None:
+        python = self.provider.python or sys.executable
+        try:
+            self._process = Process(python, self.provider.describe())
+        except OSError as error:
+            raise InputError(
+                f"Cannot start {python}: {error.strerror}.", "give --ep-python a Python interpreter."
+            ) from error
+        self._facts: dict[str, Any] = {}
+        self._failure: ProviderError | None = None
+        self._process.send("start")
+        self._process.send("load")
+
+    def check(self) -> None:
+        """Wait until the provider has loaded, or raise `ProviderError` with how to get it."""
+        with self._lock:
+            if self._facts and not self._failure and not self._process.alive:
+                self._process.stop()
+                self._start()
+            if not self._facts and not self._failure:
+                self._failure = self._greet()
+            if self._failure:
+                raise type(self._failure)(self._failure.cause, self._failure.next_step)
+
+    def _greet(self) -> ProviderError | None:
+        provider = self.provider
+        where = f" in {provider.python}" if provider.python else ""
+        bare = f"check that `{provider.python or sys.executable} -c 'import numpy, onnxruntime'` works."
+        try:
+            self._facts |= self._process.receive(_START_SECONDS)
+            self._facts |= self._process.receive(_START_SECONDS)
+        except Died as death:
+            cause = f"The process for {provider.name}{where} {death} while loading.{self._said()}"
+            return ProviderCrash(cause, f"{provider.entry.how}." if self._facts else bare)
+        except Refused as refusal:
+            cause = f"{provider.name} is not available{where}: {_tidy(str(refusal))}.{self._said()}"
+            if not self._facts:
+                with contextlib.suppress(Died, Refused):
+                    self._process.receive(_START_SECONDS)  # the reply to "load"
+            step = f"{provider.entry.how}." if self._facts else bare
+            if provider.settings and self._facts and not str(refusal).startswith("onnxruntime "):
+                step = f"check --ep-option {', '.join(key for key, _ in provider.settings)}; or {step}"
+            return ProviderError(cause, builds.repair(self._builds(), provider.python) or step)
+        return None
+
+    @property
+    def version(self) -> str:
+        """The version of the worker's onnxruntime."""
+        self.check()
+        return self._facts["version"]
+
+    @property
+    def name(self) -> str:
+        """The provider's name in the letter case of `Placed.provider`."""
+        self.check()
+        return self._facts["name"]
+
+    @property
+    def notices(self) -> list[str]:
+        """What a report should say of this provider."""
+        self.check()
+        said = []
+        if self._facts["simulated"]:
+            said.append(f"{self.provider.short} ran on its simulator, since this machine has no such chip.")
+        if self.provider.name != CPU and (repair := builds.repair(self._builds(), self.provider.python)):
+            said.append(repair)
+        return said
+
+    def _builds(self) -> dict[str, str]:
+        """Return the version of each installed package that claims the `onnxruntime` folder."""
+        with self._lock:
+            self._process.send("builds")
+            try:
+                return self._process.receive(_START_SECONDS)
+            except (Died, Refused):
+                return {}
+
+    def open(
+        self,
+        path: StrPath,
+        *,
+        data_dir: StrPath | None = None,
+        opt_level: str = "all",
+        save_optimized: StrPath | None = None,
+        disabled_optimizers: Iterable[str] = (),
+        threads: int | None = None,
+        fixed_dims: Mapping[str, int] | None = None,
+        require_nodes: bool = True,
+        timeout: float | None = None,
+    ) -> Session:
+        """Load a graph.
+
+        Args:
+            path: The ONNX file.
+            data_dir: The folder of its external data, when that is not beside it.
+            opt_level: One of `options.OPT_LEVELS`.
+            save_optimized: Where to write the optimized graph; its weights go to that name plus ".data".
+            disabled_optimizers: Names of onnxruntime's graph transformers.
+            threads: Intra-op threads; onnxruntime chooses by default.
+            fixed_dims: Sizes for named dynamic axes, for a provider with `static_shapes`.
+            require_nodes: Fail if the provider takes no node.
+            timeout: Seconds for loading, and again for each run.
+        """
+        with self._lock:
+            self.check()
+            key = next(self._keys)
+            facts = self._call(
+                self._process,
+                "load the graph",
+                timeout,
+                "open",
+                key=key,
+                path=os.path.abspath(path),
+                data_dir=data_dir and os.path.abspath(data_dir),
+                opt_level=opt_level,
+                save_optimized=save_optimized and os.path.abspath(save_optimized),
+                disabled_optimizers=list(disabled_optimizers),
+                threads=threads,
+                fixed_dims={name: int(size) for name, size in (fixed_dims or {}).items()},
+            )
+            session = Session(self, self._process, key, facts, timeout)
+            if require_nodes and self.name != CPU and all(p.provider != self.name for p in session.placement):
+                said = self._said()
+                session.close()
+                raise self._took_no_node(session.placement, said)
+            return session
+
+    def _took_no_node(self, placement: list[Placed], said: str) -> ProviderError:
+        kinds = ", ".join(sorted({placed.op_type for placed in placement})[:8])
+        causes = "operators, dtypes and options" + ("; it needs fixed shapes" * self.provider.static_shapes)
+        return ProviderError(
+            f"{self.name} took no node of the graph's {len(placement)} ({kinds}), "
+            f"so nothing would run on it.{said}",
+            f"check that it supports the model's {causes}. --ep cpu checks the export alone.",
+        )
+
+    def _call(self, process: Process, task: str, timeout: float | None, method: str, /, **given: Any) -> Any:
+        name = self.provider.name
+        with self._lock:
+            process.send(method, **given)
+            try:
+                return process.receive(timeout)
+            except Refused as refusal:
+                raise ProviderError(
+                    f"{name} could not {task}: {_tidy(str(refusal))}.",
+                    "try another --ep, --opset or --exporter, or a lower --opt-level.",
+                ) from None
+            except Died as death:
+                raise ProviderCrash(
+                    f"The process for {name} {death} while trying to {task}.{self._said()}",
+                    "try a lower --opt-level or another --ep, and report the crash to the provider's makers.",
+                ) from None
+
+    def _said(self) -> str:
+        return "".join(f"\n  {_tidy(line)[:400]}" for line in self._process.log()[-_LOG_LINES:])
+
+    def close(self) -> None:
+        """End the process, even in the middle of another thread's request."""
+        self._failure = ProviderError(f"The process for {self.provider.name} has been closed.")
+        self._process.stop()
+
+
+class Session:
+    """A graph that a worker has loaded."""
+
+    def __init__(
+        self, worker: Worker, process: Process, key: int, facts: dict[str, Any], timeout: float | None
+    ) -> None:
+        self._worker, self._process, self._key, self._timeout = worker, process, key, timeout
+        self.placement = [Placed(*row) for row in facts["placement"]]
+        self.inputs: list[str] = facts["inputs"]
+        self.outputs: list[str] = facts["outputs"]
+
+    def run(
+        self, feeds: Mapping[str, Any], out_dir: StrPath, outputs: Iterable[str] | None = None
+    ) -> dict[str, TensorFile | list[TensorFile] | None]:
+        """Run the graph on arrays, `TensorFile`s or lists of them; the results lie in a file in `out_dir`.
+
+        A sequence comes back as a list, and a value that is no tensor (an empty optional, a map) as None.
+        """
+        stem = Path(out_dir).absolute() / uuid.uuid4().hex
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        inputs, results = stem.with_suffix(".in"), str(stem.with_suffix(".out"))
+        try:
+            with open(str(inputs), "wb") as file:
+                records = {name: to_record(value, file) for name, value in feeds.items()}
+            names = list(dict.fromkeys(self.outputs if outputs is None else outputs))
+            found = self._request("run the graph", "run", feeds=records, outputs=names, path=results)
+        finally:
+            inputs.unlink(missing_ok=True)
+        return {name: from_record(record, results) for name, record in found.items()}
+
+    def close(self) -> None:
+        """Free the graph's memory; results stay readable."""
+        if self._process.alive:
+            with contextlib.suppress(ProviderError):
+                self._request("free the graph", "close")
+
+    def _request(self, task: str, method: str, **arguments: Any) -> Any:
+        return self._worker._call(self._process, task, self._timeout, method, key=self._key, **arguments)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Workers:
+    """One worker for each provider and set of options, started when first asked for."""
+
+    def __init__(self) -> None:
+        self._workers: dict[Provider, Worker] = {}
+        self._lock = threading.Lock()
+
+    def get(self, provider: Provider) -> Worker:
+        """Return the provider's worker without waiting for it to load."""
+        with self._lock:
+            if provider not in self._workers:
+                self._workers[provider] = Worker(provider)
+            return self._workers[provider]
+
+    def close(self) -> None:
+        """End every worker."""
+        with self._lock:
+            while self._workers:
+                self._workers.popitem()[1].close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _tidy(message: str) -> str:
+    return " ".join(_BOILERPLATE.sub("", message).split()).rstrip(".")[:1500]

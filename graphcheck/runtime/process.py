@@ -1,0 +1,134 @@
+"""The worker's process: requests in, replies out, and what is known of its death."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+_SCRIPT = Path(__file__).with_name("worker.py")
+_REPLY = b"graphcheck-reply:"
+_LOG_TAIL_BYTES = 8192
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+# A time stamp, then "[E:onnxruntime:Default, file.cc:12 Function]".
+_LOG_PREFIX = re.compile(r"^\d{4}-\d\d-\d\d [\d:.]+ \[[A-Z]:[^\]]*\] *")
+
+
+class Refused(Exception):
+    """The worker raised an exception, and lives."""
+
+
+class Died(Exception):
+    """The worker is gone; the message completes "The process ..."."""
+
+
+def describe_exit(status: int) -> str:
+    """Say how a process ended, given its return code."""
+    if status >= 0:
+        return f"exited with status {status}"
+    try:
+        name = signal.Signals(-status).name
+    except ValueError:
+        name = f"signal {-status}"
+    return f"was killed by {name}" + (", perhaps for lack of memory" if name == "SIGKILL" else "")
+
+
+class Process:
+    """One run of `worker.py`. Replies come in the order of the requests."""
+
+    def __init__(self, python: str, description: str) -> None:
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self._log_start = 0
+        self._lifeline = os.pipe() if sys.platform == "linux" else ()
+        # numpy only moves bytes there, so it needs no pool of threads.
+        environment = {"ORT_DISABLE_TELEMETRY": "1", **os.environ, "OPENBLAS_NUM_THREADS": "1"}
+        try:
+            self._child = subprocess.Popen(
+                [python, str(_SCRIPT), description, *map(str, self._lifeline[:1])],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                pass_fds=self._lifeline[:1],
+                env=environment,
+            )
+        except OSError:
+            self._release()
+            raise
+
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    @property
+    def alive(self) -> bool:
+        return self._child.poll() is None
+
+    def send(self, method: str, **arguments: Any) -> None:
+        """Queue a request. If the worker is dead, `receive` says so."""
+        assert self._child.stdin
+        with contextlib.suppress(OSError, ValueError):
+            self._log_start = os.fstat(self._log.fileno()).st_size
+            self._child.stdin.write(json.dumps([method, arguments]).encode() + b"\n")
+            self._child.stdin.flush()
+
+    def receive(self, timeout: float | None = None) -> Any:
+        """Wait for the next reply; past the timeout, the worker is killed."""
+        assert self._child.stdout
+        expired = threading.Event()
+
+        def expire() -> None:
+            expired.set()
+            self._child.kill()
+
+        timer = threading.Timer(timeout or 0, expire)
+        if timeout:
+            timer.start()
+        try:
+            # A sitecustomize may print before the worker has taken the pipe for itself.
+            line = next((line for line in self._child.stdout if line.startswith(_REPLY)), b"")
+        except ValueError:  # another thread has stopped the worker
+            line = b""
+        except BaseException:  # after Ctrl-C, a late reply would answer the wrong request
+            self._child.kill()
+            self._child.wait()
+            raise
+        finally:
+            timer.cancel()
+        if not line.endswith(b"\n"):
+            ending = describe_exit(self._child.wait())
+            raise Died(f"gave no answer in {timeout:g} s" if expired.is_set() else ending)
+        reply = json.loads(line.removeprefix(_REPLY))
+        if "error" in reply:
+            raise Refused(reply["error"].strip())
+        return reply["result"]
+
+    def log(self) -> list[str]:
+        """Return the last lines that the provider printed since the latest request."""
+        if self._log.closed:
+            return []
+        self._log.seek(max(self._log_start, os.fstat(self._log.fileno()).st_size - _LOG_TAIL_BYTES))
+        lines = _COLOUR.sub("", self._log.read().decode(errors="replace")).splitlines()
+        return list(dict.fromkeys(_LOG_PREFIX.sub("", line.strip()) for line in lines if line.strip()))
+
+    def stop(self) -> None:
+        """End the worker; it holds nothing worth saving."""
+        self._child.kill()
+        self._child.wait()
+        for pipe in filter(None, (self._child.stdin, self._child.stdout)):
+            with contextlib.suppress(OSError):
+                pipe.close()
+        self._release()
+
+    def _release(self) -> None:
+        self._log.close()
+        ends, self._lifeline = self._lifeline, ()
+        for end in ends:
+            os.close(end)
