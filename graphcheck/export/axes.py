@@ -1,0 +1,78 @@
+"""Dynamic axes: read from either exporter's options, or derived from the samples."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from graphcheck.loading import trees
+from graphcheck.loading.subject import Subject
+
+Axes = dict[str, dict[int, str]]  # input path -> axis -> its name
+
+
+def from_samples(subject: Subject) -> Axes:
+    """Return the axes whose size differs between samples; those that vary together share a name."""
+    samples = [dict(trees.named_inputs(subject, sample)) for sample in subject.samples]
+    names: dict[tuple[int, ...], str] = {}
+    found: Axes = {}
+    for path, first in samples[0].items():
+        leaves = [sample.get(path) for sample in samples]
+        if not isinstance(first, torch.Tensor):
+            continue
+        shapes = [leaf.shape for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.ndim == first.ndim]
+        for axis, sizes in enumerate(zip(*shapes, strict=True)):
+            if len(set(sizes)) > 1:
+                found.setdefault(path, {})[axis] = names.setdefault(sizes, f"dim{len(names)}")
+    return found
+
+
+def from_dynamic_axes(options: Mapping[str, Any], paths: list[str]) -> Axes:
+    """Translate the legacy exporter's `dynamic_axes`, which goes by ONNX input name."""
+    given = {k: v for k, v in options["dynamic_axes"].items() if k not in (options.get("output_names") or ())}
+    by_name = dict(zip(options.get("input_names") or (), paths, strict=False))
+    if not by_name and not given.keys() & set(paths):
+        by_name = dict(zip(given, paths, strict=False))
+    return {
+        by_name.get(name, name): dict(axes) if isinstance(axes, Mapping) else {a: f"{name}_{a}" for a in axes}
+        for name, axes in given.items()
+        if axes and by_name.get(name, name) in paths
+    }
+
+
+def from_dynamic_shapes(shapes: Any, subject: Subject) -> Axes:
+    """Translate `dynamic_shapes`, which mirrors the structure of the arguments."""
+    sample = subject.samples[0]
+    if hasattr(shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
+        shapes = shapes.dynamic_shapes(subject.module, sample.args, sample.kwargs)
+    grouped: dict[str, Any] = {}
+    for name, value in trees.arguments(subject.module, sample):
+        rest, starred, _ = name.partition(".")
+        grouped[rest] = [*grouped.get(rest, ()), value] if starred else value
+    found: Axes = {}
+    _collect(shapes, grouped, "", found)
+    return found
+
+
+def _collect(spec: Any, value: Any, path: str, found: Axes) -> None:
+    if spec is None:
+        return
+    if isinstance(value, torch.Tensor):
+        dims = spec.items() if isinstance(spec, Mapping) else enumerate(spec)
+        if axes := {axis: _name(dim, path, axis) for axis, dim in dims if _is_dynamic(dim)}:
+            found[path] = axes
+    elif node := trees.split(value):
+        by_key = {str(k): v for k, v in spec.items()} if isinstance(spec, Mapping) else None
+        specs = spec if by_key is None else [by_key.get(key) for key, _ in node[0]]
+        for (key, child), child_spec in zip(node[0], specs, strict=False):
+            _collect(child_spec, child, ".".join(filter(None, (path, key))), found)
+
+
+def _is_dynamic(dim: Any) -> bool:
+    return not (dim is None or isinstance(dim, int) or dim == torch.export.Dim.STATIC)
+
+
+def _name(dim: Any, path: str, axis: int) -> str:
+    return dim if isinstance(dim, str) else getattr(dim, "__name__", f"{path}_{axis}")

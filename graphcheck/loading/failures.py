@@ -1,0 +1,79 @@
+"""Turns an exception in the user's code into a message with the user's own line."""
+
+from __future__ import annotations
+
+import contextlib
+import site
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from graphcheck.errors import GraphcheckError, InputError, first_line
+from graphcheck.loading import trees
+from graphcheck.loading.subject import Sample, Subject
+
+_INSTALLED = tuple(
+    Path(folder).resolve()
+    for folder in (
+        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+    )
+)
+_OURS = Path(__file__).resolve().parents[1]
+_SHOWN_INPUTS = 6
+
+
+def is_users(filename: str) -> bool:
+    """Say whether a source file lies outside installed packages and outside graphcheck."""
+    if filename.startswith("<"):
+        return False
+    path = Path(filename).resolve()
+    return not any(path.is_relative_to(folder) for folder in (*_INSTALLED, _OURS))
+
+
+def users_line(error: BaseException) -> str:
+    """Return the innermost line of the user's own code in a traceback, indented, or ""."""
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        return f"\n  {Path(error.filename).name}:{error.lineno}: {(error.text or '').strip()[:200]}"
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
+    return "".join(f"\n  {Path(f.filename).name}:{f.lineno}: {(f.line or '')[:200]}" for f in frames[-1:])
+
+
+@contextlib.contextmanager
+def blamed_on(what: str, next_step: str = "fix the model file, and run again.") -> Iterator[None]:
+    """Report whatever the block raises as bad input."""
+    try:
+        yield
+    except GraphcheckError:
+        raise
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError):
+            next_step = f"install the package that provides {error.name}, or put that file beside the model."
+        elif isinstance(error, SystemExit):
+            next_step = 'move the script\'s own work under `if __name__ == "__main__":`.'
+        raise InputError(f"{what} raised {first_line(error)}{users_line(error)}", next_step) from error
+
+
+def forward_failed(subject: Subject, sample: Sample, error: BaseException) -> InputError:
+    """Explain that eager PyTorch itself rejects a sample."""
+    index = next((f" {i}" for i, known in enumerate(subject.samples) if known is sample), "")
+    return InputError(
+        f"{subject.name} fails in PyTorch on sample{index} ({describe(subject, sample)}): "
+        f"{first_line(error)}{users_line(error)}",
+        "give inputs that fit the model, from get_inputs() or --inputs, or fix its forward.",
+    )
+
+
+def describe(subject: Subject, sample: Sample) -> str:
+    """List a sample's inputs with their dtypes and shapes."""
+    parts = [
+        f"{path}: {str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
+        if isinstance(leaf, torch.Tensor)
+        else f"{path}: {type(leaf).__name__}"
+        for path, leaf in trees.named_inputs(subject, sample)
+    ]
+    return ", ".join(parts[:_SHOWN_INPUTS] + ["..."] * (len(parts) > _SHOWN_INPUTS)) or "no inputs"

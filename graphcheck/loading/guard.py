@@ -1,0 +1,115 @@
+"""Runs a model so that every run starts alike, and nothing of the user's is changed."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+# Few models write to their parameters, so those of a large one are not worth a copy.
+_COPIED_PARAMETER_BYTES = 16 << 20
+_CONTAINERS = (list, dict, set, collections.OrderedDict, collections.defaultdict, collections.deque)
+
+
+@contextlib.contextmanager
+def preserved(module: Any, seed: int) -> Iterator[None]:
+    """Run the block seeded, in eval mode and in full precision; then put everything back."""
+    with seeded(seed), _plain_kernels(), _restored(module), torch.no_grad():
+        if module is not None and any(m.training for m in module.modules()):
+            with contextlib.suppress(NotImplementedError):  # an exported program has one mode
+                module.eval()
+        yield
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed Python's, numpy's and torch's generators for the block."""
+    generators = [torch.default_generator]
+    if torch.cuda.is_initialized():
+        generators += torch.cuda.default_generators
+    python, numpy, states = random.getstate(), np.random.get_state(), [g.get_state() for g in generators]
+    try:
+        random.seed(seed)
+        np.random.seed(seed)
+        for generator in generators:
+            generator.manual_seed(seed)
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+
+@contextlib.contextmanager
+def _plain_kernels() -> Iterator[None]:
+    """Turn off the attention fast path, which no exporter takes, and TF32."""
+    backends = torch.backends
+    with contextlib.ExitStack() as stack:
+        stack.callback(backends.mha.set_fastpath_enabled, backends.mha.get_fastpath_enabled())
+        backends.mha.set_fastpath_enabled(False)
+        for owner in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul):
+            if owner.fp32_precision in ("tf32", "bf16") and (
+                owner is backends.mkldnn.matmul or torch.cuda.is_initialized()
+            ):
+                stack.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+                owner.fp32_precision = "ieee"
+        yield
+
+
+@contextlib.contextmanager
+def _restored(root: Any) -> Iterator[None]:
+    modules = [] if root is None else list(root.modules())
+    modes = [module.training for module in modules]
+    attributes = [vars(module) for module in modules]
+    # Hooks are left alone: callers add and remove their own round this block.
+    owned = [
+        v for names in attributes for k, v in names.items() if type(v) in _CONTAINERS and "hook" not in k
+    ]
+    containers = [(container, copy.copy(container)) for container in attributes + owned]
+    contents = [(tensor, tensor.detach().clone()) for tensor in _writable_tensors(modules)]
+    try:
+        yield
+    finally:
+        for container, before in containers:
+            if container or before:
+                container.clear()
+                (container.update if isinstance(container, dict | set) else container.extend)(before)
+        for module, mode in zip(modules, modes, strict=True):
+            if module.training != mode:
+                module.training = mode
+        for tensor, before in contents:
+            _put_back(tensor, before)
+
+
+def _writable_tensors(modules: list[Any]) -> list[torch.Tensor]:
+    if not modules:
+        return []
+    found = [*modules[0].buffers(), *(v for module in modules for v in vars(module).values())]
+    # An embedding with `max_norm` renormalizes its table in place.
+    found += [
+        module.weight for module in modules if vars(module).get("max_norm") and hasattr(module, "weight")
+    ]
+    weights = [p for p in modules[0].parameters() if _is_dense(p)]
+    if sum(p.nbytes for p in weights) <= _COPIED_PARAMETER_BYTES:
+        found += weights
+    return [tensor for tensor in found if _is_dense(tensor)]
+
+
+def _is_dense(value: Any) -> bool:
+    plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+    return plain and value.layout == torch.strided and not (value.is_meta or value.is_nested)
+
+
+def _put_back(tensor: torch.Tensor, before: torch.Tensor) -> None:
+    if (tensor.shape, tensor.dtype, tensor.device) != (before.shape, before.dtype, before.device):
+        tensor.data = before
+    elif not torch.equal(tensor, before):
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data.copy_(before)
