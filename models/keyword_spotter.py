@@ -12,7 +12,7 @@ class Framing(nn.Module):
     """Cuts 16 kHz audio into windows of 25 ms, every 10 ms."""
 
     def forward(self, audio):
-        frames = audio.unfold(-1, 400, 160)
+        frames = audio.unfold(1, 400, 160)
         return frames * torch.hamming_window(400)
 
 

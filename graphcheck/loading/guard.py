@@ -68,7 +68,10 @@ def _restored(root: Any) -> Iterator[None]:
     modules = [] if root is None else list(root.modules())
     modes = [module.training for module in modules]
     attributes = [vars(module) for module in modules]
-    # Hooks are left alone: callers add and remove their own round this block.
+    # transformers adds hooks on its first run. Those that callers remove in the block stay removed.
+    hooks = [
+        (v, set(v)) for names in attributes for k, v in names.items() if "hook" in k and isinstance(v, dict)
+    ]
     owned = [
         v for names in attributes for k, v in names.items() if type(v) in _CONTAINERS and "hook" not in k
     ]
@@ -77,6 +80,9 @@ def _restored(root: Any) -> Iterator[None]:
     try:
         yield
     finally:
+        for table, keys in hooks:
+            for key in table.keys() - keys if table else ():
+                del table[key]
         for container, before in containers:
             if container or before:
                 container.clear()
