@@ -87,7 +87,7 @@ def to_device(array: np.ndarray, layout: str, c0: int | None = None, groups: int
         for tile, group in plan.diagonal(logical, array.reshape(plan.wide)):
             tile[...] = group
     for device_part, logical_part in plan.parts(device, logical):
-        _copy(device_part, logical_part)
+        device_part[...] = logical_part
     return device
 
 
@@ -116,7 +116,7 @@ def recover(array: np.ndarray, layout: str, shape: Sequence[int], groups: int = 
         return None
     logical = np.empty(plan.tiled, array.dtype)
     for device_part, logical_part in plan.parts(array, logical):
-        _copy(logical_part, device_part)
+        logical_part[...] = device_part
     if groups > 1:
         tiled, logical = logical, np.empty(plan.wide, array.dtype)
         for tile, group in plan.diagonal(tiled, logical):
@@ -154,8 +154,19 @@ def padded_shape(device: Sequence[int], layout: str) -> Shape | None:
 
 def dirty_padding(array: np.ndarray, layout: str, shape: Sequence[int], groups: int = 1) -> int:
     """Count the padding positions of a device's array that are not zero."""
-    logical = to_logical(array, layout, shape, groups)
-    return int(np.count_nonzero(array != 0) - np.count_nonzero(logical != 0))
+    return nonzero(array) - nonzero(to_logical(array, layout, shape, groups))
+
+
+def nonzero(array: np.ndarray) -> int:
+    """Count the elements that are not zero."""
+    if array.dtype == np.float16:  # numpy compares these one at a time; a mask of the bits is far quicker
+        return int(np.count_nonzero(array.view(np.uint16) & 0x7FFF))
+    return int(np.count_nonzero(array != 0))
+
+
+def pads(layout: str) -> bool:
+    """Say whether a layout has blocks, and so loses the logical shape."""
+    return "c0" in _RULES[canonical(layout)].device
 
 
 def canonical(layout: str) -> str:
@@ -174,10 +185,6 @@ def rank(layout: str) -> int | None:
     """Return the rank of the logical arrays that a layout is made for; None where any will do."""
     axes = _RULES[canonical(layout)].logical
     return None if axes[0] == "b" else len(axes.removeprefix("g"))
-
-
-def _copy(target: np.ndarray, source: np.ndarray) -> None:
-    target[...] = source
 
 
 class _Plan:

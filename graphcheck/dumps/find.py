@@ -1,0 +1,93 @@
+"""Finds the dumps under a path, whatever their format, and picks one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from graphcheck.dumps import cann, checks, mindspore, msprobe, native, onnx_data, plain, polygraphy
+from graphcheck.dumps.dump import Dump, Run
+from graphcheck.errors import InputError
+from graphcheck.files import StrPath
+
+# Each has `runs(folder, file names)`. The first that recognizes a folder reads it.
+_READERS = (native, msprobe, mindspore, onnx_data, cann, polygraphy, plain)
+MAX_DEPTH = 10
+MAX_FOLDERS = 50_000
+_FORMATS = "graphcheck's own, CANN, MindSpore, msprobe, Polygraphy JSON, ONNX test data, or .npy files"
+_LISTED = 3
+
+
+def open_dump(path: StrPath) -> Dump:
+    """Open the dump at or under `path`. Of several steps, ranks or devices, the first is taken."""
+    given = os.fspath(path)
+    with checks.reading(given, "a dump"):
+        runs = _runs(given)
+    if not runs:
+        raise _nothing_in(given)
+    with checks.reading(runs[0].path, "a dump"):
+        dump = runs[0].open()
+    if not dump.entries and not dump.calls:
+        raise InputError(f"{runs[0].path} lists no tensors.", "check what the dump was told to record.")
+    if len(runs) > 1:
+        others = ", ".join(run.path for run in runs[1 : 1 + _LISTED]) + (", ..." * (len(runs) > 1 + _LISTED))
+        dump.notices.insert(
+            0,
+            f"{given} holds {len(runs)} dumps; took {runs[0].path}. To pick another, give its path: {others}",
+        )
+    if os.path.isfile(given) and dump.path == Path(given).parent:
+        dump.path = Path(given)
+    return dump
+
+
+def _runs(path: str) -> list[Run]:
+    if os.path.isdir(path):
+        # Stray arrays, such as the inputs that were fed, often lie beside a vendor's dump.
+        found = sorted(_walk(path), key=lambda item: item[0] is plain)
+        return [run for _, run in found]
+    file = path if os.path.exists(path) else path.rpartition("#")[0]
+    if not os.path.isfile(file):
+        return []
+    real = os.path.realpath(file) if os.path.islink(file) else file
+    _, runs = _recognize(os.path.dirname(real) or ".", [os.path.basename(real)])
+    return runs if file == path else [run for run in runs if run.path.endswith(path[len(file) :])]
+
+
+def _recognize(folder: str, names: list[str]) -> tuple[object, list[Run]]:
+    return next(((reader, runs) for reader in _READERS if (runs := reader.runs(folder, names))), (None, []))
+
+
+def _walk(root: str) -> Iterator[tuple[object, Run]]:
+    pending, visited = [(root, 0)], {os.path.realpath(root)}
+    while pending:
+        folder, depth = pending.pop()
+        with checks.reading(folder, "a folder"), os.scandir(folder) as listing:
+            items = [item for item in listing if item.name == native.STAMP or not item.name.startswith(".")]
+        reader, runs = _recognize(folder, sorted(item.name for item in items if item.is_file()))
+        yield from ((reader, run) for run in runs)
+        if reader in (native, msprobe) or depth == MAX_DEPTH:
+            continue
+        children = [item.path for item in items if item.is_dir(follow_symlinks=False)]
+        pending += [(child, depth + 1) for child in sorted(children, key=checks.natural, reverse=True)]
+        visited.update(children)
+        if len(visited) > MAX_FOLDERS:
+            raise InputError(f"{root} has over {MAX_FOLDERS} folders.", "give the dump's own folder.")
+
+
+def _nothing_in(path: str) -> InputError:
+    if not os.path.exists(path):
+        return InputError(f"{path} does not exist.", "give a dump's folder or file.")
+    if os.path.isdir(path):
+        names = sorted(os.listdir(path))
+        cause = f"{path} holds no dump, only {', '.join(names[:_LISTED])}" if names else f"{path} is empty"
+        return InputError(
+            f"{cause}{', ...' if len(names) > _LISTED else '.'}", f"give a folder with a dump: {_FORMATS}."
+        )
+    if os.path.isfile(path) and checks.head(path, 1) == b"\x80":
+        return InputError(
+            f"{path} is a pickle, which graphcheck never loads.", "save the arrays as .npy files."
+        )
+    return InputError(
+        f"{path} is not a dump that graphcheck knows.", f"give one of these, unpacked: {_FORMATS}."
+    )
