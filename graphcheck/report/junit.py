@@ -1,0 +1,96 @@
+"""JUnit XML, which CI systems show as test results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from xml.etree import ElementTree
+
+from graphcheck.files import MARK
+from graphcheck.report.console import printable
+from graphcheck.results import Comparison, Finding
+
+# The element that marks each status; a passing case has none.
+_ELEMENTS = {
+    "pass": None,
+    "mismatch": "failure",
+    "failure": "failure",
+    "error": "error",
+    "skipped": "skipped",
+    "unsupported": "skipped",
+    "known": "skipped",
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """One test case. The first line of its message is the summary."""
+
+    name: str
+    status: str  # pass, mismatch, error or skipped; unsupported and known count as skipped
+    message: str = ""
+    classname: str = ""
+    seconds: float = 0.0
+
+
+def render(suite_name: str, cases: Sequence[Case]) -> str:
+    """Return a document with one test suite."""
+    kinds = [_ELEMENTS[case.status] for case in cases]
+    totals = {
+        "name": printable(suite_name),
+        "tests": str(len(cases)),
+        "failures": str(kinds.count("failure")),
+        "errors": str(kinds.count("error")),
+        "time": f"{sum(case.seconds for case in cases):.3f}",
+    }
+    root = ElementTree.Element("testsuites", totals)
+    suite = ElementTree.SubElement(root, "testsuite", totals, skipped=str(kinds.count("skipped")))
+    for case, kind in zip(cases, kinds, strict=True):
+        names = {"name": printable(case.name), "classname": printable(case.classname or suite_name)}
+        element = ElementTree.SubElement(suite, "testcase", names, time=f"{case.seconds:.3f}")
+        text = printable(case.message, lines=True)  # XML cannot hold most control characters
+        if kind:
+            ElementTree.SubElement(element, kind, message=text.partition("\n")[0]).text = text
+        elif text:
+            ElementTree.SubElement(element, "system-out").text = text
+    ElementTree.indent(root)
+    body = ElementTree.tostring(root, encoding="unicode")
+    return f'<?xml version="1.0" encoding="utf-8"?>\n<!-- {MARK} -->\n{body}\n'
+
+
+def cases_of(comparison: Comparison) -> list[Case]:
+    """Return a case for each finding, or one for the verdict where the findings do not carry it."""
+    model, failed = comparison.model, comparison.verdict == "mismatch"
+    # Warnings fail a run only under --strict, which shows as a mismatch with no error among the findings.
+    strict = failed and all(finding.severity != "error" for finding in comparison.findings)
+    cases = []
+    taken: dict[str, int] = {}
+    for finding in comparison.findings:
+        name = next(iter(finding.modules), "") or "(model)"
+        name += f" on {finding.provider}" if comparison.sweep and finding.provider else ""
+        taken[name] = count = taken.get(name, 0) + 1  # CI systems merge cases of one name
+        status = "mismatch" if strict or (failed and finding.severity == "error") else "pass"
+        cases.append(Case(name if count == 1 else f"{name} ({count})", status, _describe(finding), model))
+    if not any(case.status == comparison.verdict for case in cases):
+        aligned = f"{comparison.coverage.aligned} of {comparison.coverage.total} results aligned"
+        lines = [comparison.error or f"{comparison.verdict}: {aligned}", *comparison.notices]
+        cases.append(Case("compare", comparison.verdict, "\n".join(lines), model))
+    return cases
+
+
+def _describe(finding: Finding) -> str:
+    facts = {
+        "modules": ", ".join(module or "(model)" for module in finding.modules),
+        "op": finding.op,
+        "source": "  ".join(filter(None, (finding.source, finding.code))),
+        "nodes": ", ".join(finding.nodes),
+        "stage": finding.stage,
+        "provider": finding.provider,
+        "probe": finding.probe,
+        "detail": finding.detail,
+        "hint": finding.hint,
+        "workaround": finding.workaround,
+        "reproducer": finding.repro,
+    }
+    summary = f"{finding.kind} {finding.severity}: {finding.error:.1e} against a limit of {finding.limit:.1e}"
+    return "\n".join([summary, *(f"{label}: {value}" for label, value in facts.items() if value)])

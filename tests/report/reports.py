@@ -1,0 +1,83 @@
+"""Made-up comparisons for the tests of the report writers."""
+
+import dataclasses
+
+import numpy as np
+
+from graphcheck.results import Comparison, Coverage, Element, Finding, Layer, Output
+from graphcheck.tensors.picture import picture
+
+HOSTILE = [
+    "</script><script>window.hacked=1</script>",
+    "<!--<script>",
+    '"><img src=x onerror="window.hacked=1">',
+    "' onmouseover='window.hacked=1",
+    "{{ 7 * 7 }}${window.hacked=1}",
+    "__proto__.constructor",
+    "]]>&amp;\x00\x1b[2J\u202e\u2028\ud800\uffff",
+    "x" * 5000,
+]
+
+
+def finding(**changes):
+    base = Finding(
+        ["blocks.3.mlp.fc"], "aten.addmm", "net.py:93", ["node_Gemm_7"], "value", 2e-2, 4e-6,
+        stage="translation", provider="CPUExecutionProvider", hint="only channel 5 differs",
+        code="x = self.fc(x)", worst=Element((0, 5, 1, 2), 1.0, 1.02), workaround="--exporter legacy",
+    )  # fmt: skip
+    return dataclasses.replace(base, **changes)
+
+
+def comparison(count=40, faulty=14):
+    rng = np.random.default_rng(0)
+    expected = rng.normal(size=(1, 24, 8, 8))
+    wrong = expected.copy()
+    wrong[:, 5] *= 1.02
+    pictures = [picture(expected, x) for x in (expected + rng.normal(size=expected.shape) * 1e-7, wrong)]
+    layers = [
+        Layer(
+            [f"blocks.{i // 4}.{('norm', 'attn.qkv', 'mlp.fc', 'mlp.act')[i % 4]}"], f"val_{i}",
+            2e-2 if i == faulty else float(rng.uniform(1e-8, 5e-7)), 4e-6, 1e-2 if i >= faulty else 3e-7,
+            "aten.addmm", f"net.py:{90 + i % 4}", expected.shape, "float32", "CPUExecutionProvider",
+            pictures[i == faulty],
+        )
+        for i in range(count)
+    ]  # fmt: skip
+    return Comparison(
+        "mismatch", "fp32", [finding(modules=layers[faulty].modules)], layers,
+        [Output("logits", 0, 1e-2, 6e-6, passed=False)], Coverage(count, count + 2),
+        {"CPUExecutionProvider": count}, {"torch": "2.14.1"}, "net.py", "dynamo export",
+    )  # fmt: skip
+
+
+def hostile():
+    base = comparison()
+    texts = (
+        "op",
+        "source",
+        "kind",
+        "stage",
+        "provider",
+        "severity",
+        "hint",
+        "detail",
+        "code",
+        "probe",
+        "repro",
+    )
+    fields = ("value", "op", "source", "dtype", "provider")
+    return dataclasses.replace(
+        base,
+        findings=[finding(modules=[n, n], nodes=[n], **dict.fromkeys(texts, n)) for n in HOSTILE],
+        layers=[
+            dataclasses.replace(base.layers[14], modules=[n], **dict.fromkeys(fields, n)) for n in HOSTILE
+        ],
+        outputs=[Output(name, 0, 1.0, None, False, name, name, name) for name in HOSTILE],
+        providers=dict.fromkeys(HOSTILE[:-1], 1),
+        environment={name: name for name in HOSTILE},
+        sweep=[{"provider": name, "verdict": name, "error": name} for name in HOSTILE[:-1]],
+        model="</title>" + HOSTILE[0],
+        against=HOSTILE[2],
+        notices=HOSTILE,
+        error=HOSTILE[0],
+    )
