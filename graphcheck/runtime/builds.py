@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import shlex
-import sys
 from collections.abc import Mapping
 
 
-def repair(installed: Mapping[str, str], python: str | None) -> str | None:
+def repair(installed: Mapping[str, str], python: str, *, imports: bool = True) -> str | None:
     """Say how to restore the vendor's build, given the version of each package that claims the folder."""
-    if len(installed) < 2:
+    if len(installed) < (2 if imports else 1):
         return None
     # The plain build is the one that arrives unasked, as a dependency.
     wanted = min(installed, key=lambda name: (name == "onnxruntime", name))
-    pip = f"{shlex.quote(python or sys.executable)} -m pip"
-    others = " ".join(sorted(set(installed) - {wanted}))
-    return (
-        f"{' and '.join(sorted(installed))} are installed over each other. To keep {wanted}, run "
-        f"`{pip} uninstall -y {others} && {pip} install --force-reinstall --no-deps "
-        f"{wanted}=={installed[wanted]}`."
-    )
+    pip = f"{shlex.quote(python)} -m pip"
+    reinstall = f"{pip} install --force-reinstall --no-deps {wanted}=={installed[wanted]}"
+    if others := " ".join(sorted(set(installed) - {wanted})):
+        return (
+            f"{' and '.join(sorted(installed))} are installed over each other. "
+            f"To keep {wanted}, run `{pip} uninstall -y {others} && {reinstall}`."
+        )
+    return f"{wanted} is installed, but does not import. If numpy does, run `{reinstall}`."

@@ -22,11 +22,14 @@ from graphcheck.runtime.tensor_files import TensorFile, from_record, to_record
 
 __all__ = ["Placed", "Session", "TensorFile", "Worker", "Workers"]
 
+NOT_IN_BUILD = " has only "  # how the worker words it
 _START_SECONDS = 300
 _LOG_LINES = 3
+_MISSING_LIBRARY = re.compile(r"with error: (\S+): cannot open shared object")
 # onnxruntime starts a message with its status code, and with the C++ file and signature that raised it.
 _BOILERPLATE = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : |/\S+\.(?:cc|cpp|h):\d+ [^()]*\([^()]*\)(?: const)? "
+    r"\[ONNXRuntimeError\] : \d+ : (?:\w*FAIL : )*"
+    r"|/\S+\.(?:cc|cpp|h):\d+ [^()]*\([^()]*\)(?: const)?(?:::<lambda\(\)>)? "
 )
 
 
@@ -57,8 +60,8 @@ class Worker:
             ) from error
         self._facts: dict[str, Any] = {}
         self._failure: ProviderError | None = None
-        self._process.send("start")
-        self._process.send("load")
+        for request in ("builds", "start", "load"):
+            self._process.send(request)
 
     def check(self) -> None:
         """Wait until the provider has loaded, or raise `ProviderError` with how to get it."""
@@ -74,23 +77,32 @@ class Worker:
     def _greet(self) -> ProviderError | None:
         provider = self.provider
         where = f" in {provider.python}" if provider.python else ""
-        bare = f"check that `{provider.python or sys.executable} -c 'import numpy, onnxruntime'` works."
         try:
-            self._facts |= self._process.receive(_START_SECONDS)
+            self._facts["builds"] = self._process.receive(_START_SECONDS)
+            self._facts["version"] = self._process.receive(_START_SECONDS)
             self._facts |= self._process.receive(_START_SECONDS)
         except Died as death:
             cause = f"The process for {provider.name}{where} {death} while loading.{self._said()}"
-            return ProviderCrash(cause, f"{provider.entry.how}." if self._facts else bare)
+            return ProviderCrash(cause, self._remedy(""))
         except Refused as refusal:
             cause = f"{provider.name} is not available{where}: {_tidy(str(refusal))}.{self._said()}"
-            if not self._facts:
-                with contextlib.suppress(Died, Refused):
-                    self._process.receive(_START_SECONDS)  # the reply to "load"
-            step = f"{provider.entry.how}." if self._facts else bare
-            if provider.settings and self._facts and not str(refusal).startswith("onnxruntime "):
-                step = f"check --ep-option {', '.join(key for key, _ in provider.settings)}; or {step}"
-            return ProviderError(cause, builds.repair(self._builds(), provider.python) or step)
+            return ProviderError(cause, self._remedy(cause))
         return None
+
+    def _remedy(self, cause: str) -> str:
+        provider, imports = self.provider, "version" in self._facts
+        python = provider.python or sys.executable
+        if repair := builds.repair(self._facts.get("builds", {}), python, imports=imports):
+            return repair
+        if not imports:
+            return f"install numpy and onnxruntime there, so that `{python} -c 'import onnxruntime'` works."
+        if library := _MISSING_LIBRARY.search(cause):
+            if library[1] == "libcuda.so.1":
+                return "use a machine with an NVIDIA GPU and its driver, where `nvidia-smi` works."
+            return f"put {library[1]} on the library path, or start afresh: {provider.entry.how}."
+        if provider.settings and NOT_IN_BUILD not in cause:
+            return f"check --ep-option {', '.join(dict(provider.settings))}; or {provider.entry.how}."
+        return f"{provider.entry.how}."
 
     @property
     def version(self) -> str:
@@ -111,18 +123,9 @@ class Worker:
         said = []
         if self._facts["simulated"]:
             said.append(f"{self.provider.short} ran on its simulator, since this machine has no such chip.")
-        if self.provider.name != CPU and (repair := builds.repair(self._builds(), self.provider.python)):
+        if repair := builds.repair(self._facts["builds"], self.provider.python or sys.executable):
             said.append(repair)
         return said
-
-    def _builds(self) -> dict[str, str]:
-        """Return the version of each installed package that claims the `onnxruntime` folder."""
-        with self._lock:
-            self._process.send("builds")
-            try:
-                return self._process.receive(_START_SECONDS)
-            except (Died, Refused):
-                return {}
 
     def open(
         self,

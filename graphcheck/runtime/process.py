@@ -75,7 +75,8 @@ class Process:
         """Queue a request. If the worker is dead, `receive` says so."""
         assert self._child.stdin
         with contextlib.suppress(OSError, ValueError):
-            self._log_start = os.fstat(self._log.fileno()).st_size
+            if method in ("open", "run"):
+                self._log_start = os.fstat(self._log.fileno()).st_size
             self._child.stdin.write(json.dumps([method, arguments]).encode() + b"\n")
             self._child.stdin.flush()
 
@@ -111,7 +112,7 @@ class Process:
         return reply["result"]
 
     def log(self) -> list[str]:
-        """Return the last lines that the provider printed since the latest request."""
+        """Return the last lines that the provider printed for the latest graph or run."""
         if self._log.closed:
             return []
         self._log.seek(max(self._log_start, os.fstat(self._log.fileno()).st_size - _LOG_TAIL_BYTES))

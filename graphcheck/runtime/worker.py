@@ -15,9 +15,9 @@ if sys.path and os.path.realpath(sys.path[0]) == os.path.dirname(os.path.realpat
 import contextlib
 import ctypes
 import importlib
-import importlib.metadata
 import importlib.util
 import json
+import pathlib
 import signal
 from typing import IO, Any
 
@@ -43,20 +43,23 @@ class Runtime:
         self.sessions: dict[int, Any] = {}
         self.device: Any = None
 
-    def start(self) -> dict[str, Any]:
-        """Import onnxruntime, and say what is installed."""
-        self.np = importlib.import_module("numpy")
-        self.ort = ort = importlib.import_module("onnxruntime")
-        ort.disable_telemetry_events()
-        return {"version": ort.__version__}
-
     def builds(self) -> dict[str, str]:
         """List the installed distributions that write to the `onnxruntime` folder."""
         found = {}
-        for package in importlib.metadata.distributions():
-            if "\nonnxruntime/__init__.py," in "\n" + (package.read_text("RECORD") or ""):
-                found[package.metadata["Name"].replace("_", "-")] = package.version
+        for folder in sys.path:
+            for info in pathlib.Path(folder).glob("onnxruntime*.dist-info"):
+                record = info / "RECORD"
+                if record.exists() and b"\nonnxruntime/__init__.py," in b"\n" + record.read_bytes():
+                    name, _, version = info.stem.partition("-")
+                    found[name.replace("_", "-")] = version
         return found
+
+    def start(self) -> str:
+        """Import onnxruntime, and return its version."""
+        self.np = importlib.import_module("numpy")
+        self.ort = importlib.import_module("onnxruntime")
+        self.ort.disable_telemetry_events()
+        return self.ort.__version__
 
     def load(self) -> dict[str, Any]:
         """Make the provider ready, or raise."""
@@ -162,7 +165,7 @@ class Runtime:
         given = {name: self._read(record) for name, record in feeds.items()}
         types = {value.name: value.type or "" for value in session.get_outputs()}
         tensors = [name for name in outputs if types.get(name, "").startswith("tensor")]
-        values = {}
+        values: dict[str, Any] = {}
         if any(raw in types[name] for name in tensors for raw in RAW_TYPES):
             # Only this call returns such types, but it returns no sequences: those take a second run.
             wrap = self.ort.OrtValue.ortvalue_from_numpy

@@ -2,7 +2,7 @@
 const ROW_HEIGHT = 28;
 const ROWS_BUILT = 40;
 const COLUMNS = [
-  { key: "index", label: "#", width: "46px", text: String },
+  { key: "index", label: "#", width: "56px", text: String },
   { key: "name", label: "Modules", width: "auto" },
   { key: "op", label: "Op", width: "16%" },
   { key: "value", label: "Value", width: "12%" },
@@ -153,6 +153,8 @@ $("explorer").hidden = false;
 view.chosen = layers[data.findings.find((index) => index !== null)] ?? worstOf(layers);
 buildHeader();
 drawModule($("tree"), buildTree(), true);
+const deepest = [...$("tree").querySelectorAll(".over")].findLast((row) => view.chosen.modules.includes(row.children[1].title));
+if (deepest) $("tree").scrollTop = deepest.offsetTop - $("tree").offsetTop - $("tree").clientHeight / 2;
 drawPlot();
 refreshTable();
 choose(view.chosen);
