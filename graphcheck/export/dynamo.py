@@ -13,8 +13,8 @@ from torch.utils import _pytree
 from graphcheck import progress
 from graphcheck.export import axes as dynamic
 from graphcheck.export.adapting import adapted, refill
-from graphcheck.export.quiet import quiet
 from graphcheck.loading import trees
+from graphcheck.loading.quiet import quiet
 from graphcheck.loading.subject import Sample, Subject
 
 # How the exporter announces its steps, and the stage that each belongs to.

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from graphcheck.errors import ExportError, GraphcheckError, first_line
-from graphcheck.export.quiet import quiet
 from graphcheck.loading import failures, guard, trees
+from graphcheck.loading.quiet import quiet
 from graphcheck.loading.subject import Subject
 
 _OTHER = {"dynamo": "legacy", "legacy": "dynamo"}

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import gc
 import inspect
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +17,10 @@ import torch
 from graphcheck import progress
 from graphcheck.errors import ExportError, GraphcheckError, InputError, first_line
 from graphcheck.export import axes as dynamic
-from graphcheck.export import dynamo, legacy
+from graphcheck.export import cache, cache_key, dynamo, legacy
 from graphcheck.export.explaining import explain
-from graphcheck.export.quiet import quiet
 from graphcheck.loading import guard, trees
+from graphcheck.loading.quiet import quiet
 from graphcheck.loading.subject import Sample, Subject
 from graphcheck.options import Options
 
@@ -55,7 +58,34 @@ def export(
     exporter = "dynamo" if keywords["dynamo"] else "legacy"
     Path(folder).mkdir(parents=True, exist_ok=True)
     path = Path(folder, f"{exporter}{'' if optimize else '-unoptimized'}.onnx")
+    if options.cache and trace and _fits_cache(subject):
+        return _through_cache(subject, keywords, options.seed, path, trace)
     return _export(subject, keywords, options.seed, path)
+
+
+def _fits_cache(subject: Subject) -> bool:
+    """One model must not push all the others out."""
+    return sum(p.numel() * p.element_size() for p in subject.module.parameters()) < cache.bound() / 4
+
+
+def _through_cache(subject: Subject, keywords: dict[str, Any], seed: int, path: Path, trace: str) -> Exported:
+    key = cache_key.key_of(subject, (keywords, seed, path.name), trace)
+    if key is None:
+        return _export(subject, keywords, seed, path)
+    if facts := cache.fetch(key, path.parent):
+
+        @functools.cache
+        def captured() -> Callable[..., Any]:
+            with tempfile.TemporaryDirectory() as scratch:
+                return _export(subject, keywords, seed, Path(scratch, path.name)).captured()
+
+        return Exported(path, captured=captured, cached=True, **facts)
+    with cache_key.watching_sources() as sources:
+        exported = _export(subject, keywords, seed, path)
+    files = [file for file in (path, path.with_name(f"{path.name}.data")) if file.exists()]
+    facts = {name: getattr(exported, name) for name in ("exporter", "input_paths", "notices")}
+    cache.store(key, files, facts, sources)
+    return exported
 
 
 def exporter_of(subject: Subject, options: Options) -> str:
@@ -65,12 +95,6 @@ def exporter_of(subject: Subject, options: Options) -> str:
 
 def _keywords(subject: Subject, options: Options, optimize: bool) -> dict[str, Any]:
     keywords = {name: value for name, value in subject.export_options.items() if name not in _IGNORED}
-    known = inspect.signature(torch.onnx.export).parameters.keys() - {"model", "args", "kwargs"}
-    if unknown := sorted(map(str, keywords.keys() - known)):
-        raise InputError(
-            f"EXPORT_OPTIONS of {subject.name} holds {', '.join(unknown)}, which is no option of the export.",
-            "use keywords of torch.onnx.export, such as opset_version or dynamic_shapes.",
-        )
     keywords["dynamo"] = exporter_of(subject, options) == "dynamo"
     if subject.program is not None and not keywords["dynamo"]:
         raise InputError(f"The legacy exporter cannot take {subject.name}.", "leave --exporter out.")
@@ -79,6 +103,15 @@ def _keywords(subject: Subject, options: Options, optimize: bool) -> dict[str, A
     if not optimize:
         keywords["optimize" if keywords["dynamo"] else "do_constant_folding"] = False
     return keywords
+
+
+def _check_keywords(subject: Subject, keywords: dict[str, Any]) -> None:
+    known = inspect.signature(torch.onnx.export).parameters.keys() - {"model", "args", "kwargs"}
+    if unknown := sorted(map(str, keywords.keys() - known)):
+        raise InputError(
+            f"EXPORT_OPTIONS of {subject.name} holds {', '.join(unknown)}, which is no option of the export.",
+            "use keywords of torch.onnx.export, such as opset_version or dynamic_shapes.",
+        )
 
 
 def _split_axes(subject: Subject, keywords: dict[str, Any]) -> tuple[dict[str, Any], dynamic.Axes | None]:
@@ -100,6 +133,7 @@ def _split_axes(subject: Subject, keywords: dict[str, Any]) -> tuple[dict[str, A
 def _export(subject: Subject, keywords: dict[str, Any], seed: int, path: Path) -> Exported:
     exporter, run = ("dynamo", dynamo.run) if keywords["dynamo"] else ("legacy", legacy.run)
     progress.step(f"exporting with {exporter}")
+    _check_keywords(subject, keywords)
     failures: list[BaseException] = []
     try:
         keywords, axes = _split_axes(subject, keywords)
@@ -108,22 +142,40 @@ def _export(subject: Subject, keywords: dict[str, Any], seed: int, path: Path) -
             f"The dynamic axes in EXPORT_OPTIONS of {subject.name} do not fit its inputs: {first_line(error)}",
             "write them as torch.onnx.export takes them.",
         ) from error
-    for index in _samples_to_try(subject, axes if keywords["dynamo"] else None):
+    attempts = [(index, True) for index in _samples_to_try(subject, axes if keywords["dynamo"] else None)]
+    # Gradients are on at first, as they are in a script that just calls the exporter.
+    if subject.program is None and any(p.requires_grad for p in subject.module.parameters()):
+        attempts.append((0, False))
+    for index, gradients in attempts:
         sample = trees.copy_sample(subject.samples[index])
         # Keywords go in the order of `forward`, which is the order of input_names and dynamic_shapes.
         sample = Sample(sample.args, dict(trees.arguments(subject.module, sample)[len(sample.args) :]))
         try:
-            # Gradients are on, as they are in a script that just calls the exporter.
-            with guard.preserved(subject.module, seed), torch.enable_grad():
+            with (
+                guard.preserved(subject.module, seed),
+                torch.set_grad_enabled(gradients),
+                _seldom_collecting(),
+            ):
                 input_paths, capture = run(subject, sample, keywords, axes, path)
         except GraphcheckError:
             raise
         except Exception as error:
             failures.append(error)
             continue
-        notices = _notices(path, keywords, index)
+        notices = _notices(path, keywords, index, gradients)
         return Exported(path, exporter, input_paths, _guarded(capture, subject, seed), notices=notices)
     raise explain(failures[0], subject, exporter, seed) from failures[0]
+
+
+@contextlib.contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """An export makes millions of objects that stay alive, and each full collection visits them all."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(max(thresholds[0], 100_000) if thresholds[0] else 0, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _samples_to_try(subject: Subject, axes: dynamic.Axes | None) -> list[int]:
@@ -136,8 +188,8 @@ def _samples_to_try(subject: Subject, axes: dynamic.Axes | None) -> list[int]:
     return sorted({0, next((index for index, sample in enumerate(subject.samples) if roomy(sample)), 0)})
 
 
-def _notices(path: Path, keywords: dict[str, Any], index: int) -> list[str]:
-    notices = []
+def _notices(path: Path, keywords: dict[str, Any], index: int, gradients: bool) -> list[str]:
+    notices = [] if gradients else ["The export fails unless it is called under torch.no_grad(), so it was."]
     if index:
         notices.append(f"Sample {index} was exported: torch.export took sample 0's axis of size 1 for fixed.")
     if keywords["dynamo"] and (asked := keywords.get("opset_version")):

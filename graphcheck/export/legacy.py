@@ -11,8 +11,8 @@ import torch
 
 from graphcheck.export import axes as dynamic
 from graphcheck.export.adapting import adapted, refill
-from graphcheck.export.quiet import quiet
 from graphcheck.loading import trees
+from graphcheck.loading.quiet import quiet
 from graphcheck.loading.subject import Sample, Subject
 
 _TRACED = torch.Tensor | bool | int | float  # the tracer makes an input of each Python number

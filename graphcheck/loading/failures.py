@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
 import site
 import sysconfig
 import traceback
@@ -15,15 +17,16 @@ from graphcheck.errors import GraphcheckError, InputError, first_line
 from graphcheck.loading import trees
 from graphcheck.loading.subject import Sample, Subject
 
-_INSTALLED = tuple(
-    Path(folder).resolve()
+_NOT_USERS = tuple(
+    os.path.join(spelling, "")
     for folder in (
         *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
         *site.getsitepackages(),
         site.getusersitepackages(),
+        str(Path(__file__).parents[1]),
     )
+    for spelling in (folder, os.path.realpath(folder))
 )
-_OURS = Path(__file__).resolve().parents[1]
 _SHOWN_INPUTS = 6
 
 
@@ -31,8 +34,12 @@ def is_users(filename: str) -> bool:
     """Say whether a source file lies outside installed packages and outside graphcheck."""
     if filename.startswith("<"):
         return False
-    path = Path(filename).resolve()
-    return not any(path.is_relative_to(folder) for folder in (*_INSTALLED, _OURS))
+    return not (filename.startswith(_NOT_USERS) or _resolved(filename).startswith(_NOT_USERS))
+
+
+@functools.lru_cache(4096)
+def _resolved(filename: str) -> str:
+    return os.path.realpath(filename)
 
 
 def users_line(error: BaseException) -> str:

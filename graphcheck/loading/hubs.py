@@ -1,0 +1,185 @@
+"""Pretrained models by name, with inputs that fit them."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from graphcheck.errors import InputError, RunError, first_line
+from graphcheck.loading import trees
+from graphcheck.loading.quiet import quiet
+from graphcheck.loading.subject import Sample, Subject
+
+_PACKAGES = {"hf": "transformers", "timm": "timm", "torchvision": "torchvision"}
+
+_SENTENCES = ("The ferry left the harbour at dawn, and reached the island by noon.", "It rained all day.")
+_AUDIO_SAMPLES = 16000
+
+
+def load(spec: str, *, pretrained: bool) -> Subject:
+    """Load `hf:ID`, `timm:NAME` or `torchvision:NAME`; the last two download nothing unless `pretrained`."""
+    hub, _, name = spec.partition(":")
+    if not name:
+        raise InputError(f"{spec} names no model.", f"write it as {hub}:NAME.")
+    with quiet():
+        try:
+            package = importlib.import_module(_PACKAGES[hub])
+        except ImportError as error:
+            raise RunError(
+                f"{spec} needs {_PACKAGES[hub]}: {first_line(error)}",
+                'run `pip install ".[hub]"` in the clone.',
+            ) from error
+        loader = {"hf": _transformers, "timm": _timm, "torchvision": _torchvision}[hub]
+        model, sample = loader(package, name, pretrained)
+    return Subject(spec, [sample] if sample else [], model.eval())
+
+
+@contextlib.contextmanager
+def _fetching(spec: str, failure: type[InputError | RunError], next_step: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise failure(f"Cannot load {spec}: {first_line(error)}", next_step) from error
+
+
+def _unknown(hub: str, name: str, known: list[str]) -> InputError:
+    close = ", ".join(difflib.get_close_matches(name, known))
+    return InputError(f"{hub} has no model {name}.", f"try {close}." if close else "check the name.")
+
+
+def _timm(timm: Any, name: str, pretrained: bool) -> tuple[Any, Sample]:
+    if ":" not in name:  # not hf-hub:ID or local-dir:PATH
+        known = timm.list_pretrained() if "." in name else timm.list_models()
+        if name not in known:
+            raise _unknown("timm", name, known)
+    with _fetching(f"timm:{name}", RunError, "check the network, or give the weights with --weights FILE."):
+        model = timm.create_model(name, pretrained=pretrained)
+    return model, Sample((torch.randn(1, *model.pretrained_cfg.get("input_size", (3, 224, 224))),))
+
+
+def _torchvision(torchvision: Any, name: str, pretrained: bool) -> tuple[Any, Sample]:
+    models, name = torchvision.models, name.lower()
+    if name not in models.list_models():
+        raise _unknown("torchvision", name, models.list_models())
+    builder, weights = (
+        models.get_model_builder(name),
+        getattr(models.get_model_weights(name), "DEFAULT", None),
+    )
+    task = builder.__module__.split(".")[2]
+    keywords = {"weights_backbone": None} if task in ("detection", "segmentation") else {}
+    with _fetching(
+        f"torchvision:{name}", RunError, "check the network, or give the weights with --weights FILE."
+    ):
+        model = builder(weights=weights if pretrained else None, **keywords)
+    crop = getattr(weights.transforms(), "crop_size", None) if weights else None
+    size = (list(crop or (224,)) * 2)[:2]
+    if task == "detection":
+        return model, Sample(([torch.rand(3, 320, 320)],))
+    if task == "optical_flow":
+        return model, Sample((torch.randn(1, 3, 128, 128), torch.randn(1, 3, 128, 128)))
+    return model, Sample((torch.randn(1, 3, *([16] if task == "video" else []), *size),))
+
+
+def _transformers(transformers: Any, name: str, _: bool) -> tuple[Any, Sample | None]:
+    with _fetching(
+        f"hf:{name}", InputError, "check the model's id, the network, and for a private one HF_TOKEN."
+    ):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        named = getattr(transformers, (config.architectures or [""])[0], None)
+        kind = named if hasattr(named, "from_pretrained") else transformers.AutoModel
+        # onnxruntime's CPU kernels are float32, whatever the checkpoint was stored as.
+        model = kind.from_pretrained(name, trust_remote_code=False).float()  # type: ignore[union-attr]
+    for module in model.modules():
+        if getattr(getattr(module, "config", None), "use_cache", False):
+            module.config.use_cache = False
+    inputs = _transformers_inputs(model, name)
+    return model, Sample((), inputs) if inputs else None
+
+
+def _token_ids(name: str) -> list[list[int]] | None:
+    """Return the tokens of the example sentences, or None if the model comes without a tokenizer."""
+    import tokenizers  # AutoTokenizer takes seconds longer
+    from transformers.utils import cached_file
+
+    with contextlib.suppress(Exception):
+        tokenizer = tokenizers.Tokenizer.from_file(cached_file(name, "tokenizer.json"))
+        tokenizer.no_padding()
+        return [tokenizer.encode(sentence).ids for sentence in _SENTENCES]
+    return None
+
+
+def _transformers_inputs(model: Any, name: str) -> dict[str, torch.Tensor]:
+    """Make inputs for a text, vision, speech or encoder-decoder model, from its `forward` and config."""
+    takes = {parameter.name for parameter in trees.parameters(model)}
+    inputs: dict[str, torch.Tensor] = {}
+    if "input_ids" in takes and (
+        model.main_input_name == "input_ids" or hasattr(model.config, "text_config")
+    ):
+        inputs = _text(model.config.get_text_config(), takes, _token_ids(name))
+    image = (
+        getattr(model.config, "vision_config", None) or getattr(model.config, "encoder", None) or model.config
+    )
+    # A chat model takes an image only where its text has placeholders for one.
+    if "pixel_values" in takes and not (inputs and model.can_generate()):
+        size = getattr(image, "image_size", None) or 224
+        sides = size if isinstance(size, list | tuple) else (size, size)
+        frames = [image.num_frames] if hasattr(image, "num_frames") else []
+        batch = len(inputs["input_ids"]) if inputs else 1
+        inputs["pixel_values"] = torch.randn(batch, *frames, getattr(image, "num_channels", 3), *sides)
+    if not inputs:
+        inputs = _speech(image, model.main_input_name)
+    # A classifier on an encoder-decoder feeds its decoder by itself.
+    if (
+        inputs
+        and "decoder_input_ids" in takes
+        and (model.can_generate() or type(model).__name__.endswith("Model"))
+    ):
+        decoder = getattr(model.config, "decoder", model.config)
+        ids = torch.randint(decoder.vocab_size, (len(next(iter(inputs.values()))), 6))
+        ids[:, 0] = min(getattr(model.config, "decoder_start_token_id", None) or 0, decoder.vocab_size - 1)
+        inputs["decoder_input_ids"] = ids
+    return inputs
+
+
+def _text(config: Any, takes: set[str], rows: list[list[int]] | None) -> dict[str, torch.Tensor]:
+    config = getattr(config, "encoder", config)
+    vocabulary, limit = config.vocab_size, getattr(config, "max_position_embeddings", 0) or 0
+    pad, end = getattr(config, "pad_token_id", None), getattr(config, "eos_token_id", None)
+    if not rows or max(map(max, rows)) >= vocabulary or 0 < limit < len(rows[0]) + 2:
+        last = [end] if isinstance(end, int) and end < vocabulary else []
+        longest = min(12, limit - 3) if limit > 4 else 12
+        rows = [
+            torch.randint(min(4, vocabulary - 1), vocabulary, (n,)).tolist() + last
+            for n in (longest, longest // 2)
+        ]
+    if not isinstance(pad, int) or not 0 <= pad < vocabulary or "attention_mask" not in takes:
+        rows, pad = rows[:1], 0
+    pad_rows = torch.nn.utils.rnn.pad_sequence
+    inputs = {
+        "input_ids": pad_rows([torch.tensor(row) for row in rows], batch_first=True, padding_value=pad),
+        "attention_mask": pad_rows(
+            [torch.ones(len(row), dtype=torch.long) for row in rows], batch_first=True
+        ),
+    }
+    if getattr(config, "type_vocab_size", 0):
+        inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
+    return {name: value for name, value in inputs.items() if name in takes}
+
+
+def _speech(config: Any, name: str) -> dict[str, torch.Tensor]:
+    bins = getattr(config, "num_mel_bins", None)
+    if name == "input_values":  # raw audio, or for a spectrogram transformer its features
+        return {name: torch.randn(1, config.max_length, bins) if bins else torch.randn(1, _AUDIO_SAMPLES)}
+    if name == "input_features" and bins and hasattr(config, "max_source_positions"):
+        return {name: 0.5 * torch.randn(1, bins, 2 * config.max_source_positions)}
+    widths = (
+        getattr(config, key, None) for key in ("input_feat_per_channel", "feature_projection_input_dim")
+    )
+    if name == "input_features" and (width := next(filter(None, widths), bins)):
+        return {name: torch.randn(1, 100, width)}
+    return {}

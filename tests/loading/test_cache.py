@@ -1,0 +1,119 @@
+"""The export cache hits when nothing changed, and misses on every kind of change."""
+
+import concurrent.futures
+import sys
+
+import pytest
+import torch
+
+from graphcheck.export import cache, export
+from graphcheck.loading import models
+from graphcheck.options import Options
+
+MODEL = """
+import runpy, torch
+import helper
+EXPORT_OPTIONS = {"dynamo": False}
+OFFSET = 1
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.settings = torch.nn.Linear(3, 3), {"gain": [1.0]}
+    def forward(self, x):
+        if torch.onnx.is_in_onnx_export():
+            import late
+            x = x * late.GAIN * runpy.run_path(__file__.replace("model.py", "ran.py"))["GAIN"] + OFFSET
+        return self.fc(x) * helper.GAIN * self.settings["gain"][0]
+def get_inputs(): return torch.ones(2, 3)
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRAPHCHECK_CACHE_DIR", str(tmp_path / "cache"))
+    (tmp_path / "model.py").write_text(MODEL)
+    for name in ("helper", "late", "ran"):
+        (tmp_path / f"{name}.py").write_text("GAIN = 1\n")
+
+    def run(edit=lambda subject: None, trace="ops", **given):
+        options = Options(**given)
+        subject = models.load(str(tmp_path / "model.py"), options)
+        edit(subject)
+        return export(subject, options, tmp_path / "out", trace=trace)
+
+    return run
+
+
+def test_a_second_export_is_a_hit_with_the_same_graph(run):
+    first = run()
+    graph = first.path.read_bytes()
+    first.path.unlink()
+    second = run()
+    assert (first.cached, second.cached) == (False, True)
+    assert second.path.read_bytes() == graph and second.input_paths == first.input_paths
+    assert second.captured()(torch.ones(2, 3))[0].equal(first.captured()(torch.ones(2, 3))[0])
+
+
+CHANGES = {
+    "weight": {"edit": lambda s: s.module.fc.bias.data.add_(1e-6)},
+    "attribute": {"edit": lambda s: s.module.settings["gain"].append(2)},
+    "global": {"edit": lambda s: s.module.forward.__globals__.update(OFFSET=2)},
+    "global-of-a-helper": {"edit": lambda s: setattr(sys.modules["helper"], "GAIN", 2)},
+    "hook": {"edit": lambda s: s.module.fc.register_forward_hook(lambda *_: None)},
+    "input": {"edit": lambda s: s.samples[0].args[0].add_(1)},
+    "export-option": {"edit": lambda s: s.export_options.update(do_constant_folding=False)},
+    "opset": {"opset": 14},
+    "trace": {"trace": "other ops"},
+    "no-cache": {"cache": False},
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_of_state_is_a_miss(run, change):
+    run()
+    assert not run(**CHANGES[change]).cached
+    assert run().cached
+
+
+@pytest.mark.parametrize("name", ["model.py", "helper.py", "late.py", "ran.py"])
+def test_a_change_of_source_is_a_miss(run, tmp_path, name):
+    run()
+    with (tmp_path / name).open("a") as file:
+        file.write("# edited\n")
+    assert [run().cached, run().cached] == [False, True]
+
+
+def test_a_new_package_version_is_a_miss(run, tmp_path):
+    run()
+    (tmp_path / "vendor_ops-2.0.dist-info").mkdir()
+    assert not run().cached
+
+
+def test_a_class_without_a_source_file_is_never_cached(run):
+    exec("import torch\nclass Typed(torch.nn.Module):\n def forward(self, x): return x + 1", names := {})
+    assert not any(run(lambda s: setattr(s.module, "fc", names["Typed"]())).cached for _ in range(2))
+
+
+@pytest.mark.parametrize("pattern", ["*/*.onnx", "*/entry.json"])
+def test_a_damaged_entry_is_a_miss_and_is_replaced(run, pattern):
+    run()
+    (file,) = cache.folder().glob(pattern)
+    file.write_bytes(file.read_bytes()[:-9])
+    assert [run().cached, run().cached] == [False, True]
+
+
+def test_concurrent_runs_get_whole_entries_and_keep_the_bound(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("GRAPHCHECK_CACHE_MB", "1")
+    (foreign := cache.folder() / "notes").mkdir(parents=True)
+
+    def work(number):
+        (folder := tmp_path / f"job{number}").mkdir()
+        key, content = f"{number % 6:064x}", bytes([number % 6]) * 300_000
+        (file := folder / "graph").write_bytes(content)
+        cache.store(key, [file], {"n": 1}, set())
+        file.unlink()
+        return cache.fetch(key, folder) and file.read_bytes() == content
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(work, range(48))) - {None} == {True}
+    assert 0 < len(list(cache.folder().glob("*/graph"))) <= 3 and foreign.exists()

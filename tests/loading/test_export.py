@@ -1,0 +1,193 @@
+"""Both exporters, on real exports that onnxruntime then runs."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+
+from graphcheck.errors import ExportError, InputError
+from graphcheck.export import export
+from graphcheck.export.warm import exporter_tables_kept
+from graphcheck.loading import guard, models, trees
+from graphcheck.options import Options
+
+both = pytest.mark.parametrize("exporter", ["dynamo", "legacy"])
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _warm():
+    with exporter_tables_kept():
+        yield
+
+
+def checked(model, inputs, exporter, folder, **export_options):
+    """Export, and assert that the graph and the captured program agree with eager on every sample."""
+    options = Options(exporter=exporter)
+    subject = models.from_objects(model, inputs, options)
+    subject.export_options = export_options
+    exported = export(subject, options, folder)
+    session = onnxruntime.InferenceSession(exported.path)
+    for sample in subject.samples:
+        named, copy = dict(trees.named_inputs(subject, sample)), trees.copy_sample(sample)
+        actual = session.run(None, {name: np.asarray(named[p]) for name, p in exported.input_paths.items()})
+        captured = trees.tensors(exported.captured()(*sample.args, **sample.kwargs))
+        with guard.preserved(subject.module, 0):
+            expected = trees.tensors(subject.module(*copy.args, **copy.kwargs))
+        for eager, deployed, program in zip(expected, actual, captured, strict=True):
+            np.testing.assert_allclose(deployed, eager, atol=1e-5)
+            np.testing.assert_allclose(program, eager, atol=1e-5)
+    return exported
+
+
+class Mix(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(3, 3)
+
+    def forward(self, x, unused=None, scale=2.0, y=None):
+        print("noise")
+        return self.fc(x) * scale - (0 if y is None else y)
+
+
+@both
+def test_the_graph_is_that_of_the_users_own_call_and_nothing_is_printed(tmp_path, exporter, capfd):
+    model, x = nn.Sequential(nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3), nn.GELU()).eval(), torch.randn(1, 3, 4)
+    ours = onnx.load(checked(model, x, exporter, tmp_path).path).graph
+    assert capfd.readouterr() == ("", "")
+    torch.onnx.export(model, (x,), tmp_path / "own.onnx", dynamo=exporter == "dynamo", input_names=["input"])
+    theirs = onnx.load(tmp_path / "own.onnx").graph
+    assert [(n.op_type, n.input, n.attribute) for n in ours.node] == [
+        (n.op_type, n.input, n.attribute) for n in theirs.node
+    ]
+    assert [t.raw_data for t in ours.initializer] == [t.raw_data for t in theirs.initializer]
+
+
+@both
+def test_keywords_in_any_order_with_axes_derived_from_a_first_size_of_one(tmp_path, exporter):
+    samples = [{"y": torch.randn(n, 3), "unused": torch.ones(1), "x": torch.randn(n, 3)} for n in (1, 5)]
+    checked(Mix(), samples, exporter, tmp_path)
+
+
+@both
+def test_numbers_and_defaults(tmp_path, exporter):
+    assert checked(Mix(), torch.randn(2, 3), exporter, tmp_path).input_paths == {"x": "x"}
+    checked(Mix(), (torch.randn(2, 3), None, 3.0), exporter, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("exporter", "options"),
+    [
+        ("legacy", {"dynamic_shapes": {"x": {0: torch.export.Dim("batch")}}, "optimize": True}),
+        ("dynamo", {"dynamo": False, "input_names": ["a"], "dynamic_axes": {"a": [0]}}),
+    ],
+)
+def test_options_written_for_the_other_exporter(tmp_path, exporter, options):
+    graph = onnx.load(checked(Mix(), torch.randn(2, 3), exporter, tmp_path, **options).path).graph
+    assert [bool(dim.dim_param) for dim in graph.input[0].type.tensor_type.shape.dim] == [True, False]
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    left: torch.Tensor
+    right: torch.Tensor
+    label: str = "pair"
+
+
+class Swap(nn.Module):
+    def forward(self, pair, extra):
+        return {"pair": Pair(pair.right + extra["b"], pair.left * extra["a"]), "none": None}
+
+
+@both
+def test_dataclasses_and_a_trailing_dict(tmp_path, exporter):
+    def sample(n):
+        return Pair(torch.randn(n), torch.randn(n)), {"b": torch.randn(n), "a": torch.randn(n)}
+
+    exported = checked(Swap(), [sample(2), sample(4)], exporter, tmp_path)
+    assert list(exported.input_paths.values()) == ["pair.left", "pair.right", "extra.b", "extra.a"]
+
+
+class Remember(nn.Module):
+    def forward(self, x, cache):
+        keys, values = cache.update(x, -x, 0)
+        return (keys * values).sum(2), cache
+
+
+@both
+def test_a_kv_cache_goes_in_and_comes_out(tmp_path, exporter):
+    transformers = pytest.importorskip("transformers")
+
+    def sample(past):
+        cache = transformers.DynamicCache()
+        cache.update(torch.randn(1, 2, past, 4), torch.randn(1, 2, past, 4), 0)
+        return torch.randn(1, 2, 1, 4), cache
+
+    samples = [sample(3), sample(5)]
+    exported = checked(Remember(), samples, exporter, tmp_path)
+    assert list(exported.input_paths.values()) == ["x", "cache.0.key", "cache.0.value"]
+    assert samples[0][1].get_seq_length() == 3
+
+
+class Spectrum(nn.Module):
+    def forward(self, x):
+        return torch.linalg.eigvalsh(x)
+
+
+class Branch(nn.Module):
+    def forward(self, x):
+        return x + 1 if x.sum() > 0 else x
+
+
+def nested(layer):
+    block = nn.Sequential(nn.Linear(3, 3), layer)
+    return nn.Sequential(nn.ReLU(), nn.Sequential(block))
+
+
+@pytest.mark.parametrize(
+    ("exporter", "layer", "words"),
+    [
+        ("dynamo", Spectrum, "linalg_eig"),
+        ("legacy", Spectrum, "linalg_eig"),
+        ("dynamo", Branch, "data-dependent"),
+    ],
+)
+def test_what_does_not_export_is_named_with_its_module_and_line(tmp_path, exporter, layer, words):
+    with pytest.raises(ExportError) as caught:
+        checked(nested(layer()), torch.randn(3, 3), exporter, tmp_path)
+    assert words in str(caught.value) and "module '1.0.1'" in str(caught.value)
+    assert "test_export.py:" in str(caught.value)
+
+
+def test_inputs_that_eager_rejects_are_the_users_error(tmp_path):
+    with pytest.raises(InputError, match=r"sample 0 \(x: float32\[2, 7\]\)(.|\n)*self.fc\(x\)"):
+        checked(Mix(), torch.randn(2, 7), "legacy", tmp_path)
+    with pytest.raises(InputError, match="holds opset, which"):
+        checked(Mix(), torch.randn(2, 3), "legacy", tmp_path, opset=17)
+
+
+DYING = """
+import os, signal, torch
+EXPORT_OPTIONS = {"dynamo": False}
+class Model(torch.nn.Module):
+    def forward(self, x):
+        if torch.onnx.is_in_onnx_export():
+            os.kill(os.getpid(), signal.SIGSEGV)
+        return x + 1
+def get_inputs(): return torch.ones(2)
+"""
+
+
+def test_an_exporter_that_dies_is_status_3_with_a_report(tmp_path):
+    (tmp_path / "dying.py").write_text(DYING)
+    command = [sys.executable, "-m", "graphcheck", "compare", "dying.py", "--json", "-"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["verdict"]) == (3, "error")
+    assert "SIGSEGV while exporting with legacy" in report["error"] and "Traceback" not in done.stderr
