@@ -1,4 +1,4 @@
-"""Installs the package outside the checkout, beside this environment's dependencies, and runs its main job."""
+"""Installs the package outside the checkout, beside the dependencies that are here, and runs its main job."""
 
 import json
 import os
