@@ -131,6 +131,13 @@ def fits(device: Sequence[int], layout: str, shape: Sequence[int], groups: int =
     return _fitting(tuple(device), layout, shape, groups) is not None
 
 
+def fitting(device: Shape, shape: Shape) -> list[str]:
+    """Return the layouts that could have made an unlabelled array of shape `device` from `shape`."""
+    names = [name for name in NAMES if len(device) > 3 and fits(device, name, shape)]
+    # With C0 read from the array, several names are one layout.
+    return [name for name in names if name == next(n for n in names if _RULES[n].device == _RULES[name].device)]
+
+
 def device_shape(shape: Sequence[int], layout: str, c0: int | None = None, groups: int = 1) -> Shape:
     """Return the shape that `to_device` gives; `c0` defaults to the one in the name, else 16."""
     if canonical(layout) in HOST:

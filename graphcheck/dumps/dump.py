@@ -123,14 +123,14 @@ class Dump:
         """Return the entry as a logical array of this shape, and note non-zero padding."""
         device = entry.raw()
         logical = layouts.to_logical(device, layout, shape, entry.groups)
-        if (
-            not self._dirty
-            and device.size > logical.size
-            and layouts.nonzero(device) > layouts.nonzero(logical)
-        ):
-            self._dirty = True
-            self.notices.append(f"The padding of {entry.name} is not zero. Padding is never compared.")
+        if device.size > logical.size and layouts.nonzero(device) > layouts.nonzero(logical):
+            self.note_padding(entry)
         return logical
+
+    def note_padding(self, entry: Entry) -> None:
+        if not self._dirty:
+            self._dirty = True
+            self.notices.append(f"{entry.name} has non-zero padding, which is never compared.")
 
     def store(self) -> Store:
         """Return the tensors as the candidate side of a comparison."""
@@ -142,7 +142,8 @@ class Dump:
         return [self._stored(entry) for entry in self.input_entries()]
 
     def input_entries(self) -> list[Entry]:
-        if marked := [entry for entry in self.entries if entry.role == "input" and entry.load]:
+        marked = [entry for entry in self.entries if entry.role == "input" and entry.load]
+        if marked or self.format == "graphcheck":
             return marked
         operands = (entry for entry in self.entries if entry.role == "operand" and entry.load)
         return [entry for entry in operands if entry.name not in self.origins]

@@ -59,19 +59,21 @@ def _recognize(folder: str, names: list[str]) -> tuple[object, list[Run]]:
 
 
 def _walk(root: str) -> Iterator[tuple[object, Run]]:
-    pending, visited = [(root, 0)], {os.path.realpath(root)}
+    pending, seen = [(root, 0)], 0
     while pending:
         folder, depth = pending.pop()
         with checks.reading(folder, "a folder"), os.scandir(folder) as listing:
             items = [item for item in listing if item.name == native.STAMP or not item.name.startswith(".")]
+        if os.path.isdir(os.path.join(folder, native.STAGING)):
+            raise native.incomplete(folder)
         reader, runs = _recognize(folder, sorted(item.name for item in items if item.is_file()))
         yield from ((reader, run) for run in runs)
         if reader in (native, msprobe) or depth == MAX_DEPTH:
             continue
         children = [item.path for item in items if item.is_dir(follow_symlinks=False)]
         pending += [(child, depth + 1) for child in sorted(children, key=checks.natural, reverse=True)]
-        visited.update(children)
-        if len(visited) > MAX_FOLDERS:
+        seen += len(children)
+        if seen > MAX_FOLDERS:
             raise InputError(f"{root} has over {MAX_FOLDERS} folders.", "give the dump's own folder.")
 
 

@@ -14,9 +14,11 @@ from graphcheck.options import PRECISIONS
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-# Written before the first tensor, so that a dump without its manifest is not taken for a plain folder.
+# Lists the files that graphcheck wrote. With it, a dump that has lost its manifest is not taken for a
+# plain folder.
 STAMP = ".graphcheck-dump"
-_ROLES = ("result", "input", "constant")
+STAGING = ".graphcheck-partial"  # the folder that a dump is written to, until it is whole
+_ROLES = ("result", "input", "constant", "operand")
 
 
 def runs(folder: str, names: list[str]) -> list[Run]:
@@ -25,10 +27,15 @@ def runs(folder: str, names: list[str]) -> list[Run]:
     ):
         return [Run(folder, lambda: _read(folder))]
     if STAMP in names:
-        raise InputError(
-            f"{folder} is an incomplete dump: it has no {MANIFEST}.", "run `graphcheck dump` again."
-        )
+        raise incomplete(folder)
     return []
+
+
+def incomplete(folder: str) -> InputError:
+    return InputError(
+        f"{folder} is an incomplete dump: writing it was interrupted, or its {MANIFEST} was lost.",
+        "run `graphcheck dump` again.",
+    )
 
 
 def _read(folder: str) -> Dump:
@@ -90,7 +97,3 @@ def _attach(entry: Entry, stored: Entry, shape: layouts.Shape) -> None:
         entry.load = lambda: stored.raw().astype(entry.dtype)
     else:
         entry.dtype, entry.load = stored.dtype, stored.load
-
-
-def is_ours(folder: Path) -> bool:
-    return os.path.isfile(folder / STAMP)

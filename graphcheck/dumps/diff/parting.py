@@ -1,0 +1,176 @@
+"""Finds the pair at which two dumps first part.
+
+With no model to rerun, every error includes all that came before it. Rounding grows slowly from
+layer to layer, and a fault is a jump: so a pair's limit is a multiple of the largest error so far.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphcheck.dumps.diff import views
+from graphcheck.dumps.diff.pairing import RELATED, Pair, Pairing
+from graphcheck.dumps.dump import Dump, Entry
+from graphcheck.options import Options
+from graphcheck.tensors import metrics
+
+
+@dataclass(frozen=True)
+class _Noise:
+    floor: float  # what one correct layer may add
+    growth: float  # how much a correct layer may amplify what it was given
+    ceiling: float
+
+
+NOISE = {
+    "fp32": _Noise(3e-5, 10.0, 1e-2),
+    "tf32": _Noise(5e-3, 4.0, 1e-1),
+    "fp16": _Noise(5e-3, 4.0, 1e-1),
+    "bf16": _Noise(4e-2, 4.0, 5e-1),
+    "int8": _Noise(2e-1, 3.0, 7e-1),
+}
+_FLIPS = 0.1  # the share of indices that rounding may change, at a low precision
+_RECOVERY = 10  # a later pair this much closer shows that two look-alikes were paired
+_REACH = 6  # how many unpaired tensors of one shape are tried as the partner of another
+
+
+class Parting:
+    """The limit of each pair, and the first pair that is over it."""
+
+    def __init__(self, pairing: Pairing, precision: str, options: Options) -> None:
+        self.pairing, self.precision, self.options = pairing, precision, options
+        # The dump with the larger share of partners is the one in which a missing partner means something.
+        self.results = [dump.results for dump in pairing.dumps]
+        shares = [sum(map(pairing.is_aligned, side)) / max(len(side), 1) for side in self.results]
+        self.side = int((shares[1], -len(self.results[1])) >= (shares[0], -len(self.results[0])))
+        self._unpaired = [[entry for entry in side if not pairing.is_aligned(entry)] for side in self.results]
+        self.pairs = sorted([*pairing.pairs, *self._guesses()], key=self._place)
+        self.limits: dict[Pair, float] = {}
+        self.first: Pair | None = None
+        self.dismissed: list[Pair] = []
+        self._judge()
+
+    def _place(self, pair: Pair) -> int:
+        return self.pairing.position[pair.entry(self.side)]
+
+    def _judge(self) -> None:
+        level = 0.0
+        for pair in self.pairs:
+            limit = self._limit(pair, level)
+            if pair.distance.error <= limit:
+                if self.first is None and not _is_exact(pair):
+                    level = max(level, pair.distance.error)
+            elif self.first is None:
+                if not pair.named and not self._is_only_difference(pair) and pair in self._look_alikes:
+                    self.dismissed.append(pair)
+                    continue
+                self.first = pair
+            self.limits[pair] = limit
+
+    def _limit(self, pair: Pair, level: float) -> float:
+        if self.options.rtol is not None or self.options.atol is not None:
+            return self._fixed_limit(pair)
+        if _is_exact(pair):
+            return 0.0 if self.precision == "fp32" else _FLIPS
+        noise = NOISE[self.precision]
+        return min(max(noise.floor, noise.growth * level), noise.ceiling)
+
+    def _fixed_limit(self, pair: Pair) -> float:
+        """Express `|a - b| <= atol + rtol * |a|` on the scale of the pair's error."""
+        if not math.isfinite(pair.distance.error):
+            return self.options.rtol or 0.0
+        if self.pairing.by_statistics:
+            a, b = pair.left.numbers, pair.right.numbers
+        else:
+            a, b = map(metrics.as_real, views.read_both(pair.left, pair.right))
+        with np.errstate(all="ignore"):
+            used = np.abs(a - b) / ((self.options.atol or 0.0) + (self.options.rtol or 0.0) * np.abs(a))
+        most = float(np.fmax.reduce(used, axis=None, initial=0))
+        return pair.distance.error / most if most else max(self.options.rtol or 0.0, pair.distance.error)
+
+    @functools.cached_property
+    def _look_alikes(self) -> set[Pair]:
+        """The pairs after which the dumps agree far better. A fault would have spread, so these are two
+        different tensors, such as a product before and after its bias."""
+        pairs = self.pairing.echoes | {pair.entry(self.side): pair for pair in self.pairs}
+        parents = _parents(self.pairing.dumps[self.side])
+        after: dict[Entry, float] = {}  # the least error of the nearest real pairs computed from an entry
+        found = set()
+        for entry in reversed(self.results[self.side]):
+            error, pair = after.get(entry, math.inf), pairs.get(entry)
+            if pair and not pair.named and error <= min(pair.distance.l2, 1.0) / _RECOVERY:
+                found.add(pair)
+            elif pair and self.pairing.is_aligned(entry) and not _is_exact(pair):
+                error = pair.distance.l2
+            for parent in parents[entry]:
+                after[parent] = min(after.get(parent, math.inf), error)
+        return found
+
+    def _is_only_difference(self, pair: Pair) -> bool:
+        """Where all else corresponds, so do these two."""
+        if pair.entry(0) in self.pairing.partner:
+            return not self._unpaired[self.side] and len(self._outliers) == 1
+        return self._unpaired == [[pair.entry(0)], [pair.entry(1)]]
+
+    @functools.cached_property
+    def _outliers(self) -> list[Pair]:
+        noise = NOISE[self.precision]
+        return [pair for pair in self._look_alikes if pair.distance.error > noise.floor]
+
+    def _guesses(self) -> Iterator[Pair]:
+        """A gross fault leaves no resemblance: offer each unpaired tensor what ran in its place."""
+        pairing, side = self.pairing, self.side
+        spare = self._unpaired[1 - side]
+        places = [pairing.position[entry] for entry in spare]
+        anchor, offered, in_a_row = -1, set(), 0
+        for entry in self.results[side]:
+            if known := pairing.partner.get(entry):
+                if known.distance.l2 <= RELATED:
+                    anchor, in_a_row = pairing.position[known.entry(1 - side)], 0
+            elif entry not in pairing.echoes and in_a_row < _REACH:
+                in_a_row += 1
+                start = bisect.bisect(places, anchor)
+                others = (other for other in spare[start : start + 4 * _REACH] if other not in offered)
+                pairs = (pairing.pair(*((other, entry) if side else (entry, other))) for other in others)
+                options = list(itertools.islice(filter(None, pairs), _REACH))
+                if options:
+                    best = min(options, key=_unlikeliness)
+                    offered.add(best.entry(1 - side))
+                    yield best
+
+
+def _unlikeliness(pair: Pair) -> tuple[bool, float]:
+    """Prefer the same module, then what still resembles it; a tie goes to the earliest."""
+    shared = set(pair.entry(0).modules) & set(pair.entry(1).modules)
+    return not shared, min(pair.distance.l2, 0.7)
+
+
+def _parents(dump: Dump) -> dict[Entry, list[Entry]]:
+    """Follow the dump's graph or recorded operands; without them, each op reads the one before."""
+    by_name = {entry.name: entry for entry in dump.entries}
+    repeated = set(dump.origins.values())
+    found: dict[Entry, list[Entry]] = {}
+    previous: list[Entry] = []
+    for _, members in itertools.groupby(dump.entries, key=lambda entry: entry.node):
+        group = list(members)
+        results = [entry for entry in group if entry.role == "result"]
+        read = [dump.origins.get(entry.name, "") for entry in group if entry.role == "operand"]
+        for result in results:
+            names = read if result.parents is None else result.parents
+            found[result] = [by_name[name] for name in names if name in by_name]
+            if result.parents is None:  # what no operand repeats was read by an op that the dump leaves out
+                found[result] += [entry for entry in previous if entry.name not in repeated]
+        previous = results or previous
+    return found
+
+
+def _is_exact(pair: Pair) -> bool:
+    dtypes = (pair.entry(0).dtype, pair.entry(1).dtype)
+    return all(metrics.is_exact(dtype) and dtype.name not in ("int8", "uint8") for dtype in dtypes)

@@ -1,0 +1,202 @@
+"""Turns the pairs of two dumps into a verdict and at most one finding."""
+
+from __future__ import annotations
+
+import math
+import re
+
+import numpy as np
+
+from graphcheck._version import __version__
+from graphcheck.dumps.diff import views
+from graphcheck.dumps.diff.pairing import RELATED, Pair, Pairing
+from graphcheck.dumps.diff.parting import NOISE, Parting
+from graphcheck.dumps.dump import Dump, Entry
+from graphcheck.options import Options
+from graphcheck.results import Comparison, Coverage, Finding, Layer
+from graphcheck.tensors import metrics
+from graphcheck.tensors.picture import picture
+
+_WEIGHTED = re.compile(r"conv(?!ert)|matmul|gemm|linear|dense|embedding|mm$", re.IGNORECASE)
+_FEW_CHANNELS = 8
+
+
+def diff(left: Dump, right: Dump, options: Options | None = None) -> Comparison:
+    """Compare `right` with `left`, which is the reference."""
+    options = options or Options()
+    precision = options.precision
+    if precision == "auto":
+        precision = max(left.precision, right.precision, key=lambda name: NOISE[name].floor)
+    pairing = Pairing(left, right)
+    parting = Parting(pairing, precision, options)
+    rows = [pair for pair in parting.limits if pair.entry(0).role == "result" or pair is parting.first]
+    findings = [_finding(parting, parting.first)] if parting.first else _unpaired_ends(parting)
+    results = parting.results[parting.side]
+    paired = {pair.entry(parting.side) for pair in rows if pair.named or pair.distance.l2 <= RELATED}
+    coverage = Coverage(sum(entry in paired or entry in pairing.echoes for entry in results), len(results))
+    layers = [
+        _layer(pair, parting.limits[pair], options.pictures and not pairing.by_statistics) for pair in rows
+    ]
+    for pair in rows:
+        if pair.fits and not pairing.by_statistics and pair.distance.l2 <= RELATED:
+            views.note_padding(pair.left, pair.right)
+    notices = list(dict.fromkeys([*left.notices, *right.notices]))
+    if pairing.by_statistics:
+        notices.append("Only statistics were compared, so a fault that leaves them alone goes unseen.")
+    if missing := _missing_by_name(parting):
+        notices.append(missing)
+    if close := [pair for pair in parting.dismissed if pair.distance.l2 <= RELATED / 3]:
+        notices.append(
+            f"{close[0].entry(0).name} and {close[0].entry(1).name} differ by {close[0].distance.error:.1e}, yet "
+            f"what follows agrees, so they were taken for different tensors ({len(close)} such pairs)."
+        )
+    too_few = 2 * coverage.aligned < coverage.total or not _says_something(parting, rows)
+    if too_few:
+        notices.append(
+            f"Too little aligned ({coverage.aligned} of {coverage.total} results). "
+            + ("Either the fault spoils all after it, or the" if findings else "The")
+            + " dumps are of different models, weights or inputs."
+        )
+    return Comparison(
+        "mismatch" if findings or too_few else "pass",
+        precision,
+        findings,
+        layers,
+        coverage=coverage,
+        environment={"graphcheck": __version__, "numpy": np.__version__},
+        model=str(left.path),
+        against=str(right.path),
+        notices=notices,
+    )
+
+
+def _says_something(parting: Parting, rows: list[Pair]) -> bool:
+    """Zeros and casts of the input agree between any two models."""
+    if not parting.pairing.by_statistics:
+        return any(pair.named or (pair.left.size and np.ptp(pair.left.sketch)) for pair in rows)
+    return any(not np.isnan(pair.left.numbers - pair.right.numbers).all() for pair in rows)
+
+
+def _missing_by_name(parting: Parting) -> str | None:
+    """A dump that stops early is worth a word, where the other one names its tensors in the same way."""
+    pairing, longer = parting.pairing, 1 - parting.side
+    missing = [entry for entry in parting.results[longer] if entry not in pairing.partner]
+    if missing and pairing.pairs and all(pair.named for pair in pairing.pairs):
+        return (
+            f"Only {pairing.dumps[longer].path} has {missing[0].name} ({len(missing)} such results in all)."
+        )
+    return None
+
+
+def _layer(pair: Pair, limit: float, drawn: bool) -> Layer:
+    entries = (pair.entry(0), pair.entry(1))
+    return Layer(
+        list(dict.fromkeys(module for entry in entries for module in entry.modules)),
+        entries[1].name,
+        pair.distance.error,
+        limit,
+        op=entries[0].op or entries[1].op or None,
+        source=entries[0].source or entries[1].source,
+        shape=pair.left.shape,
+        dtype=entries[1].dtype.name,
+        picture=picture(*views.read_both(pair.left, pair.right)) if drawn and pair.fits else None,
+    )
+
+
+def _span(parting: Parting, side: int, last: Entry) -> list[Entry]:
+    """Return the results that led to `last` since one that had a partner, the likeliest culprit first."""
+    pairing, entries = parting.pairing, parting.pairing.dumps[side].entries
+    span = [last]
+    if last.parents is not None:
+        by_name = {
+            entry.name: entry for entry in entries if entry.role == "result" and not pairing.is_aligned(entry)
+        }
+        for entry in span:  # grows as it is walked
+            span += [by_name.pop(name) for name in entry.parents or () if name in by_name]
+    else:
+        for entry in reversed(entries[: pairing.position[last]]):
+            if entry.role == "result":
+                if pairing.is_aligned(entry):
+                    break
+                span.append(entry)
+    return sorted(span, key=lambda entry: not _WEIGHTED.search(entry.op))
+
+
+def _finding(parting: Parting, pair: Pair) -> Finding:
+    entries = (pair.entry(0), pair.entry(1))
+    spans = [_span(parting, side, entries[side]) for side in (0, 1)]
+    # A side with source lines was dumped from torch, and knows its modules best.
+    span = [entry for side in sorted(spans, key=lambda side: not side[0].source) for entry in side]
+    modules = list(dict.fromkeys(module for entry in span for module in entry.modules))
+    kind, worst, hint = "nonfinite" if pair.distance.nonfinite else "value", None, None
+    names = " and ".join(dict.fromkeys(entry.name for entry in entries))
+    detail = f"the dumps first part at {names}"
+    if not pair.fits:
+        kind, detail = "shape", f"{names}: shape {pair.right.shape}, and the reference has {pair.left.shape}"
+    elif not parting.pairing.by_statistics:
+        arrays = views.read_both(pair.left, pair.right)
+        worst, hint = metrics.worst_element(*arrays), _channel_hint(*arrays, parting.limits[pair])
+    if entries[0].role == "constant":
+        hint = "this weight differs, so the dumps are not of the same weights"
+    elif _inputs_differ(parting, pair):
+        hint = "the inputs differ: dump both sides on the same input"
+    return Finding(
+        ([module for module in modules if module] or modules)[:3],
+        span[0].op or None,
+        span[0].source,
+        list(dict.fromkeys(entry.node for entry in reversed(entries) if entry.node)),
+        kind,
+        pair.distance.error,
+        parting.limits[pair],
+        hint=hint,
+        detail=detail,
+        worst=worst,
+    )
+
+
+def _inputs_differ(parting: Parting, pair: Pair) -> bool:
+    pairing = parting.pairing
+    if pair.entry(0).role == "input":
+        return True
+    left, right = (dump.entries[0] for dump in pairing.dumps)
+    if not all(
+        entry.role in ("input", "operand") and (entry.load or pairing.by_statistics)
+        for entry in (left, right)
+    ):
+        return False
+    first = pairing.pair(left, right)
+    agreed = any(
+        p.entry(0).role == "result" and p.distance.error <= limit for p, limit in parting.limits.items()
+    )
+    return first is not None and not agreed and first.distance.error > NOISE[parting.precision].floor
+
+
+def _channel_hint(a: np.ndarray, b: np.ndarray, limit: float) -> str | None:
+    errors = views.channel_errors(a, b, metrics.difference(a, b, masks=True).rms)
+    wrong = np.flatnonzero(errors > max(limit, errors.max(initial=0) / 10))
+    if not 0 < len(wrong) <= min(_FEW_CHANNELS, len(errors) // 3) or np.median(errors) > errors.max() / 10:
+        return None
+    return f"the error is in channel{'s' * (len(wrong) > 1)} {', '.join(map(str, wrong))} of {len(errors)}"
+
+
+def _unpaired_ends(parting: Parting) -> list[Finding]:
+    """Two runs of one model end alike. One dump may stop early, but both cannot go on in their own ways."""
+    pairing, ends = parting.pairing, []
+    for results in parting.results:
+        aligned = [i for i, entry in enumerate(results) if pairing.is_aligned(entry)]
+        if not aligned or aligned[-1] == len(results) - 1:
+            return []
+        ends.append(results[aligned[-1] + 1])
+    shapes = [entry.shape or entry.stored_shape for entry in ends]
+    return [
+        Finding(
+            list(dict.fromkeys(module for entry in ends for module in entry.modules))[:3],
+            ends[0].op or ends[1].op or None,
+            ends[0].source or ends[1].source,
+            [entry.node for entry in reversed(ends)],
+            "shape",
+            math.inf,
+            0.0,
+            detail=f"nothing corresponds from {ends[0].name} {shapes[0]} and {ends[1].name} {shapes[1]} on",
+        )
+    ]

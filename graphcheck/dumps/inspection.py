@@ -1,0 +1,196 @@
+"""What `inspect` says of a dump and of one tensor, as plain data."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+import io
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphcheck import files, layouts
+from graphcheck.dumps.checks import NARROW
+from graphcheck.dumps.dump import Dump, Entry
+from graphcheck.dumps.statistics import summarize
+from graphcheck.errors import InputError
+from graphcheck.layouts import Shape
+from graphcheck.tensors.metrics import as_real
+
+FORMAT = 1
+BINS = 16
+MOST_VALUES = 4096  # in JSON; --save has no limit
+_LISTED = 5
+
+
+@dataclass(frozen=True)
+class Shown:
+    """One tensor, as the user asked for it."""
+
+    whole: np.ndarray
+    part: np.ndarray  # what the slice selects
+    in_device_order: bool
+    notices: list[str]
+
+
+def describe(entry: Entry) -> dict[str, Any]:
+    return {
+        "name": entry.name,
+        "role": entry.role,
+        "op": entry.op,
+        "modules": entry.modules,
+        "source": entry.source,
+        "shape": entry.shape,
+        "dtype": entry.dtype.name,
+        "layout": entry.layout,
+        "device_shape": entry.stored_shape if entry.layout and entry.load else None,
+        "statistics": entry.statistics,
+        "file": entry.file,
+    }
+
+
+def listing(dump: Dump) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "dump": {"path": str(dump.path), "kind": dump.format, "precision": dump.precision},
+        "notices": dump.notices,
+        "tensors": [describe(entry) for entry in dump.entries],
+    }
+
+
+def find(dump: Dump, wanted: str) -> Entry:
+    """Return the tensor with this name, number, file or module, or the one that a part or glob picks."""
+    tests = (
+        lambda i, entry: entry.name == wanted,
+        lambda i, entry: str(i) == wanted,
+        lambda i, entry: wanted in (entry.node, os.path.basename(entry.file)),
+        lambda i, entry: wanted in _file_names(entry),
+        lambda i, entry: wanted in entry.modules,
+        lambda i, entry: wanted in entry.name or fnmatch.fnmatchcase(entry.name, wanted),
+        lambda i, entry: wanted in os.path.basename(entry.file),
+    )
+    for test in tests:
+        if found := [entry for i, entry in enumerate(dump.entries) if test(i, entry)]:
+            found = [entry for entry in found if entry.role == "result"] or found
+            if len(found) == 1:
+                return found[0]
+            names = ", ".join(entry.name for entry in found[:_LISTED]) + ", ..." * (len(found) > _LISTED)
+            raise InputError(f"{wanted} fits {len(found)} tensors: {names}", "give one whole name.")
+    close = difflib.get_close_matches(wanted, [entry.name for entry in dump.entries], 1)
+    guess = f"did you mean {close[0]}? Or " if close else ""
+    raise InputError(f"{dump.path} has no tensor {wanted}.", f"{guess}leave the name out to list them.")
+
+
+def _file_names(entry: Entry) -> tuple[str, str]:
+    """`<file>.output.0` is how CANN's own tools name a tensor."""
+    name = os.path.basename(entry.file)
+    return os.path.splitext(name)[0], ".".join([name, *entry.name.split(".")[-2:]])
+
+
+def parse_shape(text: str) -> Shape:
+    parts = re.split(r"[,x ]+", text.strip("()[], ").lower())
+    if not all(re.fullmatch("[0-9]{1,12}", part) for part in parts):
+        raise InputError(f"--shape {text} is not a shape.", "write it as 1,3,224,224.")
+    return tuple(map(int, parts))
+
+
+def apply_shape(entry: Entry, shape: Shape | None, layout: str | None, groups: int | None) -> None:
+    """Tell an entry what its file does not."""
+    layout = layouts.canonical(layout) if layout else entry.layout
+    groups = groups or entry.groups
+    if layout is None and shape not in (None, entry.stored_shape):
+        fitting = layouts.fitting(entry.stored_shape, shape or ())
+        if len(fitting) != 1:
+            raise InputError(
+                f"{entry.name} has shape {entry.stored_shape} and names no layout; "
+                f"{' and '.join(fitting) or 'no layout'} would make it from {shape}.",
+                "check --shape, and give --layout.",
+            )
+        layout = fitting[0]
+    if layout is None or layout in layouts.HOST:
+        entry.layout = None
+        return
+    if shape is None and layout == entry.layout:
+        return
+    if shape is None and not layouts.pads(layout):
+        shape = layouts.padded_shape(entry.stored_shape, layout)
+    if shape is not None and not layouts.fits(entry.stored_shape, layout, shape, groups):
+        largest = layouts.padded_shape(entry.stored_shape, layout)
+        raise InputError(
+            f"{entry.file} has shape {entry.stored_shape}, which is not {shape} in {layout}.",
+            "give the logical shape in torch's order"
+            + (f"; with its padding it is {largest}." if largest else "."),
+        )
+    entry.layout, entry.logical_shape, entry.groups = layout, shape, groups
+
+
+def select(entry: Entry, raw: bool, slices: str | None) -> Shown:
+    array, notices = entry.raw(), []
+    if entry.layout and entry.logical_shape is not None:
+        if dirty := layouts.dirty_padding(array, entry.layout, entry.logical_shape, entry.groups):
+            notices.append(f"Non-zero padding: {dirty} positions. Padding is never compared.")
+        if not raw:
+            array = layouts.to_logical(array, entry.layout, entry.logical_shape, entry.groups)
+    elif entry.layout and not raw:
+        notices.append("The file has lost its logical shape, so this is device order. Give it with --shape.")
+    device = bool(entry.layout) and (raw or entry.shape is None)
+    return Shown(array, _sliced(array, slices) if slices else array, device, notices)
+
+
+def _sliced(array: np.ndarray, text: str) -> np.ndarray:
+    def index(part: str) -> Any:
+        if part == "...":
+            return ...
+        return slice(*(int(n) if n.strip() else None for n in part.split(":"))) if ":" in part else int(part)
+
+    try:
+        return np.asarray(array[tuple(index(part.strip()) for part in text.strip("[], ").split(","))])
+    except (ValueError, TypeError, IndexError, OverflowError) as error:
+        raise InputError(
+            f"--slice {text} does not fit shape {array.shape}: {error}.", "write it as in numpy: 0,:3,2:4"
+        ) from error
+
+
+def details(shown: Shown) -> dict[str, Any]:
+    """Return the whole tensor's statistics and histogram, and the selected values if they are few."""
+    summary = summarize(shown.whole)
+    histogram = None
+    if "min" in summary:
+        low, high = summary["min"], summary["max"]
+        bins = BINS if high > low else 1
+        counts, flat = np.zeros(bins, np.int64), shown.whole.reshape(-1)
+        for start in range(0, flat.size, 1 << 20):
+            values = as_real(flat[start : start + (1 << 20)]).astype(np.float64)
+            share = (values[np.isfinite(values)] / 2 - low / 2) / (
+                (high / 2 - low / 2) or 1
+            )  # halved: no overflow
+            counts += np.bincount((share * bins).astype(int).clip(0, bins - 1), minlength=bins)
+        edges = [low * (1 - i / bins) + high * (i / bins) for i in range(bins + 1)]
+        histogram = {"edges": edges, "counts": counts.tolist()}
+    part = as_real(shown.part) if shown.part.dtype.kind not in "biu" else shown.part
+    return {
+        "order": "device" if shown.in_device_order else "logical",
+        "statistics": {**summary, "zeros": shown.whole.size - layouts.nonzero(shown.whole)},
+        "histogram": histogram,
+        "values": part.tolist() if part.size <= MOST_VALUES else None,
+    }
+
+
+def save(path: str, array: np.ndarray) -> None:
+    """Write a `.npy` file whose header ends in our mark, as a comment, so that it may be written again."""
+    array = array.astype(np.float32) if array.dtype.name in NARROW else array
+    described = {
+        "descr": np.lib.format.dtype_to_descr(array.dtype),
+        "fortran_order": False,
+        "shape": array.shape,
+    }
+    header = f"{described} # {files.MARK}"
+    header += " " * (-(len(header) + 11) % 64) + "\n"
+    stream = io.BytesIO()
+    stream.writelines(
+        [np.lib.format.magic(1, 0), len(header).to_bytes(2, "little"), header.encode(), array.tobytes()]
+    )
+    files.write_atomically(path, stream.getvalue())
