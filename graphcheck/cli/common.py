@@ -13,6 +13,7 @@ from typing import Any
 import click
 
 from graphcheck import files, progress
+from graphcheck.cli import supervise
 from graphcheck.errors import GraphcheckError, InputError, RunError, first_line
 from graphcheck.report.console import make_console, printable
 from graphcheck.results import Comparison
@@ -43,12 +44,14 @@ def reporting(function: Callable[..., Outcome]) -> Callable[..., None]:
                 refused, json_path = str(json_path), None
                 files.check_writable(refused)
                 json_path = refused
+            supervise.start()
             # A model file may print; standard output is kept for the result.
             with _showing_progress(), contextlib.redirect_stdout(sys.stderr):
                 outcome = function(**arguments)
             outcome.show(make_console(stderr=json_path == "-"))
             _write_json(json_path, outcome.document)
         except (BrokenPipeError, click.Abort):
+            supervise.settle(1)
             raise
         except Exception as error:
             failure = _explain(error)
@@ -57,8 +60,8 @@ def reporting(function: Callable[..., Outcome]) -> Callable[..., None]:
             click.echo(f"error: {printable(str(failure), lines=True)}", err=True)
             with contextlib.suppress(GraphcheckError):
                 _write_json(json_path, Comparison("error", error=str(failure)).to_dict())
-            sys.exit(failure.exit_status)
-        sys.exit(outcome.status)
+            supervise.leave(failure.exit_status)
+        supervise.leave(outcome.status)
 
     return run
 
@@ -87,6 +90,7 @@ def _showing_progress() -> Iterator[None]:
     live = stream.isatty()
 
     def show(text: str) -> None:
+        supervise.note(text)
         stream.write(f"\r\x1b[K{printable(text)[:76]}...\r" if live else f"{printable(text)}...\n")
         stream.flush()
 

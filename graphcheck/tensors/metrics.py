@@ -13,7 +13,8 @@ from graphcheck.results import Element
 HUGE = 1e30
 # Masks are also written as -10000 or as the lowest float16.
 _MASKED = -9e3
-_CHUNK = 1 << 16
+_CHUNK = 1 << 15
+_GAIN_ELEMENTS = 16
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,37 @@ def difference(expected: np.ndarray, actual: np.ndarray, *, masks: bool = False)
     if not top or not norm:  # nothing to be relative to
         return Difference(math.sqrt(squares / max(left.size, 1)), gap, special, rms)
     return Difference(math.sqrt(squares / norm), gap / top, special, rms)
+
+
+def channel_gain(expected: np.ndarray, actual: np.ndarray) -> float:
+    """Return the largest relative gain by which one whole channel is off.
+
+    Rounding noise is not proportional to the values, so this sees a small fault in a few channels that
+    low precision hides from both norms.
+    """
+    if expected.ndim < 2:
+        return 0.0
+    left, right, worst = as_real(expected), as_real(actual).reshape(expected.shape), 0.0
+    for axis in {1 if left.ndim > 2 else -1, -1 if left.ndim < 4 else 1}:
+        a, b = (np.moveaxis(x, axis, 0).reshape(x.shape[axis], -1) for x in (left, right))
+        if a.shape[1] < _GAIN_ELEMENTS:
+            continue
+        step = (a.shape[1] // 512) | 1
+        with np.errstate(all="ignore"):
+            a, b = a[:, ::step], b[:, ::step]
+            active = (a != 0) & (b != 0) & (np.abs(a) < -_MASKED) & np.isfinite(b)
+            count = active.sum(1, keepdims=True)
+            x, y = np.where(active, a, 0), np.where(active, b - a, 0)
+            scale = float(np.square(x).sum() / max(count.sum(), 1))
+            x, y = (np.where(active, v - v.sum(1, keepdims=True) / np.maximum(count, 1), 0) for v in (x, y))
+            xx, xy, yy = (np.einsum("ij,ij->i", u, v) for u, v in ((x, x), (x, y), (y, y)))
+            sure = (
+                (count[:, 0] >= _GAIN_ELEMENTS)
+                & (xy * xy > 0.9 * xx * yy)
+                & (xx > 1e-3 * scale * count[:, 0])
+            )
+            worst = max(worst, float(np.abs(xy / xx)[sure].max(initial=0)))
+    return worst
 
 
 def worst_element(expected: np.ndarray, actual: np.ndarray) -> Element | None:

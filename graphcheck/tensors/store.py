@@ -18,7 +18,8 @@ class Stored:
     read: Callable[[], np.ndarray]
     node: str = ""  # the node or op that made it
     op: str = ""  # that node's type
-    # "result", "input" (of the model), "constant" (a weight), or "operand" (an op's recorded input)
+    # "result", "input" (of the model), "constant" (a weight), "operand" (an op's recorded input),
+    # or "untapped" (only its place in the graph is known)
     role: str = "result"
     # Names of the stored tensors that its node read; None where there is no graph.
     parents: tuple[str, ...] | None = None

@@ -1,0 +1,163 @@
+"""One tape against one store: its layers, its coverage, and one cause for each fault."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from graphcheck.align import blame, limits, resync, sampling, wholesale
+from graphcheck.align.blame import Cause
+from graphcheck.align.limits import Tolerance
+from graphcheck.align.shadow import QUANTIZED_OP, Row, Shadow
+from graphcheck.align.tape import Tape, Value, span
+from graphcheck.results import Coverage, Layer
+from graphcheck.tensors.convert import dtype_name
+from graphcheck.tensors.metrics import as_real
+from graphcheck.tensors.picture import picture
+from graphcheck.tensors.store import Store
+
+
+@dataclass
+class Alignment:
+    """The result of a shadow run."""
+
+    shadow: Shadow
+    causes: list[Cause]
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def coverage(self) -> Coverage:
+        shadow = self.shadow
+        counted = [
+            v for s in shadow.steps if not s.moves for v in s.outputs if v.dynamic and v in shadow.live
+        ]
+        return Coverage(sum(value in shadow.rows for value in counted), len(counted))
+
+    def layers(self, *, pictures: bool = False) -> list[Layer]:
+        """Return a row for each aligned tensor, in execution order."""
+        rows = sorted(self.shadow.rows.values(), key=lambda row: row.value.index)
+        shown = [
+            row for row in rows if row.value.step and (not row.verdict.passed or _computes(self.shadow, row))
+        ]
+        return [self._layer(row, pictures) for row in shown]
+
+    def _layer(self, row: Row, pictures: bool) -> Layer:
+        shadow, value = self.shadow, row.value
+        steps = blame.busy_steps(shadow, value)
+        item, actual = shadow.candidates.items[row.partner.index], shadow.candidates.read(row.partner)
+        inherited = drawn = None
+        if value.glimpse is not None and row.kind != "shape" and not value.random:
+            theirs = sampling.glimpse(actual)
+            if theirs.shape == value.glimpse.shape:
+                inherited = float(sampling.distances(theirs[None], value.glimpse)[0])
+        if (
+            pictures
+            and (expected := blame.own_value(shadow, value)) is not None
+            and expected.shape == actual.shape
+        ):
+            drawn = picture(expected, actual)
+        # A constant that needs no weight, such as a mask, is part of no layer.
+        named = [step for step in steps if step.outputs[0].dynamic or blame.weights_of(step)] or steps
+        return Layer(
+            blame.modules_of(named),
+            item.name,
+            row.verdict.error,
+            row.verdict.limit,
+            inherited,
+            steps[-1].op if steps else None,
+            steps[-1].site.source if steps else None,
+            value.shape,
+            dtype_name(item.dtype),
+            item.provider,
+            drawn,
+        )
+
+
+def align(
+    tape: Tape, store: Store, tolerance: Tolerance, outputs: Mapping[int, str], *, lossy: bool = False
+) -> Alignment:
+    """Run the shadow run. `outputs` pairs the tape's outputs; a `lossy` candidate is known to round more."""
+    pairs = {tape.outputs[position]: name for position, name in outputs.items()}
+    shadow = Shadow(tape, store, tolerance, pairs)
+    finished = resync.align(shadow, patient=False)
+    total = len(wholesale.products(shadow))
+    if _faults(shadow) and resync.sound_products(shadow) <= total / 4:
+        if found := _wholesale(shadow, store, pairs, lossy):
+            return found
+    if not finished:
+        finished = resync.align(shadow)
+    notices = [] if finished else [f"The search stopped after {resync.MAX_FAULTS} faults."]
+    return Alignment(shadow, _causes(shadow), notices)
+
+
+def _wholesale(shadow: Shadow, store: Store, pairs: dict[Value, str], lossy: bool) -> Alignment | None:
+    tolerance, total = shadow.tolerance, len(wholesale.products(shadow))
+    quantized = any(QUANTIZED_OP.search(item.op) for item in store.tensors)
+    checkpoint = None if tolerance.fixed else wholesale.other_weights(shadow)
+    for lower in () if tolerance.fixed or checkpoint else ("fp16", "bf16", "int8")[: 2 + quantized]:
+        if limits.coarsest(lower, tolerance.precision) == tolerance.precision:
+            continue
+        if len(_faults(shadow)) < (1 if lossy else 3):
+            break
+        relaxed = Shadow(shadow.tape, store, dataclasses.replace(tolerance, everywhere=lower), pairs)
+        agrees = resync.align(relaxed, patient=False) and resync.sound_products(relaxed) >= 0.6 * total
+        if agrees and len(_faults(relaxed)) < len(_faults(shadow)):
+            return Alignment(
+                relaxed, [Cause(wholesale.precision_finding(shadow, relaxed)), *_causes(relaxed)]
+            )
+    return Alignment(shadow, [Cause(checkpoint)]) if checkpoint else None
+
+
+def _faults(shadow: Shadow) -> list[Row]:
+    return sorted(
+        (row for row in shadow.rows.values() if not row.verdict.passed), key=lambda row: row.value.index
+    )
+
+
+def _computes(shadow: Shadow, row: Row) -> bool:
+    steps = [step for step in span([row.value], shadow.given)[0] if not step.moves]
+    return any(step.outputs[0].dynamic or blame.weights_of(step) for step in steps)
+
+
+def _causes(shadow: Shadow) -> list[Cause]:
+    """One cause for each fault: not one for each call of a module, nor for what a NaN does downstream."""
+    causes: list[Cause] = []
+    seen: set[object] = set()
+    spoiled = False
+    for row in _faults(shadow):
+        if spoiled and _reads_nonfinite(shadow, row):
+            continue
+        cause = blame.cause_of(shadow, row)
+        finding = cause.finding
+        spoiled = spoiled or finding.kind == "nonfinite"
+        marks: set[object] = {(finding.modules[0], finding.source, finding.op)}
+        if row.operand:
+            marks.add(shadow.candidates.family[row.operand[1].index])
+        elif row.sure:
+            weights = span([row.value], shadow.given)[1]
+            marks |= {
+                v
+                for v in weights
+                if v.name
+                and not v.dynamic
+                and len(v.shape) > 1
+                and v.dtype.is_floating_point
+                and finding.op in _TIED
+            }
+        # An output that nothing else explains is no news once an earlier break could not be mended.
+        repeats = not row.sure and any(set(finding.modules) & set(c.finding.modules) for c in causes)
+        if not marks & seen and not repeats:
+            causes.append(cause)
+        seen |= marks
+    return causes
+
+
+_TIED = ("aten.embedding", "aten.mm", "aten.addmm", "aten.convolution")
+
+
+def _reads_nonfinite(shadow: Shadow, row: Row) -> bool:
+    roots = [shadow.rows[v] for v in span([row.value], shadow.given)[1] if v in shadow.rows]
+    return any(not np.isfinite(as_real(shadow.candidates.read(root.partner))).all() for root in roots)

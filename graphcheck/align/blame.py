@@ -1,0 +1,182 @@
+"""Turns rows into findings: which modules, which op and which line."""
+
+from __future__ import annotations
+
+import linecache
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphcheck.align import kinds, sampling
+from graphcheck.align.candidates import Partner
+from graphcheck.align.outputs import nonfinite_detail
+from graphcheck.align.replay import Replay
+from graphcheck.align.shadow import Row, Shadow
+from graphcheck.align.tape import Site, Step, Value, span
+from graphcheck.results import Finding
+from graphcheck.tensors.convert import dtype_name
+from graphcheck.tensors.metrics import difference, is_exact, worst_element
+
+MOST_MODULES = 3
+
+
+@dataclass(eq=False)
+class Cause:
+    """A finding, with the evidence that diagnosis works from."""
+
+    finding: Finding
+    shadow: Shadow | None = None
+    value: Value | None = None  # where the two sides part
+    partner: Partner | None = None
+    row: Row | None = None  # the span that shows it; for a wrong operand, the step that read it
+
+    def arrays(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return the reference's and the candidate's values, from the same operands."""
+        if self.shadow is None or self.value is None or self.partner is None:
+            return None
+        expected = own_value(
+            self.shadow, self.value, adopted=self.row is not None and self.row.operand is not None
+        )
+        return None if expected is None else (expected, self.shadow.candidates.read(self.partner))
+
+
+def own_value(shadow: Shadow, value: Value, *, adopted: bool = False) -> np.ndarray | None:
+    """Return what the reference computes for a value from its adopted operands."""
+    replay = Replay(shadow.given)
+    if adopted or value.step is None:
+        tensor = replay.get(value)
+    else:
+        tensor = replay.compute(value.step)[value.step.outputs.index(value)]
+    return None if tensor is None else sampling.plain(tensor)
+
+
+def weights_of(step: Step) -> list[str]:
+    """Name the parameters and buffers that a step reads, directly or through views."""
+    names = []
+    for value in step.inputs:
+        while value.step is not None and value.step.moves and value.step.inputs and not value.dynamic:
+            value = value.step.inputs[0]
+        if value.step is None and value.name and not value.dynamic:
+            names.append(value.name)
+    return names
+
+
+def modules_of(steps: list[Step]) -> list[str]:
+    """Name the modules of these steps. A child whose weights its parent uses directly counts as having run."""
+    names = []
+    for step in steps:
+        owners = (name.rpartition(".")[0] for name in weights_of(step))
+        inside = step.site.module + "." if step.site.module else ""
+        names += [*(owner for owner in owners if owner.startswith(inside) and owner), step.site.module]
+    return list(dict.fromkeys(names))
+
+
+def busy_steps(shadow: Shadow, value: Value) -> list[Step]:
+    """Return the steps of a value's span that compute something or, if none does, its views."""
+    steps = [step for step in span([value], shadow.given)[0] if step.op != "output"]
+    return [step for step in steps if not step.moves] or steps
+
+
+def cause_of(shadow: Shadow, row: Row) -> Cause:
+    """Describe a failing row."""
+    value, partner = row.operand or (row.value, row.partner)
+    steps = _likeliest_first(busy_steps(shadow, value), row.sure)
+    if row.operand and value not in shadow.rows and value.step is not None:
+        steps = [value.step, *steps]  # a view that the candidate takes otherwise
+    sites, op = [step.site for step in steps], steps[0].op if steps else None
+    modules, detail = modules_of(steps), None
+    if (row.operand and value in shadow.rows) or not steps:
+        value = value if row.operand or value.step is None else value.step.inputs[0]
+        holders = _gap_holders(shadow, value, row)
+        made = _likeliest_first(busy_steps(shadow, value), True)
+        reader = [step for step in busy_steps(shadow, row.value) if step.outputs[0].dynamic][:1]
+        modules = [*(site.module for site in holders), *modules_of(made)[:2], *modules_of(reader)] or [""]
+        sites = [*holders, *(step.site for step in (*made, *reader))]
+        op = None if holders or not made else made[0].op
+        detail = "the graph changes this result before it is used, and the reference does not"
+        value = value if row.operand else row.value
+    cause = Cause(_finding(modules, op, sites, row, detail), shadow, value, partner, row)
+    cause.finding = _measured(cause, row)
+    return cause
+
+
+def finding_at(steps: list[Step], kind: str, error: float, limit: float, detail: str | None) -> Finding:
+    """Return a finding at the first of `steps`."""
+    site = steps[0].site if steps else Site()
+    modules = modules_of(steps)[:MOST_MODULES] or [""]
+    op = steps[0].op if steps else None
+    return Finding(modules, op, site.source, [], kind, error, limit, detail=detail, code=_code(site))
+
+
+def _finding(modules: list[str], op: str | None, sites: list[Site], row: Row, detail: str | None) -> Finding:
+    site = next((site for site in sites if site.file), Site())
+    if not row.sure and len(set(modules)) > MOST_MODULES:
+        detail = "nothing agrees after this point, so later layers were not checked"
+    modules = list(dict.fromkeys(modules))[:MOST_MODULES]
+    verdict = row.verdict
+    return Finding(
+        modules, op, site.source, [], row.kind, verdict.error, verdict.limit, detail=detail, code=_code(site)
+    )
+
+
+def _measured(cause: Cause, row: Row) -> Finding:
+    """Add the nodes, the kind of difference and the worst element."""
+    assert cause.shadow and cause.partner and cause.value
+    candidates, fields = cause.shadow.candidates, vars(cause.finding).copy()
+    item = candidates.items[cause.partner.index]
+    nodes = candidates.nodes(candidates.span(cause.partner.index)[0])
+    fields |= {"nodes": nodes if row.sure else nodes[:8], "provider": item.provider}
+    arrays = cause.arrays()
+    if arrays is None or arrays[0].shape != arrays[1].shape:
+        detail = f"shape {list(item.shape)}, where the reference has {list(cause.value.shape)}"
+        return Finding(**fields | {"kind": "shape", "error": np.inf, "detail": fields["detail"] or detail})
+    if row.kind == "distribution":
+        frozen = not row.verdict.limit
+        detail = "the reference draws random numbers here, and the graph does not"
+        return Finding(
+            **fields | {"detail": detail if frozen else "the random draws follow another distribution"}
+        )
+    found = difference(*arrays, masks=True)
+    fields["worst"] = worst_element(*arrays)
+    if row.operand:
+        fields["error"] = found.error
+    if found.nonfinite:
+        fields |= {"kind": "nonfinite", "detail": nonfinite_detail(*arrays)}
+    elif (
+        is_exact(arrays[0].dtype)
+        and item.dtype != arrays[0].dtype
+        and not np.can_cast(arrays[0].dtype, item.dtype)
+    ):
+        if item.dtype.itemsize <= arrays[0].itemsize and item.dtype.kind in "iu":
+            detail = f"dtype {item.dtype}, where the reference has {dtype_name(cause.value.dtype)}"
+            fields |= {"kind": "dtype", "detail": detail}
+    return Finding(**fields)
+
+
+def _likeliest_first(steps: list[Step], sure: bool) -> list[Step]:
+    if not sure:  # the first step that found no partner is where the chain broke
+        return sorted(steps, key=lambda step: (not step.outputs[0].dynamic, step.index))
+    return sorted(
+        steps, key=lambda step: (not kinds.is_product(step.name), not weights_of(step), -step.index)
+    )
+
+
+def _gap_holders(shadow: Shadow, value: Value, row: Row) -> list[Site]:
+    """Return the modules that may hide a branch which the graph froze, between a value and its reader."""
+    steps = span([row.value], shadow.given)[0]
+    reader = next((step for step in steps if value in step.inputs), steps[-1])
+    returns = [entry for entry in shadow.tape.returns.get(value, ()) if entry.position <= reader.index]
+    start = value.step.index if value.step else 0
+    deciding = [
+        step.site for step in shadow.tape.steps[start : reader.index] if not step.outputs and step.inputs
+    ]
+    holders = [*deciding[::-1], *(entry.site for entry in returns if entry.passed_through and entry.custom)]
+    # A random op in the graph where torch has none is a dropout that was left on.
+    inside = shadow.candidates.span(row.partner.index)[0]
+    if any(shadow.candidates.items[index].op == "Dropout" for index in inside):
+        holders += [entry.site for entry in returns if entry.passed_through]
+    return holders
+
+
+def _code(site: Site) -> str | None:
+    return (linecache.getline(site.file, site.line).strip() or None) if site.file else None

@@ -1,0 +1,93 @@
+"""What the aligner knows about kinds of ops, for torch and ONNX alike."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from graphcheck.align.tape import Step
+
+_PRODUCT = re.compile(
+    r"^(?!convert).*(conv|matmul|gemm|linear$|einsum|attention|rnn|lstm|gru)|^(add|b|badd|addb)?m[mv]$|dot$"
+)
+_SUM = re.compile(
+    r"norm|softmax|sum|mean|var|std|prod|avg_?pool|averagepool|reduce|loss|trace|bag|_add$|dist"
+)
+_SAMPLING = re.compile(r"upsample|resize|grid_?sample|roi_?align|affine_?grid|fft|dft|stft|window")
+_FACTORING = re.compile(r"linalg|det$|inverse|solve|cholesky")
+# Runtimes approximate these to an absolute accuracy, not a relative one.
+_SATURATING = re.compile(r"^(sigmoid|tanh|erfc?|gelu|silu|softplus|mish|[cs]?elu|expm1|log1p|log_sigmoid.*)$")
+_DISCRETE = re.compile(
+    r"floor|ceil|round|trunc|^sign|^sgn|frac|remainder|mod$|quantize|^to_copy|^cast|atan2|angle"
+)
+_TIES = ("sort", "topk", "kthvalue", "median", "nanmedian", "mode")
+
+
+def is_product(op: str) -> bool:
+    """A convolution, matrix product or the like; `op` is a step's name or a node's type."""
+    name = op.lower()
+    return bool(_PRODUCT.search(name)) and "quantize" not in name and "upsample" not in name
+
+
+def saturates(step: Step) -> bool:
+    """An op whose error in a correct runtime is a few epsilons of 1, however small the result."""
+    return bool(_SATURATING.match(step.name))
+
+
+def is_discrete(step: Step) -> bool:
+    """An op that turns a difference of one rounding step into a jump."""
+    if not any(value.dtype.is_floating_point for value in step.inputs):
+        return False
+    rounds = step.call is not None and step.call.argument("rounding_mode") is not None
+    exact = any(not v.dtype.is_floating_point and not v.dtype.is_complex and v.users for v in step.outputs)
+    return rounds or exact or bool(_DISCRETE.search(step.name))
+
+
+def leaves_ties_open(step: Step) -> bool:
+    """An op for which torch does not say which of two equal elements it picks."""
+    return step.name in _TIES and step.call is not None and not step.call.argument("stable")
+
+
+def reduction_length(step: Step) -> int:
+    """Return how many terms add up to one element of the result."""
+    if not step.inputs or not step.outputs or step.moves:
+        return 1
+    name, first, result = step.name, step.inputs[0], step.outputs[0]
+    if is_product(name):
+        if "conv" in name and len(step.inputs) > 1 and step.inputs[1].shape:
+            weight = step.inputs[1]
+            return weight.size // max(min(weight.shape[0], *result.shape[1:2] or (1,)), 1)
+        lengths = [size for value in step.inputs for size in value.shape[-2:]] or [1]
+        if re.search("rnn|lstm|gru", name):
+            return max(lengths) * max(first.shape[:1] or (1,))
+        left = [value for value in step.inputs if len(value.shape) > 1][-2:]
+        return left[0].shape[-1] if len(left) == 2 and name.endswith("mm") else max(lengths)
+    if not _SUM.search(name):
+        return 1
+    if "batch" in name and not (step.call and step.call.argument("training")):
+        return 1
+    if "group" in name and len(step.outputs) > 1:
+        return first.size // max(step.outputs[1].size, 1)
+    if re.search("group|instance|batch", name):
+        return first.size // max(math.prod(first.shape[: 1 if "group" in name else 2]), 1)
+    if result.size < first.size:
+        return first.size // max(result.size, 1)
+    if "layer_norm" in name and len(step.outputs) > 1:
+        return first.size // max(step.outputs[1].size, 1)
+    axis = step.call.argument("dim") if step.call else None
+    return first.shape[axis] if isinstance(axis, int) and first.shape else max(first.shape, default=1)
+
+
+def rounding_steps(step: Step) -> float:
+    """Return how many epsilons a correct runtime may differ by, on well-conditioned inputs."""
+    if step.moves:
+        return 0.0
+    length = reduction_length(step)
+    if _SAMPLING.search(step.name) or _FACTORING.search(step.name):
+        # Coordinates and angles are computed in float32, so their error grows with the axis.
+        sizes = [size for value in (*step.inputs[:1], *step.outputs[:1]) for size in value.shape[-2:]]
+        return 16.0 + 2.0 * max(sizes, default=1)
+    if is_product(step.name):
+        return 8.0 + math.sqrt(length) / 2
+    # A runtime may add one term after another, where torch adds in pairs; a long sum then drifts.
+    return 8.0 + (math.sqrt(length) + length / 256 if length > 1 else 0.0)

@@ -1,0 +1,287 @@
+"""Finds the faults: pairs that disagree, but after which the two sides agree again.
+
+A result without a partner is no fault, since folded and fused ops leave many. It becomes one when adopting
+some candidate in its place makes later results match, which merely widening the gate would never show.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import heapq
+import math
+from typing import Any
+
+import numpy as np
+
+from graphcheck.align import kinds, random_ops, sampling
+from graphcheck.align.candidates import Partner
+from graphcheck.align.limits import Verdict
+from graphcheck.align.replay import Replay
+from graphcheck.align.shadow import Row, Shadow
+from graphcheck.align.suspects import Suspect, explain, suspects_for
+from graphcheck.align.tape import Step, Value, span
+from graphcheck.tensors.metrics import difference
+
+MAX_FAULTS = 32
+_STALL = 24  # results in a row without a partner, before the search for a fault starts
+_SETTLED = 12  # a result so many steps back has had its chance to be a folded one
+_TRIAL_STEPS = 64
+_TRIAL_PRODUCTS = 4
+_CLOSE = 0.05
+
+
+def align(shadow: Shadow, *, patient: bool = True) -> bool:
+    """Align the whole run. Returns False if it gave up, as it soon does unless `patient`."""
+    search, start = _Search(shadow), 0
+    position_of = {step: position for position, step in enumerate(shadow.steps)}
+    while row := search.next_break(start):
+        assert row.value.step is not None
+        start = position_of[row.value.step]
+        faults = [r for r in shadow.rows.values() if not r.verdict.passed]
+        if len(faults) >= MAX_FAULTS or (
+            not patient and len(faults) >= 6 and len(faults) > sound_products(shadow)
+        ):
+            return False
+    return True
+
+
+def sound_products(shadow: Shadow) -> int:
+    """Count the convolutions and matrix products that lie in an agreeing row."""
+    passed = [value for value, row in shadow.rows.items() if row.verdict.passed]
+    return sum(
+        step.outputs[0].dynamic and kinds.is_product(step.name) for step in span(passed, shadow.given)[0]
+    )
+
+
+class _Search:
+    def __init__(self, shadow: Shadow) -> None:
+        self._shadow = shadow
+        self._tried: set[tuple[Value, frozenset[int]]] = set()
+        self._close: dict[Value, Suspect] = {}  # near pairs that nothing confirmed
+        self._effort = 0
+
+    def next_break(self, start: int) -> Row | None:
+        """Sweep on from `start`, and adopt the first pair that mends a break; None when none is left."""
+        shadow, stall = self._shadow, _STALL
+        self._effort = 1000 + 6 * len(shadow.steps)  # steps to spend on trials before giving up
+        for position, missed in shadow.sweep(start):
+            if missed >= stall:
+                stall *= 2
+                if row := self._mend(position):
+                    return row
+        return self._mend(len(shadow.steps)) or self._last_resort()
+
+    def _mend(self, cursor: int) -> Row | None:
+        shadow = self._shadow
+        alone = [v for step in shadow.steps[: cursor + 1] for v in step.outputs if shadow.seeks_partner(v)]
+        unsettled = self._unsettled()
+        replay = Replay(shadow.given)
+        for value in alone if cursor == len(shadow.steps) else alone[:-_SETTLED]:
+            if self._effort <= 0:
+                break
+            key = (value, frozenset(shadow.roots(value)))
+            if key in self._tried:
+                continue
+            self._tried.add(key)
+            self._close.pop(value, None)
+            suspects, tensor = suspects_for(shadow, value, replay, value in unsettled)
+            self._effort -= 1
+            if suspects and (row := self._try(value, tensor, suspects, value in unsettled)):
+                return row
+        return None
+
+    def _unsettled(self) -> set[Value]:
+        """Return the values that lead to an output with no pair on the way."""
+        shadow = self._shadow
+        open_outputs = [v for v in (shadow.outputs or shadow.tape.outputs) if v not in shadow.rows]
+        return {value for step in span(open_outputs, shadow.given)[0] for value in step.outputs}
+
+    def _try(self, value: Value, tensor: Any, suspects: list[Suspect], unsettled: bool) -> Row | None:
+        shadow, array = self._shadow, sampling.plain(tensor)
+        steps = span([value], shadow.given)[0]
+        drawn = any(step.draws for step in steps)
+        closest = None
+        for rank, suspect in enumerate(suspects):
+            partner = suspect.partner
+            taken = shadow.candidates.claimed(partner.index)
+            if suspect.near and shadow.belongs_to_next(value, tensor, partner, suspect.gap):
+                return None
+            worth = not (taken or drawn) and (suspect.near or array.size <= 4096 or rank == 0)
+            ceiling = 0.0 if not worth else math.inf if suspect.near or _may_jump(steps) else 1.0
+            self._effort -= len(steps) * (3 if worth else 0)
+            verdict = shadow.judge(value, array, partner, calibrate_below=ceiling)
+            row = Row(value, partner, verdict)
+            if verdict.passed:
+                if taken:
+                    continue
+                # A limit wide enough to pass a stranger is no evidence that this is the partner.
+                if verdict.error < _CLOSE or suspect.near or self._confirms(row, unsettled, False):
+                    shadow.adopt(row)
+                    return row
+            elif self._confirms(row, unsettled, suspect.near and not taken):
+                return self._settle(random_ops.judged(shadow, row, array) if drawn else row, tensor)
+            elif suspect.near and unsettled and not (taken or drawn) and closest is None:
+                closest = suspect
+        if closest is not None:
+            self._close[value] = closest
+            if closest.gap < _CLOSE and _same_products(shadow, steps, closest.partner):
+                return self._settle(self._row(value, tensor, closest.partner), tensor)
+        return None
+
+    def _confirms(self, row: Row, unsettled: bool, near: bool) -> bool:
+        """Adopt a pair on trial, and say whether what follows bears it out."""
+        shadow = self._shadow
+        shadow.adopt(row)
+        try:
+            gained, broke = self._trial(row, unsettled)
+        finally:
+            shadow.drop(row)
+        # A near pair that later layers wash out is a fault too, though no output shows it.
+        return not broke and (gained or (near and not unsettled))
+
+    def _trial(self, row: Row, unsettled: bool) -> tuple[bool, bool]:
+        """Run on from a row. Returns whether a later value agrees anew, and whether one stopped agreeing."""
+        shadow, replay = self._shadow, Replay(self._shadow.given)
+        depth = {row.value: 0}
+        heap = [(step.index, step) for step in row.value.users]
+        seen, gained, left = set(row.value.users), False, _TRIAL_STEPS
+        deepest = _TRIAL_PRODUCTS if shadow.candidates.has_graph else _TRIAL_STEPS
+        while heap and left:
+            _, step = heapq.heappop(heap)
+            products = max(depth.get(value, 0) for value in step.inputs) + kinds.is_product(step.name)
+            if products > deepest or not any(value in shadow.live for value in step.outputs):
+                continue
+            missing = [v for v in step.inputs if v not in replay.held and v not in shadow.given]
+            detour = span(missing, {*replay.held, *shadow.given})[0] if any(v.step for v in missing) else []
+            if sum(kinds.is_product(s.name) for s in detour) > deepest + 2:
+                continue
+            left -= not step.moves
+            self._effort -= 1 + len(detour)
+            for value, tensor in zip(step.outputs, replay.compute(step), strict=True):
+                if value in shadow.rows:
+                    change = self._change(shadow.rows[value], tensor)
+                    if change < 0:
+                        return gained, True
+                    gained = gained or change > 0
+                elif tensor is not None and value in shadow.live:
+                    if self._agrees_anew(value, tensor, row):
+                        if unsettled:
+                            return True, False
+                        gained = True
+                    replay.held[value], depth[value] = tensor, products
+                    for user in set(value.users) - seen:
+                        seen.add(user)
+                        heapq.heappush(heap, (user.index, user))
+        return gained, False
+
+    def _change(self, row: Row, tensor: Any) -> int:
+        """Say whether an agreeing row is now broken (-1), much better (1), or as it was."""
+        if not row.verdict.passed or row.verdict.excuse:
+            return 0
+        if tensor is None or (array := sampling.plain(tensor)).shape != row.partner.shape:
+            return -1
+        error = self._shadow.judge(row.value, array, row.partner).error
+        if error > max(row.verdict.limit, row.verdict.error):
+            return -1
+        return int(row.verdict.error > 1e-3 and error < row.verdict.error / 3)
+
+    def _agrees_anew(self, value: Value, tensor: Any, cause: Row) -> bool:
+        shadow, candidates = self._shadow, self._shadow.candidates
+        if value in shadow.outputs:
+            return shadow.find(value, tensor) is not None
+        found = shadow.find(value, tensor) if shadow.seeks_partner(value) else None
+        if (
+            found is None
+            or candidates.claimed(found.partner.index)
+            or found.partner.index < cause.partner.index
+        ):
+            return False
+        array = sampling.plain(tensor)
+        # A mask or a tensor of zeros agrees with too much to prove anything; NaNs from the fault do prove it.
+        with np.errstate(invalid="ignore"):
+            varied = bool((array != array.flat[0]).any())
+        return varied and array.size >= 8 if array.dtype.kind in "biu" else varied or bool(array.flat[0])
+
+    def _row(self, value: Value, tensor: Any, partner: Partner, *, sure: bool = True) -> Row:
+        if tensor is None or (array := sampling.plain(tensor)).shape != partner.shape:
+            return Row(value, partner, Verdict(math.inf, 0.0, False), sure, "shape")
+        verdict = self._shadow.judge(value, array, partner, calibrate_below=math.inf)
+        return Row(value, partner, verdict, sure)
+
+    def _settle(self, row: Row, tensor: Any) -> Row:
+        """Adopt a fault, after making sure which step it belongs to."""
+        shadow = self._shadow
+        if not row.verdict.passed and row.kind == "value":
+            if sampling.plain(tensor).shape != row.partner.shape:
+                row = dataclasses.replace(row, kind="shape")
+            else:
+                row.operand = explain(shadow, row)
+                row = row if row.operand else self._slid(row)
+        shadow.adopt(row)
+        return row
+
+    def _slid(self, row: Row) -> Row:
+        """Move a fault past steps that change nothing in its partner, which then includes them."""
+        shadow = self._shadow
+        while len(row.value.users) == 1 and (step := row.value.users[0]).outputs:
+            after = step.outputs[0]
+            if (
+                not shadow.seeks_partner(after)
+                or after.shape != row.value.shape
+                or kinds.is_product(step.name)
+            ):
+                break
+            shadow.adopt(row)
+            tensor = Replay(shadow.given).get(after)
+            own = None if tensor is None else shadow.find(after, tensor)
+            elsewhere = own is not None and not shadow.candidates.claimed(own.partner.index)
+            shadow.drop(row)
+            if tensor is None or (elsewhere and own and own.verdict.error < 1e-6):
+                break
+            if difference(shadow.candidates.read(row.partner), sampling.plain(tensor)).error > 1e-4:
+                break
+            row = self._row(after, Replay(shadow.given).get(after), row.partner)
+        return row
+
+    def _last_resort(self) -> Row | None:
+        """With nothing confirmed, take the first near pair, or else an output as it is."""
+        shadow, unsettled = self._shadow, self._unsettled()
+        close = {
+            value: suspect
+            for value, suspect in self._close.items()
+            if value in unsettled
+            and value not in shadow.rows
+            and not shadow.candidates.claimed(suspect.partner.index)
+        }
+        if close:
+            partner = close[min(close, key=lambda value: value.index)].partner
+            value = min((v for v in close if close[v].partner == partner), key=lambda v: close[v].gap)
+            tensor = Replay(shadow.given).get(value)
+            if tensor is not None:
+                return self._settle(self._row(value, tensor, partner), tensor)
+        for value, index in shadow.outputs.items():
+            if value not in shadow.rows and (tensor := Replay(shadow.given).get(value)) is not None:
+                array = sampling.plain(tensor)
+                shape = (
+                    array.shape
+                    if shadow.candidates.fits(index, array.shape)
+                    else shadow.candidates.items[index].shape
+                )
+                row = self._row(value, tensor, Partner(index, shape), sure=False)
+                if any(step.draws for step in span([value], shadow.given)[0]) and row.kind == "value":
+                    row = random_ops.judged(shadow, row, array)
+                return self._settle(row, tensor)
+        return None
+
+
+def _may_jump(steps: list[Step]) -> bool:
+    return any(kinds.is_discrete(step) or kinds.leaves_ties_open(step) for step in steps)
+
+
+def _same_products(shadow: Shadow, steps: list[Step], partner: Partner) -> bool:
+    """Say whether both sides visibly did the same amount of work, so that a near pair is no accident."""
+    if not shadow.candidates.has_graph:
+        return False
+    ops = [shadow.candidates.items[index].op for index in shadow.candidates.span(partner.index)[0]]
+    ours = sum(kinds.is_product(step.name) + ("scaled_dot" in step.name) for step in steps)
+    return not {"If", "Loop", "Scan"} & set(ops) and ours == sum(map(kinds.is_product, ops))

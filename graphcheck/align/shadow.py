@@ -1,0 +1,215 @@
+"""The shadow run: replay the reference, pair each result by value, measure it, and adopt its partner.
+
+After adoption the next step starts from what the candidate's next node started from, so each error is
+that layer's own. Only agreeing pairs are adopted here; `resync` pairs the ones that disagree.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphcheck.align import kinds, limits, sampling
+from graphcheck.align.candidates import Candidates, Partner
+from graphcheck.align.limits import Span, Tolerance, Verdict
+from graphcheck.align.replay import Replay
+from graphcheck.align.tape import Step, Tape, Value, span
+from graphcheck.tensors.store import Store
+
+QUANTIZED_OP = re.compile(r"[Qq]uantize|Integer|^QLinear|^QGemm|^QAttention|NBits|^QEmbed")
+_LOW_DTYPES = {"float16": "fp16", "bfloat16": "bf16"}
+# How far apart the samples of a pair may be for the whole tensors to be read.
+_GATES = {"fp32": 1e-3, "tf32": 0.05, "fp16": 0.05, "bf16": 0.2, "int8": 0.6}
+_WHOLE_READS = 4
+_PEEK_STEPS = 3
+
+
+@dataclass(eq=False)
+class Row:
+    """A reference value and its partner."""
+
+    value: Value
+    partner: Partner
+    verdict: Verdict
+    sure: bool = True  # False for a fault that later layers could not confirm
+    kind: str = "value"
+    # Set where the step is right and an operand was not: that operand, and what the candidate had for it.
+    operand: tuple[Value, Partner] | None = None
+
+
+class Shadow:
+    """The state of one alignment."""
+
+    def __init__(self, tape: Tape, store: Store, tolerance: Tolerance, outputs: dict[Value, str]) -> None:
+        """`outputs` names the candidate's tensor for each of the reference's outputs that has one."""
+        self.tape, self.tolerance = tape, tolerance
+        self.candidates = Candidates(store)
+        position = self.candidates.position
+        self.outputs = {value: position[name] for value, name in outputs.items() if name in position}
+        self.rows: dict[Value, Row] = {}
+        self.given: dict[Value, Callable[[], Any]] = {}
+        # What feeds only Python's control flow, or only an output that the candidate lacks, has no partner.
+        targets = list(outputs) or tape.outputs
+        self.steps, _ = span(targets, ())
+        self.live = {value for step in self.steps for value in step.inputs} | set(targets)
+        self.gate = _GATES[limits.coarsest(tolerance.precision, limits.precision_of(self.steps))]
+        if tolerance.fixed:
+            self.gate = min(max(self.gate, 10 * (tolerance.rtol or 0), 10 * (tolerance.atol or 0)), 0.6)
+        for value in tape.inputs:
+            self._pair_input(value)
+
+    def _pair_input(self, value: Value) -> None:
+        if value.opaque:
+            return
+        array = sampling.plain(value.data)
+        found = self.candidates.lookalikes(array, self.gate, constants=False)
+        found = found or self.candidates.transposed(array, self.candidates.frontier([])[:8], self.gate)
+        items = self.candidates.items
+        found.sort(key=lambda pair: (self.candidates.claimed(pair[1].index), pair[1].index))
+        for _, partner in found:
+            if items[partner.index].role == "input" or not self.candidates.has_graph:
+                verdict = self.judge(value, array, partner)
+                if verdict.passed:
+                    self.adopt(Row(value, partner, verdict))
+                    return
+
+    def adopt(self, row: Row) -> None:
+        self.rows[row.value] = row
+        self.given[row.value] = functools.partial(self.candidates.tensor, row.partner, row.value)
+        self.candidates.claim(row.partner.index, row.value)
+
+    def drop(self, row: Row) -> None:
+        del self.rows[row.value], self.given[row.value]
+        self.candidates.unclaim(row.partner.index, row.value)
+
+    def seeks_partner(self, value: Value) -> bool:
+        """Say whether a value is a computed result that the outputs depend on, and is still alone."""
+        computed = value.step is not None and not value.step.moves
+        return computed and value in self.live and not value.opaque and value not in self.rows
+
+    def sweep(self, start: int) -> Iterator[tuple[int, int]]:
+        """Pair what agrees from `steps[start]` on. Yields each position, and how many results in a row missed."""
+        replay, missed = Replay(self.given), 0
+        for position in range(start, len(self.steps)):
+            step = self.steps[position]
+            if all(value in self.rows or value not in self.live for value in step.outputs):
+                replay.release(step)
+                continue
+            for value, tensor in zip(step.outputs, replay.advance(step), strict=True):
+                if tensor is None or not (self.seeks_partner(value) or value in self.outputs):
+                    continue
+                if row := self.find(value, tensor, peek=True):
+                    self.adopt(row)
+                    replay.held.pop(value, None)
+                missed = missed if not value.dynamic else 0 if row else missed + 1
+            yield position, missed
+
+    def find(self, value: Value, tensor: Any, *, peek: bool = False) -> Row | None:
+        """Return a partner that agrees with `tensor`, which is what `value` now computes to."""
+        array = sampling.plain(tensor)
+        if value in self.outputs:
+            partner = Partner(self.outputs[value], array.shape)
+            if not self.candidates.fits(partner.index, array.shape):
+                return None
+            verdict = self.judge(value, array, partner)
+            return Row(value, partner, verdict) if verdict.passed else None
+        if not array.size:
+            return None
+        found = self.candidates.lookalikes(array, self.gate, constants=not value.dynamic)
+        roots = self.roots(value)
+        if value.dynamic and all(self.candidates.claimed(partner.index) for _, partner in found):
+            found += self.candidates.transposed(array, self.candidates.frontier(roots)[:16], self.gate)
+        for gap, partner in self._ranked(found, roots)[:_WHOLE_READS]:
+            if peek and gap and self.belongs_to_next(value, tensor, partner, gap):
+                return None
+            # Only low precision needs calibrating as a rule; in fp32 that waits until a pair is in doubt.
+            steps = span([value], self.given)[0]
+            shallow = sum(kinds.is_product(step.name) for step in steps) <= 2 and len(steps) < 48
+            ceiling = self.gate if shallow and self.gate > _GATES["fp32"] else 0.0
+            verdict = self.judge(value, array, partner, calibrate_below=ceiling)
+            # Adopting an operand for a result that is nearly that operand would hide a deleted step.
+            hides = verdict.error and self.candidates.family[partner.index] in roots
+            if verdict.passed and not hides:
+                return Row(value, partner, verdict)
+        return None
+
+    def _ranked(self, found: list[tuple[float, Partner]], roots: set[int]) -> list[tuple[float, Partner]]:
+        """Order look-alikes: the nearest first; among equals, the next one in the graph."""
+        if not found:
+            return []
+        candidates, latest = self.candidates, max(roots, default=-1)
+        best = min(gap for gap, _ in found)
+        near = 1.5 * best + 1e-9
+        front = set(candidates.frontier(roots)) if len(found) > 1 and roots else set()
+
+        def rank(pair: tuple[float, Partner]) -> tuple[Any, ...]:
+            gap, index = pair[0], pair[1].index
+            return max(gap, near), candidates.claimed(index), index not in front, index < latest, index
+
+        families: dict[int, tuple[float, Partner]] = {}
+        for pair in sorted(found, key=rank):
+            families.setdefault(candidates.family[pair[1].index], pair)
+        return list(families.values())
+
+    def belongs_to_next(self, value: Value, tensor: Any, partner: Partner, gap: float) -> bool:
+        """Say whether a light step that follows is nearer to the partner, as a folded batch norm is."""
+        replay, target = Replay(self.given), None
+        replay.held[value] = tensor
+        for _ in range(_PEEK_STEPS):
+            step = value.users[0] if len(value.users) == 1 else None
+            if step is None or not _is_light(step, value):
+                return False
+            tensor, value = replay.compute(step)[0], step.outputs[0]
+            if tensor is None or (array := sampling.plain(tensor)).shape != partner.shape:
+                return False
+            replay.held[value] = tensor
+            target = sampling.glimpse(self.candidates.read(partner)) if target is None else target
+            if sampling.distances(target[None], sampling.glimpse(array))[0] < 0.6 * gap:
+                return True
+        return False
+
+    def roots(self, value: Value) -> set[int]:
+        """Return the families of the partners that a value is computed from."""
+        found = span([value], self.given)[1]
+        return {
+            self.candidates.family[self.rows[v].partner.index] for v in found if v in self.rows and v.dynamic
+        }
+
+    def judge(
+        self, value: Value, array: np.ndarray, partner: Partner, *, calibrate_below: float = 0.0
+    ) -> Verdict:
+        """Measure a value against a partner, with the limit of its span."""
+        actual = self.candidates.read(partner)
+        if self.tolerance.fixed:
+            return limits.judge_fixed(array, actual, self.tolerance, masks=True)
+        if actual.size != array.size:
+            return Verdict(math.inf, 0.0, False)
+        steps = span([value], self.given)[0]
+        precision = self._precision(steps, partner)
+        return Span(value, steps, self.given, precision).judge(array, actual, calibrate_below=calibrate_below)
+
+    def _precision(self, steps: list[Step], partner: Partner) -> str:
+        everywhere, declared = self.tolerance.everywhere, self.tolerance.declared
+        if everywhere == "tf32" and not any(kinds.is_product(step.name) for step in steps):
+            everywhere = "fp32"
+        shown = ["fp32"]
+        if declared != "fp32":
+            inside, roots = self.candidates.span(partner.index)
+            items = self.candidates.items
+            shown += [_LOW_DTYPES.get(str(items[i].dtype), "fp32") for i in (*inside, *roots)]
+            if declared == "int8" and any(QUANTIZED_OP.search(items[i].op) for i in inside):
+                shown.append("int8")
+        return limits.coarsest(everywhere, limits.precision_of(steps), *shown)
+
+
+def _is_light(step: Step, operand: Value) -> bool:
+    """An elementwise step with no other operand that depends on the input."""
+    alone = all(value is operand or not value.dynamic for value in step.inputs)
+    same = bool(step.outputs) and step.outputs[0].shape == operand.shape and not step.outputs[0].opaque
+    return alone and same and not kinds.is_product(step.name) and kinds.reduction_length(step) == 1

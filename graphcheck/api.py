@@ -1,0 +1,121 @@
+"""The Python API. Importing it imports neither torch nor onnxruntime."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from graphcheck import files
+from graphcheck.files import StrPath
+from graphcheck.options import Options
+from graphcheck.results import Comparison
+
+
+@dataclass(frozen=True)
+class Report(Comparison):
+    """What `compare` found; its fields are those of the JSON report."""
+
+    def to_json(self) -> str:
+        """Return the report as strict JSON."""
+        return files.json_text(self.to_dict())
+
+    def save_html(self, path: StrPath) -> None:
+        """Write the report as one self-contained page."""
+        from graphcheck.report import html
+
+        files.write_atomically(path, html.render(self))
+
+    def __str__(self) -> str:
+        from graphcheck.report import terminal
+
+        return terminal.as_text(self)
+
+
+def compare(
+    model: Any,
+    inputs: Any = None,
+    onnx: StrPath | None = None,
+    ep: str | Sequence[str] = "cpu",
+    *,
+    dump: StrPath | None = None,
+    ep_options: Mapping[str, Any] | None = None,
+    ep_python: StrPath | None = None,
+    opt_level: str = "all",
+    exporter: str | None = None,
+    opset: int | None = None,
+    export_options: Mapping[str, Any] | None = None,
+    weights: StrPath | None = None,
+    seed: int = 0,
+    precision: str = "auto",
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_error: float | None = None,
+    probe: bool = False,
+    strict: bool = False,
+    no_cache: bool = False,
+    html: StrPath | None = None,
+    junit: StrPath | None = None,
+    repro: StrPath | None = None,
+) -> Report:
+    """Compare a model with its ONNX export, a given file or a dump, layer by layer.
+
+    The model, the inputs and the random generators are left as they were.
+
+    Args:
+        model: A `torch.nn.Module`, or a MODEL as the command line spells it.
+        inputs: A sample (a tensor, a tuple of arguments or a dict of keywords), a list of samples, or a file.
+        export_options: Keywords for `torch.onnx.export`, as `EXPORT_OPTIONS` in a model file.
+        The others are the options of `graphcheck compare`.
+
+    Raises:
+        GraphcheckError: The check could not be made. A mismatch is a result, not an exception.
+    """
+    import os
+
+    from graphcheck import pipeline
+    from graphcheck.loading import models
+    from graphcheck.report import saving
+    from graphcheck.runtime.client import Workers
+
+    in_file = isinstance(inputs, str | os.PathLike)
+    options = Options(
+        onnx=onnx,
+        dump=dump,
+        ep=(ep,) if isinstance(ep, str) else tuple(ep),
+        ep_options={key: str(value) for key, value in (ep_options or {}).items()},
+        ep_python=ep_python,
+        opt_level=opt_level,
+        exporter=exporter,
+        opset=opset,
+        inputs=inputs if in_file else None,
+        weights=weights,
+        seed=seed,
+        precision=precision,
+        rtol=rtol,
+        atol=atol,
+        max_error=max_error,
+        probe=probe,
+        strict=strict,
+        cache=not no_cache,
+        repro=repro,
+        pictures=True,
+    )
+    saving.check(html, junit)
+    with Workers() as workers:
+        pipeline.start_workers(options, workers)
+        subject = models.from_objects(model, None if in_file else inputs, options)
+        subject.export_options = {**subject.export_options, **(export_options or {})}
+        report = Report(**vars(pipeline.compare(subject, options, workers=workers)))
+    saving.save(report, html, junit)
+    return report
+
+
+def assert_close(
+    model: Any, inputs: Any = None, onnx: StrPath | None = None, ep: Any = "cpu", **options: Any
+) -> None:
+    """Raise `AssertionError`, with the root causes as its message, unless `compare` passes."""
+    __tracebackhide__ = True
+    report = compare(model, inputs, onnx, ep, **options)
+    if report.verdict != "pass":
+        raise AssertionError(str(report))

@@ -1,0 +1,39 @@
+"""`graphcheck compare`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import click
+
+from graphcheck.cli.common import EXIT_STATUS, Outcome, reporting
+from graphcheck.cli.flags import FLAGS, flags, to_options
+
+
+@click.command("compare")
+@click.argument("model")
+@flags(*FLAGS)
+@reporting
+def command(model: str, html: str | None, junit: str | None, **arguments: Any) -> Outcome:
+    """Name the layer of MODEL that converted wrongly.
+
+    MODEL is model.py (with get_model and get_inputs), model.py:Name, hf:ID, timm:NAME, torchvision:NAME,
+    model.pt2 or model.onnx.
+    """
+    from graphcheck import preflight
+    from graphcheck.report import saving, terminal
+    from graphcheck.runtime.client import Workers
+
+    options = dataclasses.replace(to_options(arguments), pictures=html is not None)
+    saving.check(html, junit)
+    with Workers() as workers:
+        preflight.begin(model, options, workers)
+        from graphcheck import pipeline
+
+        comparison = pipeline.check(model, options, workers=workers)
+    saving.save(comparison, html, junit)
+    return Outcome(
+        comparison.to_dict(), functools.partial(terminal.show, comparison), EXIT_STATUS[comparison.verdict]
+    )

@@ -1,0 +1,118 @@
+"""Works out which of the model's inputs goes to which input of a graph."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+
+from graphcheck.errors import InputError
+from graphcheck.graph.file import Graph, Port
+
+Inputs = Mapping[str, np.ndarray]  # the model's, by path
+Binding = dict[str, str]  # graph input -> path; a graph input that is left out gets its default
+
+MOST_BINDINGS = 24
+_MOST_STEPS = 20_000
+# What transformers assumes when the caller leaves these out; many published files ask for them.
+_DEFAULTS: dict[str, Callable[[tuple[int, ...]], np.ndarray]] = {
+    "token_type_ids": np.zeros,
+    "attention_mask": np.ones,
+    "position_ids": lambda shape: np.broadcast_to(np.arange(shape[-1]), shape),
+}
+
+
+def bindings(graph: Graph, inputs: Inputs) -> list[Binding]:
+    """Return the ways to feed a graph: by name where names agree, else by type and shape, in order first."""
+    named: Binding = {}
+    for spell in (str, _plain, lambda name: _plain(name.rpartition(".")[2])):
+        free = [path for path in inputs if path not in named.values()]
+        for port in graph.inputs:
+            same = [path for path in free if spell(path) == spell(port.name) and _fits(port, inputs[path])]
+            if (
+                port.name not in named
+                and len(same) == 1
+                and not _is_numbered(port.name)
+                and same[0] not in named.values()
+            ):
+                named[port.name] = same[0]
+    ports = [port for port in graph.inputs if port.name not in named]
+    free = [path for path in inputs if path not in named.values()]
+    required = [port for port in ports if port.name not in _DEFAULTS]
+    for wanted, strict in itertools.product((ports, required), (True, False)):
+        found = _assignments(wanted, free, inputs, strict, itertools.count())
+        if ways := [{**named, **way} for way in itertools.islice(found, MOST_BINDINGS)]:
+            if ways[0] or not graph.inputs:
+                return ways
+    given = ", ".join(f"{path} {array.dtype} {list(array.shape)}" for path, array in inputs.items())
+    raise InputError(
+        f"The inputs of {graph.path} are not this model's.\n"
+        f"  The file takes: {', '.join(map(str, graph.inputs))}\n  The model gets: {given}",
+        "check that the file was exported from this model, with inputs of these shapes.",
+    )
+
+
+def feed(graph: Graph, binding: Binding, inputs: Inputs, label: str) -> dict[str, np.ndarray]:
+    """Return a graph's inputs for one sample, in its own dtypes."""
+    feeds = {}
+    for port in graph.inputs:
+        if port.name in binding:
+            array = inputs.get(binding[port.name])
+        else:
+            like = next((a for a in inputs.values() if a.dtype.kind == "i" and a.ndim == 2), None)
+            array = None if like is None else _DEFAULTS[port.name](like.shape).astype(np.int64)
+        if array is None or not _fits(port, array):
+            found = "nothing" if array is None else f"{array.dtype} {list(array.shape)}"
+            raise InputError(
+                f"{label.capitalize()} does not fit the graph's input {port}: it has {found}.",
+                "give samples of the shapes that the graph takes, or export those axes as dynamic.",
+            )
+        with np.errstate(over="ignore"):
+            feeds[port.name] = np.array(array, dtype=port.dtype, order="C", copy=None)
+    return feeds
+
+
+def notices(graph: Graph, binding: Binding, inputs: Inputs) -> list[str]:
+    """Say where the two sides' inputs differ."""
+    said = [
+        f"The file's input {p.name} got its usual default." for p in graph.inputs if p.name not in binding
+    ]
+    if unused := [path for path, array in inputs.items() if path not in binding.values() and array.ndim]:
+        said.append(f"The file has no input for {', '.join(unused)}.")
+    return said
+
+
+def _assignments(
+    ports: list[Port], free: list[str], inputs: Inputs, strict: bool, steps: Iterator[int]
+) -> Iterator[Binding]:
+    if not ports:
+        yield {}
+    for path in free if ports and len(ports) <= len(free) else ():
+        if next(steps) < _MOST_STEPS and _fits(ports[0], inputs[path], strict):
+            for rest in _assignments(ports[1:], [p for p in free if p != path], inputs, strict, steps):
+                yield {ports[0].name: path, **rest}
+
+
+def _fits(port: Port, array: np.ndarray, strict: bool = False) -> bool:
+    if port.dtype is None:
+        return False
+    exact = [dtype.kind in "biu" for dtype in (port.dtype, array.dtype)]
+    if port.dtype != array.dtype and array.ndim and (strict or exact[0] != exact[1]):
+        # A mask may be float on one side, but an image is never somebody's token ids.
+        if strict or not np.isin(array, (0, 1)).all():
+            return False
+    if port.shape is None:
+        return True
+    sizes = zip(port.shape, array.shape, strict=False)
+    return len(port.shape) == array.ndim and all(not isinstance(a, int) or a == b for a, b in sizes)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.lower())
+
+
+def _is_numbered(name: str) -> bool:
+    """A name such as `input.1` or `0` says nothing about what goes there."""
+    return bool(re.fullmatch(r"(input|args?|onnx::\w+?)?[._]?\d+", name))

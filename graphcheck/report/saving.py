@@ -1,0 +1,28 @@
+"""Writes a comparison's page and its JUnit file, where they are asked for."""
+
+from __future__ import annotations
+
+from graphcheck import files
+from graphcheck.files import StrPath
+from graphcheck.results import Comparison
+
+
+def check(*paths: StrPath | None) -> None:
+    """Refuse a destination before the slow work, not after it."""
+    for path in paths:
+        if path is not None:
+            files.check_writable(path)
+
+
+def save(comparison: Comparison, html_path: StrPath | None, junit_path: StrPath | None) -> None:
+    """Write the files."""
+    if html_path is not None:
+        from graphcheck.report import html
+
+        files.write_atomically(html_path, html.render(comparison))
+    if junit_path is not None:
+        from graphcheck.report import junit
+
+        files.write_atomically(
+            junit_path, junit.render(comparison.model or "graphcheck", junit.cases_of(comparison))
+        )

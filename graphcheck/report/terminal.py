@@ -1,0 +1,172 @@
+"""A comparison on one screen: the verdict, then each finding."""
+
+from __future__ import annotations
+
+import io
+import math
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from graphcheck.report.console import printable
+from graphcheck.results import Comparison, Finding
+
+_STYLES = {"pass": "bold green", "mismatch": "bold red", "error": "bold red", "warning": "bold yellow"}
+_FULL_FINDINGS = 2  # more would not fit one screen, so the rest get a line each
+_LISTED_FINDINGS = 8
+_NODES = 4
+_RANKED_LAYERS = 3
+_STAGES = {
+    "capture": "torch captured another program than the one that runs eagerly",
+    "translation": "the exporter translated it to ONNX wrongly",
+    "onnx-optimizer": "the exporter's optimizer broke it",
+    "runtime-optimizer": "onnxruntime's graph optimizer broke it",
+    "kernel": "the graph is right, and the provider computes it wrongly",
+    "export": "the file itself is wrong",
+}
+
+
+def as_text(comparison: Comparison) -> str:
+    """Return what `show` prints, without colour."""
+    buffer = io.StringIO()
+    show(
+        comparison,
+        Console(file=buffer, width=120, markup=False, emoji=False, highlight=False, color_system=None),
+    )
+    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+
+
+def show(comparison: Comparison, console: Console) -> None:
+    """Print a comparison."""
+    findings = comparison.findings
+    console.print(_headline(comparison), soft_wrap=True)
+    # Errors get the room first.
+    full = sorted(range(len(findings)), key=lambda i: findings[i].severity != "error")[:_FULL_FINDINGS]
+    listed = [i for i in range(len(findings)) if i in full or i < _LISTED_FINDINGS]
+    for index in listed:
+        finding = findings[index]
+        if index in full or index - 1 in full:
+            console.print()
+        console.print(_title(index + 1, finding, brief=index not in full), soft_wrap=True)
+        if index in full:
+            _grid(console, list(_facts(finding, comparison)), indent=3)
+    if len(listed) < len(findings):
+        console.print(f"... and {len(findings) - len(listed)} more; --json and --html list them all.")
+    console.print()
+    _grid(console, list(_summary(comparison)), indent=0)
+
+
+def _headline(comparison: Comparison) -> Text:
+    errors = sum(finding.severity == "error" for finding in comparison.findings)
+    counts = [_count(errors, "finding"), _count(len(comparison.findings) - errors, "warning")]
+    where = f" on {next(iter(comparison.providers))}" if len(comparison.providers) == 1 else ""
+    line = f"  {comparison.model} against {comparison.against}{where}, {comparison.precision}"
+    line += ": " + ", ".join(filter(None, counts)) if comparison.findings else ""
+    return Text.assemble((comparison.verdict.upper(), _STYLES[comparison.verdict]), printable(line))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number > 1)}" if number else ""
+
+
+def _title(number: int, finding: Finding, *, brief: bool) -> Text:
+    first, *others = [module or "(the model itself)" for module in finding.modules] or ["(unknown module)"]
+    rest = (f" (with {', '.join(others)})" if others else "") + (f"  {finding.op}" if finding.op else "")
+    if brief:
+        rest += f"  {finding.source or ''}  {_error(finding)}"
+    label = "warning: " if finding.severity == "warning" else ""
+    return Text.assemble(
+        f"{number}. ", (printable(label + first), _STYLES[finding.severity]), printable(rest)
+    )
+
+
+def _error(finding: Finding) -> str:
+    if finding.kind in ("shape", "dtype", "nonfinite") or not math.isfinite(finding.error):
+        return finding.kind
+    return (
+        f"{finding.error:.1e}, limit {finding.limit:.1e}"
+        if finding.limit
+        else f"{finding.error:.1e}, must be exact"
+    )
+
+
+def _facts(finding: Finding, comparison: Comparison) -> Iterator[tuple[str, str]]:
+    if finding.source:
+        yield "source", f"{finding.source}  {finding.code or ''}"
+    if finding.nodes:
+        more = f" and {len(finding.nodes) - _NODES} more" if len(finding.nodes) > _NODES else ""
+        ran = f"  (on {finding.provider})" if finding.provider and len(comparison.providers) > 1 else ""
+        yield "nodes", ", ".join(finding.nodes[:_NODES]) + more + ran
+    on = (
+        f" on probe '{finding.probe}'"
+        if finding.probe
+        else f" on sample {finding.sample}"
+        if finding.sample
+        else ""
+    )
+    yield "error", _error(finding) + on + (f": {finding.detail}" if finding.detail else "")
+    if worst := finding.worst:
+        yield "worst", f"{list(worst.index)} is {worst.actual:.8g}, reference {worst.expected:.8g}"
+    if finding.stage:
+        yield "stage", f"{finding.stage}: {_STAGES[finding.stage]}"
+    yield from (
+        (label, text)
+        for label, text in (
+            ("hint", finding.hint),
+            ("workaround", finding.workaround),
+            ("repro", finding.repro),
+        )
+        if text
+    )
+    if finding.severity == "warning":
+        why = "healthy runtimes differ on such an input too" if finding.probe else "no output shows it"
+        yield "severity", f"{why}; --strict makes it fail"
+
+
+def _summary(comparison: Comparison) -> Iterator[tuple[str, str]]:
+    for row in comparison.sweep:
+        nodes = sum(row["nodes"].values())
+        took = f"{row['precision']}, {row['nodes'].get(row['provider'], nodes)} of {nodes} nodes"
+        yield row["verdict"], f"{row['provider']}: {'could not run' if row['error'] else took}"
+    if comparison.outputs:
+        worst = max(
+            comparison.outputs, key=lambda o: (not o.passed, o.error / o.limit if o.limit else o.error)
+        )
+        failing = sum(not output.passed for output in comparison.outputs)
+        limit = f", limit {worst.limit:.1e}" if worst.limit else ""
+        figure = worst.detail or f"error {worst.error:.1e}{limit}"
+        share = (
+            f"{failing} of {len(comparison.outputs)} differ"
+            if failing
+            else f"{len(comparison.outputs)} compared"
+        )
+        yield "outputs", f"{share}; worst is {worst.name}: {figure}"
+    if comparison.coverage.total:
+        yield "coverage", f"{comparison.coverage.aligned} of {comparison.coverage.total} results aligned"
+    if len(comparison.providers) > 1 and not comparison.sweep:
+        yield "nodes", ", ".join(f"{count} on {name}" for name, count in comparison.providers.items())
+    if comparison.precision != "fp32" and not comparison.findings:
+        for rank, layer in enumerate(sorted(comparison.layers, key=lambda row: -row.error)[:_RANKED_LAYERS]):
+            yield (
+                "" if rank else "own error",
+                f"{layer.error:.1e}  {', '.join(layer.modules[:3]) or layer.value}",
+            )
+    if comparison.cached:
+        yield "note", "The export came from the cache; --no-cache exports afresh."
+    yield from (("note", notice) for notice in comparison.notices)
+    yield from (("error", line) for line in (comparison.error or "").splitlines())
+
+
+def _grid(console: Console, rows: list[tuple[str, str]], indent: int) -> None:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="dim", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, text in rows:
+        grid.add_row(Text(label), Text(printable(text)))
+    for line in console.render_lines(Padding.indent(grid, indent), pad=False):
+        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+        text.rstrip()
+        console.print(text)
