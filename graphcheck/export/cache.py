@@ -17,10 +17,9 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
+from graphcheck.cache_dir import cache_dir
 from graphcheck.errors import InputError
-from graphcheck.export.cache_key import file_digests
+from graphcheck.loading.sources import digests
 
 DEFAULT_MEGABYTES = 4096
 
@@ -33,8 +32,7 @@ _CHUNK = 1 << 20
 
 def folder() -> Path:
     """Return where the entries are."""
-    root = os.environ.get("GRAPHCHECK_CACHE_DIR") or platformdirs.user_cache_dir("graphcheck")
-    return Path(root).expanduser() / "exports"
+    return cache_dir("exports")
 
 
 def bound() -> int:
@@ -50,7 +48,7 @@ def fetch(key: str, destination: Path) -> dict[str, Any] | None:
     entry = folder() / key
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         index = json.loads((entry / _INDEX).read_bytes())
-        if index["format"] != _FORMAT or file_digests(index["sources"]) != index["sources"]:
+        if index["format"] != _FORMAT or digests(index["sources"]) != index["sources"]:
             return None
         names = {Path(name).name: checksum for name, checksum in index["files"].items()}
         if all(_copy(entry / name, destination / name) == checksum for name, checksum in names.items()):
@@ -67,7 +65,7 @@ def store(key: str, files: list[Path], facts: dict[str, Any], sources: set[str])
         try:
             partial.mkdir(parents=True)
             checksums = {file.name: _copy(file, partial / file.name) for file in files}
-            index = {"format": _FORMAT, "files": checksums, "facts": facts, "sources": file_digests(sources)}
+            index = {"format": _FORMAT, "files": checksums, "facts": facts, "sources": digests(sources)}
             (partial / _INDEX).write_text(json.dumps(index), encoding="utf-8")
             _remove(folder() / key)
             partial.rename(folder() / key)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from graphcheck.errors import ExportError, GraphcheckError, first_line
-from graphcheck.loading import failures, guard, trees
+from graphcheck.loading import failures, guard, sources, trees
 from graphcheck.loading.quiet import quiet
 from graphcheck.loading.subject import Subject
 
@@ -48,7 +48,7 @@ def explain(error: BaseException, subject: Subject, exporter: str, seed: int) ->
     reason = _COLOURS.sub("", first_line(chain[-1], 300))
     return ExportError(
         f"The {exporter} exporter cannot export {what}: {reason}{line}",
-        f"try --exporter {_OTHER[exporter]} or another --opset, or rewrite that step; --debug shows all it said.",
+        f"try --exporter {_OTHER[exporter]} or another --opset, or rewrite that step; --debug shows more.",
     )
 
 
@@ -74,7 +74,7 @@ def _from_fx_node(chain: list[BaseException]) -> tuple[str, str | None, str] | N
         return None
     node = nodes[0]
     stack = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    lines = [m for m in _STACK_LINE.findall(node.meta.get("stack_trace") or "") if failures.is_users(m[0])]
+    lines = [m for m in _STACK_LINE.findall(node.meta.get("stack_trace") or "") if sources.is_users(m[0])]
     line = "".join(f"\n  {Path(file).name}:{number}: {code}" for file, number, code in lines[-1:])
     # A decomposition may have replaced the op that the user wrote.
     op = str(node.target).removesuffix(".default")
@@ -90,7 +90,7 @@ def _from_legacy_frames(chain: list[BaseException]) -> tuple[str | None, str | N
         lines = re.findall(r"^(.+)\((\d+)\): ", nodes[0].sourceRange(), re.MULTILINE)
         line = "".join(
             f"\n  {Path(file).name}:{number}: {linecache.getline(file, int(number)).strip()}"
-            for file, number in [m for m in lines if failures.is_users(m[0])][:1]
+            for file, number in [m for m in lines if sources.is_users(m[0])][:1]
         )
         return nodes[0].kind().replace("::", "."), _scope(nodes[0].scopeName()), line
     named = _LEGACY_OP.search(str(chain[-1]))

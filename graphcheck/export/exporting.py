@@ -19,7 +19,7 @@ from graphcheck.errors import ExportError, GraphcheckError, InputError, first_li
 from graphcheck.export import axes as dynamic
 from graphcheck.export import cache, cache_key, dynamo, legacy
 from graphcheck.export.explaining import explain
-from graphcheck.loading import guard, trees
+from graphcheck.loading import guard, sources, trees
 from graphcheck.loading.quiet import quiet
 from graphcheck.loading.subject import Sample, Subject
 from graphcheck.options import Options
@@ -80,11 +80,11 @@ def _through_cache(subject: Subject, keywords: dict[str, Any], seed: int, path: 
                 return _export(subject, keywords, seed, Path(scratch, path.name)).captured()
 
         return Exported(path, captured=captured, cached=True, **facts)
-    with cache_key.watching_sources() as sources:
+    with sources.watching() as loaded:
         exported = _export(subject, keywords, seed, path)
     files = [file for file in (path, path.with_name(f"{path.name}.data")) if file.exists()]
     facts = {name: getattr(exported, name) for name in ("exporter", "input_paths", "notices")}
-    cache.store(key, files, facts, sources)
+    cache.store(key, files, facts, loaded)
     return exported
 
 
@@ -139,7 +139,7 @@ def _export(subject: Subject, keywords: dict[str, Any], seed: int, path: Path) -
         keywords, axes = _split_axes(subject, keywords)
     except (TypeError, ValueError, AttributeError) as error:
         raise InputError(
-            f"The dynamic axes in EXPORT_OPTIONS of {subject.name} do not fit its inputs: {first_line(error)}",
+            f"The dynamic axes in EXPORT_OPTIONS of {subject.name} do not fit: {first_line(error)}",
             "write them as torch.onnx.export takes them.",
         ) from error
     attempts = [(index, True) for index in _samples_to_try(subject, axes if keywords["dynamo"] else None)]
@@ -179,7 +179,7 @@ def _seldom_collecting() -> Iterator[None]:
 
 
 def _samples_to_try(subject: Subject, axes: dynamic.Axes | None) -> list[int]:
-    """torch.export may take an axis of size 1 for a constant; a sample without such an axis is second choice."""
+    """torch.export may take an axis of size 1 for a constant, so a sample without one is second choice."""
 
     def roomy(sample: Sample) -> bool:
         named = [(axes.get(path, ()), leaf) for path, leaf in trees.named_inputs(subject, sample) if axes]

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphcheck.loading.failures import is_users
+from graphcheck.loading.sources import is_users
 
 MAX_OBJECTS = 2_000_000
 

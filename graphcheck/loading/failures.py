@@ -3,10 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import os
-import site
-import sysconfig
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,31 +11,10 @@ import torch
 
 from graphcheck.errors import GraphcheckError, InputError, first_line
 from graphcheck.loading import trees
+from graphcheck.loading.sources import is_users
 from graphcheck.loading.subject import Sample, Subject
 
-_NOT_USERS = tuple(
-    os.path.join(spelling, "")
-    for folder in (
-        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        str(Path(__file__).parents[1]),
-    )
-    for spelling in (folder, os.path.realpath(folder))
-)
 _SHOWN_INPUTS = 6
-
-
-def is_users(filename: str) -> bool:
-    """Say whether a source file lies outside installed packages and outside graphcheck."""
-    if filename.startswith("<"):
-        return False
-    return not (filename.startswith(_NOT_USERS) or _resolved(filename).startswith(_NOT_USERS))
-
-
-@functools.lru_cache(4096)
-def _resolved(filename: str) -> str:
-    return os.path.realpath(filename)
 
 
 def users_line(error: BaseException) -> str:

@@ -1,0 +1,14 @@
+"""Where graphcheck keeps what it can make again: exports, and the results of an interrupted zoo run."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def cache_dir(part: str) -> Path:
+    """Return one folder of the cache, which may not exist yet."""
+    root = os.environ.get("GRAPHCHECK_CACHE_DIR") or platformdirs.user_cache_dir("graphcheck")
+    return Path(root).expanduser() / part

@@ -1,0 +1,166 @@
+"""The baseline file: what each job gave when somebody last accepted it."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import hashlib
+import json
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from graphcheck import files
+from graphcheck.cache_dir import cache_dir
+from graphcheck.errors import InputError, first_line
+from graphcheck.runtime.providers import CPU
+from graphcheck.zoo.plan import Key
+
+FORMAT = 1
+MAX_BYTES = 64 << 20
+# Errors under this are float32's rounding, which differs from machine to machine. They are stored as this.
+NOISE = 1e-5
+
+_VERDICTS = ("pass", "mismatch", "error")
+
+
+@dataclasses.dataclass(frozen=True)
+class Known:
+    """A finding on record."""
+
+    module: str
+    kind: str
+    severity: str
+    error: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One job's result, without what varies from run to run."""
+
+    verdict: str
+    waiver: str | None = None  # why its failure is accepted
+    findings: tuple[Known, ...] = ()
+    layer_error: float = NOISE  # the largest own error of a layer that is within its limit
+    output_error: float = NOISE
+    aligned: int = 0
+    total: int = 0
+    cpu_nodes: int = 0  # that another provider left to the CPU
+    zoo: str = ""  # the folder or manifest that it came from
+    environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+
+Baseline = dict[Key, Entry]
+
+
+def entry_of(key: Key, summary: Mapping[str, Any], zoo: str) -> Entry:
+    """Reduce a job's summary to an entry."""
+    findings = (
+        Known(next(iter(f["modules"]), ""), f["kind"], f["severity"], _coarse(f["error"]))
+        for f in summary["findings"]
+    )
+    # After a random op an output has no limit in float32, and its error means nothing.
+    outputs = [
+        o["error"] for o in summary["outputs"] if o["limit"] is not None or summary["precision"] != "fp32"
+    ]
+    return Entry(
+        summary["verdict"],
+        findings=tuple(findings),
+        layer_error=_coarse((summary["worst_layer"] or {}).get("error", 0)),
+        output_error=max(map(_coarse, outputs), default=NOISE),
+        **summary["coverage"],
+        cpu_nodes=0 if key.provider == CPU else summary["providers"].get(CPU, 0),
+        zoo=zoo,
+        environment=summary["environment"],
+    )
+
+
+def _coarse(error: float | str) -> float:
+    return math.inf if math.isnan(float(error)) else float(f"{max(float(error), NOISE):.0e}")
+
+
+def read(path: Path) -> Baseline:
+    """Read a baseline of this format or an earlier one."""
+    again = "restore it from version control, or remove it and run with --update-baseline."
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is over {MAX_BYTES >> 20} MB, so it is no baseline.", "check the path.")
+        document = json.loads(path.read_bytes())
+        if (number := document["format"]) != FORMAT:
+            raise InputError(
+                f"{path} has format {number!r}; this graphcheck reads {FORMAT}.", "upgrade graphcheck."
+            )
+        pairs = [_read_entry(row, document.get("environment", {})) for row in document["baseline"]]
+    except FileNotFoundError as error:
+        raise InputError(
+            f"The baseline {path} does not exist.", "add --update-baseline to write it."
+        ) from error
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.", "check the path.") from error
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged, or is no baseline ({first_line(error)}).", again) from error
+    if twice := [key for key, count in collections.Counter(key for key, _ in pairs).items() if count > 1]:
+        raise InputError(f"{path} lists {twice[0]} twice.", "keep one of the entries.")
+    return dict(pairs)
+
+
+def _read_entry(row: dict[str, Any], environment: dict[str, str]) -> tuple[Key, Entry]:
+    key = Key(*(str(part) for part in (row["name"], row["provider"], row.get("precision", "auto"))))
+    if row["verdict"] not in _VERDICTS:
+        raise ValueError(f"the verdict of {key} is {row['verdict']!r}")
+    findings = (
+        Known(str(f["module"]), f["kind"], f["severity"], _coarse(f["error"]))
+        for f in row.get("findings", ())
+    )
+    return key, Entry(
+        row["verdict"],
+        str(row.get("waiver") or "") or None,
+        tuple(findings),
+        *(_coarse(row.get(name, NOISE)) for name in ("layer_error", "output_error")),
+        *(int(row.get(name, 0)) for name in ("aligned", "total", "cpu_nodes")),
+        str(row.get("zoo", "")),
+        dict(row.get("environment", environment)),
+    )
+
+
+def read_or_start(path: Path) -> Baseline:
+    """Read the baseline that is about to be updated, if there is one."""
+    return read(path) if path.exists() and (path.is_dir() or path.stat().st_size) else {}
+
+
+def update(path: Path, change: Callable[[Baseline], Baseline]) -> None:
+    """Rewrite a baseline. Shards may do so at the same time, so it is read again under a lock."""
+    with _locked(path):
+        # Reading it has shown that it is ours, however an editor has reordered it.
+        files.write_atomically(path, _text(change(read_or_start(path))), ours=lambda _: True)
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    name = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # a read-only cache must not stop the update
+            cache_dir("locks").mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(cache_dir("locks") / name))
+        yield
+
+
+def _text(baseline: Baseline) -> str:
+    """Versions stand once, at the top; only an entry with others has its own."""
+    entries = sorted(baseline.items())
+    counts = collections.Counter(tuple(sorted(e.environment.items())) for _, e in entries if e.environment)
+    common = dict(max(counts, key=counts.__getitem__, default=()))
+    unsaid = {**dataclasses.asdict(Entry("")), "precision": "auto"}
+    rows = []
+    for key, entry in entries:
+        own = {} if entry.environment == common else dict(sorted(entry.environment.items()))
+        row = {**key._asdict(), **dataclasses.asdict(entry), "environment": own}
+        rows.append(
+            {name: value for name, value in row.items() if name not in unsaid or value != unsaid[name]}
+        )
+    return files.json_text({"format": FORMAT, "environment": common, "baseline": rows})

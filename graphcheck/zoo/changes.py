@@ -1,0 +1,196 @@
+"""Judges each result against the baseline."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from graphcheck.results import Comparison
+from graphcheck.zoo import baseline
+from graphcheck.zoo.baseline import Baseline, Entry, Known
+from graphcheck.zoo.job import summarize
+from graphcheck.zoo.plan import Job, Key, Plan
+
+GROWTH = 4  # an error may grow by this factor; rounding it to one digit accounts for up to 2
+COVERAGE_LOSS = 0.05  # as a share of all results
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One job's result, and what it means."""
+
+    key: Key
+    summary: Mapping[str, Any]
+    change: str  # same, new, fixed, regressed or missing
+    failed: bool  # it fails the run
+    reasons: list[str]
+    waiver: str | None = None
+    versions: list[str] = dataclasses.field(default_factory=list)  # "torch 2.11.0 -> 2.12.0"
+
+    @property
+    def verdict(self) -> str:
+        return self.summary["verdict"]
+
+    def to_dict(self) -> dict[str, Any]:
+        facts = {
+            name: getattr(self, name)
+            for name in ("verdict", "change", "failed", "reasons", "waiver", "versions")
+        }
+        named = {
+            "name": self.key.name,
+            "provider": self.key.provider,
+            "requested_precision": self.key.precision,
+        }
+        return {**named, **facts, **self.summary}
+
+    def explanation(self) -> list[str]:
+        """Return all that a reader needs to know, a line each."""
+        lines = [*self.reasons, *([f"waived: {self.waiver}"] if self.waiver else [])]
+        if self.versions and self.change in ("regressed", "fixed"):
+            lines.append(f"changed since the baseline: {', '.join(self.versions)}")
+        return lines
+
+
+def judge(job: Job, summary: Mapping[str, Any], before: Entry | None) -> Row:
+    """Say how a result differs from its entry in the baseline, if it has one."""
+    now = baseline.entry_of(job.key, summary, "")
+    failing = now.verdict != "pass"
+    stale = ["passes, so its waiver in the manifest can go"] if job.waiver and not failing else []
+    if before is None:
+        waiver = job.waiver if failing else None
+        return Row(job.key, summary, "new", failing and not waiver, _faults(summary) + stale, waiver)
+    versions = [
+        f"{name} {before.environment[name]} -> {version}"
+        for name, version in sorted(now.environment.items())
+        if before.environment.get(name, version) != version
+    ]
+    if reasons := list(_regressions(before, now, summary)):
+        # A waiver excuses a failure, but not that a failure on record gets worse.
+        waiver = job.waiver if failing and before.verdict == "pass" else None
+        return Row(job.key, summary, "regressed", not waiver, reasons, waiver, versions)
+    gone = [f"no longer has the finding in {_name(k.module)}" for k in _pair(before, summary)[1]]
+    if before.verdict != "pass" and not failing:
+        reasons = (gone or ["runs and passes again"]) + stale
+        return Row(job.key, summary, "fixed", False, reasons, None, versions)
+    waiver = (job.waiver or before.waiver) if failing else None
+    return Row(job.key, summary, "same", False, _faults(summary) + gone + stale, waiver, versions)
+
+
+def missing(key: Key) -> Row:
+    """Return the row of a model that only the baseline still has."""
+    reason = "is in the baseline, but no longer in the zoo"
+    return Row(key, summarize(Comparison("error", error=f"{key} {reason}.")), "missing", True, [reason])
+
+
+def updated(recorded: Baseline, rows: list[Row], plan: Plan, reason: str | None) -> Baseline:
+    """Return the baseline with these results accepted, and every other entry kept."""
+    entries = dict(recorded)
+    for row in rows:
+        before = recorded.get(row.key)
+        if row.change == "missing":
+            # Another folder or manifest may share this baseline.
+            if before and plan.whole and before.zoo in ("", plan.origin):
+                del entries[row.key]
+            continue
+        entry = baseline.entry_of(
+            row.key, row.summary, before.zoo if before and not plan.whole else plan.origin
+        )
+        if before and row.change == "same":
+            entry = _steadied(entry, before)
+        waiver = row.waiver or reason or (before.waiver if before else None)
+        entries[row.key] = dataclasses.replace(entry, waiver=None if entry.verdict == "pass" else waiver)
+    return entries
+
+
+def _steadied(entry: Entry, before: Entry) -> Entry:
+    """Keep the recorded errors while they hold, so that noise makes no diff and cannot creep up either."""
+
+    def kept(now: float, then: float) -> float:
+        return then if now * GROWTH >= then else now
+
+    findings = entry.findings
+    if [(f.module, f.kind) for f in findings] == [(f.module, f.kind) for f in before.findings]:
+        pairs = zip(findings, before.findings, strict=True)
+        findings = tuple(dataclasses.replace(new, error=kept(new.error, old.error)) for new, old in pairs)
+    return dataclasses.replace(
+        entry,
+        findings=findings,
+        layer_error=kept(entry.layer_error, before.layer_error),
+        output_error=kept(entry.output_error, before.output_error),
+    )
+
+
+def _regressions(before: Entry, now: Entry, summary: Mapping[str, Any]) -> Iterator[str]:
+    if now.verdict == "error":
+        if before.verdict != "error":
+            yield f"no longer runs: {summary['error']}"
+        return
+    pairs = _pair(before, summary)[0]
+    worse = [
+        f"new finding: {describe(finding)}" if known is None else f"{describe(finding)}; it was {_was(known)}"
+        for (finding, known), current in zip(pairs, now.findings, strict=True)
+        if known is None
+        or current.error > GROWTH * known.error
+        or (known.severity, current.severity) == ("warning", "error")
+    ]
+    if not worse and now.verdict == "mismatch" and before.verdict != "mismatch":
+        worse = _faults(summary)
+    yield from worse
+    if before.verdict == "error":
+        return
+    if now.cpu_nodes > before.cpu_nodes:
+        where = f", in {', '.join(map(_name, summary['on_cpu'][:3]))}" if summary["on_cpu"] else ""
+        yield f"{now.cpu_nodes} nodes fell back to the CPU{where}; it was {before.cpu_nodes}"
+    if not worse:  # a finding explains these
+        yield from _drift(before, now, summary)
+
+
+def _drift(before: Entry, now: Entry, summary: Mapping[str, Any]) -> Iterator[str]:
+    modules = ", ".join(map(_name, (summary["worst_layer"] or {}).get("modules", ()))) or _name("")
+    if now.layer_error > GROWTH * before.layer_error:
+        yield f"the error of {modules} grew to {now.layer_error:.0e}; none was over {before.layer_error:.0e}"
+    elif now.output_error > GROWTH * before.output_error:
+        grown = f"from {before.output_error:.0e} to {now.output_error:.0e}"
+        yield f"the outputs' error grew {grown}; the worst layer is {modules}"
+    if now.aligned / max(now.total, 1) < before.aligned / max(before.total, 1) - COVERAGE_LOSS:
+        yield f"coverage fell to {now.aligned} of {now.total}; it was {before.aligned} of {before.total}"
+
+
+def _pair(before: Entry, summary: Mapping[str, Any]) -> tuple[list[tuple[Any, Known | None]], list[Known]]:
+    """Return each finding with its like on record, and those on record that are left over."""
+    left = list(before.findings)
+    pairs = []
+    for finding in summary["findings"]:
+        modules = finding["modules"] or [""]
+        alike = (k for module in modules for k in left if (k.module, k.kind) == (module, finding["kind"]))
+        if known := next(alike, None):
+            left.remove(known)
+        pairs.append((finding, known))
+    return pairs, left
+
+
+def _faults(summary: Mapping[str, Any]) -> list[str]:
+    if summary["verdict"] == "error":
+        return [summary["error"]]
+    outputs = [
+        f"output {o['name']} is off by {float(o['error']):.1e}" for o in summary["outputs"] if not o["passed"]
+    ]
+    fallback = (outputs or summary["notices"] or ["mismatch"]) if summary["verdict"] == "mismatch" else []
+    return [describe(finding) for finding in summary["findings"]] or fallback[:3]
+
+
+def describe(finding: Mapping[str, Any]) -> str:
+    """Put a finding on one line."""
+    facts = ", ".join(filter(None, (finding["op"], finding["source"], finding["stage"])))
+    name = _name(next(iter(finding["modules"]), "")) + (f" ({facts})" if facts else "")
+    size = f"{float(finding['error']):.1e} against a limit of {float(finding['limit']):.1e}"
+    return f"{name}: {finding['kind']} {finding['severity']}, {finding['detail'] or size}"
+
+
+def _was(known: Known) -> str:
+    return f"{'an error' if known.severity == 'error' else 'a warning'} of {known.error:.0e}"
+
+
+def _name(module: str) -> str:
+    return module or "the model's own forward"

@@ -1,0 +1,107 @@
+"""What runs inside a job's own process."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from graphcheck.errors import GraphcheckError
+from graphcheck.loading import sources
+from graphcheck.options import Options
+from graphcheck.results import Comparison
+from graphcheck.runtime.providers import CPU
+from graphcheck.zoo import shipping
+from graphcheck.zoo.plan import PATH_OPTIONS
+
+HUB_MODULES = ("torchvision", "timm", "transformers.modeling_utils", "transformers.modeling_layers")
+
+_for_ever = contextlib.ExitStack()
+
+
+def warm_up() -> None:
+    """Do once what each export would repeat: the exporter's late imports, and its tables."""
+    import torch
+
+    from graphcheck.export import export
+    from graphcheck.export.warm import exporter_tables_kept
+    from graphcheck.loading.subject import Sample, Subject
+
+    _for_ever.enter_context(exporter_tables_kept())
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()).eval().requires_grad_(False)
+    subject = Subject("warm-up", [Sample((torch.zeros(n, 2),)) for n in (2, 3)], model)
+    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(GraphcheckError):
+        export(subject, Options(), Path(folder))
+
+
+def warm_up_with_hubs() -> None:
+    """The same, for a zoo whose models come from torchvision, timm or transformers."""
+    for name in HUB_MODULES:
+        with contextlib.suppress(Exception):  # a model that needs it will say so
+            importlib.import_module(name)
+    warm_up()
+
+
+def check(payload: dict[str, Any]) -> dict[str, Any]:
+    """Compare one model; return its summary, its page if asked for, and the source files that it loaded."""
+    model, options = payload["model"], {**payload["options"], "ep": tuple(payload["options"]["ep"])}
+    parcel = payload.get("parcel")
+    if parcel and parcel["root"]:
+        comparison = _compare_shipped(model, options, parcel)
+    else:
+        comparison = _compare(model, options)
+    page = None
+    if options.get("pictures"):
+        from graphcheck.report import html
+
+        page = html.render(comparison)
+    loaded = {} if parcel else sources.digests(sources.loaded())
+    return {"summary": summarize(comparison), "page": page, "sources": loaded}
+
+
+def _compare(model: str, options: dict[str, Any]) -> Comparison:
+    from graphcheck import pipeline
+
+    try:
+        return pipeline.check(model, Options(**options))
+    except GraphcheckError as error:
+        return Comparison("error", model=model, error=str(error))
+
+
+def _compare_shipped(model: str, options: dict[str, Any], parcel: dict[str, Any]) -> Comparison:
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        shipping.unpack(parcel, Path(scratch))
+        there, here = parcel["root"], os.path.join(scratch, "")
+
+        def moved(path: str) -> str:
+            return here + path.removeprefix(there) if path.startswith(there) else path
+
+        paths = {key: moved(options[key]) for key in PATH_OPTIONS if key in options}
+        # The files have new paths each time, so the cache could never hit.
+        comparison = _compare(moved(model), {**options, **paths, "cache": False})
+    return dataclasses.replace(
+        comparison,
+        model=model,
+        against=comparison.against.replace(here, there),
+        error=comparison.error and comparison.error.replace(here, there),
+        notices=[notice.replace(here, there) for notice in comparison.notices],
+    )
+
+
+def summarize(comparison: Comparison) -> dict[str, Any]:
+    """Return a report without its layers, but with the two things that a baseline wants of them."""
+    report = dataclasses.replace(comparison, layers=[]).to_dict()
+    summary = {k: v for k, v in report.items() if k not in ("format", "layers", "sweep", "model", "against")}
+    # A finding has an error of its own on record, which would hide any other layer's.
+    sound = [layer for layer in comparison.layers if layer.error <= layer.limit]
+    worst = max(sound, key=lambda layer: layer.error, default=None)
+    summary["worst_layer"] = worst and {"modules": worst.modules[-3:], "error": worst.error}
+    fallen = (
+        layer for layer in comparison.layers if layer.provider == CPU and set(comparison.providers) != {CPU}
+    )
+    summary["on_cpu"] = list(dict.fromkeys(layer.modules[-1] for layer in fallen if layer.modules))
+    return summary

@@ -1,0 +1,172 @@
+"""What a zoo run will check: one job for each model, provider and precision."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import fnmatch
+import hashlib
+import itertools
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from graphcheck.errors import InputError
+from graphcheck.loading import specs
+from graphcheck.options import Options
+from graphcheck.runtime import providers
+from graphcheck.zoo import manifest
+
+DEFAULT_TIMEOUT = 1800.0
+PATH_OPTIONS = ("onnx", "inputs", "weights", "dump")
+
+_MODEL_SUFFIXES = (".py", ".pt2", ".onnx")  # of files with one stem, the first is the model
+
+
+class Key(NamedTuple):
+    """Names a job in reports and baselines."""
+
+    name: str
+    provider: str
+    precision: str = "auto"
+
+    def __str__(self) -> str:
+        short = self.provider.removesuffix("ExecutionProvider").lower()
+        return f"{self.name} on {short}" + ("" if self.precision == "auto" else f" in {self.precision}")
+
+    @property
+    def file_name(self) -> str:
+        """The digest tells apart names that differ only in case, or in what a file name cannot hold."""
+        digest = hashlib.sha256(repr(tuple(self)).encode()).hexdigest()[:8]
+        return f"{re.sub(r'[^A-Za-z0-9_]+', '-', str(self))[:80]}-{digest}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """One call of `compare`."""
+
+    key: Key
+    model: str  # a MODEL, with an absolute path
+    options: dict[str, Any]  # keywords of `Options`
+    timeout: float = DEFAULT_TIMEOUT
+    tags: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()  # what else the model reads
+    resources: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    waiver: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """All jobs of a zoo, and those of them that this run takes."""
+
+    origin: str  # the name of the folder, manifest or file
+    everything: list[Job]
+    selected: list[Job]
+    fixed_matrix: bool = False  # the manifest alone chose providers and precisions
+    finds_missing: bool = True
+
+    @property
+    def whole(self) -> bool:
+        return self.finds_missing and len(self.selected) == len(self.everything)
+
+    def gone(self, recorded: Sequence[Key]) -> list[Key]:
+        """Return the baseline's keys that this zoo lacks, apart from those of providers that it leaves out."""
+        keys = {job.key for job in self.everything}
+        settings = {key[1:] for key in keys}
+        ours = (key for key in recorded if self.finds_missing and (self.fixed_matrix or key[1:] in settings))
+        return [key for key in ours if key not in keys]
+
+
+def make_plan(
+    path: str | os.PathLike[str],
+    given: Mapping[str, Any],
+    *,
+    tags: Sequence[str] = (),
+    only: Sequence[str] = (),
+    shard: str | None = None,
+) -> Plan:
+    """Read a folder, a manifest or one model file; `given` holds manifest keys that override its own."""
+    index, count = _parse_shard(shard)
+    path = Path(os.path.abspath(path))
+    is_manifest = path.suffix.lower() == ".toml" and not path.is_dir()
+    entries, devices = manifest.read(path) if is_manifest else (_entries_of(path), {})
+    jobs = sorted(
+        (job for entry in entries for job in _jobs({**entry, **given}, devices, path)),
+        key=lambda job: job.key,
+    )
+    if twice := [key for key, n in collections.Counter(job.key for job in jobs).items() if n > 1]:
+        raise InputError(f"{path} lists {twice[0]} twice.", "give each entry a name of its own.")
+    chosen = [
+        job
+        for job in jobs
+        if (not tags or set(tags) & set(job.tags))
+        and (not only or any(job.key.name == p or fnmatch.fnmatchcase(job.key.name, p) for p in only))
+    ]
+    if not chosen:
+        known = ", ".join(sorted({tag for job in jobs for tag in job.tags})) or "none"
+        raise InputError(f"No model of {path} is selected.", f"check --only and --tag (its tags: {known}).")
+    return Plan(
+        path.name,
+        jobs,
+        chosen[index - 1 :: count],
+        fixed_matrix=is_manifest and not given.keys() & {"providers", "precisions"},
+        # One shard reports what is missing, so that a CI matrix says it once.
+        finds_missing=index == 1 and not only and (is_manifest or path.is_dir()),
+    )
+
+
+def _parse_shard(shard: str | None) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", "1/1" if shard is None else shard)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise InputError(f"--shard cannot be {shard}.", "write I/N with I from 1 to N, such as 2/4.")
+    return int(match[1]), int(match[2])
+
+
+def _entries_of(path: Path) -> list[dict[str, Any]]:
+    if not path.exists():
+        raise InputError(f"{path} does not exist.", "name a folder of model files, or a .toml manifest.")
+    listed = sorted(path.iterdir()) if path.is_dir() else [path]
+    by_stem: dict[str, Path] = {}
+    for suffix, file in itertools.product(_MODEL_SUFFIXES, listed):
+        if file.suffix.lower() == suffix and not file.name.startswith(("_", ".")) and not file.is_dir():
+            by_stem.setdefault(file.stem, file)
+    if not by_stem:
+        raise InputError(
+            f"{path} holds no model.", "name a folder with .py, .pt2 or .onnx files, or a .toml manifest."
+        )
+    return [{"name": name, "model": str(file)} for name, file in by_stem.items()]
+
+
+def _jobs(entry: dict[str, Any], devices: Mapping[str, Mapping[str, Any]], origin: Path) -> list[Job]:
+    file, attribute = specs.file_of(entry["model"])
+    name = entry.get("name") or (
+        entry["model"] if file is None else file.stem + f":{attribute}" * bool(attribute)
+    )
+    timeout = entry.get("timeout", DEFAULT_TIMEOUT)
+    if not 0 < timeout < math.inf:
+        raise InputError(f"The time limit of {name} cannot be {timeout}.", "give a number of seconds.")
+    fields = {field.name for field in dataclasses.fields(Options)}
+    jobs = {}
+    for ep, precision in itertools.product(
+        entry.get("providers", ["cpu"]), entry.get("precisions", ["auto"])
+    ):
+        try:
+            provider = providers.resolve(ep).name
+            device = devices.get(provider, {})
+            options = {k: v for k, v in {**device, **entry}.items() if k in fields}
+            options["ep_options"] = {**device.get("ep_options", {}), **entry.get("ep_options", {})}
+            options |= {"ep": (provider,), "precision": precision}
+            Options(**options)
+            providers.resolve(ep, options["ep_options"])
+        except InputError as error:
+            raise InputError(f"{name} in {origin}: {error.cause}", error.next_step) from error
+        key = Key(name, provider, precision)
+        if "repro" in options:
+            options["repro"] = os.path.join(options["repro"], key.file_name)
+        resources = {**device.get("resources", {}), **entry.get("resources", {})}
+        tags, files = tuple(entry.get("tags", ())), tuple(entry.get("files", ()))
+        jobs[key] = Job(key, entry["model"], options, timeout, tags, files, resources, entry.get("waive"))
+    return list(jobs.values())

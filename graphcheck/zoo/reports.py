@@ -1,0 +1,176 @@
+"""A zoo run for people and for CI: terminal, JUnit, Markdown, and an HTML index with a page for each job."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import re
+import urllib.parse
+from pathlib import Path
+from typing import Any
+
+from graphcheck import files
+from graphcheck.report import junit
+from graphcheck.report.console import printable
+from graphcheck.zoo.changes import Row
+from graphcheck.zoo.plan import Key
+
+FORMAT = 1
+
+_COLOURS = {
+    "pass": "green",
+    "mismatch": "red",
+    "error": "yellow",
+    "fixed": "green",
+    "regressed": "red",
+    "missing": "red",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """The rows of one run."""
+
+    name: str
+    rows: list[Row]
+    has_baseline: bool = False
+    updated: str | None = None  # the baseline that was written
+    notices: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def status(self) -> int:
+        failed = [row for row in self.rows if row.failed]
+        if self.updated or not failed:
+            return 0
+        return 1 if self.has_baseline or any(row.verdict == "mismatch" for row in failed) else 3
+
+    @property
+    def by_urgency(self) -> list[Row]:
+        return sorted(self.rows, key=lambda row: (not row.failed, not row.explanation()))
+
+    @property
+    def headline(self) -> str:
+        verdicts = collections.Counter(row.verdict for row in self.rows if row.change != "missing")
+        changes = collections.Counter(
+            row.change for row in self.rows if row.change != "same" and self.has_baseline
+        )
+        waived = {"waived": sum(bool(row.waiver) for row in self.rows)}
+        counts = [
+            ", ".join(f"{n} {word}" for word, n in part.items() if n) for part in (verdicts, changes, waived)
+        ]
+        words = (
+            {0: "NO REGRESSION", 1: "REGRESSION"}
+            if self.has_baseline
+            else {0: "PASS", 1: "MISMATCH", 3: "ERROR"}
+        )
+        word = f"UPDATED {self.updated}" if self.updated else words[self.status]
+        return f"{word}: {'; '.join(filter(None, counts)) or 'no job in this shard'}"
+
+    def to_dict(self) -> dict[str, Any]:
+        verdict = {0: "pass", 1: "mismatch", 3: "error"}[self.status]
+        models = [row.to_dict() for row in self.rows]
+        return {"format": FORMAT, "verdict": verdict, "models": models, "notices": self.notices}
+
+
+def show(run: Run, console: Any) -> None:
+    """Print a line for each job, with what fails the run last, beside the verdict."""
+    from rich.text import Text
+
+    width = min(max((len(str(row.key)) for row in run.rows), default=0), 48)
+    for row in sorted(run.rows, key=lambda row: (row.failed, bool(row.explanation()))):
+        line = Text(f"{printable(str(row.key)):{width}}  ")
+        for word in (row.verdict, row.change) if run.has_baseline else (row.verdict,):
+            line.append(f"{word:10}", _COLOURS.get(word, ""))
+        line.append(_aligned(row), "dim")
+        console.print(line, soft_wrap=True)
+        for text in row.explanation():
+            console.print("    " + printable(text, lines=True).replace("\n", "\n    "), soft_wrap=True)
+    for notice in run.notices:
+        console.print(f"note: {printable(notice)}", soft_wrap=True)
+    console.print(
+        f"\n{printable(run.headline)}", style="bold red" if run.status else "bold green", soft_wrap=True
+    )
+
+
+def _aligned(row: Row) -> str:
+    return "" if row.verdict == "error" else "{aligned} of {total} aligned".format(**row.summary["coverage"])
+
+
+def junit_text(run: Run) -> str:
+    """A case fails if it fails the run; an accepted failure is skipped."""
+    cases = []
+    for row in run.rows:
+        failure = "error" if row.verdict == "error" else "mismatch"
+        status = failure if row.failed and not run.updated else "pass" if row.verdict == "pass" else "known"
+        cases.append(
+            junit.Case(
+                str(row.key), status, "\n".join(row.explanation()), seconds=row.summary.get("seconds", 0)
+            )
+        )
+    return junit.render(f"graphcheck zoo {run.name}", cases)
+
+
+def markdown_text(run: Run) -> str:
+    """Return a summary for a pull request: what needs a look comes first, and the rest is folded."""
+
+    def table(rows: list[Row]) -> list[str]:
+        cells = (
+            (
+                _literal(str(r.key)),
+                r.verdict,
+                r.change if run.has_baseline else "",
+                "<br>".join(map(_literal, r.explanation())) or _aligned(r),
+            )
+            for r in rows
+        )
+        return [
+            "| model | verdict | change | details |",
+            "| --- | --- | --- | --- |",
+            *(f"| {' | '.join(c)} |" for c in cells),
+            "",
+        ]
+
+    notable = [row for row in run.by_urgency if row.explanation()]
+    quiet = [row for row in run.rows if not row.explanation()]
+    lines = [
+        f"<!-- {files.MARK} -->",
+        f"## graphcheck zoo: {_literal(run.name)}",
+        "",
+        f"**{_literal(run.headline)}**",
+        "",
+    ]
+    lines += table(notable) if notable else []
+    lines += (
+        [f"<details><summary>{len(quiet)} passed</summary>", "", *table(quiet), "</details>", ""]
+        if quiet
+        else []
+    )
+    return "\n".join(lines + [f"{_literal(notice)}\n" for notice in run.notices])
+
+
+def _literal(text: str) -> str:
+    """Character references cannot start any Markdown syntax. An underscore inside a word starts none."""
+    markup = r"[\\`*\[\]<>|&~$@#!]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\."
+    return re.sub(markup, lambda match: f"&#{ord(match[0])};", printable(text.replace("\n", " ")))
+
+
+class Pages:
+    """The index, and a folder of pages beside it."""
+
+    def __init__(self, path: str) -> None:
+        folder = Path(path).is_dir() or path.endswith(("/", "\\"))
+        self.index = Path(path, "index.html") if folder else Path(path)
+        self._folder = self.index.with_name(f"{self.index.stem}_models")
+        self._links: dict[Key, str] = {}
+
+    def add(self, key: Key, page: str) -> None:
+        name = f"{key.file_name}.html"
+        files.write_atomically(self._folder / name, page)
+        self._links[key] = urllib.parse.quote(f"{self._folder.name}/{name}")
+
+    def write_index(self, run: Run) -> None:
+        from graphcheck.report import html
+
+        environment = next((row.summary["environment"] for row in run.rows if row.summary["environment"]), {})
+        page = html.page("zoo/index.html.j2", run=run, links=self._links, environment=environment)
+        files.write_atomically(self.index, page)

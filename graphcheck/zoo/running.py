@@ -1,0 +1,76 @@
+"""Runs a plan's jobs, here or on a cluster."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+from graphcheck.errors import InputError
+from graphcheck.jobs import JobResult, Runner
+from graphcheck.jobs.runner import PRELOAD
+from graphcheck.loading import specs
+from graphcheck.results import Comparison
+from graphcheck.zoo import job as inside
+from graphcheck.zoo import shipping
+from graphcheck.zoo.plan import Job
+
+Result = dict[str, Any]  # what `job.check` returns
+
+# Files wait in our memory and in the scheduler's until their job has run.
+_BYTES_IN_FLIGHT = 1 << 30
+_HUB_PACKAGES = {name.partition(".")[0] for name in inside.HUB_MODULES}
+
+
+def make_runner(jobs: list[Job], *, parallel: int = 1, scheduler: str | None = None) -> Runner:
+    """Return a runner whose servers have prepared what several of these jobs need."""
+    warm_up = None
+    if sum(map(_uses_hubs, jobs)) > 1:
+        warm_up = inside.warm_up_with_hubs
+    elif len(jobs) > 1:
+        warm_up = inside.warm_up
+    return Runner(
+        jobs=parallel, scheduler=scheduler, preload=(*PRELOAD, "graphcheck.pipeline"), warm_up=warm_up
+    )
+
+
+def _uses_hubs(job: Job) -> bool:
+    file = specs.file_of(job.model)[0]
+    return file is None or (file.suffix == ".py" and bool(shipping.mentions(file)[0] & _HUB_PACKAGES))
+
+
+def run(runner: Runner, jobs: list[Job], *, ship: bool = False) -> Iterator[tuple[Job, Result]]:
+    """Yield each job with its result, as they finish."""
+    waiting = collections.deque(jobs)
+    running: dict[int, tuple[Job, int]] = {}
+    in_flight = 0
+    while waiting or running:
+        while waiting and in_flight < _BYTES_IN_FLIGHT:
+            job = waiting.popleft()
+            try:
+                parcel = shipping.pack(job) if ship else None
+            except (InputError, OSError) as error:
+                yield job, _failure(str(error))
+                continue
+            size = sum(map(len, parcel["contents"].values())) if parcel else 0
+            payload = {"model": job.model, "options": job.options, "parcel": parcel}
+            running[runner.submit(inside.check, payload, timeout=job.timeout, resources=job.resources)] = (
+                job,
+                size,
+            )
+            in_flight += size
+        if running:
+            number, outcome = next(runner.results())
+            job, size = running.pop(number)
+            in_flight -= size
+            yield job, _result(outcome)
+
+
+def _result(outcome: JobResult) -> Result:
+    result = outcome.value if outcome.ok else _failure(outcome.message)
+    result["summary"]["seconds"] = round(outcome.seconds, 2)
+    return result
+
+
+def _failure(message: str) -> Result:
+    return {"summary": inside.summarize(Comparison("error", error=message)), "page": None, "sources": {}}

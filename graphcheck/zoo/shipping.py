@@ -1,0 +1,105 @@
+"""Carries a job's files to a worker that shares no file system with us."""
+
+from __future__ import annotations
+
+import ast
+import base64
+import contextlib
+import glob
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from graphcheck.errors import InputError
+from graphcheck.loading import specs
+from graphcheck.zoo.plan import PATH_OPTIONS, Job
+
+MAX_BYTES = 1 << 30
+
+_DATA_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".npy", ".npz", ".onnx")
+
+
+def files_of(job: Job, *, any_data: bool = True) -> list[Path]:
+    """Return the model's file, what it imports or names beside it, and the files of its options.
+
+    Without `any_data`, a file that the source only names counts if it looks like weights or inputs.
+    """
+    model = specs.file_of(job.model)[0]
+    named = [job.options[key] for key in PATH_OPTIONS if key in job.options]
+    pending = [
+        Path(p) for p in (*named, *(p for pattern in job.files for p in glob.glob(pattern, recursive=True)))
+    ]
+    pending += [model] if model else []
+    found: set[Path] = set()
+    while pending:
+        path = pending.pop()
+        if path in found or not os.path.exists(path):
+            continue
+        found.add(path)
+        if path.is_dir():
+            inside = (p for p in path.iterdir() if not p.name.startswith((".", "__pycache__")))
+            pending += [p for p in inside if not (p.is_symlink() and p.is_dir())]
+        elif path.suffix.lower() == ".py" and model:
+            modules, texts = mentions(path)
+            pending += [model.parent / f"{name}{suffix}" for name in modules for suffix in (".py", "")]
+            beside = (_beside(path.parent, text) for text in texts)
+            pending += [p for p in beside if p and (any_data or p.suffix in _DATA_SUFFIXES)]
+        elif path.suffix.lower() == ".onnx":
+            pending += _external_data(path)
+    return sorted(path for path in found if path.is_file())
+
+
+def mentions(file: Path) -> tuple[set[str], set[str]]:
+    """Return the top-level modules that a source file imports, and its string constants."""
+    modules, texts = set(), set()
+    with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError):  # the job will report it
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and node.module:
+                modules.add(node.module.partition(".")[0])
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                modules |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+                texts.add(node.value)
+    return modules, texts
+
+
+def _beside(folder: Path, text: str) -> Path | None:
+    parts = PurePosixPath(text.lstrip("/")).parts
+    if not parts or ".." in parts or any(part.startswith(".") for part in parts):
+        return None
+    path = folder.joinpath(*parts)
+    return path if os.path.exists(path) else None
+
+
+def _external_data(path: Path) -> Iterator[Path]:
+    import onnx
+
+    with contextlib.suppress(Exception):  # the job will report a damaged file
+        model = onnx.load(path, load_external_data=False)
+        for tensor in onnx.external_data_helper._get_all_tensors(model):
+            locations = (_beside(path.parent, e.value) for e in tensor.external_data if e.key == "location")
+            yield from filter(None, locations)
+
+
+def pack(job: Job) -> dict[str, Any]:
+    """Return a job's files as JSON data."""
+    files = files_of(job)
+    if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
+        raise InputError(
+            f"The files of {job.key.name} take {size >> 20} MB, and a job can carry {MAX_BYTES >> 20} MB.",
+            "have its model file fetch the weights on the worker.",
+        )
+    root = Path(os.path.commonpath([file.parent for file in files])) if files else None
+    contents = {
+        f.relative_to(root or "").as_posix(): base64.b64encode(f.read_bytes()).decode() for f in files
+    }
+    return {"root": root and os.path.join(root, ""), "contents": contents}
+
+
+def unpack(parcel: dict[str, Any], folder: Path) -> None:
+    """Write the files of `pack` under a folder."""
+    for name, content in parcel["contents"].items():
+        target = folder / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(base64.b64decode(content))

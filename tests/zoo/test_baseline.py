@@ -1,0 +1,224 @@
+"""Plans, baselines and their rules, without running a model."""
+
+import dataclasses
+import json
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from graphcheck.errors import InputError
+from graphcheck.results import Comparison, Coverage, Finding, Layer, Output
+from graphcheck.zoo import baseline, changes, reports, shipping
+from graphcheck.zoo.job import summarize
+from graphcheck.zoo.plan import Job, Key, Plan, make_plan
+
+CPU, QNN = "CPUExecutionProvider", "QNNExecutionProvider"
+JOB = Job(Key("net", QNN), "net.py", {})
+
+
+def fault(module="block.act", error=1e-3, severity="error"):
+    return Finding([module], "aten.gelu", "net.py:9", ["n1"], "value", error, 1e-6, severity=severity)
+
+
+def result(*findings, layer=2e-7, output=3e-7, aligned=40, cpu=0, torch="2.11.0"):
+    return summarize(
+        Comparison(
+            "mismatch" if any(finding.severity == "error" for finding in findings) else "pass",
+            findings=list(findings),
+            layers=[Layer(["stem"], "v", layer, 1.0, provider=CPU if cpu else QNN)],
+            outputs=[Output("y", 0, output, 1.0)],
+            coverage=Coverage(aligned, 50),
+            providers={QNN: 9, CPU: cpu},
+            environment={"torch": torch},
+        )
+    )
+
+
+CRASH = summarize(Comparison("error", error="The job died by SIGSEGV."))
+
+
+def judged(before, now, job=JOB):
+    return changes.judge(job, now, before and baseline.entry_of(job.key, before, "zoo"))
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "change", "failed", "words"),
+    [
+        pytest.param(result(), result(layer=4e-6, aligned=39), "same", False, "", id="noise"),
+        pytest.param(result(), result(fault()), "regressed", True, "new finding: block.act", id="finding"),
+        pytest.param(result(), result(layer=1e-3), "regressed", True, "error of stem grew", id="layer"),
+        pytest.param(result(), result(output=1e-3), "regressed", True, "outputs' error grew", id="output"),
+        pytest.param(result(), result(aligned=30), "regressed", True, "coverage fell", id="coverage"),
+        pytest.param(result(cpu=1), result(cpu=2), "regressed", True, "to the CPU, in stem", id="fallback"),
+        pytest.param(result(), CRASH, "regressed", True, "no longer runs", id="crash"),
+        pytest.param(result(fault()), CRASH, "regressed", True, "SIGSEGV", id="known-fault-now-crashes"),
+        pytest.param(CRASH, CRASH, "same", False, "SIGSEGV", id="known-crash"),
+        pytest.param(CRASH, result(cpu=3), "fixed", False, "again", id="runs-again"),
+        pytest.param(result(fault()), result(fault(error=2e-3)), "same", False, "block.act", id="known"),
+        pytest.param(result(fault()), result(fault(error=0.1)), "regressed", True, "1e-03", id="known-grew"),
+        pytest.param(result(fault()), result(fault("head")), "regressed", True, "head", id="moved"),
+        pytest.param(result(fault()), result(fault(), fault()), "regressed", True, "new", id="second"),
+        pytest.param(
+            result(fault(severity="warning")), result(fault()), "regressed", True, "a warning", id="worse"
+        ),
+        pytest.param(result(fault()), result(), "fixed", False, "block.act", id="fixed"),
+        pytest.param(None, result(), "new", False, "", id="new"),
+        pytest.param(None, result(fault()), "new", True, "block.act", id="new-and-wrong"),
+    ],
+)
+def test_changes(before, now, change, failed, words):
+    row = judged(before, now)
+    assert (row.change, row.failed) == (change, failed)
+    assert words in "\n".join(row.explanation())
+
+
+def test_a_regression_names_the_versions_that_changed():
+    row = judged(result(), result(fault(), torch="2.12.0"))
+    assert row.explanation()[-1].endswith("torch 2.11.0 -> 2.12.0")
+
+
+def test_a_waiver_excuses_a_failure_but_not_its_worsening():
+    job = dataclasses.replace(JOB, waiver="upstream bug")
+    assert not judged(None, result(fault()), job).failed
+    assert not judged(result(), result(fault()), job).failed
+    assert judged(result(fault()), result(fault(), fault("head")), job).failed
+    assert "waiver" in judged(result(fault()), result(), job).reasons[-1]
+
+
+def accept(path, now, reason=None):
+    def change(recorded):
+        row = changes.judge(JOB, now, recorded.get(JOB.key))
+        return changes.updated(recorded, [row], Plan("zoo", [JOB], [JOB]), reason)
+
+    baseline.update(path, change)
+    return path.read_text()
+
+
+def test_an_update_is_stable_and_keeps_the_reason_until_the_fix(tmp_path):
+    path = tmp_path / "baseline.json"
+    first = accept(path, result(fault(error=1.4e-3), layer=1.4e-4), "upstream bug")
+    assert accept(path, result(fault(error=1.6e-3), layer=1.6e-4)) == first
+    assert baseline.read(path)[JOB.key].waiver == "upstream bug"
+    assert "waiver" not in accept(path, result())
+
+
+def test_format_1_opens(tmp_path):
+    sample = Path(__file__).with_name("data") / "baseline-1.json"
+    recorded = baseline.read(sample)
+    assert changes.judge(JOB, result(fault(), cpu=2), recorded[JOB.key]).waiver == "upstream bug"
+    assert recorded[Key("old", CPU, "fp16")].environment == {"torch": "2.10.0"}
+    (saved := tmp_path / "b.json").write_bytes(b"\xef\xbb\xbf" + sample.read_bytes().replace(b"\n", b"\r\n"))
+    assert baseline.read(saved) == recorded
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"format": 2}', "has format 2"),
+        ('{"format": 1, "baseline": [{"na', "damaged"),
+        ('{"format": 1, "models": []}', "no baseline"),
+        ("[" * 100_000, "damaged"),
+    ],
+    ids=["newer", "truncated", "a-report", "nested"],
+)
+def test_what_is_no_baseline_is_refused_and_kept(tmp_path, text, message):
+    (path := tmp_path / "b.json").write_text(text)
+    with pytest.raises(InputError, match=message):
+        accept(path, result())
+    assert path.read_text() == text
+
+
+MANIFEST = """
+[defaults]
+providers = ["cpu", "QNN"]
+[providers.qnn]
+resources = { NPU = 1 }
+ep_options = { soc_model = 57 }
+[[models]]
+model = "a.py"
+precisions = ["fp16", "INT8"]
+tags = "big"
+[[models]]
+model = "sub/b.py:Net"
+onnx = "b.onnx"
+providers = ["cpu"]
+timeout = 5
+"""
+
+
+def plan_of(tmp_path, text=MANIFEST, given=None, **choice):
+    (tmp_path / "zoo.toml").write_text(text)
+    return make_plan(tmp_path / "zoo.toml", given or {}, **choice)
+
+
+def test_a_manifest_is_a_matrix(tmp_path):
+    jobs = {str(job.key): job for job in plan_of(tmp_path).selected}
+    assert list(jobs) == [f"a on {p} in {q}" for p in ("cpu", "qnn") for q in ("fp16", "int8")] + [
+        "b:Net on cpu"
+    ]
+    assert (jobs["a on qnn in int8"].resources, jobs["a on cpu in int8"].resources) == ({"NPU": 1}, {})
+    assert jobs["a on qnn in int8"].options["ep_options"] == {"soc_model": 57}
+    assert (jobs["b:Net on cpu"].options["onnx"], jobs["b:Net on cpu"].timeout) == (
+        str(tmp_path / "b.onnx"),
+        5,
+    )
+    assert len(plan_of(tmp_path, tags=["big"], given={"providers": ["cpu"]}).selected) == 2
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 7])
+def test_shards_share_out_every_job_once_and_report_a_missing_model_once(tmp_path, count):
+    shards = [plan_of(tmp_path, shard=f"{index + 1}/{count}") for index in range(count)]
+    keys = [job.key for job in shards[0].everything]
+    assert sorted(job.key for shard in shards for job in shard.selected) == keys
+    assert [key for shard in shards for key in shard.gone([*keys, Key("gone", CPU)])] == [Key("gone", CPU)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "lists no model"),
+        ("[[models]\n", "not TOML"),
+        ("format = 2", "has format 2"),
+        ("[[models]]\nname = 'a'", "names no model"),
+        ("[[models]]\nmodel = 'a.py'\ntimeot = 3", "did you mean timeout"),
+        ("[[models]]\nmodel = 'a.py'\ntimeout = '3'", "give a number"),
+        ("[[models]]\nmodel = 'a.py'\nproviders = ['cudaa']", "Did you mean cuda"),
+        ("[[models]]\nmodel = 'a.py'\nprecisions = ['fp4']", "cannot be 'fp4'"),
+        ("[[models]]\nmodel = 'a.py'\n[[models]]\nmodel = 'x/a.py'", "twice"),
+    ],
+)
+def test_a_bad_manifest_is_explained(tmp_path, text, message):
+    with pytest.raises(InputError, match=message) as caught:
+        plan_of(tmp_path, text)
+    assert "zoo.toml" in str(caught.value)
+
+
+def test_a_job_carries_what_its_model_imports_and_names_and_no_more(tmp_path):
+    sources = {
+        "a.py": "import _util\nfrom blocks.conv import Conv\nWEIGHTS = 'data/a.pt'",
+        "_util.py": "open('labels.txt')",
+        **dict.fromkeys(
+            ["blocks/conv.py", "data/a.pt", "data/b.pt", "labels.txt", "b.py", "extra/1.bin"], ""
+        ),
+    }
+    for name, text in sources.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (job,) = plan_of(tmp_path, "[[models]]\nmodel = 'a.py'\nfiles = ['extra/*.bin']").selected
+    assert shipping.pack(job)["contents"].keys() == sources.keys() - {"b.py", "data/b.pt"}
+
+
+def test_names_stay_text_in_every_report(tmp_path):
+    name = "../<img src=x>|[a](b)\n\x1b"
+    row = judged(None, result(fault(name)), Job(Key(name, CPU), "", {}))
+    run = reports.Run(name, [row])
+    pages = reports.Pages(str(tmp_path / "out" / "index.html"))
+    pages.add(row.key, "page")
+    pages.write_index(run)
+    (page,) = (tmp_path / "out" / "index_models").iterdir()
+    assert f'href="index_models/{page.name}"' in pages.index.read_text()
+    assert "<img" not in pages.index.read_text()
+    assert not any(markup in reports.markdown_text(run) for markup in ("<img", ">|", "[a]", "\x1b"))
+    assert ElementTree.fromstring(reports.junit_text(run)).get("failures") == "1"
+    assert json.loads(json.dumps(run.to_dict()))["models"][0]["name"] == name
