@@ -73,7 +73,7 @@ class Plan:
         return self.finds_missing and len(self.selected) == len(self.everything)
 
     def gone(self, recorded: Sequence[Key]) -> list[Key]:
-        """Return the baseline's keys that this zoo lacks, apart from those of providers that it leaves out."""
+        """Return the baseline's keys that this zoo lacks, but for those of providers that it leaves out."""
         keys = {job.key for job in self.everything}
         settings = {key[1:] for key in keys}
         ours = (key for key in recorded if self.finds_missing and (self.fixed_matrix or key[1:] in settings))
