@@ -1,0 +1,214 @@
+"""Runs one exported pack on one target, and gives each of its calls a verdict."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from graphcheck import pipeline
+from graphcheck.errors import ProviderCrash, ProviderError
+from graphcheck.export import Exported
+from graphcheck.loading import trees
+from graphcheck.loading.subject import Subject
+from graphcheck.ops import graphs, model
+from graphcheck.ops.call import Observed
+from graphcheck.ops.model import Result, Target
+from graphcheck.ops.pack import Ready, spans
+from graphcheck.options import Options
+from graphcheck.results import Output
+from graphcheck.runtime import providers
+from graphcheck.runtime.client import Session, Workers
+from graphcheck.tensors.convert import to_numpy
+from graphcheck.tensors.metrics import as_real
+
+_EPSILONS = {"fp16": 2.0**-10, "tf32": 2.0**-10, "bf16": 2.0**-7, "int8": 2.0**-7}
+_STRUCTURAL = ("shape", "dtype")
+
+
+class Refusal(ProviderError):
+    """The provider would not load the graph."""
+
+
+def result_of(member: Ready, target: Target, verdict: str, **facts: Any) -> Result:
+    """Return a result that describes its call."""
+    return Result(member.index, target, verdict, str(member.call), member.size, **facts)
+
+
+def options_for(options: Options, member: Ready, target: Target) -> Options:
+    """Return the options of `compare` for one call on one target."""
+    own: dict[str, Any] = {key: getattr(member.call, key) for key in ("rtol", "atol")}
+    given = {key: value for key, value in own.items() if value is not None}
+    return dataclasses.replace(options, ep=(target.provider,), threads=target.threads, cache=False, **given)
+
+
+def feeds_of(subject: Subject, exported: Exported) -> dict[str, np.ndarray]:
+    """Return the graph's inputs by name."""
+    leaves = dict(trees.named_inputs(subject, subject.samples[0]))
+    arrays = {name: to_numpy(leaves[path]) for name, path in exported.input_paths.items()}
+    return {name: as_real(array) if array.dtype.kind == "c" else array for name, array in arrays.items()}
+
+
+class Trial:
+    """One pack on one target."""
+
+    def __init__(
+        self, members: Sequence[Ready], subject: Subject, exported: Exported, options: Options, target: Target
+    ) -> None:
+        self._members, self._subject, self._exported, self._target = members, subject, exported, target
+        self._options = options_for(options, members[0], target)
+        self._provider = providers.resolve(target.provider, options.ep_options, options.ep_python)
+        self._spans = spans([len(member.expected) for member in members])
+        self._optimized_path = exported.path.with_name("optimized.onnx")
+
+    @functools.cached_property
+    def _nodes(self) -> list[list[ir.Node]]:
+        """Each call's nodes in the export."""
+        return graphs.nodes_by_call(self._exported.path, self._spans)
+
+    @functools.cached_property
+    def _feeds(self) -> dict[str, np.ndarray]:
+        return feeds_of(self._subject, self._exported)
+
+    @functools.cached_property
+    def _optimized(self) -> list[list[ir.Node]]:
+        return graphs.nodes_by_call(self._optimized_path, self._spans)
+
+    def findings(self, workers: Workers) -> list[list[Result]]:
+        """Return for each call all that is wrong with it, or else the one result that says how it passed."""
+        worker = workers.get(self._provider)
+        self._provider_name = worker.name
+        with self._open(workers, self._exported.path) as session:
+            self._placed = {placed.node: placed.provider for placed in session.placement}
+            self._run = functools.partial(self._outputs, session)
+            self._first = self._run()
+            self._again = functools.cache(self._run)
+            undone = [self._undone(at) for at in range(len(self._members))]
+            outputs = [] if all(undone) else self._compared(workers)
+            return [
+                self._verdicts(at, outputs[span], reason)
+                for at, (span, reason) in enumerate(zip(self._spans, undone, strict=True))
+            ]
+
+    def culprits(self, workers: Workers) -> dict[int, ProviderError]:
+        """Return the calls on whose part of the graph the provider fails. This takes no further export."""
+        found = {}
+        for at, part in enumerate(graphs.cut_apart(self._exported.path, self._spans)):
+            try:
+                with self._open(workers, part) as session:
+                    self._outputs(session)
+            except ProviderError as error:
+                found[at] = error
+        return found
+
+    def _open(self, workers: Workers, path: Path) -> Session:
+        asserting = any(m.call.kernel or m.call.fused_on(self._target) is not None for m in self._members)
+        try:
+            return workers.get(self._provider).open(
+                path,
+                opt_level=self._options.opt_level,
+                save_optimized=self._optimized_path if asserting and not self._provider.compiles else None,
+                threads=self._target.threads,
+                require_nodes=False,
+            )
+        except ProviderCrash:
+            raise
+        except ProviderError as error:
+            raise Refusal(error.cause.replace(f"Load model from {path} failed:", "")) from error
+
+    def _outputs(self, session: Session) -> list[Any]:
+        feeds = self._feeds
+        found = session.run({name: feeds[name] for name in session.inputs}, Path(self._exported.path).parent)
+        return [found[name] for name in session.outputs]
+
+    def _compared(self, workers: Workers) -> list[Output]:
+        comparison = pipeline.compare(
+            self._subject, self._options, workers=workers, depth="outputs", exported=self._exported
+        )
+        if len(comparison.outputs) != self._spans[-1].stop:
+            raise ProviderError(f"{len(comparison.outputs)} of {self._spans[-1].stop} outputs were compared.")
+        return comparison.outputs
+
+    def _undone(self, at: int) -> str | None:
+        if self._provider.name == providers.CPU:
+            return None
+        return graphs.left_to_others(self._nodes[at], self._placed, self._provider_name)
+
+    def _verdicts(self, at: int, outputs: Sequence[Output], undone: str | None) -> list[Result]:
+        member = self._members[at]
+        result = functools.partial(result_of, member, self._target)
+        if undone and member.call.kernel:
+            return [result(model.MISMATCH, kind="kernel", reason=undone)]
+        if undone:
+            return [result(model.FELL_BACK, reason=undone)]
+        problems = [*self._value_problems(at, outputs), *self._graph_problems(at)]
+        if problems:
+            return [result(model.MISMATCH, **problem) for problem in problems]
+        if member.random and member.call.rule is None:
+            return [result(model.SHAPE_ONLY, reason="random: only its shape and dtype could be compared")]
+        return [result(model.PASS)]
+
+    def _value_problems(self, at: int, outputs: Sequence[Output]) -> Iterator[dict[str, Any]]:
+        member = self._members[at]
+        rule, names = member.call.rule, member.call.output_names
+        ruled = [i for i in range(len(outputs)) if rule and (rule.outputs is None or i in rule.outputs)]
+        for position, output in enumerate(outputs):
+            open_values = position in ruled or member.random
+            if not output.passed and (output.kind in _STRUCTURAL or not open_values):
+                name = names[position] if position < len(names) else f"output {position}"
+                facts = {"kind": output.kind, "error": output.error, "limit": output.limit}
+                yield {**facts, "reason": f"{name}: {_difference(output)}"}
+        comparable = all(output.passed or output.kind not in _STRUCTURAL for output in outputs)
+        if rule and ruled and comparable and (broken := rule.violation(member.call, self._observed(at))):
+            yield {"kind": rule.kind, "reason": broken}
+
+    def _observed(self, at: int) -> Observed:
+        member = self._members[at]
+        expected = [to_numpy(tensor) for tensor in member.expected]
+
+        def read(files: list[Any]) -> list[np.ndarray]:
+            pairs = zip((file.read() for file in files[self._spans[at]]), expected, strict=True)
+            return [x[..., 0] + 1j * x[..., 1] if like.dtype.kind == "c" else x for x, like in pairs]
+
+        asked = self._options.precision
+        floats = [
+            x.dtype for x in (*member.inputs, *member.expected) if x.is_floating_point() or x.is_complex()
+        ]
+        epsilon = max(
+            _EPSILONS.get(self._provider.precision if asked == "auto" else asked, 0.0),
+            *(torch.finfo(dtype).eps for dtype in floats or [torch.float32]),
+        )
+        return Observed(expected, read(self._first), lambda: read(self._again()), epsilon)
+
+    def _graph_problems(self, at: int) -> Iterator[dict[str, Any]]:
+        call = self._members[at].call
+        hidden = f"{self._provider.short} compiles its graph, which hides it"
+        if (fused := call.fused_on(self._target)) is not None:
+            problem = hidden if self._provider.compiles else graphs.fusion_problem(self._optimized[at], fused)
+            if problem:
+                yield {"kind": "fusion", "reason": problem}
+        if call.kernel:
+            provider, dtype, layout = [*call.kernel.lower().split("/"), graphs.ANY, graphs.ANY][:3]
+            if providers.resolve(provider).name.lower() != self._provider.name.lower():
+                yield {"kind": "kernel", "reason": f"it ran on {self._provider.short}, not {provider}"}
+            elif (dtype, layout) != (graphs.ANY, graphs.ANY):
+                compiled = self._provider.compiles
+                if (
+                    problem := hidden
+                    if compiled
+                    else graphs.kernel_problem(self._optimized[at], dtype, layout)
+                ):
+                    yield {"kind": "kernel", "reason": problem}
+
+
+def _difference(output: Output) -> str:
+    if output.detail:
+        return output.detail
+    limit = "" if output.limit is None else f" against a limit of {output.limit:.1e}"
+    return f"error {output.error:.1e}{limit}"

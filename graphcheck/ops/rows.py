@@ -1,0 +1,178 @@
+"""Sums cases up into rows, and rows into a verdict. Imports no torch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from graphcheck.ops import model
+from graphcheck.ops.known import Entry
+from graphcheck.ops.model import Diagnosis, Group, Result, Target
+
+FORMAT = 1
+STATUSES = ("pass", "mismatch", "unsupported", "error", "known")
+_LISTED_FAILURES = 10
+_NOT_COMPARED = (*model.UNSUPPORTED, model.REFERENCE_FAILED, model.SHAPE_ONLY, model.INVALID)
+
+
+@dataclass
+class Row:
+    """One operator in one dtype and variant, on one target."""
+
+    group: Group
+    target: Target
+    results: list[Result] = field(default_factory=list)
+    diagnosis: Diagnosis | None = None
+    unexamined: str | None = None  # why the diagnosis did not finish
+    repro: str | None = None  # where the reproducer was written
+
+    def failures(self, *verdicts: str) -> list[Result]:
+        """Return the results with these verdicts that no entry accepts, smallest first."""
+        found = [r for r in self.results if r.verdict in verdicts and r.known is None]
+        return sorted(found, key=lambda result: (result.size, result.index))
+
+    def count(self, *verdicts: str) -> int:
+        return sum(result.verdict in verdicts for result in self.results)
+
+    @property
+    def compared(self) -> int:
+        return self.count(model.PASS, model.MISMATCH)
+
+    @property
+    def status(self) -> str:
+        if self.failures(model.MISMATCH):
+            return "mismatch"
+        if self.failures(model.RUNTIME_FAILED):
+            return "error"
+        if any(result.known is not None for result in self.results):
+            return "known"
+        return "pass" if self.count(model.PASS) > self.count(*model.UNSUPPORTED) else "unsupported"
+
+    @property
+    def partial(self) -> bool:
+        """Whether the row passes although some of its cases are unsupported."""
+        return self.status == "pass" and bool(self.count(*model.UNSUPPORTED))
+
+    @property
+    def smallest_failure(self) -> Result | None:
+        """The case that stands for the row's status."""
+        if self.diagnosis:
+            return self.diagnosis.result
+        if self.status == "known":
+            return min((r for r in self.results if r.known is not None), key=lambda r: (r.size, r.index))
+        reasons = model.UNSUPPORTED if self.status == "pass" else _NOT_COMPARED
+        for verdict in (model.MISMATCH, model.RUNTIME_FAILED, *reasons):
+            if found := self.failures(verdict):
+                return found[0]
+        return None
+
+    @property
+    def label(self) -> str:
+        """What tells the row from others of its operator."""
+        variant = [] if self.group.variant == model.PLAIN else [self.group.variant]
+        threads = [f"{self.target.threads} threads"] if self.target.threads else []
+        return ", ".join([self.group.dtype, *variant, self.target.provider, *threads])
+
+
+@dataclass(frozen=True)
+class Run:
+    """The result of `ops`."""
+
+    rows: list[Row]
+    entries: Sequence[Entry] = ()
+    environment: dict[str, str] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+    strict: bool = False
+
+    @property
+    def fixed(self) -> list[Entry]:
+        """The known failures that this run put to the test, and that did not fail."""
+        used = {result.known for row in self.rows for result in row.results}
+        return [
+            entry
+            for at, entry in enumerate(self.entries)
+            if at not in used and not entry.skip and any(self._passed(entry, row) for row in self.rows)
+        ]
+
+    @staticmethod
+    def _passed(entry: Entry, row: Row) -> bool:
+        passed = (result for result in row.results if result.verdict == model.PASS)
+        return entry.covers(row.group, row.target) and any(
+            entry.covers_case(row.group, row.target, result.case) for result in passed
+        )
+
+    @property
+    def shortfalls(self) -> list[str]:
+        """Where too few cases were really compared."""
+        by_name: dict[str, list[Row]] = defaultdict(list)
+        for row in self.rows:
+            by_name[row.group.name].append(row)
+        found = []
+        for name, rows in by_name.items():
+            average = sum(row.compared for row in rows) / len(rows)
+            if average < (minimum := rows[0].group.minimum):
+                found.append(
+                    f"{name}: {average:g} cases were compared per configuration, of {minimum} needed."
+                )
+        if not found and not any(row.compared for row in self.rows):
+            found.append("No case was compared.")
+        return found
+
+    @property
+    def verdict(self) -> str:
+        statuses = {row.status for row in self.rows}
+        if "mismatch" in statuses or (self.strict and self.fixed):
+            return "mismatch"
+        return "error" if "error" in statuses or self.shortfalls else "pass"
+
+    @property
+    def summary(self) -> dict[str, int]:
+        statuses = Counter(row.status for row in self.rows)
+        return {status: statuses[status] for status in STATUSES}
+
+    def reason(self, row: Row) -> str | None:
+        """Say why a row is not a plain pass."""
+        failure = row.smallest_failure
+        if failure and failure.known is not None:
+            return self.entries[failure.known].reason
+        return failure.reason or "its pattern rules every case out" if failure else row.group.reason
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the report as JSON data."""
+        return {
+            "format": FORMAT,
+            "verdict": self.verdict,
+            "summary": self.summary,
+            "ops": [self._row(row) for row in self.rows],
+            "fixed": [{k: v for k, v in dataclasses.asdict(e).items() if v is not None} for e in self.fixed],
+            "too_few": self.shortfalls,
+            "notices": self.notices,
+            "environment": self.environment,
+        }
+
+    def _row(self, row: Row) -> dict[str, Any]:
+        smallest = row.smallest_failure
+        failures = row.failures(model.MISMATCH) + row.failures(model.RUNTIME_FAILED)
+        facts = {key: getattr(row.diagnosis, key, None) for key in ("stage", "hint", "workaround", "blob")}
+        return {
+            "name": row.group.name,
+            "status": row.status,
+            "dtype": row.group.dtype,
+            "variant": row.group.variant,
+            "provider": row.target.provider,
+            "threads": row.target.threads,
+            "cases": len(row.results),
+            "counts": dict(sorted(Counter(result.verdict for result in row.results).items())),
+            "reason": self.reason(row),
+            "case": smallest and smallest.case,
+            "kind": smallest and smallest.kind,
+            **facts,
+            "repro": row.repro,
+            "failures": [
+                {key: getattr(result, key) for key in ("case", "verdict", "kind", "reason", "error", "limit")}
+                for result in failures[:_LISTED_FAILURES]
+            ],
+        }

@@ -1,0 +1,105 @@
+"""A whole run of `graphcheck ops`, from a process that imports no torch."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib.util
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from graphcheck import progress
+from graphcheck.errors import InputError, RunError
+from graphcheck.jobs import Runner
+from graphcheck.jobs.runner import PRELOAD
+from graphcheck.ops import repros, sweep, tasks
+from graphcheck.ops.known import Entry
+from graphcheck.ops.model import Group, Target
+from graphcheck.ops.request import Request
+from graphcheck.ops.rows import Run
+from graphcheck.options import Options
+from graphcheck.runtime import providers
+
+_EXTRA = ("expecttest", "hypothesis", "scipy")
+
+
+@dataclasses.dataclass(frozen=True)
+class Machines:
+    """Where the work is done."""
+
+    jobs: int = 1
+    timeout: float = 120
+    scheduler: str | None = None
+    resources: dict[str, float] | None = None
+
+
+def with_short_names(options: Options) -> Options:
+    """Return the options with each provider named once, in one spelling."""
+    resolved = [providers.resolve(name, options.ep_options, options.ep_python) for name in options.ep]
+    names = [p.short if p.short in [entry.short for entry in providers.TABLE] else p.name for p in resolved]
+    return dataclasses.replace(options, ep=tuple(dict.fromkeys(names)))
+
+
+def targets_of(options: Options, threads: Sequence[int]) -> list[Target]:
+    """Return each provider with each number of threads."""
+    counts: list[int | None] = list(dict.fromkeys(threads)) or [None]
+    return [Target(*pair) for pair in itertools.product(options.ep, counts)]
+
+
+def list_groups(request: Request, options: Options) -> list[Group]:
+    """Return what a run would check."""
+    with _runner(request, Machines()) as runner:
+        return _plan(runner, request, with_short_names(options))[0]
+
+
+def run(
+    request: Request, options: Options, threads: Sequence[int], entries: Sequence[Entry], machines: Machines
+) -> Run:
+    """Check all that the request names."""
+    options = with_short_names(options)
+    if options.repro:
+        repros.check_folder(options.repro)
+    with contextlib.ExitStack() as stack:
+        runner = stack.enter_context(_runner(request, machines))
+        progress.step("loading torch and the providers")
+        facts = _single(runner, tasks.greet_json, dataclasses.asdict(options), machines.resources)
+        # Only this machine is sure to have the user's files.
+        planner = stack.enter_context(_runner(request, Machines())) if machines.scheduler else runner
+        groups, notices = _plan(planner, request, options)
+        executor = sweep.InJobs(runner, machines.timeout, machines.resources)
+        rows = sweep.sweep(groups, targets_of(options, threads), options, entries, executor)
+    if options.repro:
+        repros.write(rows, options.repro)
+    notices += [
+        f"{row.group.name} was not examined alone: {row.unexamined}" for row in rows if row.unexamined
+    ]
+    return Run(rows, entries, facts["environment"], facts["notices"] + notices, options.strict)
+
+
+def _runner(request: Request, machines: Machines) -> Runner:
+    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
+        raise RunError(f"`ops` needs {', '.join(missing)}.", 'run `pip install ".[ops]"` in the clone.')
+    # What is loaded before the fork is still there after a crash, and counts against no time limit.
+    preload = [*PRELOAD, "graphcheck.ops.plan"]
+    if request.uses_opinfo:
+        preload.append("torch.testing._internal.common_methods_invocations")
+    return Runner(
+        jobs=machines.jobs, scheduler=machines.scheduler, preload=preload, warm_up=tasks.warm_up, reuse=True
+    )
+
+
+def _plan(runner: Runner, request: Request, options: Options) -> tuple[list[Group], list[str]]:
+    progress.step("listing the cases")
+    payload = {"request": dataclasses.asdict(request), "options": dataclasses.asdict(options)}
+    plan = _single(runner, tasks.plan_json, payload)
+    if "error" in plan:
+        raise (InputError if plan["wrong_input"] else RunError)(*plan["error"])
+    return [Group(**group) for group in plan["groups"]], plan["notices"]
+
+
+def _single(runner: Runner, function: Any, payload: Any, resources: dict[str, float] | None = None) -> Any:
+    ((_, job),) = runner.run(function, [payload], resources=resources)
+    if not job.ok:
+        raise RunError(job.message)
+    return job.value
