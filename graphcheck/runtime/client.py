@@ -29,7 +29,7 @@ _MISSING_LIBRARY = re.compile(r"with error: (\S+): cannot open shared object")
 # onnxruntime starts a message with its status code, and with the C++ file and signature that raised it.
 _BOILERPLATE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : (?:\w*FAIL : )*"
-    r"|/\S+\.(?:cc|cpp|h):\d+ [^()]*\([^()]*\)(?: const)?(?:::<lambda\(\)>)? "
+    r"|/\S+\.(?:cc|cpp|h):\d+ [^()]*\([^()]*\)(?: const)?(?:::<lambda\(\)>)? (?:\[with [^\]]*\] )?"
 )
 
 
@@ -115,6 +115,12 @@ class Worker:
         """The provider's name in the letter case of `Placed.provider`."""
         self.check()
         return self._facts["name"]
+
+    @property
+    def options(self) -> dict[str, str]:
+        """The provider's options as they are in effect, with a simulator's defaults."""
+        self.check()
+        return self._facts["options"]
 
     @property
     def notices(self) -> list[str]:

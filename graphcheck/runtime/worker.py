@@ -72,7 +72,7 @@ class Runtime:
             self._register_plugin(available)
         if self.name != CPU:
             self._create(PROBE, self._session_options(), ())
-        return {"name": self.name, "simulated": self._simulated()}
+        return {"name": self.name, "simulated": self._simulated(), "options": self._settings()}
 
     def _register_plugin(self, available: list[str]) -> None:
         module = self.provider["plugin"]
@@ -92,6 +92,9 @@ class Runtime:
         differs = self.provider["simulator_options"] != self.provider["options"]
         return differs and self.device is not None and self.device.device.type.name == "CPU"
 
+    def _settings(self) -> dict[str, str]:
+        return self.provider["simulator_options" if self._simulated() else "options"]
+
     def _session_options(self) -> Any:
         options = self.ort.SessionOptions()
         options.log_severity_level = 3
@@ -102,7 +105,7 @@ class Runtime:
         return options
 
     def _create(self, model: str | bytes, options: Any, disabled: Any) -> Any:
-        settings = self.provider["simulator_options" if self._simulated() else "options"]
+        settings = self._settings()
         providers = None
         if self.device is not None:  # a plugin that is merely named is passed over in silence
             options.add_provider_for_devices([self.device], settings)

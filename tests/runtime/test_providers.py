@@ -81,6 +81,7 @@ def test_qnn_computes_in_half_precision_and_needs_fixed_shapes(workers, tmp_path
     qnn = workers.get(resolve("qnn"))
     with pytest.raises(ProviderError, match=r"(?s)took no node.*fixed shapes"):
         qnn.open(path)
+    assert qnn.options["backend_type"] == "htp"
     with qnn.open(path, fixed_dims={"batch": 2}) as session:
         assert session.placement == [("QNNExecutionProvider", "MatMul_y", "MatMul")]
         assert 1e-4 < abs(session.run({"x": X}, tmp_path)["y"].read() - X @ WEIGHTS["w"]).max() < 2e-2
