@@ -55,7 +55,7 @@ class Alignment:
                 inherited = float(sampling.distances(theirs[None], value.glimpse)[0])
         if (
             pictures
-            and (expected := blame.own_value(shadow, value)) is not None
+            and (expected := blame.own_value(shadow.given, value)) is not None
             and expected.shape == actual.shape
         ):
             drawn = picture(expected, actual)

@@ -10,7 +10,7 @@ import numpy as np
 from graphcheck.align import kinds, sampling
 from graphcheck.align.candidates import Partner
 from graphcheck.align.outputs import nonfinite_detail
-from graphcheck.align.replay import Replay
+from graphcheck.align.replay import Given, Replay
 from graphcheck.align.shadow import Row, Shadow
 from graphcheck.align.tape import Site, Step, Value, span
 from graphcheck.results import Finding
@@ -34,15 +34,14 @@ class Cause:
         """Return the reference's and the candidate's values, from the same operands."""
         if self.shadow is None or self.value is None or self.partner is None:
             return None
-        expected = own_value(
-            self.shadow, self.value, adopted=self.row is not None and self.row.operand is not None
-        )
+        adopted = self.row is not None and self.row.operand is not None
+        expected = own_value(self.shadow.given, self.value, adopted=adopted)
         return None if expected is None else (expected, self.shadow.candidates.read(self.partner))
 
 
-def own_value(shadow: Shadow, value: Value, *, adopted: bool = False) -> np.ndarray | None:
+def own_value(given: Given, value: Value, *, adopted: bool = False) -> np.ndarray | None:
     """Return what the reference computes for a value from its adopted operands."""
-    replay = Replay(shadow.given)
+    replay = Replay(given)
     if adopted or value.step is None:
         tensor = replay.get(value)
     else:
@@ -124,7 +123,13 @@ def _measured(cause: Cause, row: Row) -> Finding:
     assert cause.shadow and cause.partner and cause.value
     candidates, fields = cause.shadow.candidates, vars(cause.finding).copy()
     item = candidates.items[cause.partner.index]
-    nodes = candidates.nodes(candidates.span(cause.partner.index)[0])
+    # A partner that an earlier row holds too was not made for this step: the graph went on with its operand.
+    shared = any(
+        v.index < cause.value.index for v in candidates.claims.get(candidates.family[cause.partner.index], ())
+    )
+    nodes = candidates.nodes(candidates.span((row.partner if shared else cause.partner).index)[0])
+    if shared and not row.operand and row.sure:
+        nodes, fields["detail"] = [], "the graph has no node for this step"
     fields |= {"nodes": nodes if row.sure else nodes[:8], "provider": item.provider}
     arrays = cause.arrays()
     if arrays is None or arrays[0].shape != arrays[1].shape:

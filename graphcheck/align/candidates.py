@@ -117,6 +117,14 @@ class Candidates:
         tensor = to_torch(self.read(partner))
         if value.dtype.is_complex and tensor.shape[-1:] == (2,):
             tensor = torch.view_as_complex(tensor.double().contiguous())
+        if (
+            not tensor.is_floating_point()
+            and not value.dtype.is_floating_point
+            and tensor.dtype != value.dtype
+        ):
+            # Converting would undo an integer's wrap-round, and its reader would get the blame.
+            if not torch.equal(tensor.to(value.dtype).long(), tensor.long()):
+                return tensor.to(value.device)
         return tensor.to(value.device, value.dtype)
 
     def lookalikes(self, array: np.ndarray, within: float, *, constants: bool) -> list[tuple[float, Partner]]:

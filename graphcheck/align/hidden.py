@@ -27,7 +27,11 @@ def wrong_form(shadow: Shadow, value: Value, output: Output) -> Cause:
     def wrong(row: Row) -> bool:
         items = [candidates.items[i] for i in candidates.members[candidates.family[row.partner.index]]]
         if output.kind == "shape":
-            return all(item.shape != row.value.shape and not item.layout for item in items)
+            views = (
+                v for step in row.value.users if step.moves and step.op != "output" for v in step.outputs
+            )
+            shapes = {row.value.shape, *(view.shape for view in views)}
+            return all(item.shape not in shapes and not item.layout for item in items)
         return all(str(item.dtype) != dtype_name(row.value.dtype) for item in items)
 
     while True:

@@ -13,7 +13,7 @@ from graphcheck.align import kinds, noise
 from graphcheck.align.replay import Arithmetic, Given, Replay
 from graphcheck.align.sampling import plain
 from graphcheck.align.tape import Step, Value
-from graphcheck.tensors.metrics import Difference, as_real, channel_gain, difference, is_exact
+from graphcheck.tensors.metrics import Difference, as_real, channel_gain, difference, is_exact, mask_fill
 
 FP32 = noise.EPSILON["fp32"]
 _OF_DTYPE = {torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -50,6 +50,7 @@ class Verdict:
     limit: float
     passed: bool
     excuse: str | None = None  # "tie", "flip" or "random": different, and not wrong
+    fill: float | None = None  # the reference's number for "masked out", where the candidate has another
 
 
 def coarsest(*precisions: str) -> str:
@@ -110,7 +111,9 @@ class Span:
         error, found = measure(expected, actual, "fp32" if exact else self.precision)
         limit = 0.0 if exact else floor(self.steps, self.precision, found.rms)
         if error <= limit or not calibrate_below:
-            return Verdict(error, limit, error <= limit)
+            return Verdict(
+                error, limit, error <= limit, fill=mask_fill(expected, actual) if found.unusual else None
+            )
         if not exact and error < calibrate_below:
             limit = self._calibrated(expected, limit, error)
         if error <= limit:

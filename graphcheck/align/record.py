@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -127,7 +128,7 @@ def record(
 ) -> Tape:
     """Run the model, or `function` in its place, on a copy of `sample`. The model's errors pass through."""
     sample = trees.copy_sample(sample)
-    with preserved(subject.module, seed):
+    with preserved(subject.module, seed), warnings.catch_warnings(action="ignore"):
         recorder = _Recorder(subject.module)
         tape, memory = recorder.tape, recorder.memory
         for path, leaf in trees.named_inputs(subject, sample):

@@ -120,8 +120,13 @@ class _Search:
                     return row
             elif self._confirms(row, unsettled, suspect.near and not taken):
                 return self._settle(random_ops.judged(shadow, row, array) if drawn else row, tensor)
-            elif suspect.near and unsettled and not (taken or drawn) and closest is None:
-                closest = suspect
+            elif unsettled and not (taken or drawn) and closest is None:
+                resized = (
+                    partner.shape != array.shape
+                    and rank == 0
+                    and sum(s.outputs[0].dynamic and not s.moves for s in steps) <= 2
+                )
+                closest = suspect if suspect.near or resized else None
         if closest is not None:
             self._close[value] = closest
             if closest.gap < _CLOSE and _same_products(shadow, steps, closest.partner):

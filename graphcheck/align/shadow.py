@@ -20,6 +20,7 @@ from graphcheck.align.candidates import Candidates, Partner
 from graphcheck.align.limits import Span, Tolerance, Verdict
 from graphcheck.align.replay import Replay
 from graphcheck.align.tape import Step, Tape, Value, span
+from graphcheck.tensors.metrics import MASKED, is_exact
 from graphcheck.tensors.store import Store
 
 QUANTIZED_OP = re.compile(r"[Qq]uantize|Integer|^QLinear|^QGemm|^QAttention|NBits|^QEmbed")
@@ -28,6 +29,7 @@ _LOW_DTYPES = {"float16": "fp16", "bfloat16": "bf16"}
 _GATES = {"fp32": 1e-3, "tf32": 0.05, "fp16": 0.05, "bf16": 0.2, "int8": 0.6}
 _WHOLE_READS = 4
 _PEEK_STEPS = 3
+_SMALLEST_CONSTANT = 4  # smaller ones equal some initializer by chance
 
 
 @dataclass(eq=False)
@@ -81,8 +83,13 @@ class Shadow:
 
     def adopt(self, row: Row) -> None:
         self.rows[row.value] = row
-        self.given[row.value] = functools.partial(self.candidates.tensor, row.partner, row.value)
+        self.given[row.value] = functools.partial(self._stand_in, row)
         self.candidates.claim(row.partner.index, row.value)
+
+    def _stand_in(self, row: Row) -> Any:
+        tensor = self.candidates.tensor(row.partner, row.value)
+        # A fully masked row tells -inf from the lowest float, and that is the reader's fault to show.
+        return tensor if row.verdict.fill is None else tensor.masked_fill(tensor <= MASKED, row.verdict.fill)
 
     def drop(self, row: Row) -> None:
         del self.rows[row.value], self.given[row.value]
@@ -119,9 +126,11 @@ class Shadow:
                 return None
             verdict = self.judge(value, array, partner)
             return Row(value, partner, verdict) if verdict.passed else None
-        if not array.size:
+        if array.size < (1 if value.dynamic else _SMALLEST_CONSTANT):
             return None
         found = self.candidates.lookalikes(array, self.gate, constants=not value.dynamic)
+        if not is_exact(array.dtype):  # the integers from before a cast are not its result
+            found = [pair for pair in found if not is_exact(self.candidates.items[pair[1].index].dtype)]
         roots = self.roots(value)
         if value.dynamic and all(self.candidates.claimed(partner.index) for _, partner in found):
             found += self.candidates.transposed(array, self.candidates.frontier(roots)[:16], self.gate)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -19,7 +20,7 @@ _FEWEST = 4  # a pattern in fewer elements may be chance
 class _Pair:
     """Two arrays, and how much difference noise can explain."""
 
-    def __init__(self, expected: np.ndarray, actual: np.ndarray, limit: float) -> None:
+    def __init__(self, expected: np.ndarray, actual: np.ndarray, limit: float, ops: str) -> None:
         self.raw = expected, actual
         self.a, self.b = (as_real(x).astype(np.float64) for x in (expected, actual))
         finite = np.isfinite(self.a) & (np.abs(self.a) < 1e30)
@@ -29,9 +30,12 @@ class _Pair:
         largest = float(np.abs(self.delta[np.isfinite(self.delta)]).max(initial=0))
         self.noise = min(limit * self.top, largest / 8) if self.finite else limit * self.top
         self.wrong = ~(np.abs(self.delta) <= self.noise)
-        self.channel_axes = (
-            [] if self.a.ndim < 2 else [1] if self.a.ndim > 3 else [self.a.ndim - 1, 1][: self.a.ndim - 1]
+        # Channels are on axis 1 in images and after a convolution, and last in sequences.
+        self.spatial = self.a.ndim > 2 and bool(
+            re.search("conv|pool|upsample|batch_norm|group_norm|pad", ops)
         )
+        self.channel_axes = [] if self.a.ndim < 2 else [1 if self.spatial else self.a.ndim - 1]
+        self.channel_axes += [1] * (self.a.ndim > 3 and not self.spatial)
 
     def explains(self, model: np.ndarray | float) -> bool:
         return bool(np.abs(self.delta - model).max() <= self.noise)
@@ -39,19 +43,19 @@ class _Pair:
 
 def hint(cause: Cause, *, frozen: bool = False) -> str | None:
     """Return the first pattern that fits; `frozen` says that capture got the export sample right."""
+    froze = "a value, size or branch was frozen at export, and holds for that sample only" if frozen else None
+    return "; ".join(filter(None, (froze, _pattern(cause)))) or None
+
+
+def _pattern(cause: Cause) -> str | None:
     arrays = cause.arrays()
-    if frozen:
-        return "right on the export sample alone: a value, size or branch was frozen at export"
-    if (
-        arrays is None
-        or arrays[0].shape != arrays[1].shape
-        or cause.finding.kind in ("distribution", "shape")
-    ):
+    if arrays is None or cause.shadow is None or cause.value is None or arrays[0].shape != arrays[1].shape:
         return None
-    if cause.row is not None and cause.row.verdict.passed:
+    if cause.finding.kind in ("distribution", "shape") or (cause.row and cause.row.verdict.passed):
         return None
+    ops = " ".join(step.name for step in blame.busy_steps(cause.shadow, cause.value))
     with np.errstate(all="ignore"):
-        pair = _Pair(*arrays, cause.finding.limit)
+        pair = _Pair(*arrays, cause.finding.limit, ops)
         found = _from_graph(cause) if pair.finite else None
         return found or next(filter(None, (pattern(pair) for pattern in _PATTERNS)), None)
 
@@ -100,18 +104,16 @@ def _whole_numbers(pair: _Pair) -> str | None:
 
 
 def _scaled(pair: _Pair) -> str | None:
-    if not pair.finite or np.unique(pair.a.ravel()[:4096]).size < _FEWEST:
+    if not pair.finite or pair.a.size < _FEWEST:
         return None
-    gain = float((pair.a * pair.delta).sum() / (pair.a * pair.a).sum())
-    if pair.explains(gain * pair.a):
-        return (
-            "every element has the opposite sign"
-            if abs(gain + 2) < 1e-3
-            else f"every element is {_factor(gain)} times the reference"
-        )
     if pair.explains(offset := float(pair.delta.mean())):
         return f"every element is the reference plus a constant offset of {offset:.4g}"
-    return None
+    gain = float((pair.a * pair.delta).sum() / (pair.a * pair.a).sum())
+    if not pair.explains(gain * pair.a):
+        return None
+    if abs(gain + 2) < 1e-3:
+        return "every element has the opposite sign"
+    return f"every element is {_factor(gain)} times the reference"
 
 
 def _scaled_beside_bias(pair: _Pair) -> str | None:
@@ -155,7 +157,7 @@ def _channels(pair: _Pair) -> str | None:
 
 def _border(pair: _Pair) -> str | None:
     spatial = pair.a.shape[2:]
-    if not spatial or (pair.a.ndim == 3 and spatial[0] < 16) or min(spatial) < 5:
+    if not pair.spatial or min(spatial) < 5:
         return None
     for width in range(1, min(4, (min(spatial) - 1) // 2)):
         if (

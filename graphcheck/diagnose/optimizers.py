@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 
 from graphcheck.errors import ProviderError
 from graphcheck.examine.examination import Examination
+from graphcheck.graph.target import Outputs
 from graphcheck.options import OPT_LEVELS
+from graphcheck.results import Output
 from graphcheck.tensors.metrics import difference
 
 # The names that `disabled_optimizers` takes; onnxruntime passes over those it does not know.
@@ -27,6 +30,7 @@ NAMES = """
     WeightBiasQuantization WhereDummyDq CommonSubexpressionElimination ConstantSharing EliminateIdentity
     ConstantFolding
 """.split()  # noqa: SIM905
+_MOST_NAMED = 4
 
 
 def workaround(seen: Examination) -> str | None:
@@ -38,13 +42,18 @@ def workaround(seen: Examination) -> str | None:
     advice = f"--opt-level {levels[0]}"
     if seen.target.worker.provider.compiles or not _works(seen, level, NAMES):
         return advice
-    low, high = 0, len(NAMES)
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if _works(seen, level, NAMES[:middle]) else (middle, high)
-    if not _works(seen, level, NAMES[low:high]):
-        return advice
-    return f'pass disabled_optimizers=["{NAMES[low]}"] to InferenceSession, or use {advice}'
+    # Disabling one fusion may let a similar one do the same harm, so go on until the set is enough.
+    needed: list[str] = []
+    high = len(NAMES)
+    while len(needed) < _MOST_NAMED:
+        low = 0
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if _works(seen, level, [*needed, *NAMES[:middle]]) else (middle, high)
+        needed, high = [NAMES[low], *needed], low
+        if _works(seen, level, needed):
+            return f"pass disabled_optimizers={json.dumps(needed)} to InferenceSession, or use {advice}"
+    return advice
 
 
 def _works(seen: Examination, level: str, disabled: Sequence[str] = ()) -> bool:
@@ -55,23 +64,23 @@ def _works(seen: Examination, level: str, disabled: Sequence[str] = ()) -> bool:
         return False
     if seen.refusal:
         return True
-    judged, written = seen.judged(outputs), seen.written[1].outputs() if seen.written else {}
-    for position in seen.failing:
-        before, name = seen.outputs[position], seen.pairs.get(position, "")
-        after = judged.get(position)
-        right = (
-            after is not None and after.passed and (after.limit is not None or after.error < before.error / 2)
-        )
-        restored = (
-            name in written
-            and any(
-                cause.finding.stage != "runtime-optimizer"
-                for cause in seen.causes[:0] or seen.written[0].causes
-            )  # type: ignore[index]
-            and not seen.target.worker.provider.compiles
-            and written[name].shape == outputs[name].shape
-            and difference(written[name].read(), outputs[name].read()).error <= (before.limit or 0)
-        )
-        if not (right or restored):
-            return False
-    return bool(seen.failing)
+    judged = seen.judged(outputs)
+    return bool(seen.failing) and all(
+        position in judged
+        and (_is_right(seen.outputs[position], judged[position]) or _as_written(seen, position, outputs))
+        for position in seen.failing
+    )
+
+
+def _is_right(before: Output, after: Output) -> bool:
+    return after.passed and (after.limit is not None or after.error < before.error / 2)
+
+
+def _as_written(seen: Examination, position: int, outputs: Outputs) -> bool:
+    if seen.written is None or not seen.written[0].causes or seen.alignment is seen.written[0]:
+        return False
+    name = seen.pairs[position]
+    written, limit = seen.written[1].outputs().get(name), seen.outputs[position].limit or 0
+    if written is None or written.shape != outputs[name].shape:
+        return False
+    return difference(written.read(), outputs[name].read()).error <= limit

@@ -12,6 +12,7 @@ from onnx import numpy_helper
 
 from graphcheck.align import sampling
 from graphcheck.align.blame import Cause
+from graphcheck.examine.candidate import Candidate
 from graphcheck.examine.examination import Examination
 from graphcheck.graph.taps import Tapping
 from graphcheck.runtime.client import TensorFile
@@ -30,25 +31,35 @@ _SLOW = (
     "DeformConv",
 )
 _MOST_SLOW_ELEMENTS = 250_000
+_MOST_BYTES = 256 << 20
 
 
-def cut(tapping: Tapping, output: str, starts: list[str]) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
+def cut(
+    tapping: Tapping, output: str, starts: list[str], *, smallest: bool = True
+) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     """Return the nodes from `starts` to `output` as a model with its weights inside, and its real inputs."""
     graph = tapping.graph
-    known: dict[str, Any] = {**tapping.feeds}
-    known |= {
-        n: v for n in starts if n in graph.varying and isinstance(v := tapping.values.get(n), TensorFile)
+    tapped = {
+        n: v
+        for n, v in tapping.values.items()
+        if isinstance(v, TensorFile) and n in graph.varying and n != output
     }
-    # Sizes that the span reads from earlier tensors are inputs too, or it would hold all that made those.
-    for node in graph.needed([output], known):
-        if node.op_type in ("Shape", "Size") and isinstance(
-            value := tapping.values.get(node.input[0]), TensorFile
-        ):
-            known.setdefault(node.input[0], value)
-    known.pop(output, None) if output in graph.producer else None
+    known: dict[str, Any] = {**tapping.feeds, **{name: tapped[name] for name in starts if name in tapped}}
+    # A tensor of which the span reads only the shape is an input too, or the span would hold all that made it.
+    computed, pending = set(), [output]
+    while pending and smallest:
+        node = None if (name := pending.pop()) in known or name in computed else graph.producer.get(name)
+        computed.add(name)
+        pending += graph.reads[node.name] if node and node.op_type not in ("Shape", "Size") else []
+    for node in graph.needed([output], known) if smallest else ():
+        if node.op_type in ("Shape", "Size") and node.input[0] in tapped and node.input[0] not in computed:
+            known[node.input[0]] = tapped[node.input[0]]
     model = graph.part(
         graph.needed([output], known), [output], {n: (v.dtype, v.shape) for n, v in known.items()}
     )
+    declared = {port.name: port for port in graph.model.graph.input}
+    for port in model.graph.input:  # a fusion may depend on an axis being dynamic
+        port.CopyFrom(declared.get(port.name, port) if not smallest else port)
     for tensor in model.graph.initializer:
         tensor.CopyFrom(numpy_helper.from_array(graph.weight(tensor.name), tensor.name))
     inputs = {port.name: known[port.name] for port in model.graph.input}
@@ -72,18 +83,10 @@ def clears_graph(cause: Cause, seen: Examination) -> bool:
     model, inputs = cut(
         tapping, item.name, [candidates.items[i].name for i in candidates.span(cause.partner.index)[1]]
     )
-    if math.prod(item.shape) > _MOST_SLOW_ELEMENTS and any(
-        node.op_type in _SLOW for node in model.graph.node
-    ):
+    results = _evaluate(model, inputs, math.prod(item.shape))
+    if results is None:
         return False
-    expected, actual = arrays
-    try:
-        from onnx.reference import ReferenceEvaluator
-
-        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-            meant = np.asarray(ReferenceEvaluator(model).run(None, inputs)[0])  # type: ignore[index]
-    except Exception:  # it lacks contrib ops, and some corners of standard ones
-        return False
+    (expected, actual), meant = arrays, results[0]
     if meant.size != expected.size or (
         cause.finding.kind in ("shape", "dtype") and (meant.shape, meant.dtype) == (item.shape, item.dtype)
     ):
@@ -93,6 +96,37 @@ def clears_graph(cause: Cause, seen: Examination) -> bool:
         return _elementwise(expected, meant) < _elementwise(expected, actual) / 100
     error = difference(expected, meant, masks=True).error
     return error <= cause.finding.limit or error < min(cause.finding.error / 100, 1e-4)
+
+
+def outputs_agree(candidate: Candidate, seen: Examination) -> bool | None:
+    """Say whether a whole graph means what the reference computes; None if that cannot be told."""
+    if sum(seen.case.sizes) > _MOST_BYTES:
+        return None
+    results = _evaluate(
+        onnx.load_model(candidate.graph.path),
+        candidate.feeds(seen.case),
+        max(seen.case.sizes, default=0) // 4,
+    )
+    if results is None or len(results) != len(seen.pairs):
+        return None
+    return all(
+        seen.judge.judge(position, result, 0).passed
+        for position, result in zip(seen.pairs, results, strict=True)
+    )
+
+
+def _evaluate(
+    model: onnx.ModelProto, inputs: dict[str, np.ndarray], elements: int
+) -> list[np.ndarray] | None:
+    from onnx.reference import ReferenceEvaluator  # slow to import, and needed only after a failure
+
+    if elements > _MOST_SLOW_ELEMENTS and any(node.op_type in _SLOW for node in model.graph.node):
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+            return [np.asarray(result) for result in ReferenceEvaluator(model).run(None, inputs)]
+    except Exception:  # it lacks contrib ops, and some corners of standard ones
+        return None
 
 
 def _elementwise(expected: np.ndarray, actual: np.ndarray) -> float:

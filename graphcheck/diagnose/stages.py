@@ -71,8 +71,10 @@ class Ladder:
             return "capture", self._other_exporter(cause, seen)
         raw = self._export(exported.exporter, optimize=False)
         unoptimized = raw and self._again(seen, raw, self._cpu, "none")
-        if not unoptimized:
-            return None, self._other_exporter(cause, seen)
+        if not unoptimized:  # onnxruntime may lack a kernel for what the optimizer folds away
+            right = raw and specification.outputs_agree(raw, seen)
+            stage = None if right is None else "onnx-optimizer" if right else "translation"
+            return stage, self._other_exporter(cause, seen)
         if any(same_fault(cause, other, loosely=True) for other in unoptimized.causes):
             return "translation", self._other_exporter(cause, seen)
         option = "optimize" if exported.exporter == "dynamo" else "do_constant_folding"

@@ -12,7 +12,7 @@ from graphcheck.results import Element
 # Past this, a number stands for infinity (attention masks use the lowest float) and would drown a norm.
 HUGE = 1e30
 # Masks are also written as -10000 or as the lowest float16.
-_MASKED = -9e3
+MASKED = -9e3
 _CHUNK = 1 << 15
 _GAIN_ELEMENTS = 16
 
@@ -25,6 +25,7 @@ class Difference:
     peak: float  # the largest difference over the largest reference magnitude
     nonfinite: int = 0
     rms: float = 0.0  # of the reference
+    unusual: bool = False  # either side has a NaN, infinite or huge element
 
     @property
     def error(self) -> float:
@@ -53,7 +54,7 @@ def difference(expected: np.ndarray, actual: np.ndarray, *, masks: bool = False)
     """
     left, right = as_real(expected).reshape(-1), as_real(actual).reshape(-1)
     squares = norm = gap = top = 0.0
-    special = 0
+    special, unusual = 0, False
     with np.errstate(all="ignore"):
         for start in range(0, left.size, _CHUNK):  # chunks stay in cache, and bound the memory
             a = left[start : start + _CHUNK].astype(np.float64)
@@ -62,7 +63,7 @@ def difference(expected: np.ndarray, actual: np.ndarray, *, masks: bool = False)
             high, wide = _magnitude(a), _magnitude(delta)
             if not (high < HUGE and wide < HUGE):
                 ordinary, wrong = _special(a, b, masks)
-                special += int(wrong.sum())
+                special, unusual = special + int(wrong.sum()), True
                 a, delta = a[ordinary], delta[ordinary]
                 high, wide = _magnitude(a), _magnitude(delta)
             squares += float(np.einsum("i,i", delta, delta))
@@ -72,8 +73,8 @@ def difference(expected: np.ndarray, actual: np.ndarray, *, masks: bool = False)
         gap = float(not np.array_equal(expected.reshape(-1), actual.reshape(-1)))  # past 2**53
     rms = math.sqrt(norm / max(left.size, 1))
     if not top or not norm:  # nothing to be relative to
-        return Difference(math.sqrt(squares / max(left.size, 1)), gap, special, rms)
-    return Difference(math.sqrt(squares / norm), gap / top, special, rms)
+        return Difference(math.sqrt(squares / max(left.size, 1)), gap, special, rms, unusual)
+    return Difference(math.sqrt(squares / norm), gap / top, special, rms, unusual)
 
 
 def channel_gain(expected: np.ndarray, actual: np.ndarray) -> float:
@@ -92,7 +93,7 @@ def channel_gain(expected: np.ndarray, actual: np.ndarray) -> float:
         step = (a.shape[1] // 512) | 1
         with np.errstate(all="ignore"):
             a, b = a[:, ::step], b[:, ::step]
-            active = (a != 0) & (b != 0) & (np.abs(a) < -_MASKED) & np.isfinite(b)
+            active = (a != 0) & (b != 0) & (np.abs(a) < -MASKED) & np.isfinite(b)
             count = active.sum(1, keepdims=True)
             x, y = np.where(active, a, 0), np.where(active, b - a, 0)
             scale = float(np.square(x).sum() / max(count.sum(), 1))
@@ -105,6 +106,14 @@ def channel_gain(expected: np.ndarray, actual: np.ndarray) -> float:
             )
             worst = max(worst, float(np.abs(xy / xx)[sure].max(initial=0)))
     return worst
+
+
+def mask_fill(expected: np.ndarray, actual: np.ndarray) -> float | None:
+    """Return the reference's way of writing "masked out", if `actual` has another."""
+    if not expected.size or is_exact(expected.dtype) or is_exact(actual.dtype):
+        return None
+    ours, theirs = float(as_real(expected).min()), float(as_real(actual).min())
+    return ours if ours != theirs and min(ours, theirs) <= -HUGE and max(ours, theirs) <= MASKED else None
 
 
 def worst_element(expected: np.ndarray, actual: np.ndarray) -> Element | None:
@@ -129,6 +138,6 @@ def _special(a: np.ndarray, b: np.ndarray, masks: bool) -> tuple[np.ndarray, np.
     ordinary = np.isfinite(b) & (np.abs(a) < HUGE)
     same = (a == b) | (np.isnan(a) & np.isnan(b)) | (np.isfinite(a) & (np.abs(a - b) <= 1e-4 * np.abs(a)))
     if masks:
-        masked = ((a <= -HUGE) & (b <= _MASKED)) | ((b <= -HUGE) & np.isfinite(b) & (a <= _MASKED))
+        masked = ((a <= -HUGE) & (b <= MASKED)) | ((b <= -HUGE) & np.isfinite(b) & (a <= MASKED))
         same, ordinary = same | masked, ordinary & ~masked
     return ordinary, ~ordinary & ~same
