@@ -77,15 +77,24 @@ class Alignment:
 
 
 def align(
-    tape: Tape, store: Store, tolerance: Tolerance, outputs: Mapping[int, str], *, lossy: bool = False
+    tape: Tape,
+    store: Store,
+    tolerance: Tolerance,
+    outputs: Mapping[int, str],
+    *,
+    lossy: bool = False,
+    foreign: bool = False,
 ) -> Alignment:
-    """Run the shadow run. `outputs` pairs the tape's outputs; a `lossy` candidate is known to round more."""
+    """Run the shadow run. `outputs` pairs the tape's outputs.
+
+    A `lossy` candidate is known to round more than float32, and a `foreign` one may have other weights.
+    """
     pairs = {tape.outputs[position]: name for position, name in outputs.items()}
     shadow = Shadow(tape, store, tolerance, pairs)
     finished = resync.align(shadow, patient=False)
     total = len(wholesale.products(shadow))
     if _faults(shadow) and resync.sound_products(shadow) <= total / 4:
-        if found := _wholesale(shadow, store, pairs, lossy):
+        if found := _wholesale(shadow, store, pairs, lossy, foreign):
             return found
     if not finished:
         finished = resync.align(shadow)
@@ -93,10 +102,12 @@ def align(
     return Alignment(shadow, _causes(shadow), notices)
 
 
-def _wholesale(shadow: Shadow, store: Store, pairs: dict[Value, str], lossy: bool) -> Alignment | None:
+def _wholesale(
+    shadow: Shadow, store: Store, pairs: dict[Value, str], lossy: bool, foreign: bool
+) -> Alignment | None:
     tolerance, total = shadow.tolerance, len(wholesale.products(shadow))
     quantized = any(QUANTIZED_OP.search(item.op) for item in store.tensors)
-    checkpoint = None if tolerance.fixed else wholesale.other_weights(shadow)
+    checkpoint = wholesale.other_weights(shadow) if foreign else None
     for lower in () if tolerance.fixed or checkpoint else ("fp16", "bf16", "int8")[: 2 + quantized]:
         if limits.coarsest(lower, tolerance.precision) == tolerance.precision:
             continue

@@ -29,6 +29,11 @@ def is_product(op: str) -> bool:
     return bool(_PRODUCT.search(name)) and "quantize" not in name and "upsample" not in name
 
 
+def is_recurrent(step: Step) -> bool:
+    """A whole recurrent layer; ONNX keeps its gates in another order."""
+    return bool(re.search("rnn|lstm|gru", step.name))
+
+
 def saturates(step: Step) -> bool:
     """An op whose error in a correct runtime is a few epsilons of 1, however small the result."""
     return bool(_SATURATING.match(step.name))
@@ -58,7 +63,7 @@ def reduction_length(step: Step) -> int:
             weight = step.inputs[1]
             return weight.size // max(min(weight.shape[0], *result.shape[1:2] or (1,)), 1)
         lengths = [size for value in step.inputs for size in value.shape[-2:]] or [1]
-        if re.search("rnn|lstm|gru", name):
+        if is_recurrent(step):
             return max(lengths) * max(first.shape[:1] or (1,))
         left = [value for value in step.inputs if len(value.shape) > 1][-2:]
         return left[0].shape[-1] if len(left) == 2 and name.endswith("mm") else max(lengths)

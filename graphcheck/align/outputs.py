@@ -125,7 +125,7 @@ class Judge:
         depth = math.sqrt(len(steps)) * (
             2 * limits.FP32 if precision == "fp32" else noise.EPSILON.get(precision, 0) / 4
         )
-        return limits.floor(noisiest, precision, rms) + depth
+        return limits.floor(noisiest, precision, rms, rough=self._tolerance.rough) + depth
 
     def _calibrated(self, position: int, limit: float, error: float) -> float:
         low = self._tolerance.precision

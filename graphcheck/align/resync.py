@@ -123,7 +123,6 @@ class _Search:
             elif unsettled and not (taken or drawn) and closest is None:
                 resized = (
                     partner.shape != array.shape
-                    and rank == 0
                     and sum(s.outputs[0].dynamic and not s.moves for s in steps) <= 2
                 )
                 closest = suspect if suspect.near or resized else None

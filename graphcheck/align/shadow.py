@@ -201,7 +201,9 @@ class Shadow:
             return Verdict(math.inf, 0.0, False)
         steps = span([value], self.given)[0]
         precision = self._precision(steps, partner)
-        return Span(value, steps, self.given, precision).judge(array, actual, calibrate_below=calibrate_below)
+        return Span(value, steps, self.given, precision, self.tolerance.rough).judge(
+            array, actual, calibrate_below=calibrate_below
+        )
 
     def _precision(self, steps: list[Step], partner: Partner) -> str:
         everywhere, declared = self.tolerance.everywhere, self.tolerance.declared

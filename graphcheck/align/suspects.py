@@ -14,6 +14,7 @@ from graphcheck.align.candidates import Candidates, Partner
 from graphcheck.align.replay import Replay
 from graphcheck.align.shadow import Row, Shadow
 from graphcheck.align.tape import Value, span
+from graphcheck.tensors.metrics import is_exact
 
 NEAR = 0.3
 _NEAR_CONSTANT = 0.05
@@ -59,6 +60,10 @@ def suspects_for(shadow: Shadow, value: Value, replay: Replay, unsettled: bool) 
     if not value.dynamic:
         found = candidates.lookalikes(array, _NEAR_CONSTANT, constants=True)
         return [Suspect(p, gap, True) for gap, p in found if not candidates.claimed(p.index)][:2], tensor
+    if not is_exact(array.dtype) and not drawn:
+        front, skipped = (
+            [i for i in some if not is_exact(candidates.items[i].dtype)] for some in (front, skipped)
+        )
     fitting = _one_of_each(candidates, [i for i in front if candidates.fits(i, array.shape)], array.shape)
     suspects = [_measured(candidates, array, index) for index in fitting[: 4 * _MOST]]
     near = sorted((s for s in suspects if s.near), key=lambda s: s.gap)

@@ -40,7 +40,7 @@ def precision_finding(strict: Shadow, relaxed: Shadow) -> Finding:
 
 def other_weights(shadow: Shadow) -> Finding | None:
     """Return a finding if most of the model's weight matrices are nowhere in the graph."""
-    steps = [step for step in products(shadow) if blame.weights_of(step)]
+    steps = [step for step in products(shadow) if blame.weights_of(step) and not kinds.is_recurrent(step)]
     names = {name for step in steps for name in blame.weights_of(step)}
     weights = [v for v in shadow.tape.values if v.name in names and v.step is None and len(v.shape) > 1]
     tried = [v for v in weights if not v.opaque][:: max(1, len(weights) // _WEIGHTS_TRIED)]

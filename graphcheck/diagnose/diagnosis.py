@@ -15,6 +15,7 @@ from graphcheck.examine.merging import merged
 from graphcheck.options import Options
 from graphcheck.results import Finding
 from graphcheck.runtime.client import Worker
+from graphcheck.runtime.providers import CPU
 
 
 def findings(
@@ -27,7 +28,8 @@ def findings(
     """Return one finding for each fault of these runs. Without a `cpu`, stages are not looked for."""
     faults = merged(([(cause, run) for cause in run.causes] for run in runs), lambda pair: pair[0])
     ladder = Ladder(reference, options, cpu(), scratch) if cpu and faults else None
-    found = []
+    found: list[Finding] = []
+    repeats: dict[int, list[Finding]] = {}
     for cause, run in faults:
         stage, workaround = (
             ladder.climb(cause, run) if ladder else (cause.finding.stage, cause.finding.workaround)
@@ -35,8 +37,27 @@ def findings(
         frozen = stage == "capture" and bool(run.case.index or run.case.probe)
         hint = hints.hint(cause, frozen=frozen)
         finding = dataclasses.replace(cause.finding, stage=stage, workaround=workaround, hint=hint)
-        found.append(_with_repro(finding, cause, run, options))
-    return found
+        twin = next((i for i, other in enumerate(found) if _same_kernel(finding, other)), None)
+        if twin is None:
+            found.append(_with_repro(finding, cause, run, options))
+        else:
+            repeats.setdefault(twin, []).append(finding)
+    return [_with_repeats(finding, repeats.get(index, [])) for index, finding in enumerate(found)]
+
+
+def _same_kernel(one: Finding, other: Finding) -> bool:
+    """A vendor's broken kernel is one fault, however many layers use it."""
+    vendor = one.stage == other.stage == "kernel" and one.provider == other.provider != CPU
+    return vendor and one.op == other.op and one.kind == other.kind == "value"
+
+
+def _with_repeats(finding: Finding, repeats: list[Finding]) -> Finding:
+    if not repeats:
+        return finding
+    others = ", ".join(other.modules[0] for other in repeats[:3]) + ", ..." * (len(repeats) > 3)
+    detail = "; ".join(filter(None, (finding.detail, f"the same kernel errs in {others}")))
+    severity = min(each.severity for each in (finding, *repeats))
+    return dataclasses.replace(finding, detail=detail, severity=severity)
 
 
 def of_dump(causes: list[Cause], options: Options) -> list[Finding]:

@@ -36,6 +36,7 @@ class Candidate:
     exported: Exported | None = None
     bindings: list[feeds.Binding] = field(default_factory=list)  # the first is used
     notices: list[str] = field(default_factory=list)
+    foreign: bool = False  # made elsewhere, perhaps from other weights
 
     def feeds(self, case: Case) -> dict[str, np.ndarray]:
         return feeds.feed(self.graph, self.bindings[0], case.inputs, case.label)
@@ -46,10 +47,11 @@ class Candidate:
         quantizes = any(QUANTIZED_OP.search(step.op) for step in case.tape.steps)
         own = precision.is_quantized(self.graph) and not quantizes
         declared, asked = "int8" if own else precision.float_precision(self.graph), options.precision
+        rough = provider_precision in ("fp16", "bf16")
         if asked == "auto" or (asked == declared != "fp32"):
-            return Tolerance(provider_precision, declared, options.rtol, options.atol)
+            return Tolerance(provider_precision, declared, options.rtol, options.atol, rough)
         kept = declared if limits.coarsest(declared, asked) == asked else "fp32"
-        return Tolerance(asked, kept, options.rtol, options.atol)
+        return Tolerance(asked, kept, options.rtol, options.atol, rough)
 
     def settle_binding(self, target: Target, case: Case, tolerance: Tolerance) -> None:
         """Where names and shapes leave several ways to feed the graph, keep the one whose values agree."""
@@ -115,4 +117,11 @@ def obtain(
         )
     graph = graph or (reference.graph if options.onnx is None else Graph(options.onnx, scratch))
     ways = feeds.bindings(graph, cases[0].inputs)
-    return Candidate(graph, str(graph.path), None, ways, feeds.notices(graph, ways[0], cases[0].inputs))
+    return Candidate(
+        graph,
+        str(graph.path),
+        None,
+        ways,
+        feeds.notices(graph, ways[0], cases[0].inputs),
+        options.onnx is not None,
+    )

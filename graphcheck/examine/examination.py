@@ -113,7 +113,9 @@ class Examination:
 
     def _align(self, store: Store) -> Alignment:
         lossy = self.target.worker.provider.precision != "fp32"
-        return align(self.case.tape, store, self.tolerance, self.pairs, lossy=lossy)
+        return align(
+            self.case.tape, store, self.tolerance, self.pairs, lossy=lossy, foreign=self.candidate.foreign
+        )
 
     def _shift(self, position: int, other: Outputs) -> float:
         name = self.pairs[position]
@@ -135,7 +137,7 @@ class Examination:
                 if wrong and shift > (ours.limit or 0) / 2:
                     parted.append(position)
             elif not is_exact(self.case.tape.results[position].dtype):
-                noise = EPSILON.get(self.tolerance.precision, 0.01)
+                noise = EPSILON.get(self.tolerance.precision, 0.01) * (8 if self.tolerance.rough else 1)
                 if position not in theirs or ours.error > _MUCH_WORSE * theirs[position].error + 2 * noise:
                     detail = "much worse as deployed than with its layers tapped"
                     self.outputs[position] = dataclasses.replace(ours, passed=False, detail=detail)
@@ -143,7 +145,7 @@ class Examination:
         if self.target.worker.provider.compiles and (
             shift := max((self._shift(p, tapped) for p in self.pairs), default=0)
         ):
-            if not any(value.random for value in self.case.tape.outputs):
+            if (parted or not self.case.index) and not any(value.random for value in self.case.tape.outputs):
                 self.notices.append(
                     f"Tapping moved the outputs by {shift:.1e}; the verdict is from the untapped run."
                 )

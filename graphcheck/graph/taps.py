@@ -48,12 +48,20 @@ class Tapping:
         # A compiler takes DequantizeLinear, op, QuantizeLinear as one unit, which a tap inside would break.
         inside = {n.input[0] for n in graph.nodes if n.op_type == "QuantizeLinear"}
         inside |= {n.output[0] for n in graph.nodes if n.op_type == "DequantizeLinear"}
+        # A compiler folds sizes away, and OpenVINO refuses a graph whose output is a constant.
+        data = {port.name for port in graph.inputs}
         names = []
         for node in graph.nodes:
+            if node.op_type not in ("Shape", "Size") and (
+                data.intersection(graph.reads[node.name]) or "Random" in node.op_type
+            ):
+                data.update(node.output)
             for name in filter(None, node.output):
                 if name not in graph.varying and (compiles or heavy.intersection(graph.reads[node.name])):
                     heavy.add(name)
-                if name in graph.outputs or not (name in heavy or (compiles and name in inside)):
+                if name in graph.outputs or not (
+                    name in heavy or (compiles and (name in inside or name not in data))
+                ):
                     names.append(name)
         return names
 

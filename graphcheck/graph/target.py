@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from graphcheck.errors import ProviderError
 from graphcheck.graph import taps
 from graphcheck.graph.file import Graph
 from graphcheck.runtime.client import Session, TensorFile, Worker
@@ -78,7 +79,12 @@ class Target:
 
     def tap(self, feeds: Feeds, sizes: Collection[int] = ()) -> tuple[Store, taps.Tapping]:
         """Tap the graph as it is written."""
-        tapping = self._tapping(self.graph, feeds).tap_all(sizes)
+        try:
+            tapping = self._tapping(self.graph, feeds).tap_all(sizes)
+        except ProviderError:
+            if not self.worker.provider.compiles:
+                raise
+            return self.tap_sparingly(feeds, lambda _: True)
         return tapping.store(lambda: self._block), tapping
 
     def tap_optimized(self, feeds: Feeds, sizes: Collection[int] = ()) -> tuple[Store, taps.Tapping]:
@@ -96,8 +102,11 @@ class Target:
             if not groups:
                 break
             group = groups.popleft()
-            values = tapping.run([*group, *outputs])
-            if not group or faithful(tapping.outputs(values)):
+            try:
+                values = tapping.run([*group, *outputs])
+            except ProviderError:
+                values = {}
+            if values and (not group or faithful(tapping.outputs(values))):
                 tapping.values = values | tapping.values
             elif len(group) > 1:
                 groups += [group[: len(group) // 2], group[len(group) // 2 :]]
