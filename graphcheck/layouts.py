@@ -135,7 +135,9 @@ def fitting(device: Shape, shape: Shape) -> list[str]:
     """Return the layouts that could have made an unlabelled array of shape `device` from `shape`."""
     names = [name for name in NAMES if len(device) > 3 and fits(device, name, shape)]
     # With C0 read from the array, several names are one layout.
-    return [name for name in names if name == next(n for n in names if _RULES[n].device == _RULES[name].device)]
+    return [
+        name for name in names if name == next(n for n in names if _RULES[n].device == _RULES[name].device)
+    ]
 
 
 def device_shape(shape: Sequence[int], layout: str, c0: int | None = None, groups: int = 1) -> Shape:

@@ -61,7 +61,8 @@ def command(
         on_onnx = ("onnx", "ep", "opt_level", "exporter", "opset")
         side = "onnx" if model.lower().endswith(".onnx") or any(map(arguments.get, on_onnx)) else "torch"
     sides = writer.SIDES if side == "both" else (side,)
-    request = dumping.Request(Path(out), sides, layout, only, values=not stats)
+    optimized = arguments["opt_level"] not in (None, "none")
+    request = dumping.Request(Path(out), sides, layout, only, not stats, optimized)
     document = dumping.dump(model, to_options(arguments), request)
 
     def show(console: Any) -> None:

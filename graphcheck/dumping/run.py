@@ -37,6 +37,7 @@ class Request:
     layout: str | None = None
     only: tuple[str, ...] = ()
     values: bool = True
+    optimized: bool = False  # tap the graph that onnxruntime's optimizer makes, not the one that was written
 
     def wants(self, name: str, op: str, modules: list[str]) -> bool:
         """A pattern picks a module with all inside it, or is a glob of names, ops or modules."""
@@ -83,14 +84,13 @@ def _write_side(side: str, subject: Subject, options: Options, request: Request,
     header: dict[str, Any]
     if side == "torch":
         progress.step("dumping the torch side")
-        tape = _record(subject, options)
-        written = TorchSide(tape, writer, wanted)
+        written = TorchSide(_record(subject, options), writer, wanted)
         written.write()
         header, notices = {"outputs": written.outputs, "calls": written.calls}, []
     else:
         from graphcheck.dumping import onnx_side
 
-        header, notices = onnx_side.write(subject, options, writer, wanted)
+        header, notices = onnx_side.write(subject, options, writer, wanted, request.optimized)
     if not writer.records:
         raise InputError(
             f"No tensor of the {side} side matches --only {' '.join(request.only)}.",

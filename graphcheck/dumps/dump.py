@@ -95,6 +95,11 @@ class Dump:
         return any(entry.load for entry in self.results)
 
     @property
+    def names_layouts(self) -> bool:
+        """Whether an entry without a layout is known to be in logical order."""
+        return self.format not in ("npy", "polygraphy", "onnx-test-data")
+
+    @property
     def precision(self) -> str:
         """The arithmetic that the results' dtypes point to."""
         if self.stated_precision:

@@ -26,10 +26,11 @@ def open_dump(path: StrPath) -> Dump:
         runs = _runs(given)
     if not runs:
         raise _nothing_in(given)
-    with checks.reading(runs[0].path, "a dump"):
+    taken = given if os.path.isfile(given) else runs[0].path
+    with checks.reading(taken, "a dump"):
         dump = runs[0].open()
     if not dump.entries and not dump.calls:
-        raise InputError(f"{runs[0].path} lists no tensors.", "check what the dump was told to record.")
+        raise InputError(f"{taken} lists no tensors.", "check what the dump was told to record.")
     if len(runs) > 1:
         others = ", ".join(run.path for run in runs[1 : 1 + _LISTED]) + (", ..." * (len(runs) > 1 + _LISTED))
         dump.notices.insert(
@@ -64,7 +65,8 @@ def _walk(root: str) -> Iterator[tuple[object, Run]]:
         folder, depth = pending.pop()
         with checks.reading(folder, "a folder"), os.scandir(folder) as listing:
             items = [item for item in listing if item.name == native.STAMP or not item.name.startswith(".")]
-        if os.path.isdir(os.path.join(folder, native.STAGING)):
+        staging = Path(folder, native.STAGING)
+        if staging.is_dir() and (not items or (staging / native.SWAPPING).exists()):
             raise native.incomplete(folder)
         reader, runs = _recognize(folder, sorted(item.name for item in items if item.is_file()))
         yield from ((reader, run) for run in runs)

@@ -163,7 +163,8 @@ def details(shown: Shown) -> dict[str, Any]:
         bins = BINS if high > low else 1
         counts, flat = np.zeros(bins, np.int64), shown.whole.reshape(-1)
         for start in range(0, flat.size, 1 << 20):
-            values = as_real(flat[start : start + (1 << 20)]).astype(np.float64)
+            with np.errstate(invalid="ignore"):  # a signalling NaN
+                values = as_real(flat[start : start + (1 << 20)]).astype(np.float64)
             share = (values[np.isfinite(values)] / 2 - low / 2) / (
                 (high / 2 - low / 2) or 1
             )  # halved: no overflow
@@ -175,7 +176,7 @@ def details(shown: Shown) -> dict[str, Any]:
         "order": "device" if shown.in_device_order else "logical",
         "statistics": {**summary, "zeros": shown.whole.size - layouts.nonzero(shown.whole)},
         "histogram": histogram,
-        "values": part.tolist() if part.size <= MOST_VALUES else None,
+        "values": part.tolist() if 0 < part.size <= MOST_VALUES else None,
     }
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ MANIFEST = "manifest.json"
 # plain folder.
 STAMP = ".graphcheck-dump"
 STAGING = ".graphcheck-partial"  # the folder that a dump is written to, until it is whole
+SWAPPING = "swapping"  # a file in it, while it replaces the earlier dump
 _ROLES = ("result", "input", "constant", "operand")
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from graphcheck import files, layouts
 from graphcheck.dumps.checks import NARROW
-from graphcheck.dumps.native import FORMAT, MANIFEST, STAGING, STAMP
+from graphcheck.dumps.native import FORMAT, MANIFEST, STAGING, STAMP, SWAPPING
 from graphcheck.dumps.statistics import summarize
 from graphcheck.errors import InputError
 
@@ -94,7 +94,7 @@ def staged(folder: Path, sides: tuple[str, ...]) -> Iterator[dict[str, Path]]:
         except BaseException:
             shutil.rmtree(staging if existed else folder, ignore_errors=True)
             raise
-        # From here until the staging folder is gone, readers refuse the whole folder.
+        (staging / SWAPPING).touch()  # until it is gone, readers refuse the whole folder
         for old in (*(folder / side for side in SIDES), folder):
             _clear(old, keep_folder=old == folder)
         for side, target in targets.items():

@@ -17,6 +17,7 @@ import numpy as np
 
 from graphcheck.dumps.diff import views
 from graphcheck.dumps.diff.pairing import RELATED, Pair, Pairing
+from graphcheck.dumps.diff.views import Distance
 from graphcheck.dumps.dump import Dump, Entry
 from graphcheck.options import Options
 from graphcheck.tensors import metrics
@@ -38,6 +39,7 @@ NOISE = {
 }
 _FLIPS = 0.1  # the share of indices that rounding may change, at a low precision
 _RECOVERY = 10  # a later pair this much closer shows that two look-alikes were paired
+CLOSE = 0.1  # so close a pair is seldom two different tensors
 _REACH = 6  # how many unpaired tensors of one shape are tried as the partner of another
 
 
@@ -101,17 +103,24 @@ class Parting:
         different tensors, such as a product before and after its bias."""
         pairs = self.pairing.echoes | {pair.entry(self.side): pair for pair in self.pairs}
         parents = _parents(self.pairing.dumps[self.side])
-        after: dict[Entry, float] = {}  # the least error of the nearest real pairs computed from an entry
+        after: dict[Entry, Distance] = {}  # of the closest among the next pairs computed from an entry
         found = set()
         for entry in reversed(self.results[self.side]):
-            error, pair = after.get(entry, math.inf), pairs.get(entry)
-            if pair and not pair.named and error <= min(pair.distance.l2, 1.0) / _RECOVERY:
+            nearest, pair = after.get(entry), pairs.get(entry)
+            if pair and nearest and not pair.named and self._recovers(pair, nearest):
                 found.add(pair)
-            elif pair and self.pairing.is_aligned(entry) and not _is_exact(pair):
-                error = pair.distance.l2
-            for parent in parents[entry]:
-                after[parent] = min(after.get(parent, math.inf), error)
+            if pair and not _is_exact(pair) and pair.distance.l2 <= (CLOSE if pair in found else RELATED):
+                nearest = pair.distance
+            for parent in parents[entry] if nearest else ():
+                after[parent] = min(filter(None, (nearest, after.get(parent))), key=lambda d: d.l2)
         return found
+
+    def _recovers(self, pair: Pair, later: Distance) -> bool:
+        if later.l2 > min(pair.distance.l2, 1.0) / _RECOVERY:
+            return False
+        # A residual connection shrinks a fault's relative error, and keeps its absolute one.
+        diluted = later.absolute > pair.distance.absolute / _RECOVERY
+        return pair.distance.l2 > RELATED or not diluted
 
     def _is_only_difference(self, pair: Pair) -> bool:
         """Where all else corresponds, so do these two."""
@@ -146,10 +155,10 @@ class Parting:
                     yield best
 
 
-def _unlikeliness(pair: Pair) -> tuple[bool, float]:
-    """Prefer the same module, then what still resembles it; a tie goes to the earliest."""
-    shared = set(pair.entry(0).modules) & set(pair.entry(1).modules)
-    return not shared, min(pair.distance.l2, 0.7)
+def _unlikeliness(pair: Pair) -> tuple[bool, bool, float]:
+    """Prefer the module that a fused op ends in, then what still resembles it; a tie goes to the earliest."""
+    left, right = pair.entry(0).modules, pair.entry(1).modules
+    return not left or left[-1:] != right[-1:], not set(left) & set(right), min(pair.distance.l2, 0.7)
 
 
 def _parents(dump: Dump) -> dict[Entry, list[Entry]]:

@@ -10,7 +10,7 @@ import numpy as np
 from graphcheck._version import __version__
 from graphcheck.dumps.diff import views
 from graphcheck.dumps.diff.pairing import RELATED, Pair, Pairing
-from graphcheck.dumps.diff.parting import NOISE, Parting
+from graphcheck.dumps.diff.parting import CLOSE, NOISE, Parting
 from graphcheck.dumps.dump import Dump, Entry
 from graphcheck.options import Options
 from graphcheck.results import Comparison, Coverage, Finding, Layer
@@ -45,10 +45,10 @@ def diff(left: Dump, right: Dump, options: Options | None = None) -> Comparison:
         notices.append("Only statistics were compared, so a fault that leaves them alone goes unseen.")
     if missing := _missing_by_name(parting):
         notices.append(missing)
-    if close := [pair for pair in parting.dismissed if pair.distance.l2 <= RELATED / 3]:
+    if close := [pair for pair in parting.dismissed if pair.distance.l2 <= CLOSE]:
         notices.append(
-            f"{close[0].entry(0).name} and {close[0].entry(1).name} differ by {close[0].distance.error:.1e}, yet "
-            f"what follows agrees, so they were taken for different tensors ({len(close)} such pairs)."
+            f"{close[0].entry(0).name} and {close[0].entry(1).name} differ by {close[0].distance.error:.1e}, "
+            f"yet what follows agrees; {len(close)} such pairs were taken for different tensors."
         )
     too_few = 2 * coverage.aligned < coverage.total or not _says_something(parting, rows)
     if too_few:

@@ -15,7 +15,6 @@ from graphcheck.layouts import Shape
 from graphcheck.tensors import metrics
 
 SKETCH_SIZE = 128
-_UNLABELLED = ("npy", "polygraphy", "onnx-test-data")  # formats that do not say which layout they are in
 _MOST_PADDING = 1024  # a 1 x 1 matrix in FRACTAL_NZ, or one element in C1HWNCoC0
 _CHANNEL_SIZE = 8  # fewer elements than this are no average
 _MASKED = -9e3
@@ -65,6 +64,7 @@ class Distance:
     error: float
     l2: float
     nonfinite: bool = False
+    absolute: float = 0.0  # the RMS of the difference
 
 
 def own_view(dump: Dump, entry: Entry) -> View | None:
@@ -87,7 +87,7 @@ def views_as(dump: Dump, entry: Entry, shape: Shape) -> list[View]:
     if entry.layout:
         options = _fitting(entry.stored_shape, entry.layout, shape) if entry.shape is None else ()
     else:
-        options = _fitting(entry.stored_shape, None, shape) if dump.format in _UNLABELLED else ()
+        options = _fitting(entry.stored_shape, None, shape) if not dump.names_layouts else ()
     return [View(dump, entry, shape, layout) for layout in options]
 
 
@@ -145,7 +145,7 @@ def measure(left: View, right: View, by_statistics: bool) -> Distance:
         share = float(np.mean(a != b))  # indices have no scale
         return Distance(share, share)
     worst = channel_errors(a, b, found.rms).max(initial=0) if found.error and not found.nonfinite else 0
-    return Distance(max(found.error, float(worst)), found.l2, bool(found.nonfinite))
+    return Distance(max(found.error, float(worst)), found.l2, bool(found.nonfinite), found.l2 * found.rms)
 
 
 def channel_errors(a: np.ndarray, b: np.ndarray, rms: float) -> np.ndarray:
@@ -169,4 +169,4 @@ def _measure_statistics(left: View, right: View) -> Distance:
     if broken[0] != broken[1] and not any(map(statistics.is_masked, summaries)):
         return Distance(math.inf, math.inf, nonfinite=True)
     error = float(np.nan_to_num(statistics.distance(left.numbers, right.numbers)))
-    return Distance(error, error)
+    return Distance(error, error, absolute=error * float(np.nan_to_num(left.numbers[3])))

@@ -1,0 +1,62 @@
+"""Which of a dump's results an alignment leaves unexplained."""
+
+from __future__ import annotations
+
+import bisect
+import math
+
+from graphcheck.align.shadow import Shadow
+from graphcheck.dumps.dump import Dump, Entry
+from graphcheck.dumps.statistics import summarize
+from graphcheck.tensors.metrics import is_exact
+
+_SHAPE_LENGTH = 8
+_ROUNDING = {"float16": 1e-3, "bfloat16": 8e-3}
+_NEAREST = 8
+
+
+def counted(dump: Dump) -> list[Entry]:
+    """The results that could have a partner: shapes and lone constants that a graph computes have none."""
+    results = [entry for entry in dump.results if entry.load]
+    least = {True: _SHAPE_LENGTH, False: 1}
+    return [e for e in results if math.prod(e.stored_shape) > least[is_exact(e.dtype)]] or results
+
+
+def aligned(shadow: Shadow, dump: Dump) -> set[str]:
+    """Name the results that have a partner, or that repeat one as a cast or a transposition does."""
+    candidates, results = shadow.candidates, counted(dump)
+    claimed = {item.name for index, item in enumerate(candidates.items) if candidates.claimed(index)}
+    if all(entry.name in claimed for entry in results):
+        return claimed
+    known = sorted(_mark(summarize(candidates.read(row.partner))) for row in shadow.rows.values())
+    return claimed | {entry.name for entry in results if entry.name not in claimed and _repeats(entry, known)}
+
+
+def inside_layers(dump: Dump, names: set[str]) -> set[str]:
+    """Name the results that are steps towards an aligned one, such as the five that make a GELU."""
+    inside: set[str] = set()
+    feeding: set[str] = set()
+    modules: set[str] = set()
+    for entry in reversed(dump.results):
+        if entry.name in names:
+            modules.update(entry.modules)
+        elif entry.name in feeding or modules.intersection(entry.modules):
+            inside.add(entry.name)
+        else:
+            continue
+        feeding.update(entry.parents or ())
+    return inside
+
+
+def _mark(summary: dict[str, float]) -> tuple[float, float]:
+    """Two numbers that no order of the elements, and no padding with zeros, changes."""
+    return summary.get("norm", 0.0), max(summary.get("max", 0.0), -summary.get("min", 0.0))
+
+
+def _repeats(entry: Entry, known: list[tuple[float, float]]) -> bool:
+    mark, slack = _mark(summarize(entry.read())), _ROUNDING.get(entry.dtype.name, 1e-3)
+    at = bisect.bisect(known, mark)
+    return any(
+        all(math.isclose(ours, theirs, rel_tol=slack) for ours, theirs in zip(mark, other, strict=True))
+        for other in known[max(at - _NEAREST, 0) : at + _NEAREST]
+    )
