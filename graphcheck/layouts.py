@@ -5,6 +5,7 @@ A logical array is in torch's order: NCHW, NCDHW, OIHW, or a plain matrix.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import re
@@ -111,9 +112,11 @@ def recover(array: np.ndarray, layout: str, shape: Sequence[int], groups: int = 
     """Return the logical array if blocking `shape` gives this array's shape, else None."""
     if canonical(layout) in HOST:
         return array.copy() if array.shape == tuple(shape) else None
-    plan = _fitting(array.shape, layout, shape, groups)
+    plan = _fitting(array.shape, layout, tuple(shape), groups)
     if plan is None:
         return None
+    if not array.size:
+        return np.empty(shape, array.dtype)
     logical = np.empty(plan.tiled, array.dtype)
     for device_part, logical_part in plan.parts(array, logical):
         logical_part[...] = device_part
@@ -128,7 +131,7 @@ def fits(device: Sequence[int], layout: str, shape: Sequence[int], groups: int =
     """Say, without any data, whether `recover` would succeed on an array of shape `device`."""
     if canonical(layout) in HOST:
         return tuple(device) == tuple(shape)
-    return _fitting(tuple(device), layout, shape, groups) is not None
+    return _fitting(tuple(device), layout, tuple(shape), groups) is not None
 
 
 def fitting(device: Shape, shape: Shape) -> list[str]:
@@ -147,7 +150,8 @@ def device_shape(shape: Sequence[int], layout: str, c0: int | None = None, group
     return _plan(tuple(shape), layout, c0 or default_c0(layout, np.dtype("f4")), groups).device_shape
 
 
-def padded_shape(device: Sequence[int], layout: str) -> Shape | None:
+@functools.lru_cache(1 << 12)
+def padded_shape(device: Shape, layout: str) -> Shape | None:
     """Return the largest logical shape that blocks to `device`; None where axes were merged for good."""
     rule = _RULES[canonical(layout)]
     terms, lead = rule.device.removeprefix("b ").split(), ()
@@ -280,11 +284,18 @@ def _takes_groups(rule: _Rule, shape: Shape, groups: int) -> bool:
     return groups == 1 or (groups > 1 and rule.logical[0] == "g" and shape[0] % groups == 0)
 
 
-def _fitting(device: Shape, layout: str, shape: Sequence[int], groups: int) -> _Plan | None:
+@functools.lru_cache(1 << 14)
+def _fitting(device: Shape, layout: str, shape: Shape, groups: int) -> _Plan | None:
     rule = _RULES[canonical(layout)]
     c0 = rule.c0 or max(device[-1] if device else 1, 1)
-    for wide in _widenings(tuple(shape), layout):
-        if min(wide) < 0 or not _takes_groups(rule, wide, groups):
+    widenings = _widenings(shape, layout)
+    if rule.logical[0] == "b" and len(shape) > 1 and (batch := math.prod(device[:-4])):
+        # Torch multiplies [B*T, K] where a device keeps [B, T, K], or the other way round.
+        rows, rest = divmod(math.prod(shape[:-1]), batch)
+        if not rest and (len(shape) == 2 or len(device) == 4 or rows == shape[-2]):
+            widenings.append((*device[:-4], rows, shape[-1]))
+    for wide in widenings:
+        if min(*wide, *shape) < 0 or not _takes_groups(rule, wide, groups):
             continue
         plan = _Plan(rule, wide, c0, groups)
         if plan.device_shape == device:

@@ -12,7 +12,7 @@ from typing import IO
 
 import numpy as np
 
-from graphcheck.dumps.checks import NARROW, checked_shape, damaged, known_dtype, reading
+from graphcheck.dumps.checks import checked_shape, damaged, known_dtype, reading
 from graphcheck.dumps.dump import Entry
 from graphcheck.errors import InputError
 from graphcheck.layouts import Shape
@@ -55,7 +55,7 @@ def npy_header(stream: IO[bytes], size: int, file: str) -> tuple[Shape, bool, np
         raise InputError(f"{file} holds pickled objects, not numbers.", _NO_PICKLES)
     if dtype.kind not in "biufc" or dtype.char in "gG":
         # numpy saves bfloat16 as two bytes of no type.
-        dtype = NARROW["bfloat16"] if dtype == "V2" else known_dtype(str(dtype), file)
+        dtype = known_dtype("bfloat16" if dtype == "V2" else str(dtype), file)
     needed, left = math.prod(checked_shape(shape, file)) * dtype.itemsize, size - stream.tell()
     if needed > left:
         raise damaged(file, f"it is truncated: shape {shape} takes {needed} bytes, and it has {left}")
@@ -66,6 +66,8 @@ def npy_header(stream: IO[bytes], size: int, file: str) -> tuple[Shape, bool, np
 
 @functools.lru_cache(4096)  # a dump has few distinct headers, and parsing one takes longer than opening it
 def _parse_header(header: bytes, length_bytes: int) -> tuple[Shape, bool, np.dtype]:
+    if b"bfloat16" in header:  # as MindSpore spells it; numpy knows the name once ml_dtypes is loaded
+        known_dtype("bfloat16", "")
     parse = np.lib.format.read_array_header_1_0 if length_bytes == 2 else np.lib.format.read_array_header_2_0
     return parse(io.BytesIO(header))
 

@@ -13,7 +13,7 @@ from typing import Any
 from graphcheck import layouts
 from graphcheck.dumps import scopes
 from graphcheck.dumps.arrays import read_raw
-from graphcheck.dumps.checks import DTYPES, checked_shape, damaged, head, inside, natural, reading
+from graphcheck.dumps.checks import checked_shape, damaged, head, inside, known_dtype, natural, reading
 from graphcheck.dumps.dump import Dump, Entry, Run, set_layout
 from graphcheck.errors import InputError
 from graphcheck.layouts import Shape
@@ -146,7 +146,7 @@ def _entry(name: str, file: str, tensor: Any, offset: int, role: str) -> Entry:
                 f"{file} gives {name} the unknown {what} number {number}.",
                 "move this file out of the folder, or convert the dump to .npy with msaccucmp.",
             )
-    dtype, shape = DTYPES[_DTYPES[tensor.data_type]], checked_shape(tensor.shape.dim, file)
+    dtype, shape = known_dtype(_DTYPES[tensor.data_type], file), checked_shape(tensor.shape.dim, file)
     if math.prod(shape) * dtype.itemsize > tensor.size:
         raise damaged(file, f"{tensor.size} bytes cannot hold {name}, of shape {shape} and dtype {dtype}")
     entry = Entry(name, dtype, shape, file, functools.partial(read_raw, file, offset, dtype, shape), role)

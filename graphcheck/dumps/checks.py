@@ -7,10 +7,10 @@ import json
 import math
 import os
 import re
+import stat
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from graphcheck.errors import InputError, first_line
@@ -22,11 +22,11 @@ MAX_ELEMENTS = 1 << 40
 MAX_JSON_BYTES = 4 << 30
 COPY_AGAIN = "copy or write the dump again."
 
-_NARROW = ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+# Those that numpy alone lacks.
+NARROW = ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 _PLAIN = ("bool", "float16", "float32", "float64", "complex64", "complex128")
 _INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
-NARROW = {name: np.dtype(getattr(ml_dtypes, name)) for name in _NARROW}  # those that numpy alone lacks
-DTYPES = {name: np.dtype(name) for name in _PLAIN + _INTEGERS} | NARROW
+DTYPES = frozenset(_PLAIN + _INTEGERS + NARROW)
 
 
 def damaged(file: StrPath, cause: str) -> InputError:
@@ -51,7 +51,11 @@ def known_dtype(name: str, file: StrPath) -> np.dtype:
     key = name.lower().removeprefix("torch.")
     if key not in DTYPES:
         raise InputError(f"{file} has the unknown dtype {name!r}.", "leave this tensor out of the dump.")
-    return DTYPES[key]
+    if key in NARROW:
+        import ml_dtypes  # takes longer than listing thousands of tensors
+
+        return np.dtype(getattr(ml_dtypes, key))
+    return np.dtype(key)
 
 
 def checked_shape(dims: Iterable[int], file: StrPath) -> Shape:
@@ -66,7 +70,11 @@ def checked_shape(dims: Iterable[int], file: StrPath) -> Shape:
 def inside(folder: StrPath, name: str, named_by: StrPath = "") -> str:
     """Return the path of a regular file in `folder`, and refuse a name or link that leads out of it."""
     path = os.path.join(folder, name)
-    if os.path.basename(name) != name or os.path.islink(path):
+    plain_name = os.path.basename(name) == name
+    with contextlib.suppress(OSError):  # the usual case takes one system call
+        if plain_name and stat.S_ISREG(os.lstat(path).st_mode):
+            return path
+    if not plain_name or os.path.islink(path):
         root = os.path.realpath(folder)
         if os.path.commonpath([root, os.path.realpath(path)]) != root:
             raise InputError(

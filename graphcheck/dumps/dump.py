@@ -20,6 +20,8 @@ from graphcheck.tensors.store import Store, Stored
 _PRECISIONS = {"float16": "fp16", "bfloat16": "bf16", "int8": "int8", "uint8": "int8"}
 _LOW_SHARE = 0.25  # of the results, before a dump counts as computed in a low precision
 
+_name_of = functools.cache(lambda dtype: dtype.name)  # numpy works it out anew each time
+
 
 @dataclass(eq=False, slots=True)
 class Entry:
@@ -45,6 +47,10 @@ class Entry:
     def shape(self) -> Shape | None:
         """The logical shape; None where the file has lost it."""
         return self.logical_shape if self.layout else self.stored_shape
+
+    @property
+    def dtype_name(self) -> str:
+        return _name_of(self.dtype)
 
     def raw(self) -> np.ndarray:
         """Return the values in the file's order."""
@@ -104,12 +110,11 @@ class Dump:
         """The arithmetic that the results' dtypes point to."""
         if self.stated_precision:
             return self.stated_precision
-        kinds = [
-            _PRECISIONS.get(entry.dtype.name, "fp32")
-            for entry in self.results
-            if entry.dtype.name in _PRECISIONS or entry.dtype.kind == "f"
-        ]
-        common = (low for low in ("int8", "bf16", "fp16") if kinds.count(low) > _LOW_SHARE * len(kinds))
+        kinds: Counter[str] = Counter()
+        for dtype, count in Counter(entry.dtype for entry in self.results).items():
+            if dtype.name in _PRECISIONS or dtype.kind == "f":
+                kinds[_PRECISIONS.get(dtype.name, "fp32")] += count
+        common = (low for low in ("int8", "bf16", "fp16") if kinds[low] > _LOW_SHARE * kinds.total())
         return next(common, "fp32")
 
     def read(self, data_name: str) -> np.ndarray:

@@ -44,7 +44,7 @@ def describe(entry: Entry) -> dict[str, Any]:
         "modules": entry.modules,
         "source": entry.source,
         "shape": entry.shape,
-        "dtype": entry.dtype.name,
+        "dtype": entry.dtype_name,
         "layout": entry.layout,
         "device_shape": entry.stored_shape if entry.layout and entry.load else None,
         "statistics": entry.statistics,

@@ -93,7 +93,7 @@ def _attach(entry: Entry, stored: Entry, shape: layouts.Shape) -> None:
             stored.file, f"it has shape {stored.stored_shape}, and the manifest says {described}"
         )
     entry.file, entry.stored_shape = stored.file, stored.stored_shape
-    if entry.dtype.name in checks.NARROW:  # kept as float32, which holds them exactly
+    if entry.dtype_name in checks.NARROW:  # kept as float32, which holds them exactly
         entry.load = lambda: stored.raw().astype(entry.dtype)
     else:
         entry.dtype, entry.load = stored.dtype, stored.load

@@ -91,7 +91,15 @@ def _best_case(reference: Reference, dump: Dump, tolerance: Tolerance) -> tuple[
         scored.append((_agreeing(shadow), case, store, notices))
         if scored[-1][0] >= 0.9 * total:
             break
-    return max(scored, key=lambda item: item[0])[1:]
+    most = max(item[0] for item in scored)
+    tied = [item[1:] for item in scored if item[0] == most]
+
+    def merit(item: tuple[Case, Store, list[str]]) -> int:
+        """A sweep stops at the first fault, which may come before the inputs matter."""
+        alignment = align(item[0].tape, item[1], tolerance, {})
+        return max(_agreeing(alignment.shadow) - len(alignment.causes), 0)
+
+    return max(tied, key=merit) if len(tied) > 1 else tied[0]
 
 
 def _agreeing(shadow: Shadow) -> int:

@@ -84,6 +84,9 @@ def test_strided_arrays_convert_like_contiguous_ones():
 def test_recover_takes_only_a_shape_that_blocks_to_the_array():
     device = to_device(np.ones((2, 12, 1, 1), "f2"), "NC1HWC0")
     assert layouts.recover(device, "NC1HWC0", (2, 12)).shape == (2, 12)
+    batched = np.arange(2 * 5 * 20).reshape(2, 5, 20)
+    flat = layouts.recover(to_device(batched, "FRACTAL_NZ"), "FRACTAL_NZ", (10, 20))
+    np.testing.assert_array_equal(flat, batched.reshape(10, 20))
     assert layouts.recover(device, "NC1HWC0", (2, 17, 1, 1)) is None
 
 

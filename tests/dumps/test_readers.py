@@ -40,7 +40,7 @@ def test_listing_imports_no_torch():
         "for path in sys.argv[1:]:\n"
         "    try: main(['inspect', path])\n"
         "    except SystemExit as exit: assert not exit.code\n"
-        "assert 'torch' not in sys.modules and 'onnxruntime' not in sys.modules"
+        "assert not {'torch', 'onnxruntime'} & set(sys.modules)"
     )
     subprocess.run(
         [sys.executable, "-c", script, *(SAMPLES / s for s in FORMATS)], check=True, capture_output=True

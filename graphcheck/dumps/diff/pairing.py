@@ -196,4 +196,4 @@ def _activations(dump: Dump) -> list[Entry]:
 
 
 def _rounding(entry: Entry) -> float:
-    return {"float16": 1e-3, "bfloat16": 8e-3}.get(entry.dtype.name, 1e-6)
+    return {"float16": 1e-3, "bfloat16": 8e-3}.get(entry.dtype_name, 1e-6)
