@@ -12,7 +12,6 @@ import mmap
 from dataclasses import dataclass
 from typing import IO, Any
 
-import ml_dtypes
 import numpy as np
 
 # ONNX's number: ml_dtypes' name, and the bits of an element.
@@ -47,6 +46,8 @@ class TensorFile:
     @property
     def dtype(self) -> np.dtype:
         if isinstance(self.stored_as, int):
+            import ml_dtypes  # slow to import, and workers should start first
+
             return np.dtype(getattr(ml_dtypes, _ONNX_TYPES[self.stored_as][0]))
         return np.dtype(object if self.stored_as == "text" else self.stored_as)
 

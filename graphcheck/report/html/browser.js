@@ -41,7 +41,7 @@ function drawRows() {
     row.onclick = () => choose(layer);
     for (const { key, text } of COLUMNS) {
       if (text) add(row, "td", { class: "number" }, text(layer[key]));
-      else add(row, "td", { title: layer[key] }, layer[key]);
+      else add(row, "td", { title: layer[key] }, key === "op" ? layer.op.replace(/^aten\./, "") : layer[key]);
     }
   }
   add(body, "tr").style.height = `${(view.rows.length - first - shown.length) * ROW_HEIGHT}px`;

@@ -149,7 +149,7 @@ function drawMap(shape, peak, rows, shades) {
   add(svg, "text", { x: left - 5, y: 9, "text-anchor": "end" }, 0);
   add(svg, "text", { x: left - 5, y: floor, "text-anchor": "end" }, channels - 1);
   add(svg, "text", { transform: `translate(${left - 8} ${floor / 2}) rotate(-90)`, "text-anchor": "middle" }, "channel");
-  [0, "position", positions - 1].forEach((label, half) => {
+  (positions > 1 ? [0, "position", positions - 1] : []).forEach((label, half) => {
     const x = left + (width * columns * half) / 2;
     add(svg, "text", { x, y: floor + 15, "text-anchor": ["start", "middle", "end"][half] }, label);
   });
