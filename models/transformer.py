@@ -41,7 +41,8 @@ class Transformer(nn.Module):
         self.head = nn.Linear(width, vocabulary)
 
     def forward(self, ids):
-        x = self.tokens(ids) + self.positions(torch.arange(ids.shape[1], device=ids.device))
+        positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+        x = self.tokens(ids) + self.positions(positions)
         return self.head(self.norm(self.blocks(x)))
 
 

@@ -37,7 +37,9 @@ def explain(error: BaseException, subject: Subject, exporter: str, seed: int) ->
         frames = [frame for cause in chain for frame, _ in traceback.walk_tb(cause.__traceback__)]
         module = _innermost(reversed(frames), subject.module)
     line = line or next(filter(None, map(failures.users_line, reversed(chain))), "")
-    where = "" if module is None else f" in module '{module}'" if module else " in the model's own forward"
+    where = ""
+    if module is not None:
+        where = f" in module '{module}'" if module else " in the model's own forward"
     what = (
         f"{op}{where} of {subject.name}"
         if op
@@ -112,7 +114,9 @@ def _scope(scope: str) -> str | None:
 
 def _innermost(frames: Iterator[FrameType], root: torch.nn.Module) -> str | None:
     names = {id(module): name for name, module in root.named_modules()}
-    owners = (frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == "forward")
+    owners = (
+        f.f_locals.get(next(iter(f.f_code.co_varnames), "")) for f in frames if f.f_code.co_name == "forward"
+    )
     # While it traces, torch.export stands proxies in for submodules.
     found = (names.get(id(owner), _proxied(owner, names)) for owner in owners)
     return next((name for name in found if name is not None), None)

@@ -27,6 +27,7 @@ from graphcheck.options import Options
 # Options that print, write files or take the weights out, and do not change the graph.
 _IGNORED = ("f", "verbose", "report", "verify", "profile", "dump_exported_program", "artifacts_dir")
 _IGNORED += ("export_params", "external_data", "fallback")
+_OLDEST_OPSET = 7
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,9 +81,10 @@ def _through_cache(subject: Subject, keywords: dict[str, Any], seed: int, path: 
                 return _export(subject, keywords, seed, Path(scratch, path.name)).captured()
 
         return Exported(path, captured=captured, cached=True, **facts)
+    others = set(path.parent.iterdir()) - {path, path.with_name(f"{path.name}.data")}
     with sources.watching() as loaded:
         exported = _export(subject, keywords, seed, path)
-    files = [file for file in (path, path.with_name(f"{path.name}.data")) if file.exists()]
+    files = sorted(set(path.parent.iterdir()) - others)
     facts = {name: getattr(exported, name) for name in ("exporter", "input_paths", "notices")}
     cache.store(key, files, facts, loaded)
     return exported
@@ -114,6 +116,16 @@ def _check_keywords(subject: Subject, keywords: dict[str, Any]) -> None:
         )
 
 
+def _check_opset(opset: Any) -> None:
+    import onnx
+
+    newest = onnx.defs.onnx_opset_version()
+    if opset is not None and opset not in range(_OLDEST_OPSET, newest + 1):
+        raise InputError(
+            f"There is no opset {opset!r} to export to.", f"choose one from {_OLDEST_OPSET} to {newest}."
+        )
+
+
 def _split_axes(subject: Subject, keywords: dict[str, Any]) -> tuple[dict[str, Any], dynamic.Axes | None]:
     """Take out dynamic axes that the exporter would not understand, or derive the missing ones."""
     rest = {k: v for k, v in keywords.items() if k not in ("dynamic_shapes", "dynamic_axes")}
@@ -134,6 +146,7 @@ def _export(subject: Subject, keywords: dict[str, Any], seed: int, path: Path) -
     exporter, run = ("dynamo", dynamo.run) if keywords["dynamo"] else ("legacy", legacy.run)
     progress.step(f"exporting with {exporter}")
     _check_keywords(subject, keywords)
+    _check_opset(keywords.get("opset_version"))
     failures: list[BaseException] = []
     try:
         keywords, axes = _split_axes(subject, keywords)

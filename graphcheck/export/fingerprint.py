@@ -11,6 +11,7 @@ import logging
 import os
 import sys
 import types
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,6 +25,7 @@ MAX_OBJECTS = 2_000_000
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 _PRINTED = (enum.Enum, np.generic, np.dtype, range, os.PathLike, torch.layout, torch.memory_format)
 _NAMED = (logging.Logger, np.ufunc, torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
+_VOLATILE = frozenset({"_original_object_hash"})  # transformers stores `hash(config)`, new in each process
 # What a class holds besides behaviour.
 _BOOKKEEPING = ("__dict__", "__weakref__", "__module__", "__annotations__", "_abc_impl", "__slotnames__")
 _BOOKKEEPING += ("__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "__parameters__")
@@ -65,7 +67,10 @@ class Fingerprint:
         if type(value) in (list, tuple):
             return value
         if isinstance(value, dict):
-            return [*value, *value.values(), getattr(value, "__dict__", None)]
+            items = [part for item in value.items() if item[0] not in _VOLATILE for part in item]
+            return [*items, getattr(value, "__dict__", None)]
+        if isinstance(value, weakref.ref):
+            return [value()]
         if isinstance(value, set | frozenset):  # its order changes from run to run
             return sorted(value, key=repr)
         if isinstance(value, torch.Tensor):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from graphcheck.export import cache, export
-from graphcheck.loading import models
+from graphcheck.loading import guard, models
 from graphcheck.options import Options
 
 MODEL = """
@@ -92,6 +92,14 @@ def test_a_new_package_version_is_a_miss(run, tmp_path):
 def test_a_class_without_a_source_file_is_never_cached(run):
     exec("import torch\nclass Typed(torch.nn.Module):\n def forward(self, x): return x + 1", names := {})
     assert not any(run(lambda s: setattr(s.module, "fc", names["Typed"]())).cached for _ in range(2))
+
+
+def test_a_recurrent_layer_is_cached(run):
+    def add(subject):
+        with guard.seeded(0):
+            subject.module.spare = torch.nn.LSTM(2, 2)
+
+    assert [run(add).cached, run(add).cached] == [False, True]
 
 
 @pytest.mark.parametrize("pattern", ["*/*.onnx", "*/entry.json"])

@@ -41,8 +41,8 @@ def checked(model, inputs, exporter, folder, **export_options):
         with guard.preserved(subject.module, 0):
             expected = trees.tensors(subject.module(*copy.args, **copy.kwargs))
         for eager, deployed, program in zip(expected, actual, captured, strict=True):
-            np.testing.assert_allclose(deployed, eager, atol=1e-5)
-            np.testing.assert_allclose(program, eager, atol=1e-5)
+            np.testing.assert_allclose(deployed, eager.detach(), atol=1e-5)
+            np.testing.assert_allclose(program.detach(), eager.detach(), atol=1e-5)
     return exported
 
 
@@ -170,6 +170,14 @@ def test_inputs_that_eager_rejects_are_the_users_error(tmp_path):
         checked(Mix(), torch.randn(2, 7), "legacy", tmp_path)
     with pytest.raises(InputError, match="holds opset, which"):
         checked(Mix(), torch.randn(2, 3), "legacy", tmp_path, opset=17)
+    with pytest.raises(InputError, match="no opset 99"):
+        checked(Mix(), torch.randn(2, 3), "dynamo", tmp_path, opset_version=99)
+
+
+def test_a_scripted_module(tmp_path):
+    checked(
+        torch.jit.script(nn.Sequential(nn.Linear(3, 3), nn.GELU())), torch.randn(2, 3), "legacy", tmp_path
+    )
 
 
 DYING = """

@@ -1,5 +1,6 @@
 """Whole runs, with real jobs, real Dask workers and a real pytest."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -10,6 +11,9 @@ import pytest
 from click.testing import CliRunner
 
 from graphcheck.cli import main
+from graphcheck.jobs import Runner
+from graphcheck.zoo import running
+from graphcheck.zoo.plan import make_plan
 
 MODELS = Path(__file__).parents[2] / "models"
 
@@ -37,23 +41,31 @@ def get_inputs(): return torch.randn(3, 4)
 """
 
 
-@pytest.fixture(autouse=True)
-def _no_warm_up(monkeypatch):
-    """These tiny models use the legacy exporter, so preparing the other would take most of the time."""
-    from graphcheck.jobs import Runner
-    from graphcheck.zoo import running
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GRAPHCHECK_CACHE_DIR", str(cache := tmp_path_factory.mktemp("cache")))
+        yield cache
 
-    def make_runner(_, *, parallel=1, scheduler=None):
-        return Runner(
-            jobs=parallel, scheduler=scheduler, preload=("torch.onnx", "onnx", "graphcheck.pipeline")
-        )
 
-    monkeypatch.setattr(running, "make_runner", make_runner)
+@pytest.fixture(scope="module")
+def warm_runner(cache):
+    with running.make_runner(make_plan(MODELS, {}, only=["lstm", "unet"]).selected) as runner:
+        yield runner
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("GRAPHCHECK_CACHE_DIR", str(tmp_path / "cache"))
+def folder(tmp_path, monkeypatch, cache, warm_runner):
+    """An empty zoo. Starting a runner takes longer than all its tiny jobs, so the tests share one."""
+
+    def make_runner(_, *, parallel=1, scheduler=None):
+        if scheduler:
+            return Runner(scheduler=scheduler, preload=["graphcheck.pipeline"])
+        list(warm_runner.results())  # what an interrupted run left
+        return contextlib.nullcontext(warm_runner)
+
+    monkeypatch.setattr(running, "make_runner", make_runner)
+    monkeypatch.setenv("GRAPHCHECK_CACHE_DIR", str(cache))
     monkeypatch.chdir(tmp_path)
     (folder := tmp_path / "zoo").mkdir()
     (folder / "_helper.py").write_text(HELPER)
@@ -114,11 +126,11 @@ def test_life_of_a_baseline(folder):
     assert Path("b.json").read_text() == written
 
 
-def test_an_interrupted_run_resumes_and_repeats_what_changed(folder, monkeypatch):
+def test_an_interrupted_run_resumes_and_repeats_what_changed(folder, cache, monkeypatch):
     from graphcheck.zoo.journal import Journal
 
     for name in "abc":
-        add(folder, name, first=f"print('{name}', end='', file=open('log', 'a'), flush=True)")
+        add(folder, name, first=f"pathlib.Path(__file__).with_name('{name}.ran').touch()")
     save = Journal.save
 
     def save_then_interrupt(journal, job, result):
@@ -129,12 +141,12 @@ def test_an_interrupted_run_resumes_and_repeats_what_changed(folder, monkeypatch
     with monkeypatch.context() as patch:
         patch.setattr(Journal, "save", save_then_interrupt)
         assert CliRunner().invoke(main, ["zoo", str(folder)]).exit_code != 0
-    Path("log").unlink()
+    (folder / "a.ran").unlink()
     add(folder, "b", wrong=True)
     status, models, _ = zoo(folder)
     assert (status, column(models, "verdict")) == (1, {"a": "pass", "b": "mismatch", "c": "pass"})
-    assert Path("log").read_text() == "c" and models["a"]["resumed"]
-    assert not list(Path("cache/zoo").iterdir())
+    assert not (folder / "a.ran").exists() and models["a"]["resumed"]
+    assert not list((cache / "zoo").iterdir())
 
 
 def test_a_cluster_that_loses_a_worker_gives_the_serial_results(folder, tmp_path):
@@ -187,7 +199,7 @@ def test_the_pytest_plugin(folder, tmp_path):
     )
 
 
-def test_the_projects_small_models_hold_their_baseline(folder):
+def test_the_projects_small_models_hold_their_baseline(cache):
     for package in ("timm", "torchvision", "transformers"):
         pytest.importorskip(package)
     command = [sys.executable, "-m", "graphcheck", "zoo", MODELS / "zoo.toml", "--tag", "small", "--strict"]
