@@ -16,15 +16,15 @@ import torch
 
 from graphcheck import pipeline
 from graphcheck._version import __version__
-from graphcheck.export import export
 from graphcheck.ops import known, model, pack, random_repro
 from graphcheck.ops.call import Builder, Call
-from graphcheck.ops.judge import feeds_of, options_for
+from graphcheck.ops.judge import options_for
 from graphcheck.ops.model import Diagnosis, Group, Result
 from graphcheck.ops.runner import Checker
 from graphcheck.ops.tasks import Answer, Task
 from graphcheck.ops.warm import exporter_tables_kept
 from graphcheck.options import Options
+from graphcheck.results import Finding
 from graphcheck.runtime import providers
 from graphcheck.runtime.client import Workers
 
@@ -83,34 +83,23 @@ def _diagnose(call: Call, diagnosis: Diagnosis, options: Options, workers: Worke
     if failure.verdict != model.MISMATCH or failure.kind in ("fusion", "kernel"):
         return diagnosis
     member = pack.prepare(failure.index, call, options.seed)
-    with tempfile.TemporaryDirectory(prefix="graphcheck-ops-") as name:
-        folder = Path(name)
+    with tempfile.TemporaryDirectory(prefix="graphcheck-ops-") as folder:
         options = options_for(options, member, failure.target)
         options = dataclasses.replace(options, repro=options.repro and folder)
         if failure.kind == "distribution":
-            facts = _of_draws(member, options, folder)
+            script = random_repro.write(member, options, workers) if options.repro else None
         else:
-            facts = _of_values(member, failure, options, workers)
-        paths = [path for path in sorted(folder.rglob("*")) if path.is_file() and options.repro]
-        files = {
-            path.relative_to(folder).as_posix(): base64.b64encode(path.read_bytes()).decode()
-            for path in paths
-        }
-        script = next((path for path in files if path.endswith(".py")), None)
-    return dataclasses.replace(diagnosis, **facts, script=script, files=files)
+            finding = _finding(member, failure, options, workers)
+            facts = {key: getattr(finding, key, None) for key in ("stage", "hint", "workaround")}
+            diagnosis = dataclasses.replace(diagnosis, **facts)
+            script = Path(finding.repro) if finding and finding.repro else None
+        if script is None:
+            return diagnosis
+        files = {path.name: base64.b64encode(path.read_bytes()).decode() for path in script.parent.iterdir()}
+    return dataclasses.replace(diagnosis, script=script.name, files=files)
 
 
-def _of_values(member: pack.Ready, failure: Result, options: Options, workers: Workers) -> dict[str, Any]:
+def _finding(member: pack.Ready, failure: Result, options: Options, workers: Workers) -> Finding | None:
+    """Of the findings of one call, prefer one of the reported kind that has a reproducer."""
     findings = pipeline.compare(pack.subject_of([member]), options, workers=workers, depth="stages").findings
-    if not findings:
-        return {}
-    finding = next((finding for finding in findings if finding.kind == failure.kind), findings[0])
-    return {"stage": finding.stage, "hint": finding.hint, "workaround": finding.workaround}
-
-
-def _of_draws(member: pack.Ready, options: Options, folder: Path) -> dict[str, Any]:
-    if options.repro:
-        subject = pack.subject_of([member])
-        exported = export(subject, options, folder)
-        random_repro.write(member, exported.path, feeds_of(subject, exported), options)
-    return {}
+    return min(findings, key=lambda finding: (not finding.repro, finding.kind != failure.kind), default=None)

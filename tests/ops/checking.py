@@ -1,0 +1,44 @@
+"""Runs `ops` in the tests' own process, which spares each test the start of a job server."""
+
+import dataclasses
+
+import torch
+
+from graphcheck.ops import plan, run, sweep, work
+from graphcheck.ops.call import Call
+from graphcheck.ops.model import Group, Target
+from graphcheck.ops.request import Request
+from graphcheck.ops.rows import Run
+from graphcheck.ops.runner import Checker
+from graphcheck.options import Options
+
+
+def run_ops(workers, *names, options=None, diagnose=False, **request):
+    options = options or Options()
+    groups, notices = plan.plan(Request(names, **request), options)
+
+    def perform(task):
+        return work.perform(task, workers) if diagnose or task.action == "check" else "not asked for"
+
+    rows = sweep.sweep(groups, run.targets_of(options, ()), options, (), sweep.InProcess(perform))
+    return Run(rows, notices=notices)
+
+
+def statuses(result):
+    return {row.group.name: row.status for row in result.rows}
+
+
+def check_calls(workers, calls, options=None, entries=()):
+    options = options or Options()
+    checker = Checker(Group("op", "float32"), options, entries, workers)
+    builders = {index: (lambda call=call: call) for index, call in enumerate(calls)}
+    return checker.check(builders, [Target(options.ep[0])])
+
+
+def exported_as(wrong, right, *args, **fields):
+    """A call that computes one thing eagerly and another in its export."""
+
+    def function(*args, **kwargs):
+        return (wrong if torch.compiler.is_exporting() else right)(*args, **kwargs)
+
+    return dataclasses.replace(Call("planted", function, args), **fields)

@@ -1,0 +1,145 @@
+"""Results that cannot be compared value by value: random ones, and those that torch leaves open."""
+
+import numpy as np
+import pytest
+import torch
+from ops.checking import check_calls, exported_as, run_ops
+
+from graphcheck.ops import distributions, unspecified
+from graphcheck.ops.call import Call, Observed
+from graphcheck.ops.distributions import Law
+from graphcheck.ops.suites import random_ops
+
+SIZE = (random_ops.N, 1)
+COIN = Law(0, 1, discrete=True)
+
+
+def normal(rng):
+    return rng.normal(size=SIZE)
+
+
+def coin(p):
+    return lambda rng: (rng.random(SIZE) < p) * 1.0
+
+
+def channels(rng, shared=1):
+    return np.broadcast_to(rng.random((*SIZE, shared)) > 0.2, (*SIZE, 2)) * 1.25
+
+
+def permutation(rng):
+    return rng.permutation(random_ops.N)
+
+
+@pytest.mark.parametrize(
+    ("law", "right", "tested", "expected"),
+    [
+        pytest.param(Law(), normal, normal, None, id="normal"),
+        pytest.param(COIN, coin(0.1), coin(0.1), None, id="coin"),
+        pytest.param(Law(levels=True), channels, channels, None, id="dropout2d"),
+        pytest.param(Law(permutation=True), permutation, permutation, None, id="randperm"),
+        pytest.param(Law(), normal, lambda r: normal(r) * 1.05, "another distribution", id="5%-too-wide"),
+        pytest.param(COIN, coin(0.1), coin(0.11), "another distribution", id="p-off-by-0.01"),
+        pytest.param(Law(0, 1), lambda r: r.random(SIZE), normal, "outside [0, 1]", id="range"),
+        pytest.param(Law(levels=True), channels, lambda r: channels(r) / 1.25, "only", id="unscaled"),
+        pytest.param(Law(levels=True), channels, lambda r: channels(r, 2), "within a channel", id="mask"),
+        pytest.param(Law(), normal, lambda r: normal(np.random.default_rng(1)), "identical", id="frozen"),
+        pytest.param(
+            Law(permutation=True), permutation, lambda r: np.arange(random_ops.N), "another", id="identity"
+        ),
+    ],
+)
+def test_draws_are_judged_against_torchs(law, right, tested, expected):
+    rng = np.random.default_rng(0)
+    found = distributions.violation(law, right(rng), [tested(rng), tested(rng)], [tested(rng)], 1e-7)
+    assert found is None if expected is None else expected in found
+
+
+def test_weak_dependence_and_a_repeating_run_are_found():
+    rng = np.random.default_rng(0)
+    reference, one, two, later = (normal(rng) for _ in range(4))
+    leaning = 0.05 * one + (1 - 0.05**2) ** 0.5 * two
+    assert "one graph are not" in distributions.violation(Law(), reference, [one, leaning], [later], 1e-7)
+    assert "two runs are identical" in distributions.violation(Law(), reference, [one, two], [one], 1e-7)
+
+
+def test_the_stated_false_alarm_rate_covers_every_test():
+    draws = [draw for draws in random_ops.DRAWS.values() for draw in draws]
+    columns = sum(max(2, len(draw.rows[0])) for draw in draws)
+    assert columns * distributions.TESTS_PER_COLUMN <= distributions.MOST_TESTS
+
+
+def test_healthy_random_operators_pass(workers):
+    result = run_ops(workers, "normal.in_place", "nn.functional.dropout", suite="random")
+    assert [(row.status, row.compared) for row in result.rows] == [("pass", 2), ("pass", 2)]
+
+
+@pytest.mark.parametrize(
+    ("name", "position", "expected"),
+    [
+        ("bernoulli", 0, "mean 0.9"),
+        ("bernoulli", 1, "two draws in one graph are identical"),
+        ("multinomial", 2, "repeat an index"),
+    ],
+)
+def test_upstream_bugs_are_caught(workers, name, position, expected):
+    (result,) = check_calls(workers, [random_ops.builders(name, "float32", "plain")[position]()])
+    if result.verdict == "pass":
+        pytest.skip("upstream has fixed this")
+    assert result.kind == "distribution" and expected in result.reason
+
+
+TIED = torch.tensor([2.0, 1.0, 2.0, 1.0, 0.0])
+
+
+@pytest.mark.parametrize(
+    ("indices", "stable", "expected"),
+    [
+        ([4, 3, 1, 2, 0], False, None),
+        ([4, 1, 3, 0, 2], True, None),
+        ([4, 3, 1, 2, 0], True, "stable"),
+        ([4, 1, 1, 0, 2], False, "repeated"),
+        ([4, 0, 3, 1, 2], False, "not the input's"),
+        ([4, 1, 3, 0, 5], False, "out of range"),
+    ],
+)
+def test_sort_may_order_ties_freely_unless_stable(indices, stable, expected):
+    values, wanted = (x.numpy() for x in TIED.sort(stable=True))
+    seen = Observed([values, wanted], [values, np.array(indices)], None, 1e-7)
+    found = unspecified.rule_for("sort").violation(
+        Call("sort", torch.sort, (TIED,), {"stable": stable}), seen
+    )
+    assert found is None if expected is None else expected in found
+
+
+def test_another_choice_among_ties_passes_on_the_provider_and_a_wrong_one_does_not(workers):
+    def from_the_end(x, k):
+        values, indices = x.flip(0).topk(k)
+        return values, 4 - indices
+
+    def shifted(x, k):
+        values, indices = x.topk(k)
+        return values, indices + 1
+
+    rule = unspecified.rule_for("topk")
+    calls = [exported_as(wrong, torch.topk, TIED, 3, rule=rule) for wrong in (from_the_end, shifted)]
+    assert [result.verdict for result in check_calls(workers, calls)] == ["pass", "mismatch"]
+
+
+@pytest.mark.parametrize(
+    ("name", "equivalent"),
+    [
+        ("linalg.eigh", lambda w, v: (w, -v)),
+        ("linalg.eig", lambda w, v: (w[::-1], 1j * v[:, ::-1])),
+        ("linalg.svd", lambda u, s, vh: (-u, s, -vh)),
+        ("svd", lambda u, s, v: (-u, s, -v)),
+        ("linalg.qr", lambda q, r: (-q, -r)),
+    ],
+)
+def test_factorizations_may_differ_in_sign_and_in_nothing_else(name, equivalent):
+    function = getattr(torch.linalg if "." in name else torch, name.rpartition(".")[2])
+    call = Call(name, function, (torch.randn(4, 4, generator=torch.Generator().manual_seed(0)),))
+    expected = [x.resolve_conj().numpy() for x in function(*call.args)]
+    rule, actual = unspecified.rule_for(name), list(equivalent(*expected))
+    assert rule.violation(call, Observed(expected, actual, None, 1e-7)) is None
+    actual[-1] = actual[-1] * 1.001
+    assert "miss" in rule.violation(call, Observed(expected, actual, None, 1e-7))
