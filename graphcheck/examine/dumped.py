@@ -8,6 +8,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from graphcheck import layouts
 from graphcheck.align import blame, resync, sampling
 from graphcheck.align.alignment import Alignment, align
@@ -103,9 +105,10 @@ def _best_case(reference: Reference, dump: Dump, tolerance: Tolerance) -> tuple[
 
 
 def _agreeing(shadow: Shadow) -> int:
-    """Count the computed results that agree."""
+    """Count the computed results that agree. A mask is no evidence: it agrees with any other of zeros."""
     rows = (row for value, row in shadow.rows.items() if value.step is not None and value.dynamic)
-    return sum(row.verdict.passed for row in rows)
+    glimpses = (row.value.glimpse for row in rows if row.verdict.passed)
+    return sum(glimpse is None or glimpse.size < 3 or len(np.unique(glimpse)) > 2 for glimpse in glimpses)
 
 
 def _labelled(dump: Dump, case: Case) -> Store:
