@@ -15,8 +15,8 @@ from graphcheck.cli.common import Outcome, reporting
 from graphcheck.cli.flags import flags, to_options
 from graphcheck.errors import InputError
 
-_SHARED = ("ep", "ep_options", "ep_python", "opt_level", "exporter", "opset", "seed", "precision")
-_SHARED += ("rtol", "atol", "max_error", "probe", "strict")
+_SHARED = ["ep", "ep_options", "ep_python", "opt_level", "exporter", "opset", "seed", "precision"]
+_SHARED += ["rtol", "atol", "max_error", "probe", "strict"]
 
 
 @click.command("zoo")
@@ -45,7 +45,7 @@ def command(path: str, **arguments: Any) -> Outcome:
     )
     pages = reports.Pages(arguments["html"]) if arguments["html"] else None
     texts = {arguments["junit"]: reports.junit_text, arguments["markdown"]: reports.markdown_text}
-    for target in filter(None, (*texts, pages and pages.index)):
+    for target in filter(None, (*texts, pages.index if pages else None)):
         files.check_writable(target)
     run = checking.check_zoo(
         chosen,

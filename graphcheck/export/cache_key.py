@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from graphcheck.export.fingerprint import Fingerprint, Opaque
+from graphcheck.export.fingerprint import Fingerprint
 from graphcheck.loading import sources
 from graphcheck.loading.subject import Subject
 
@@ -22,7 +22,7 @@ def key_of(subject: Subject, settings: Any, trace: str) -> str | None:
     try:
         # The tracer freezes values as well as shapes, so the inputs count whole.
         digest.add([model, [(sample.args, sample.kwargs) for sample in subject.samples], settings, trace])
-    except Opaque:
+    except Exception:  # `Opaque`, or whatever an unusual object raises when it is inspected
         return None
     ours = [str(file) for part in ("export", "loading") for file in (_PACKAGE / part).glob("*.py")]
     files = sources.digests(digest.files | sources.loaded() | set(ours))

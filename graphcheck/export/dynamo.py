@@ -34,7 +34,9 @@ def run(
     if axes:
         keywords = {**keywords, "dynamic_shapes": _dynamic_shapes(subject, sample, packed, axes)}
     # A dict at the end of the arguments would be taken for keywords.
-    guard = ({},) if not packed.kwargs and packed.args and isinstance(packed.args[-1], dict) else ()
+    ending: tuple[Any, ...] = (
+        ({},) if not packed.kwargs and packed.args and isinstance(packed.args[-1], dict) else ()
+    )
     with quiet(_announce), contextlib.ExitStack() as stack:
         if subject.program is None:
             plain = trees.is_plain((sample.args, sample.kwargs), registered=True)
@@ -42,7 +44,7 @@ def run(
             stack.enter_context(adapted(subject.module, unpack, registered=True))
         model = subject.module if subject.program is None else subject.program
         result = torch.onnx.export(
-            model, packed.args + guard, path, kwargs=packed.kwargs or None, verbose=True, **keywords
+            model, packed.args + ending, path, kwargs=packed.kwargs or None, verbose=True, **keywords
         )
     program = result.exported_program
     flat = _pytree.tree_leaves((packed.args, packed.kwargs))

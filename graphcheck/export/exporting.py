@@ -25,8 +25,8 @@ from graphcheck.loading.subject import Sample, Subject
 from graphcheck.options import Options
 
 # Options that print, write files or take the weights out, and do not change the graph.
-_IGNORED = ("f", "verbose", "report", "verify", "profile", "dump_exported_program", "artifacts_dir")
-_IGNORED += ("export_params", "external_data", "fallback")
+_IGNORED = {"f", "verbose", "report", "verify", "profile", "dump_exported_program", "artifacts_dir"}
+_IGNORED |= {"export_params", "external_data", "fallback"}
 _OLDEST_OPSET = 7
 
 

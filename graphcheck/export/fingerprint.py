@@ -27,8 +27,8 @@ _PRINTED = (enum.Enum, np.generic, np.dtype, range, os.PathLike, torch.layout, t
 _NAMED = (logging.Logger, np.ufunc, torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 _VOLATILE = frozenset({"_original_object_hash"})  # transformers stores `hash(config)`, new in each process
 # What a class holds besides behaviour.
-_BOOKKEEPING = ("__dict__", "__weakref__", "__module__", "__annotations__", "_abc_impl", "__slotnames__")
-_BOOKKEEPING += ("__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "__parameters__")
+_BOOKKEEPING = {"__dict__", "__weakref__", "__module__", "__annotations__", "_abc_impl", "__slotnames__"}
+_BOOKKEEPING |= {"__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "__parameters__"}
 
 
 class Opaque(Exception):

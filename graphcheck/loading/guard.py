@@ -54,11 +54,19 @@ def _plain_kernels() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(backends.mha.set_fastpath_enabled, backends.mha.get_fastpath_enabled())
         backends.mha.set_fastpath_enabled(False)
-        for owner in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul):
-            if owner.fp32_precision in ("tf32", "bf16") and (
-                owner is backends.mkldnn.matmul or torch.cuda.is_initialized()
-            ):
-                stack.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+        owners = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul)
+        for owner in owners:
+            stack.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+        # torch.export reads the older switches, and reading one raises if it disagrees with the newer ones.
+        with contextlib.suppress(RuntimeError):
+            if (precision := torch.get_float32_matmul_precision()) != "highest":
+                stack.callback(torch.set_float32_matmul_precision, precision)
+                torch.set_float32_matmul_precision("highest")
+        with contextlib.suppress(RuntimeError):
+            stack.callback(torch._C._set_cudnn_allow_tf32, torch._C._get_cudnn_allow_tf32())
+            torch._C._set_cudnn_allow_tf32(False)
+        for owner in owners:
+            if owner.fp32_precision in ("tf32", "bf16"):
                 owner.fp32_precision = "ieee"
         yield
 

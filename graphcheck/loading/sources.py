@@ -67,7 +67,7 @@ def watching() -> Iterator[set[str]]:
         yield found
     finally:
         io.open_code, SourceFileLoader.get_code = open_code, get_code  # type: ignore[method-assign]
-        found.intersection_update(filter(is_users, list(found)))
+        found -= {file for file in found if not is_users(file)}
         found |= loaded() - before
 
 

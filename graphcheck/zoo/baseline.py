@@ -93,7 +93,8 @@ def read(path: Path) -> Baseline:
         document = json.loads(path.read_bytes())
         if (number := document["format"]) != FORMAT:
             raise InputError(
-                f"{path} has format {number!r}; this graphcheck reads {FORMAT}.", "upgrade graphcheck."
+                f"{path} has format {number!r}; this graphcheck reads {FORMAT}.",
+                "upgrade graphcheck, or correct the number.",
             )
         pairs = [_read_entry(row, document.get("environment", {})) for row in document["baseline"]]
     except FileNotFoundError as error:
@@ -121,10 +122,13 @@ def _read_entry(row: dict[str, Any], environment: dict[str, str]) -> tuple[Key, 
         row["verdict"],
         str(row.get("waiver") or "") or None,
         tuple(findings),
-        *(_coarse(row.get(name, NOISE)) for name in ("layer_error", "output_error")),
-        *(int(row.get(name, 0)) for name in ("aligned", "total", "cpu_nodes")),
-        str(row.get("zoo", "")),
-        dict(row.get("environment", environment)),
+        layer_error=_coarse(row.get("layer_error", NOISE)),
+        output_error=_coarse(row.get("output_error", NOISE)),
+        aligned=int(row.get("aligned", 0)),
+        total=int(row.get("total", 0)),
+        cpu_nodes=int(row.get("cpu_nodes", 0)),
+        zoo=str(row.get("zoo", "")),
+        environment=dict(row.get("environment", environment)),
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import importlib
+import importlib.metadata
 import os
 import tempfile
 from pathlib import Path
@@ -19,6 +19,7 @@ from graphcheck.zoo import shipping
 from graphcheck.zoo.plan import PATH_OPTIONS
 
 HUB_MODULES = ("torchvision", "timm", "transformers.modeling_utils", "transformers.modeling_layers")
+HUB_PACKAGES = frozenset(name.partition(".")[0] for name in HUB_MODULES)
 
 _for_ever = contextlib.ExitStack()
 
@@ -54,6 +55,8 @@ def check(payload: dict[str, Any]) -> dict[str, Any]:
         comparison = _compare_shipped(model, options, parcel)
     else:
         comparison = _compare(model, options)
+    if comparison.environment:
+        comparison.environment.update(_hub_versions())
     page = None
     if options.get("pictures"):
         from graphcheck.report import html
@@ -61,6 +64,15 @@ def check(payload: dict[str, Any]) -> dict[str, Any]:
         page = html.render(comparison)
     loaded = {} if parcel else sources.digests(sources.loaded())
     return {"summary": summarize(comparison), "page": page, "sources": loaded}
+
+
+def _hub_versions() -> dict[str, str]:
+    """A comparison lists those that are imported, which in a zoo depends on the other models of the run."""
+    versions = {}
+    for name in HUB_PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
 
 
 def _compare(model: str, options: dict[str, Any]) -> Comparison:

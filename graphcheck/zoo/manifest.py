@@ -46,7 +46,8 @@ def read(path: Path) -> tuple[list[Table], dict[str, Table]]:
     document = _parse(path)
     if (number := document.get("format", FORMAT)) != FORMAT:
         raise InputError(
-            f"{path} has format {number!r}; this graphcheck reads {FORMAT}.", "upgrade graphcheck."
+            f"{path} has format {number!r}; this graphcheck reads {FORMAT}.",
+            "upgrade graphcheck, or correct the number.",
         )
     _refuse_unknown(document, ("format", "defaults", "providers", "models"), str(path))
     listed, devices = document.get("models"), document.get("providers", {})

@@ -171,6 +171,6 @@ class Pages:
     def write_index(self, run: Run) -> None:
         from graphcheck.report import html
 
-        environment = next((row.summary["environment"] for row in run.rows if row.summary["environment"]), {})
+        environment = {name: v for row in run.rows for name, v in row.summary["environment"].items()}
         page = html.page("zoo/index.html.j2", run=run, links=self._links, environment=environment)
         files.write_atomically(self.index, page)

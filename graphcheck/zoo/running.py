@@ -19,7 +19,6 @@ Result = dict[str, Any]  # what `job.check` returns
 
 # Files wait in our memory and in the scheduler's until their job has run.
 _BYTES_IN_FLIGHT = 1 << 30
-_HUB_PACKAGES = {name.partition(".")[0] for name in inside.HUB_MODULES}
 
 
 def make_runner(jobs: list[Job], *, parallel: int = 1, scheduler: str | None = None) -> Runner:
@@ -36,7 +35,7 @@ def make_runner(jobs: list[Job], *, parallel: int = 1, scheduler: str | None = N
 
 def _uses_hubs(job: Job) -> bool:
     file = specs.file_of(job.model)[0]
-    return file is None or (file.suffix == ".py" and bool(shipping.mentions(file)[0] & _HUB_PACKAGES))
+    return file is None or (file.suffix == ".py" and bool(shipping.mentions(file)[0] & inside.HUB_PACKAGES))
 
 
 def run(runner: Runner, jobs: list[Job], *, ship: bool = False) -> Iterator[tuple[Job, Result]]:

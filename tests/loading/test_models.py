@@ -317,3 +317,13 @@ def test_every_guarded_run_starts_alike_and_leaves_no_trace():
     assert (model.training, model.count.item(), model.history, model.last) == (True, 0, [], None)
     assert model.table.weight.equal(table) and torch.get_rng_state().equal(state)
     assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_tf32_is_off_in_a_guarded_run_in_a_way_that_torch_export_can_read():
+    torch.set_float32_matmul_precision("high")
+    try:
+        with guard.preserved(None, 0):
+            assert not (torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32)
+        assert torch.backends.cudnn.allow_tf32 and torch.backends.cuda.matmul.allow_tf32
+    finally:
+        torch.set_float32_matmul_precision("highest")
