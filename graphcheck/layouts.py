@@ -154,7 +154,8 @@ def device_shape(shape: Sequence[int], layout: str, c0: int | None = None, group
 def padded_shape(device: Shape, layout: str) -> Shape | None:
     """Return the largest logical shape that blocks to `device`; None where axes were merged for good."""
     rule = _RULES[canonical(layout)]
-    terms, lead = rule.device.removeprefix("b ").split(), ()
+    terms = rule.device.removeprefix("b ").split()
+    lead: Shape = ()
     if rule.logical[0] == "b":
         lead, device = tuple(device[: -len(terms)]), device[-len(terms) :]
     if rule.logical[0] == "g" or len(device) != len(terms):

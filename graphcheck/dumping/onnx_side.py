@@ -1,4 +1,4 @@
-"""Writes every value of the ONNX graph as a provider computes it, with the torch module that it belongs to."""
+"""Writes every value of the ONNX graph as a provider computes it, with its torch module."""
 
 from __future__ import annotations
 

@@ -82,6 +82,7 @@ def compare_statistics(subject: Subject, options: Options, candidate: Dump) -> C
 def _write_side(side: str, subject: Subject, options: Options, request: Request, writer: Writer) -> list[str]:
     wanted = request.wants if request.only else None
     header: dict[str, Any]
+    notices: list[str]
     if side == "torch":
         progress.step("dumping the torch side")
         written = TorchSide(_record(subject, options), writer, wanted)

@@ -175,6 +175,21 @@ class Dump:
                     latest[digest] = entry.name
         return origins
 
+    def steps_towards(self, names: set[str]) -> set[str]:
+        """Name the other results that are steps towards these, such as the five that make a GELU."""
+        inside: set[str] = set()
+        feeding: set[str] = set()
+        modules: set[str] = set()
+        for entry in reversed(self.results):
+            if entry.name in names:
+                modules.update(entry.modules)
+            elif entry.name in feeding or modules.intersection(entry.modules):
+                inside.add(entry.name)
+            else:
+                continue
+            feeding.update(entry.parents or ())
+        return inside
+
     def _stored(self, entry: Entry) -> Stored:
         lost = entry.shape is None
         return Stored(

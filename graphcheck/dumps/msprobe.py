@@ -59,7 +59,7 @@ def _beside(folder: str, name: str) -> dict[str, Any]:
 
 def _sources(folder: str) -> dict[str, str]:
     """Return the innermost line of the user's own code for each call."""
-    sources = {}
+    sources: dict[str, str] = {}
     with checks.reading(os.path.join(folder, "stack.json"), "msprobe's stacks"):
         for key, value in _beside(folder, "stack.json").items():
             keys, frames = value if key.isdigit() else ([key], value)  # older versions repeat each stack

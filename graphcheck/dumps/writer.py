@@ -36,7 +36,7 @@ class Writer:
     def add(self, name: str, array: np.ndarray, role: str, **described: Any) -> dict[str, Any]:
         """Write one tensor, and return its record in the manifest."""
         layout = self.layout if self._takes_layout(array) else None
-        record = {"order": len(self.records), "name": name, "role": role}
+        record: dict[str, Any] = {"order": len(self.records), "name": name, "role": role}
         record |= {"node": None, "op": None, "module": None, "modules": [], "source": None, **described}
         record |= {"shape": list(array.shape), "dtype": array.dtype.name, "layout": layout}
         record |= {"statistics": summarize(array), "file": None}

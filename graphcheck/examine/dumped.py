@@ -20,7 +20,7 @@ from graphcheck.align.shadow import Shadow
 from graphcheck.align.tape import Value, span
 from graphcheck.dumps.dump import Dump
 from graphcheck.errors import InputError
-from graphcheck.examine import dumped_inputs, dumped_share
+from graphcheck.examine import dumped_inputs, dumped_share, dumped_strays
 from graphcheck.examine.cases import Case, Reference
 from graphcheck.options import Options
 from graphcheck.results import Output
@@ -54,6 +54,8 @@ def examine(reference: Reference, dump: Dump, options: Options) -> Examined:
         again = align(case.tape, store, tolerance, ends, lossy=lossy)
         if len(again.causes) > len(alignment.causes):
             alignment, aligned = again, dumped_share.aligned(again.shadow, dump)
+    if not alignment.causes and (stray := dumped_strays.first_stray(alignment.shadow)):
+        alignment.causes = [stray]
     notices += _check_share(alignment, dump, aligned)
     _note_padding(alignment.shadow, dump)
     for cause in alignment.causes:
@@ -112,7 +114,7 @@ def _agreeing(shadow: Shadow) -> int:
 
 
 def _labelled(dump: Dump, case: Case) -> Store:
-    """Give a layout to arrays that name none, where only blocking makes them fit any of the model's tensors."""
+    """Give a layout to arrays that name none, where only blocking fits them to the model's tensors."""
     store = dump.store()
     if dump.names_layouts:
         return store
@@ -161,7 +163,7 @@ def _unpaired_outputs(shadow: Shadow, dump: Dump, aligned: set[str]) -> dict[int
 def _check_share(alignment: Alignment, dump: Dump, aligned: set[str]) -> list[str]:
     """Nothing that was not compared passes: at least half of a dump's results must align."""
     shadow, results = alignment.shadow, dumped_share.counted(dump)
-    explained = aligned | dumped_share.inside_layers(dump, aligned)
+    explained = aligned | dump.steps_towards(aligned)
     alone = [entry.name for entry in results if entry.name not in explained]
     agreeing, share = _agreeing(shadow), f"{len(results) - len(alone)} of the dump's {len(results)} results"
     if len(alignment.causes) > 2 and not resync.sound_products(shadow):

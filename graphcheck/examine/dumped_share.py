@@ -32,22 +32,6 @@ def aligned(shadow: Shadow, dump: Dump) -> set[str]:
     return claimed | {entry.name for entry in results if entry.name not in claimed and _repeats(entry, known)}
 
 
-def inside_layers(dump: Dump, names: set[str]) -> set[str]:
-    """Name the results that are steps towards an aligned one, such as the five that make a GELU."""
-    inside: set[str] = set()
-    feeding: set[str] = set()
-    modules: set[str] = set()
-    for entry in reversed(dump.results):
-        if entry.name in names:
-            modules.update(entry.modules)
-        elif entry.name in feeding or modules.intersection(entry.modules):
-            inside.add(entry.name)
-        else:
-            continue
-        feeding.update(entry.parents or ())
-    return inside
-
-
 def _mark(summary: dict[str, float]) -> tuple[float, float]:
     """Two numbers that no order of the elements, and no padding with zeros, changes."""
     return summary.get("norm", 0.0), max(summary.get("max", 0.0), -summary.get("min", 0.0))

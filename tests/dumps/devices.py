@@ -9,7 +9,6 @@ import numpy as np
 import onnx
 import onnxruntime
 import torch
-
 from dumps.vendors import Op
 
 _RESHAPES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"}
@@ -75,7 +74,7 @@ def eager_ops(model, args, kwargs, style, half):
 
 
 def compiled_ops(model, args, kwargs):
-    """As an offline compiler: batch norm folded, activations fused, float16 between ops, no file for a reshape."""
+    """As a compiler: batch norm folded, activations fused, float16 between ops, no file for a reshape."""
     graph = _export(model, args, kwargs)
     groups = _fuse(graph.graph)
     feeds = [value.numpy() for value in (*args, *kwargs.values())]

@@ -68,8 +68,9 @@ def test_a_dump_of_something_else_fails(sample):
 @pytest.mark.parametrize("sample", CLEAN)
 def test_a_dump_of_other_weights_is_one_finding(tiny, sample):
     model = copy.deepcopy(tiny[0])
+    torch.manual_seed(1)
     for weight in model.parameters():
-        weight.data = weight.data.flip(0)
+        weight.data = torch.randn_like(weight) / 5
     found = graphcheck.compare(model, tiny[1], dump=SAMPLES / sample)
     assert found.verdict == "mismatch"
     assert len(found.findings) <= 1
@@ -88,6 +89,17 @@ def test_a_dump_of_other_weights_is_one_finding(tiny, sample):
 def test_a_planted_fault_is_one_finding(tiny, tmp_path, form, name, change):
     folder = dumped(form, changed(tiny[0], name, change), tiny[1], tmp_path)
     assert [finding.modules[0] for finding in graphcheck.compare(*tiny, dump=folder).findings] == [name]
+
+
+@pytest.mark.parametrize("form", ["cann", "mindspore", "msprobe"])
+@pytest.mark.parametrize("channels", [slice(2, 5), slice(None)], ids=["few", "all"])
+def test_a_wrong_tensor_that_later_layers_do_not_carry_is_a_finding(tiny, tmp_path, form, channels):
+    ops = devices.compiled_ops(*tiny, {}) if form == "cann" else devices.eager_ops(*tiny, {}, form, True)
+    op = next(op for op in ops if "mix" in op.name)
+    op.outputs = [op.outputs[0].copy()]
+    op.outputs[0][:, channels] *= 1.02
+    found = graphcheck.compare(*tiny, dump=getattr(vendors, f"write_{form}")(tmp_path, ops))
+    assert [finding.modules[0] for finding in found.findings] == ["mix"]
 
 
 @pytest.mark.parametrize("form", ["cann", "msprobe"])

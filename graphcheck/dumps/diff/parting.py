@@ -136,14 +136,14 @@ class Parting:
     def _guesses(self) -> Iterator[Pair]:
         """A gross fault leaves no resemblance: offer each unpaired tensor what ran in its place."""
         pairing, side = self.pairing, self.side
-        spare = self._unpaired[1 - side]
+        spare = list(filter(_is_layer, self._unpaired[1 - side]))
         places = [pairing.position[entry] for entry in spare]
         anchor, offered, in_a_row = -1, set(), 0
         for entry in self.results[side]:
             if known := pairing.partner.get(entry):
                 if known.distance.l2 <= RELATED:
                     anchor, in_a_row = pairing.position[known.entry(1 - side)], 0
-            elif entry not in pairing.echoes and in_a_row < _REACH:
+            elif entry not in pairing.echoes and in_a_row < _REACH and _is_layer(entry):
                 in_a_row += 1
                 start = bisect.bisect(places, anchor)
                 others = (other for other in spare[start : start + 4 * _REACH] if other not in offered)
@@ -153,6 +153,11 @@ class Parting:
                     best = min(options, key=_unlikeliness)
                     offered.add(best.entry(1 - side))
                     yield best
+
+
+def _is_layer(entry: Entry) -> bool:
+    """Each tool computes shapes, masks and scalars in its own way, so these often lack a partner."""
+    return not metrics.is_exact(entry.dtype) and math.prod(entry.stored_shape) > 1
 
 
 def _unlikeliness(pair: Pair) -> tuple[bool, bool, float]:

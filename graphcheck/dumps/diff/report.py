@@ -50,7 +50,9 @@ def diff(left: Dump, right: Dump, options: Options | None = None) -> Comparison:
             f"{close[0].entry(0).name} and {close[0].entry(1).name} differ by {close[0].distance.error:.1e}, "
             f"yet what follows agrees; {len(close)} such pairs were taken for different tensors."
         )
-    too_few = 2 * coverage.aligned < coverage.total or not _says_something(parting, rows)
+    inside = pairing.dumps[parting.side].steps_towards({entry.name for entry in paired})
+    explained = sum(e in paired or e in pairing.echoes or e.name in inside for e in results)
+    too_few = 2 * explained < coverage.total or not _says_something(parting, rows)
     if too_few:
         notices.append(
             f"Too little aligned ({coverage.aligned} of {coverage.total} results). "
