@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import logging
 import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 
 
-class _Sink(io.TextIOBase):
-    def __init__(self, listener: Callable[[str], None] | None) -> None:
-        self._listener = listener
+class _Muted:
+    """Stands in for a stream. A library that is imported meanwhile may keep it, so it can be unmuted."""
+
+    def __init__(self, stream: Any, listener: Callable[[str], None] | None) -> None:
+        self._stream, self._listener, self.muted = stream, listener, True
 
     def write(self, text: str) -> int:
+        if not self.muted:
+            return self._stream.write(text)
         if self._listener:
             self._listener(text)
         return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 @contextlib.contextmanager
@@ -34,8 +41,11 @@ def quiet(on_print: Callable[[str], None] | None = None) -> Iterator[None]:
                 stack.callback(os.dup2, saved, descriptor)
                 os.dup2(null.fileno(), descriptor)
         stack.callback(_flush)
-        # sys.stderr stays: libraries that are imported in the block keep it for their log handlers.
-        stack.enter_context(contextlib.redirect_stdout(_Sink(on_print)))  # type: ignore[type-var]
+        for name, listener in (("stdout", on_print), ("stderr", None)):
+            muted = _Muted(getattr(sys, name), listener)
+            stack.callback(setattr, muted, "muted", False)
+            stack.callback(setattr, sys, name, getattr(sys, name))
+            setattr(sys, name, muted)
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.CRITICAL)

@@ -170,7 +170,24 @@ def _split_cache(tree: Any) -> tuple[Children, Rebuild] | None:
         lists = {"layers": "", "key_cache": "key", "value_cache": "value"}
         return _attributes(tree, {k: v for k, v in lists.items() if k in vars(tree)})
     if any(base.__name__.endswith("CacheLayerMixin") for base in type(tree).__mro__):
-        labels = {"keys": "key", "values": "value"}
-        state = [k for k, v in vars(tree).items() if k != "_sliding_window_tensor" and tensors(v)]
-        return _attributes(tree, {name: labels.get(name, name) for name in state})
+        return _split_cache_layer(tree)
     return None
+
+
+def _split_cache_layer(layer: Any) -> tuple[Children, Rebuild]:
+    labels = {"keys": "key", "values": "value"}
+    state = [k for k, v in vars(layer).items() if k != "_sliding_window_tensor" and tensors(v)]
+    if "keys" in state and layer.keys.ndim > 1 and hasattr(layer, "_sliding_window_tensor"):
+        state = [name for name in state if name != "cumulative_length"]  # the tracer makes a size a tensor
+    children, rebuild = _attributes(layer, {name: labels.get(name, name) for name in state})
+
+    def rebuild_and_count(values: list[Any]) -> Any:
+        new = rebuild(values)
+        # A sliding window counts its tokens in a Python number, which an export would freeze.
+        count, keys = getattr(layer, "cumulative_length", None), getattr(new, "keys", None)
+        counted = type(count) is int and isinstance(keys, torch.Tensor) and keys.ndim > 1
+        if counted and count == layer.keys.shape[-2]:
+            new.cumulative_length = new.keys.shape[-2]
+        return new
+
+    return children, rebuild_and_count

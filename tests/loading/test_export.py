@@ -1,6 +1,7 @@
 """Both exporters, on real exports that onnxruntime then runs."""
 
 import dataclasses
+import io
 import json
 import subprocess
 import sys
@@ -52,7 +53,7 @@ class Mix(nn.Module):
         self.fc = nn.Linear(3, 3)
 
     def forward(self, x, unused=None, scale=2.0, y=None):
-        print("noise")
+        print("noise", file=sys.stderr if torch.onnx.is_in_onnx_export() else io.StringIO())
         return self.fc(x) * scale - (0 if y is None else y)
 
 
@@ -70,9 +71,10 @@ def test_the_graph_is_that_of_the_users_own_call_and_nothing_is_printed(tmp_path
 
 
 @both
-def test_keywords_in_any_order_with_axes_derived_from_a_first_size_of_one(tmp_path, exporter):
+def test_keywords_in_any_order_with_axes_derived_from_a_first_size_of_one(tmp_path, exporter, capsys):
     samples = [{"y": torch.randn(n, 3), "unused": torch.ones(1), "x": torch.randn(n, 3)} for n in (1, 5)]
     checked(Mix(), samples, exporter, tmp_path)
+    assert capsys.readouterr() == ("", "")
 
 
 @both
@@ -116,16 +118,19 @@ def test_dataclasses_and_a_trailing_dict(tmp_path, exporter):
 
 class Remember(nn.Module):
     def forward(self, x, cache):
-        keys, values = cache.update(x, -x, 0)
+        keys, values = cache.update(x + cache.get_seq_length(), -x, 0)
         return (keys * values).sum(2), cache
 
 
 @both
-def test_a_kv_cache_goes_in_and_comes_out(tmp_path, exporter):
+@pytest.mark.parametrize("window", [None, 64])
+def test_a_kv_cache_goes_in_and_comes_out(tmp_path, exporter, window):
     transformers = pytest.importorskip("transformers")
 
     def sample(past):
-        cache = transformers.DynamicCache()
+        cache = transformers.DynamicCache(
+            config=transformers.MistralConfig(num_hidden_layers=1, sliding_window=window)
+        )
         cache.update(torch.randn(1, 2, past, 4), torch.randn(1, 2, past, 4), 0)
         return torch.randn(1, 2, 1, 4), cache
 
