@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from graphcheck.align import blame, limits, resync, sampling, wholesale
+from graphcheck.align import blame, limits, quantized, resync, sampling, weights, wholesale
 from graphcheck.align.blame import Cause
 from graphcheck.align.limits import Tolerance
+from graphcheck.align.replay import own_value
 from graphcheck.align.shadow import QUANTIZED_OP, Row, Shadow
 from graphcheck.align.tape import Tape, Value, span
 from graphcheck.results import Coverage, Layer
@@ -55,12 +56,12 @@ class Alignment:
                 inherited = float(sampling.distances(theirs[None], value.glimpse)[0])
         if (
             pictures
-            and (expected := blame.own_value(shadow.given, value)) is not None
+            and (expected := own_value(shadow.given, value)) is not None
             and expected.shape == actual.shape
         ):
             drawn = picture(expected, actual)
         # A constant that needs no weight, such as a mask, is part of no layer.
-        named = [step for step in steps if step.outputs[0].dynamic or blame.weights_of(step)] or steps
+        named = [step for step in steps if step.outputs[0].dynamic or weights.leaves_of(step)] or steps
         return Layer(
             blame.modules_of(named),
             item.name,
@@ -106,9 +107,9 @@ def _wholesale(
     shadow: Shadow, store: Store, pairs: dict[Value, str], lossy: bool, foreign: bool
 ) -> Alignment | None:
     tolerance, total = shadow.tolerance, len(wholesale.products(shadow))
-    quantized = any(QUANTIZED_OP.search(item.op) for item in store.tensors)
+    has_int8 = any(QUANTIZED_OP.search(item.op) for item in store.tensors)
     checkpoint = wholesale.other_weights(shadow) if foreign else None
-    for lower in () if tolerance.fixed or checkpoint else ("fp16", "bf16", "int8")[: 2 + quantized]:
+    for lower in () if tolerance.fixed or checkpoint else ("fp16", "bf16", "int8")[: 2 + has_int8]:
         if limits.coarsest(lower, tolerance.precision) == tolerance.precision:
             continue
         if len(_faults(shadow)) < (1 if lossy else 3):
@@ -130,7 +131,7 @@ def _faults(shadow: Shadow) -> list[Row]:
 
 def _computes(shadow: Shadow, row: Row) -> bool:
     steps = [step for step in span([row.value], shadow.given)[0] if not step.moves]
-    return any(step.outputs[0].dynamic or blame.weights_of(step) for step in steps)
+    return any(step.outputs[0].dynamic or weights.leaves_of(step) for step in steps)
 
 
 def _causes(shadow: Shadow) -> list[Cause]:
@@ -147,26 +148,19 @@ def _causes(shadow: Shadow) -> list[Cause]:
         marks: set[object] = {(finding.modules[0], finding.source, finding.op)}
         if row.operand:
             marks.add(shadow.candidates.family[row.operand[1].index])
-        elif row.sure:
-            weights = span([row.value], shadow.given)[1]
-            marks |= {
-                v
-                for v in weights
-                if v.name
-                and not v.dynamic
-                and len(v.shape) > 1
-                and v.dtype.is_floating_point
-                and finding.op in _TIED
-            }
+        elif row.sure:  # tied weights
+            steps = blame.busy_steps(shadow, row.value)
+            tables = [s.inputs[0] for s in steps if s.name == "embedding" and s.inputs[0].step is None]
+            marks.update(tables, filter(None, map(weights.matrix_of, steps)))
         # An output that nothing else explains is no news once an earlier break could not be mended.
         repeats = not row.sure and any(set(finding.modules) & set(c.finding.modules) for c in causes)
         if not marks & seen and not repeats:
             causes.append(cause)
         seen |= marks
-    return causes
-
-
-_TIED = ("aten.embedding", "aten.mm", "aten.addmm", "aten.convolution")
+    if shadow.tolerance.declared == "int8" and not shadow.tolerance.fixed:
+        known = {cause.value for cause in causes}
+        causes += [cause for cause in quantized.wrong_scales(shadow) if cause.value not in known]
+    return sorted(causes, key=lambda cause: cause.value.index if cause.value else -1)
 
 
 def _reads_nonfinite(shadow: Shadow, row: Row) -> bool:

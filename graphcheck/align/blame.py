@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphcheck.align import kinds, sampling
+from graphcheck.align import kinds
 from graphcheck.align.candidates import Partner
 from graphcheck.align.outputs import nonfinite_detail
-from graphcheck.align.replay import Given, Replay
+from graphcheck.align.replay import own_value
 from graphcheck.align.shadow import Row, Shadow
 from graphcheck.align.tape import Site, Step, Value, span
+from graphcheck.align.weights import leaves_of
 from graphcheck.results import Finding
 from graphcheck.tensors.convert import dtype_name
 from graphcheck.tensors.metrics import difference, is_exact, worst_element
@@ -39,32 +40,11 @@ class Cause:
         return None if expected is None else (expected, self.shadow.candidates.read(self.partner))
 
 
-def own_value(given: Given, value: Value, *, adopted: bool = False) -> np.ndarray | None:
-    """Return what the reference computes for a value from its adopted operands."""
-    replay = Replay(given)
-    if adopted or value.step is None:
-        tensor = replay.get(value)
-    else:
-        tensor = replay.compute(value.step)[value.step.outputs.index(value)]
-    return None if tensor is None else sampling.plain(tensor)
-
-
-def weights_of(step: Step) -> list[str]:
-    """Name the parameters and buffers that a step reads, directly or through views."""
-    names = []
-    for value in step.inputs:
-        while value.step is not None and value.step.moves and value.step.inputs and not value.dynamic:
-            value = value.step.inputs[0]
-        if value.step is None and value.name and not value.dynamic:
-            names.append(value.name)
-    return names
-
-
 def modules_of(steps: list[Step]) -> list[str]:
     """Name the modules of these steps. A child whose weights its parent uses directly counts as having run."""
     names = []
     for step in steps:
-        owners = (name.rpartition(".")[0] for name in weights_of(step))
+        owners = (leaf.name.rpartition(".")[0] for leaf in leaves_of(step))
         inside = step.site.module + "." if step.site.module else ""
         names += [*(owner for owner in owners if owner.startswith(inside) and owner), step.site.module]
     return list(dict.fromkeys(names))
@@ -79,7 +59,7 @@ def busy_steps(shadow: Shadow, value: Value) -> list[Step]:
 def cause_of(shadow: Shadow, row: Row) -> Cause:
     """Describe a failing row."""
     value, partner = row.operand or (row.value, row.partner)
-    steps = _likeliest_first(busy_steps(shadow, value), row.sure)
+    steps = likeliest_first(busy_steps(shadow, value), row.sure)
     if row.operand and value not in shadow.rows and value.step is not None:
         steps = [value.step, *steps]  # a view that the candidate takes otherwise
     sites, op = [step.site for step in steps], steps[0].op if steps else None
@@ -87,7 +67,7 @@ def cause_of(shadow: Shadow, row: Row) -> Cause:
     if (row.operand and value in shadow.rows) or not steps:
         value = value if row.operand or value.step is None else value.step.inputs[0]
         holders = _gap_holders(shadow, value, row)
-        made = _likeliest_first(busy_steps(shadow, value), True)
+        made = likeliest_first(busy_steps(shadow, value), True)
         reader = [step for step in busy_steps(shadow, row.value) if step.outputs[0].dynamic][:1]
         modules = [*(site.module for site in holders), *modules_of(made)[:2], *modules_of(reader)] or [""]
         sites = [*holders, *(step.site for step in (*made, *reader))]
@@ -158,12 +138,11 @@ def _measured(cause: Cause, row: Row) -> Finding:
     return Finding(**fields)
 
 
-def _likeliest_first(steps: list[Step], sure: bool) -> list[Step]:
+def likeliest_first(steps: list[Step], sure: bool = True) -> list[Step]:
+    """Order a span's steps by how likely each is to hold its fault."""
     if not sure:  # the first step that found no partner is where the chain broke
         return sorted(steps, key=lambda step: (not step.outputs[0].dynamic, step.index))
-    return sorted(
-        steps, key=lambda step: (not kinds.is_product(step.name), not weights_of(step), -step.index)
-    )
+    return sorted(steps, key=lambda step: (not kinds.is_product(step.name), not leaves_of(step), -step.index))
 
 
 def _gap_holders(shadow: Shadow, value: Value, row: Row) -> list[Site]:

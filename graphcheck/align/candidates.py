@@ -15,7 +15,7 @@ from graphcheck import layouts
 from graphcheck.align import sampling
 from graphcheck.align.tape import Value
 from graphcheck.tensors.convert import to_torch
-from graphcheck.tensors.metrics import as_real
+from graphcheck.tensors.metrics import is_exact
 from graphcheck.tensors.store import Store, Stored
 
 Shape = tuple[int, ...]
@@ -117,11 +117,7 @@ class Candidates:
         tensor = to_torch(self.read(partner))
         if value.dtype.is_complex and tensor.shape[-1:] == (2,):
             tensor = torch.view_as_complex(tensor.double().contiguous())
-        if (
-            not tensor.is_floating_point()
-            and not value.dtype.is_floating_point
-            and tensor.dtype != value.dtype
-        ):
+        if is_exact(self.items[partner.index].dtype) and not value.dtype.is_floating_point:
             # Converting would undo an integer's wrap-round, and its reader would get the blame.
             if not torch.equal(tensor.to(value.dtype).long(), tensor.long()):
                 return tensor.to(value.device)

@@ -18,8 +18,8 @@ from graphcheck.tensors.metrics import Difference, as_real, channel_gain, differ
 FP32 = noise.EPSILON["fp32"]
 _OF_DTYPE = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _ORDER = ("fp32", "tf32", "fp16", "bf16", "int8")
-_INT8_FLOOR = 0.02
-_INT8_CEILING = 0.45  # a halved scale errs by 0.5
+INT8_FLOOR = 0.02
+INT8_CEILING = 0.45  # a halved scale errs by 0.5
 _OVER_FLOAT64 = 8
 _OVER_EMULATION = 4
 _ROUGH_EPSILONS = 10
@@ -71,7 +71,7 @@ def floor(steps: list[Step], precision: str, rms: float, *, rough: bool = False)
     busy = [step for step in steps if not step.moves]
     limit = FP32 * max(8.0, math.hypot(*map(kinds.rounding_steps, busy)))
     if precision == "int8":
-        return limit + _INT8_FLOOR
+        return limit + INT8_FLOOR
     if precision != "fp32":
         length = max(map(kinds.reduction_length, busy), default=1)
         epsilons = 1.5 + math.sqrt(len(busy)) / 2 + min(math.sqrt(length) / 16, 8)
@@ -139,7 +139,7 @@ class Span:
 
     def _calibrated(self, expected: np.ndarray, least: float, error: float) -> float:
         if self.precision == "int8":
-            return min(least + _OVER_EMULATION * self._noise(noise.Lossy("int8"), expected), _INT8_CEILING)
+            return min(least + _OVER_EMULATION * self._noise(noise.Lossy("int8"), expected), INT8_CEILING)
         if self.precision != "fp32":
             factor = _OVER_EMULATION * (3 if self._rough else 1)
             limit = max(least, factor * self._noise(noise.Lossy(self.precision), expected))
@@ -157,7 +157,7 @@ class Span:
         """Return the error apart from the elements that rounding noise alone can flip."""
         if not any(map(kinds.is_discrete, self.steps)):
             return math.inf
-        epsilon = noise.EPSILON.get(self.precision, _INT8_FLOOR)
+        epsilon = noise.EPSILON.get(self.precision, INT8_FLOOR)
 
         def amount(step: Step | None) -> float:
             return max(epsilon, FP32 * (kinds.rounding_steps(step) if step else 4))

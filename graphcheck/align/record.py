@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import warnings
 from collections.abc import Callable
@@ -113,7 +114,7 @@ class _Recorder(TorchDispatchMode):
     def left(self, module: torch.nn.Module, name: str, entered: int, output: Any) -> None:
         """Note which values a module returned."""
         custom = not type(module).__module__.startswith("torch.nn")
-        code = getattr(type(module).forward, "__code__", None)
+        code = getattr(inspect.getattr_static(module, "forward", None), "__code__", None)
         start = Site(name, code.co_filename, code.co_firstlineno) if code and custom else Site(name)
         with _disable_current_modes():
             for tensor in filter(self.memory.holds, tensors_in(output)):

@@ -7,8 +7,10 @@ import warnings
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
+from graphcheck.align import sampling
 from graphcheck.align.tape import Step, Value, span
 
 Given = Mapping[Value, Callable[[], Any]]
@@ -103,6 +105,16 @@ class Replay:
             except Exception:  # any op may refuse values that it did not see in the recorded run
                 pass
         return [None] * len(step.outputs)
+
+
+def own_value(given: Given, value: Value, *, adopted: bool = False) -> np.ndarray | None:
+    """Return what the reference computes for a value from its adopted operands."""
+    replay = Replay(given)
+    if adopted or value.step is None:
+        tensor = replay.get(value)
+    else:
+        tensor = replay.compute(value.step)[value.step.outputs.index(value)]
+    return None if tensor is None else sampling.plain(tensor)
 
 
 def _as_recorded(value: Value, tensor: Any) -> Any:

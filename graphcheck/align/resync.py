@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from graphcheck.align import kinds, random_ops, sampling
+from graphcheck.align import kinds, random_ops, sampling, weights
 from graphcheck.align.candidates import Partner
 from graphcheck.align.limits import Verdict
-from graphcheck.align.replay import Replay
+from graphcheck.align.replay import Replay, own_value
 from graphcheck.align.shadow import Row, Shadow
 from graphcheck.align.suspects import Suspect, explain, suspects_for
 from graphcheck.align.tape import Step, Value, span
@@ -58,6 +58,7 @@ class _Search:
         self._shadow = shadow
         self._tried: set[tuple[Value, frozenset[int]]] = set()
         self._close: dict[Value, Suspect] = {}  # near pairs that nothing confirmed
+        self._repairs: set[Value] = set()
         self._effort = 0
 
     def next_break(self, start: int) -> Row | None:
@@ -215,14 +216,35 @@ class _Search:
     def _settle(self, row: Row, tensor: Any) -> Row:
         """Adopt a fault, after making sure which step it belongs to."""
         shadow = self._shadow
-        if not row.verdict.passed and row.kind == "value":
+        if not row.verdict.passed and (earlier := weights.first_wrong_product(shadow, row)):
+            row = self._row(earlier[0], Replay(shadow.given).get(earlier[0]), earlier[1])
+        elif not row.verdict.passed and row.kind == "value":
             if sampling.plain(tensor).shape != row.partner.shape:
                 row = dataclasses.replace(row, kind="shape")
             else:
                 row.operand = explain(shadow, row)
-                row = row if row.operand else self._slid(row)
+                row = self._repaired(*row.operand) or row if row.operand else self._slid(row)
         shadow.adopt(row)
         return row
+
+    def _repaired(self, operand: Value, partner: Partner) -> Row | None:
+        """Give an operand its true partner, if it had taken a look-alike such as itself before a small bias."""
+        shadow = self._shadow
+        old = shadow.rows.get(operand)
+        own = (
+            own_value(shadow.given, operand)
+            if old and operand.step and operand not in self._repairs
+            else None
+        )
+        if old is None or own is None or shadow.candidates.claimed(partner.index):
+            return None
+        shadow.drop(old)
+        verdict = shadow.judge(operand, own, partner, calibrate_below=shadow.gate)
+        if verdict.passed and verdict.error <= 1.5 * old.verdict.error:
+            self._repairs.add(operand)
+            return Row(operand, partner, verdict)
+        shadow.adopt(old)
+        return None
 
     def _slid(self, row: Row) -> Row:
         """Move a fault past steps that change nothing in its partner, which then includes them."""

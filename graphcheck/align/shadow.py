@@ -20,7 +20,7 @@ from graphcheck.align.candidates import Candidates, Partner
 from graphcheck.align.limits import Span, Tolerance, Verdict
 from graphcheck.align.replay import Replay
 from graphcheck.align.tape import Step, Tape, Value, span
-from graphcheck.tensors.metrics import MASKED, is_exact
+from graphcheck.tensors.metrics import MASKED, difference, is_exact
 from graphcheck.tensors.store import Store
 
 QUANTIZED_OP = re.compile(r"[Qq]uantize|Integer|^QLinear|^QGemm|^QAttention|NBits|^QEmbed")
@@ -134,7 +134,10 @@ class Shadow:
         roots = self.roots(value)
         if value.dynamic and all(self.candidates.claimed(partner.index) for _, partner in found):
             found += self.candidates.transposed(array, self.candidates.frontier(roots)[:16], self.gate)
-        for gap, partner in self._ranked(found, roots)[:_WHOLE_READS]:
+        ranked = self._ranked(found, roots)[:_WHOLE_READS]
+        if self.gate > _GATES["fp32"]:
+            ranked = self._by_whole_error(ranked, array)
+        for gap, partner in ranked:
             if peek and gap and self.belongs_to_next(value, tensor, partner, gap):
                 return None
             # Only low precision needs calibrating as a rule; in fp32 that waits until a pair is in doubt.
@@ -165,6 +168,20 @@ class Shadow:
         for pair in sorted(found, key=rank):
             families.setdefault(candidates.family[pair[1].index], pair)
         return list(families.values())
+
+    def _by_whole_error(
+        self, ranked: list[tuple[float, Partner]], array: np.ndarray
+    ) -> list[tuple[float, Partner]]:
+        """At low precision a sample cannot tell a result from itself before its bias, and the whole can."""
+        free = [
+            pair
+            for pair in ranked
+            if pair[0] <= 1.5 * ranked[0][0] and not self.candidates.claimed(pair[1].index)
+        ]
+        if len(free) < 2 or not ranked[0][0]:
+            return ranked
+        free.sort(key=lambda pair: difference(array, self.candidates.read(pair[1]), masks=True).l2)
+        return [*free, *(pair for pair in ranked if pair not in free)]
 
     def belongs_to_next(self, value: Value, tensor: Any, partner: Partner, gap: float) -> bool:
         """Say whether a light step that follows is nearer to the partner, as a folded batch norm is."""

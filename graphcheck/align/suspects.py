@@ -18,6 +18,7 @@ from graphcheck.tensors.metrics import is_exact
 
 NEAR = 0.3
 _NEAR_CONSTANT = 0.05
+_WILD = 10  # times the reference away: more likely an unscaled intermediate than the result
 _MOST = 12
 _MOST_RESHAPED = 3
 _DEEPEST = 4  # products since the last pair; past that, only near suspects are tried
@@ -41,6 +42,8 @@ def suspects_for(shadow: Shadow, value: Value, replay: Replay, unsettled: bool) 
     drawn = any(step.draws for step in steps)
     front = candidates.frontier(roots) if roots or (value.dynamic and not candidates.has_graph) else []
     front = [*(random_ops.sources(candidates) if drawn else ()), *front]
+    if candidates.has_graph and _is_folded(value, [candidates.items[i].op for i in front[:4]]):
+        return [], None
     shape = value.shape + (2,) * value.dtype.is_complex
     # The candidate may have dropped the step, and gone on with its operand.
     skipped = sorted(roots, reverse=True) if unsettled and len(steps) <= 8 else []
@@ -76,7 +79,16 @@ def suspects_for(shadow: Shadow, value: Value, replay: Replay, unsettled: bool) 
             for i in front
             if _is_resized(candidates, i, array)
         ][:_MOST_RESHAPED]
-    return [*near[:4], *far, *others], tensor
+    return [*near[:4], *sorted(far, key=lambda s: s.gap > _WILD), *others], tensor
+
+
+def _is_folded(value: Value, next_ops: list[str]) -> bool:
+    """A product that only a batch norm reads has no partner where the graph has no such norm."""
+    normed = (
+        len(value.users) == 1 and "batch_norm" in value.users[0].name and value.users[0].inputs[0] is value
+    )
+    product = value.step is not None and kinds.is_product(value.step.name)
+    return normed and product and not any("norm" in op.lower() for op in next_ops)
 
 
 def _one_of_each(candidates: Candidates, indices: list[int], shape: tuple[int, ...]) -> list[int]:

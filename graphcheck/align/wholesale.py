@@ -7,11 +7,10 @@ import statistics
 
 import numpy as np
 
-from graphcheck.align import blame, kinds, sampling
+from graphcheck.align import blame, kinds, sampling, weights
 from graphcheck.align.shadow import Shadow
 from graphcheck.align.tape import Step
 from graphcheck.results import Finding
-from graphcheck.tensors.metrics import as_real, is_exact
 
 _WEIGHTS_TRIED = 12
 
@@ -40,10 +39,9 @@ def precision_finding(strict: Shadow, relaxed: Shadow) -> Finding:
 
 def other_weights(shadow: Shadow) -> Finding | None:
     """Return a finding if most of the model's weight matrices are nowhere in the graph."""
-    steps = [step for step in products(shadow) if blame.weights_of(step) and not kinds.is_recurrent(step)]
-    names = {name for step in steps for name in blame.weights_of(step)}
-    weights = [v for v in shadow.tape.values if v.name in names and v.step is None and len(v.shape) > 1]
-    tried = [v for v in weights if not v.opaque][:: max(1, len(weights) // _WEIGHTS_TRIED)]
+    steps = [step for step in products(shadow) if weights.matrix_of(step)]
+    matrices = list(dict.fromkeys(filter(None, map(weights.matrix_of, steps))))
+    tried = matrices[:: max(1, len(matrices) // _WEIGHTS_TRIED)]
     if len(tried) < 2 or not shadow.candidates.has_graph:
         return None
     missing = sum(not _is_present(shadow, sampling.plain(value.data)) for value in tried)
@@ -59,14 +57,11 @@ def other_weights(shadow: Shadow) -> Finding | None:
 
 
 def _is_present(shadow: Shadow, weight: np.ndarray) -> bool:
-    """Look for a weight's first row, at any scale: folding a norm or quantizing keeps its direction."""
-    row = as_real(weight).reshape(len(weight), -1)[0].astype(np.float64)
-    for item in shadow.candidates.items:
-        if item.role in ("constant", "result") and not item.parents and np.prod(item.shape) == weight.size:
-            array = as_real(item.read())
-            for other in (array.reshape(len(weight), -1)[0], array.reshape(-1, len(weight))[:, 0]):
-                scale = float(other @ row) / (float(other @ other) or 1.0)
-                close = 0.1 if is_exact(item.dtype) else 4e-3
-                if np.linalg.norm(other * scale - row) <= close * np.linalg.norm(row):
-                    return True
-    return False
+    stored = (
+        item for item in shadow.candidates.items if item.role in ("constant", "result") and not item.parents
+    )
+    return any(
+        weights.same_up_to_scale(weight, item.read(), 1)
+        for item in stored
+        if np.prod(item.shape) == weight.size
+    )

@@ -10,7 +10,7 @@ import numpy as np
 
 from graphcheck.align import blame, sampling
 from graphcheck.align.blame import Cause
-from graphcheck.align.tape import span
+from graphcheck.align.weights import leaves_of
 from graphcheck.tensors.metrics import as_real, difference
 
 _FP16_MAX = 65504.0
@@ -196,12 +196,8 @@ def _from_graph(cause: Cause) -> str | None:
         or not 1e-5 < cause.finding.error < 3e-3
     ):
         return None
-    names = {name for step in blame.busy_steps(shadow, cause.value) for name in blame.weights_of(step)}
-    ours = [
-        sampling.plain(v.data)
-        for v in span([cause.value], shadow.given)[1]
-        if v.name in names and not v.opaque
-    ]
+    leaves = (leaf for step in blame.busy_steps(shadow, cause.value) for leaf in leaves_of(step))
+    ours = [sampling.plain(leaf.data) for leaf in leaves if not leaf.opaque]
     for index in shadow.candidates.span(cause.partner.index)[1]:
         item = shadow.candidates.items[index]
         twins = [array for array in ours if array.size == np.prod(item.shape) >= 8]

@@ -18,9 +18,9 @@ import onnx
 from onnx import helper
 
 from graphcheck import files
-from graphcheck.align import blame, sampling
+from graphcheck.align import sampling
 from graphcheck.align.blame import Cause
-from graphcheck.align.replay import Given
+from graphcheck.align.replay import Given, own_value
 from graphcheck.align.shadow import Row, Shadow
 from graphcheck.align.tape import Value, descendants, span
 from graphcheck.diagnose import specification, torch_code
@@ -124,7 +124,7 @@ def _examples(cause: Cause, seen: Examination) -> Iterator[_Example]:
 def _part(shadow: Shadow, row: Row, given: Given, seen: Examination, opt_level: str) -> _Example | None:
     assert seen.written is not None
     items, tapping = shadow.candidates.items, seen.written[1]
-    item, expected = items[row.partner.index], blame.own_value(given, row.value)
+    item, expected = items[row.partner.index], own_value(given, row.value)
     if expected is None or item.name not in tapping.graph.producer or row.partner.order or item.layout:
         return None
     roots = [shadow.rows[value] for value in span([row.value], given)[1] if value in shadow.rows]

@@ -1,0 +1,93 @@
+"""Evidence from the weights themselves, for faults that sit too close together to confirm each other."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from graphcheck.align import kinds, sampling
+from graphcheck.align.candidates import Candidates, Partner
+from graphcheck.align.shadow import Row, Shadow
+from graphcheck.align.tape import Step, Value, span
+from graphcheck.tensors.metrics import as_real, is_exact
+
+_AFFINE_STEPS = ("batch_norm", "add", "mul")
+_AFFINE_NODES = ("BatchNormalization", "Add", "Mul")
+
+
+def leaves_of(step: Step) -> list[Value]:
+    """Return the parameters and buffers that a step reads, directly or through views."""
+    leaves = []
+    for value in step.inputs:
+        while value.step is not None and value.step.moves and value.step.inputs and not value.dynamic:
+            value = value.step.inputs[0]
+        if value.step is None and value.name and not value.dynamic:
+            leaves.append(value)
+    return leaves
+
+
+def matrix_of(step: Step) -> Value | None:
+    """Return the one weight matrix or kernel of a product."""
+    found = [value for value in leaves_of(step) if len(value.shape) > 1 and not value.opaque]
+    plain = kinds.is_product(step.name) and not kinds.is_recurrent(step)
+    return found[0] if plain and len(found) == 1 else None
+
+
+def same_up_to_scale(ours: np.ndarray, theirs: np.ndarray, rows: int | None = None) -> bool:
+    """Compare the directions of the first rows, which folding a norm, transposing or quantizing keeps."""
+    count = len(ours)
+    left = as_real(ours).reshape(count, -1)[:rows].astype(np.float64)
+    close = 0.1 if is_exact(theirs.dtype) else 4e-3
+    for right in (theirs.reshape(count, -1)[:rows], theirs.reshape(-1, count)[:, :rows].T):
+        right = as_real(right).astype(np.float64)
+        if is_exact(theirs.dtype) or rows:  # a zero point shifts a row
+            left, right = (x - x.mean(1, keepdims=True) * (x.shape[1] > 2) for x in (left, right))
+        with np.errstate(all="ignore"):
+            scale = np.nan_to_num(
+                (left * right).sum(1, keepdims=True) / (right * right).sum(1, keepdims=True)
+            )
+            if np.linalg.norm(right * scale - left) <= close * np.linalg.norm(left):
+                return True
+    return False
+
+
+def first_wrong_product(shadow: Shadow, row: Row) -> tuple[Value, Partner] | None:
+    """In a failing span of several products, find the first one whose weights differ, and its partner.
+
+    Both sides must have the same products in the same order, which exporters keep.
+    """
+    candidates = shadow.candidates
+    ours = [(step, matrix) for step in span([row.value], shadow.given)[0] if (matrix := matrix_of(step))]
+    nodes = [i for i in candidates.span(row.partner.index)[0] if kinds.is_product(candidates.items[i].op)]
+    theirs = [(i, matrix) for i in nodes if (matrix := _constant_matrix(candidates, i)) is not None]
+    sizes = [math.prod(candidates.items[matrix].shape) for _, matrix in theirs]
+    if len(ours) < 2 or [matrix.size for _, matrix in ours] != sizes:
+        return None
+    (step, matrix), (index, stored) = ours[0], theirs[0]
+    if same_up_to_scale(sampling.plain(matrix.data), candidates.items[stored].read()):
+        return None
+    value = step.outputs[0]
+    while len(value.users) == 1 and _is_affine(value.users[0], value):
+        value = value.users[0].outputs[0]
+    while len(candidates.children[index]) == 1 and _is_affine_node(candidates, candidates.children[index][0]):
+        index = candidates.children[index][0]
+    shape = value.shape
+    fits = shadow.seeks_partner(value) and value is not row.value and candidates.fits(index, shape)
+    return (value, Partner(index, shape)) if fits else None
+
+
+def _constant_matrix(candidates: Candidates, index: int) -> int | None:
+    items = candidates.items
+    found = [candidates.family[parent] for parent in candidates.parents[index]]
+    return next((i for i in found if items[i].role == "constant" and len(items[i].shape) > 1), None)
+
+
+def _is_affine(step: Step, operand: Value) -> bool:
+    alone = all(value is operand or not value.dynamic for value in step.inputs)
+    return alone and any(step.name.endswith(name) for name in _AFFINE_STEPS)
+
+
+def _is_affine_node(candidates: Candidates, index: int) -> bool:
+    varying = [p for p in candidates.parents[index] if candidates.parents[candidates.family[p]]]
+    return candidates.items[index].op in _AFFINE_NODES and len(varying) == 1
