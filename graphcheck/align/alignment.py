@@ -11,7 +11,7 @@ import numpy as np
 from graphcheck.align import blame, limits, quantized, resync, sampling, weights, wholesale
 from graphcheck.align.blame import Cause
 from graphcheck.align.limits import Tolerance
-from graphcheck.align.replay import own_value
+from graphcheck.align.replay import Replay, own_value
 from graphcheck.align.shadow import QUANTIZED_OP, Row, Shadow
 from graphcheck.align.tape import Tape, Value, span
 from graphcheck.results import Coverage, Layer
@@ -109,18 +109,24 @@ def _wholesale(
     tolerance, total = shadow.tolerance, len(wholesale.products(shadow))
     has_int8 = any(QUANTIZED_OP.search(item.op) for item in store.tensors)
     checkpoint = wholesale.other_weights(shadow) if foreign else None
+    best = shadow
     for lower in () if tolerance.fixed or checkpoint else ("fp16", "bf16", "int8")[: 2 + has_int8]:
-        if limits.coarsest(lower, tolerance.precision) == tolerance.precision:
-            continue
-        if len(_faults(shadow)) < (1 if lossy else 3):
-            break
-        relaxed = Shadow(shadow.tape, store, dataclasses.replace(tolerance, everywhere=lower), pairs)
-        agrees = resync.align(relaxed, patient=False) and resync.sound_products(relaxed) >= 0.6 * total
-        if agrees and len(_faults(relaxed)) < len(_faults(shadow)):
-            return Alignment(
-                relaxed, [Cause(wholesale.precision_finding(shadow, relaxed)), *_causes(relaxed)]
-            )
+        coarser = limits.coarsest(lower, tolerance.precision) != tolerance.precision
+        if coarser and _faults(best) and len(_faults(shadow)) >= (1 if lossy else 3):
+            relaxed = Shadow(shadow.tape, store, dataclasses.replace(tolerance, everywhere=lower), pairs)
+            agrees = resync.align(relaxed, patient=False) and resync.sound_products(relaxed) >= 0.6 * total
+            best = relaxed if agrees and len(_faults(relaxed)) < len(_faults(best)) else best
+    if best is not shadow:
+        return Alignment(best, [Cause(wholesale.precision_finding(shadow, best)), *_causes(best)])
     return Alignment(shadow, [Cause(checkpoint)]) if checkpoint else None
+
+
+def adopted_outputs(tape: Tape, store: Store, tolerance: Tolerance) -> list[np.ndarray]:
+    """Return the reference's outputs with every fault adopted, which are then the candidate's own."""
+    shadow = Shadow(tape, store, tolerance, {})
+    resync.align(shadow, patient=False)
+    tensors = Replay(shadow.given).get_all(tape.outputs)
+    return [own if t is None else sampling.plain(t) for own, t in zip(tape.results, tensors, strict=True)]
 
 
 def _faults(shadow: Shadow) -> list[Row]:

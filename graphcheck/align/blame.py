@@ -59,7 +59,16 @@ def busy_steps(shadow: Shadow, value: Value) -> list[Step]:
 def cause_of(shadow: Shadow, row: Row) -> Cause:
     """Describe a failing row."""
     value, partner = row.operand or (row.value, row.partner)
-    steps = likeliest_first(busy_steps(shadow, value), row.sure)
+    # A step that an agreeing row needs too, such as the making of a mask, has been checked there.
+    checked = set(
+        span(
+            [v for v, other in shadow.rows.items() if other.verdict.passed and v is not value], shadow.given
+        )[0]
+    )
+    steps = busy_steps(shadow, value)
+    steps = likeliest_first(
+        [step for step in steps if step not in checked or leaves_of(step)] or steps, row.sure
+    )
     if row.operand and value not in shadow.rows and value.step is not None:
         steps = [value.step, *steps]  # a view that the candidate takes otherwise
     sites, op = [step.site for step in steps], steps[0].op if steps else None

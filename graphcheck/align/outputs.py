@@ -21,7 +21,9 @@ _OVER_NOISE = 8
 _CEILING = 0.02  # noise past this comes from a flip, which is traced on its own and excuses nothing here
 
 
-def pair_outputs(tape: Tape, actual: Mapping[str, Any], *, ordered: bool) -> dict[int, str]:
+def pair_outputs(
+    tape: Tape, actual: Mapping[str, Any], *, ordered: bool, results: list[np.ndarray] | None = None
+) -> dict[int, str]:
     """Pair the reference's outputs with a graph's: by position if it is `ordered`, else by value."""
     names = list(actual)
     tensors = [i for i, value in enumerate(tape.outputs) if value not in tape.numbers]
@@ -32,7 +34,7 @@ def pair_outputs(tape: Tape, actual: Mapping[str, Any], *, ordered: bool) -> dic
         name: sampling.glimpse(actual[name].read()) for name in names if actual[name].dtype.kind != "O"
     }
     costs = []
-    for position, result in enumerate(map(sampling.plain_array, tape.results)):
+    for position, result in enumerate(map(sampling.plain_array, results or tape.results)):
         ours = sampling.glimpse(result)
         for index, name in enumerate(names):
             named = _plain(name) == _plain(tape.outputs[position].name)

@@ -59,12 +59,13 @@ class _Search:
         self._tried: set[tuple[Value, frozenset[int]]] = set()
         self._close: dict[Value, Suspect] = {}  # near pairs that nothing confirmed
         self._repairs: set[Value] = set()
-        self._effort = 0
+        # Steps to spend on trials between two faults; as much again goes to near suspects only.
+        self._effort = self._budget = 1000 + 6 * len(shadow.steps)
 
     def next_break(self, start: int) -> Row | None:
         """Sweep on from `start`, and adopt the first pair that mends a break; None when none is left."""
         shadow, stall = self._shadow, _STALL
-        self._effort = 1000 + 6 * len(shadow.steps)  # steps to spend on trials before giving up
+        self._effort = self._budget
         for position, missed in shadow.sweep(start):
             if missed >= stall:
                 stall *= 2
@@ -78,7 +79,7 @@ class _Search:
         unsettled = self._unsettled()
         replay = Replay(shadow.given)
         for value in alone if cursor == len(shadow.steps) else alone[:-_SETTLED]:
-            if self._effort <= 0:
+            if self._effort <= -self._budget:
                 break
             key = (value, frozenset(shadow.roots(value)))
             if key in self._tried:
@@ -86,7 +87,7 @@ class _Search:
             self._tried.add(key)
             self._close.pop(value, None)
             suspects, tensor = suspects_for(shadow, value, replay, value in unsettled)
-            self._effort -= 1
+            suspects = [suspect for suspect in suspects if suspect.near or self._effort > 0]
             if suspects and (row := self._try(value, tensor, suspects, value in unsettled)):
                 return row
         return None

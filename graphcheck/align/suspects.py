@@ -71,7 +71,9 @@ def suspects_for(shadow: Shadow, value: Value, replay: Replay, unsettled: bool) 
     suspects = [_measured(candidates, array, index) for index in fitting[: 4 * _MOST]]
     near = sorted((s for s in suspects if s.near), key=lambda s: s.gap)
     deep = sum(kinds.is_product(step.name) for step in steps) > _DEEPEST
-    far = [s for s in suspects if not s.near][: (0 if candidates.has_graph else 2) if deep else _MOST]
+    # A dump's order is all that is known of its graph, so there only the next few tensors are tried.
+    most = (0 if deep else _MOST) if candidates.has_graph else 3 if unsettled else 0
+    far = [suspect for suspect in suspects if not suspect.near][:most]
     others = [_measured(candidates, array, i) for i in skipped if candidates.fits(i, array.shape)]
     if unsettled and not deep and not value.dtype.is_complex:
         others += [

@@ -15,6 +15,15 @@ class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
+    def invoke(self, ctx: click.Context) -> object:
+        words = list(ctx.args)
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            from graphcheck.cli.common import refuse
+
+            refuse(error, words)
+
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return (
             importlib.import_module(f"graphcheck.cli.{cmd_name}").command if cmd_name in _COMMANDS else None

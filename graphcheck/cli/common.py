@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
@@ -54,16 +55,27 @@ def reporting(function: Callable[..., Outcome]) -> Callable[..., None]:
             supervise.settle(1)
             raise
         except Exception as error:
-            failure = _explain(error)
             if debug:
                 traceback.print_exception(error)
-            click.echo(f"error: {printable(str(failure), lines=True)}", err=True)
-            with contextlib.suppress(GraphcheckError):
-                _write_json(json_path, Comparison("error", error=str(failure)).to_dict())
-            supervise.leave(failure.exit_status)
+            _fail(_explain(error), json_path)
         supervise.leave(outcome.status)
 
     return run
+
+
+def refuse(error: click.UsageError, words: list[str]) -> NoReturn:
+    """Report a command line that does not parse; its `--json` file still gets a report."""
+    named = [after for word, after in itertools.pairwise(words) if word == "--json"]
+    named += [word.removeprefix("--json=") for word in words if word.startswith("--json=")]
+    command = error.ctx.command_path if error.ctx else "graphcheck"
+    _fail(InputError(error.format_message(), f"see `{command} --help`."), named[-1] if named else None)
+
+
+def _fail(failure: GraphcheckError, json_path: str | None) -> NoReturn:
+    click.echo(f"error: {printable(str(failure), lines=True)}", err=True)
+    with contextlib.suppress(GraphcheckError):
+        _write_json(json_path, Comparison("error", error=str(failure)).to_dict())
+    supervise.leave(failure.exit_status)
 
 
 def _explain(error: Exception) -> GraphcheckError:

@@ -21,7 +21,7 @@ class _Pair:
     """Two arrays, and how much difference noise can explain."""
 
     def __init__(self, expected: np.ndarray, actual: np.ndarray, limit: float, ops: str) -> None:
-        self.raw = expected, actual
+        self.raw, self.limit = (expected, actual), limit
         self.a, self.b = (as_real(x).astype(np.float64) for x in (expected, actual))
         finite = np.isfinite(self.a) & (np.abs(self.a) < 1e30)
         self.top = float(np.abs(self.a[finite]).max(initial=0))
@@ -77,7 +77,7 @@ def _overflow(pair: _Pair) -> str | None:
 
 
 def _rounded(pair: _Pair) -> str | None:
-    if not pair.finite or pair.a.size < _FEWEST or pair.raw[1].dtype.itemsize < 4:
+    if not pair.finite or pair.a.size < _FEWEST or pair.limit > 1e-4:
         return None
     short = np.array_equal(pair.b.astype(np.float16), pair.b) and not np.array_equal(
         pair.a.astype(np.float16), pair.a

@@ -109,6 +109,12 @@ def _examples(cause: Cause, seen: Examination) -> Iterator[_Example]:
         for opt_level in levels:
             if example := _part(shadow, row, given, seen, opt_level):
                 yield example
+    given = {value: read for value, read in shadow.given.items() if value not in inside}
+    for row in rows[:1] * _WIDER_ROWS if not seen.refusal else ():  # or those that come before it
+        earlier = {value for value in span([row.value], given)[1] if value.step}
+        given = {value: read for value, read in given.items() if value not in earlier}
+        if earlier and (example := _part(shadow, row, given, seen, level)):
+            yield example
     for position in seen.failing or range(len(seen.case.tape.outputs) * bool(seen.refusal)):
         graph, output = seen.candidate.graph, seen.outputs.get(position)
         name = seen.pairs.get(position, graph.outputs[min(position, len(graph.outputs) - 1)])

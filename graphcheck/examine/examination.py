@@ -10,7 +10,7 @@ import numpy as np
 
 from graphcheck import progress
 from graphcheck.align import blame, hidden
-from graphcheck.align.alignment import Alignment, align
+from graphcheck.align.alignment import Alignment, adopted_outputs, align
 from graphcheck.align.blame import Cause
 from graphcheck.align.limits import Tolerance
 from graphcheck.align.noise import EPSILON
@@ -96,7 +96,8 @@ class Examination:
         """Run the shadow run, on the optimized graph too if the deployed outputs ask for that."""
         progress.step(f"comparing layers on {self.case.label}")
         store, tapping = self.target.tap(self.feeds, self.case.sizes)
-        self.alignment = self._align(store)
+        self._pair_again(store)
+        self.alignment = self._align(store, foreign=self.candidate.foreign)
         self.written = (self.alignment, tapping)
         self.causes = list(self.alignment.causes)
         if self.refusal:
@@ -104,18 +105,27 @@ class Examination:
             _update(self.causes[0], stage=None if tapping.failed else "runtime-optimizer")
         else:
             self.calibrate()
-            if parted := self._parted(tapping.outputs()):
+            parted = self._parted(tapping.outputs())
+            if parted and all(cause.value for cause in self.causes):  # a fault of the whole model says enough
                 self._follow_deployed(parted)
             self._explain_outputs()
         self._weigh()
         self.notices += self.alignment.notices
         return self
 
-    def _align(self, store: Store) -> Alignment:
+    def _pair_again(self, store: Store) -> None:
+        """After a gross fault, values cannot tell nameless outputs of one size apart; adopted values can."""
+        sizes = [math.prod(output.shape) for output in self.deployed.values()]
+        ours = [result.size for result in self.case.tape.results]
+        alike = len(set(sizes)) < len(sizes) or len(set(ours)) < len(ours)
+        if self.candidate.foreign and alike and any(output.error > 0.1 for output in self.outputs.values()):
+            results = adopted_outputs(self.case.tape, store, self.tolerance)
+            self.pairs = pair_outputs(self.case.tape, self.deployed, ordered=False, results=results)
+            self.outputs = self.judged(self.deployed, calibrate=False)
+
+    def _align(self, store: Store, *, foreign: bool = False) -> Alignment:
         lossy = self.target.worker.provider.precision != "fp32"
-        return align(
-            self.case.tape, store, self.tolerance, self.pairs, lossy=lossy, foreign=self.candidate.foreign
-        )
+        return align(self.case.tape, store, self.tolerance, self.pairs, lossy=lossy, foreign=foreign)
 
     def _shift(self, position: int, other: Outputs) -> float:
         name = self.pairs[position]
