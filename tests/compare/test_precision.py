@@ -1,0 +1,125 @@
+"""Low precision passes when it is healthy, and excuses no fault."""
+
+import copy
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnxruntime import quantization
+from onnxruntime.transformers.float16 import convert_float_to_float16
+from small_models import (
+    IMAGE, ROWS, SEQUENCE, Cnn, blamed, change, change_weight, encoder, insert_after, node, sandwich,
+)  # fmt: skip
+
+MODELS = {"cnn": (Cnn, IMAGE, "blocks.0.conv1"), "encoder": (encoder, SEQUENCE, "1.out")}
+
+
+def kinds(result):
+    return [finding.kind for finding in result.findings]
+
+
+def scope(module):
+    return {"blocks.0.conv1": "/blocks/blocks.0/conv1/", "1.out": "/1/out/"}[module]
+
+
+@pytest.fixture(params=MODELS)
+def case(request, exported):
+    build, x, module = MODELS[request.param]
+    model = build()
+    return model, x, exported(model, x, input_names=["x"]), module
+
+
+@pytest.mark.parametrize("keep_io_types", [True, False])
+def test_fp16_passes_and_a_small_fault_in_it_is_one_finding(check, case, keep_io_types):
+    model, x, graph, module = case
+    half = convert_float_to_float16(graph, keep_io_types=keep_io_types)
+    result = check(model, x, half, strict=True)
+    assert (result.verdict, result.precision, result.outputs[0].limit) == ("pass", "fp16", None)
+    assert blamed(check(model, x, change_weight(half, scope(module), lambda w: w * 1.02))) == [module]
+
+
+def test_a_half_model_is_held_to_its_own_noise(check):
+    result = check(encoder().half(), SEQUENCE.half(), exporter="legacy", strict=True)
+    assert (result.verdict, result.precision) == ("pass", "fp16")
+
+
+def test_an_fp16_overflow_is_one_finding(check, exported):
+    model = sandwich(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8)))
+    model[0].weight.data *= 400
+    model[1][0].weight.data *= 400
+    graph = convert_float_to_float16(exported(model, ROWS), keep_io_types=True)
+    (finding,) = check(model, ROWS, graph).findings
+    assert (finding.modules[0], finding.kind, finding.severity) == ("1.0", "nonfinite", "error")
+    assert "fp16 ends at 65504" in finding.hint
+
+
+def test_an_unexpected_loss_everywhere_is_one_finding(check, case):
+    model, x, graph, _ = case
+    half = convert_float_to_float16(graph, keep_io_types=True)
+    assert kinds(check(model, x, half, precision="fp32")) == ["precision"]
+
+
+def test_bf16_weights_pass_once_accepted(check, case):
+    model, x, graph, _ = case
+    for tensor in graph.graph.initializer:
+        change(graph, tensor.name, lambda w: torch.from_numpy(w).bfloat16().float().numpy())
+    assert kinds(check(model, x, graph)) == ["precision"]
+    assert check(model, x, graph, precision="bf16", strict=True).verdict == "pass"
+
+
+def test_max_error_is_a_budget_for_the_outputs(check, case):
+    model, x, graph, _ = case
+    half = convert_float_to_float16(graph, keep_io_types=True)
+    assert check(model, x, half, max_error=0.01).verdict == "pass"
+    assert kinds(check(model, x, half, max_error=1e-6)) == ["precision"]
+
+
+class Calibration(quantization.CalibrationDataReader):
+    def __init__(self, x):
+        self.batches = iter([{"x": torch.randn_like(x).numpy()} for _ in range(16)] + [{"x": x.numpy()}])
+
+    def get_next(self):
+        return next(self.batches, None)
+
+
+def quantized(source, x, form):
+    target = source.with_name(f"{form}.onnx")
+    unsigned = {"weight_type": quantization.QuantType.QUInt8}  # u8 by s8 saturates on a CPU without VNNI
+    if form == "dynamic":
+        quantization.quantize_dynamic(source, target, **unsigned)
+    else:
+        layout, kind = getattr(quantization.QuantFormat, form), quantization.QuantType.QUInt8
+        quantization.quantize_static(source, target, Calibration(x), layout, activation_type=kind, **unsigned)
+    return onnx.load(target)
+
+
+@pytest.mark.parametrize("reference", ["torch", "onnx"])
+@pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])
+def test_int8_passes_and_a_wrong_scale_is_one_finding(check, case, save, form, reference):
+    model, x, graph, module = case
+    source = save(graph)
+    small = quantized(source, x, form)
+    model, inputs = (model, x) if reference == "torch" else (source, {"x": x})
+    result = check(model, inputs, small, strict=True)
+    assert (result.verdict, result.precision, result.findings) == ("pass", "int8", [])
+
+    product = next(n for n in graph.graph.node if n.name.startswith(scope(module)) and len(n.input) > 1)
+    faults = [(f"{product.input[1]}_scale", 2)]
+    if form == "QDQ":  # in the other form, the next layer's bias shares the scale and goes wrong too
+        scales = [t.name for t in small.graph.initializer if t.name.startswith(scope(module))]
+        faults += [(name, factor) for name in scales if name.endswith("_scale") for factor in (1 / 8, 40)][
+            -2:
+        ]
+    for name, factor in faults:
+        faulty = change(copy.deepcopy(small), name, lambda scale, factor=factor: scale * factor)
+        findings = check(model, inputs, faulty).findings
+        assert [module in finding.modules for finding in findings] == [True], (name, factor, findings)
+
+
+def test_quantization_that_the_model_performs_gets_fp32_limits(check, exported):
+    model = sandwich(lambda x: torch.fake_quantize_per_tensor_affine(x, 0.02, 0, -128, 127))
+    graph = exported(model, ROWS)
+    assert check(model, ROWS, graph, strict=True).precision == "fp32"
+    faulty = insert_after(graph, node(graph, "/1/", "DequantizeLinear"), ("Mul", np.float32(1.002), {}))
+    assert blamed(check(model, ROWS, faulty)) == ["1"]
