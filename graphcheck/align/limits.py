@@ -148,7 +148,8 @@ class Span:
         else:
             shake = 4 * FP32
             condition = self._noise(noise.Shaken(lambda _: shake, last=self.value.step), expected) / shake
-            limit = least * max(1.0, condition / 2)
+            sums = any(kinds.reduction_length(step) > 1 for step in self.steps)
+            limit = least * max(2.0 if sums else 1.0, condition / 2)
         if error > limit and not any(map(kinds.is_discrete, self.steps)):
             limit = max(limit, _OVER_FLOAT64 * self._noise(noise.Wide(), expected))
         return limit

@@ -128,6 +128,8 @@ class Shadow:
             return Row(value, partner, verdict) if verdict.passed else None
         if array.size < (1 if value.dynamic else _SMALLEST_CONSTANT):
             return None
+        if value.step and kinds.leaves_ties_open(value.step) and (row := self._own_sorting(value, array)):
+            return row
         found = self.candidates.lookalikes(array, self.gate, constants=not value.dynamic)
         if not is_exact(array.dtype):  # the integers from before a cast are not its result
             found = [pair for pair in found if not is_exact(self.candidates.items[pair[1].index].dtype)]
@@ -149,6 +151,24 @@ class Shadow:
             hides = verdict.error and self.candidates.family[partner.index] in roots
             if verdict.passed and not hides:
                 return Row(value, partner, verdict)
+        return None
+
+    def _own_sorting(self, value: Value, array: np.ndarray) -> Row | None:
+        """Among ties, two right orders share no values, so a sort's partner is the sort of the same operand."""
+        candidates = self.candidates
+        readers = (
+            i for root in self.roots(value) for m in candidates.members[root] for i in candidates.children[m]
+        )
+        for index in sorted(readers, key=lambda i: (candidates.claimed(i), i)):
+            item = candidates.items[index]
+            if (
+                item.op == "TopK"
+                and item.shape == array.shape
+                and is_exact(item.dtype) == is_exact(array.dtype)
+            ):
+                verdict = self.judge(value, array, Partner(index, array.shape), calibrate_below=math.inf)
+                if verdict.passed:
+                    return Row(value, Partner(index, array.shape), verdict)
         return None
 
     def _ranked(self, found: list[tuple[float, Partner]], roots: set[int]) -> list[tuple[float, Partner]]:
