@@ -19,6 +19,7 @@ from graphcheck.errors import InputError
 __all__ = ["to_device", "to_logical"]
 
 Shape = tuple[int, ...]
+_CACHED_BYTES = 1 << 18
 _ROWS = 16  # the side of Ascend's cube that does not follow the dtype
 
 
@@ -119,7 +120,7 @@ def recover(array: np.ndarray, layout: str, shape: Sequence[int], groups: int = 
         return np.empty(shape, array.dtype)
     logical = np.empty(plan.tiled, array.dtype)
     for device_part, logical_part in plan.parts(array, logical):
-        logical_part[...] = device_part
+        _gather(logical_part, device_part)
     if groups > 1:
         tiled, logical = logical, np.empty(plan.wide, array.dtype)
         for tile, group in plan.diagonal(tiled, logical):
@@ -199,6 +200,16 @@ def rank(layout: str) -> int | None:
     """Return the rank of the logical arrays that a layout is made for; None where any will do."""
     axes = _RULES[canonical(layout)].logical
     return None if axes[0] == "b" else len(axes.removeprefix("g"))
+
+
+def _gather(target: np.ndarray, source: np.ndarray) -> None:
+    """Copy a few rows at a time: each of a block's channels reads them again, so they should stay cached."""
+    if source.ndim != 5 or source[0, 0].nbytes <= 2 * _CACHED_BYTES:
+        target[...] = source
+        return
+    rows = max(_CACHED_BYTES // source[0, 0, :, 0].nbytes, 1)
+    for n, block, row in itertools.product(*map(range, source.shape[:2]), range(0, source.shape[3], rows)):
+        target[n, block, :, row : row + rows] = source[n, block, :, row : row + rows]
 
 
 class _Plan:

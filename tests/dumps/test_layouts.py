@@ -81,6 +81,11 @@ def test_strided_arrays_convert_like_contiguous_ones():
     np.testing.assert_array_equal(to_logical(np.asfortranarray(device), "NC1HWC0", array.shape), array)
 
 
+def test_a_large_image_comes_back_in_strips():
+    array = np.arange(2 * 25 * 150 * 101, dtype="f4").reshape(2, 25, 150, 101)
+    assert np.array_equal(to_logical(to_device(array, "NC1HWC0"), "NC1HWC0", array.shape), array)
+
+
 def test_recover_takes_only_a_shape_that_blocks_to_the_array():
     device = to_device(np.ones((2, 12, 1, 1), "f2"), "NC1HWC0")
     assert layouts.recover(device, "NC1HWC0", (2, 12)).shape == (2, 12)
