@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
@@ -60,17 +60,10 @@ def _reads(node: ir.Node) -> list[ir.Value]:
     return [v for inner in ir.traversal.RecursiveGraphIterator([node]) for v in inner.inputs if v is not None]
 
 
-def left_to_others(nodes: Sequence[ir.Node], placed: Mapping[str, str], provider: str) -> str | None:
-    """Say what the provider left undone of a call; `placed` maps node names to who ran them."""
-    elsewhere = [node for node in nodes if placed.get(node.name or "", provider) != provider]
+def work_of(nodes: Sequence[ir.Node]) -> list[ir.Node]:
+    """Return the nodes of a call that a provider must run itself. Bookkeeping counts if that is all."""
     work = [node for node in nodes if node.op_type not in _BOOKKEEPING]
-    if not work:  # then the bookkeeping is the operator
-        work = [node for node in nodes if node.op_type not in ("Identity", "Constant")]
-    if not work:
-        return "the export holds no node for the provider to run"
-    if missed := [node for node in work if node in elsewhere]:
-        return f"{', '.join(sorted({node.op_type for node in missed}))} ran on {placed[missed[0].name]}"
-    return None
+    return work or [node for node in nodes if node.op_type not in ("Identity", "Constant")]
 
 
 def fusion_problem(optimized: Sequence[ir.Node], wanted: Sequence[str]) -> str | None:

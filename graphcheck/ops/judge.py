@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
@@ -85,11 +86,10 @@ class Trial:
         worker = workers.get(self._provider)
         self._provider_name = worker.name
         with self._open(workers, self._exported.path) as session:
-            self._placed = {placed.node: placed.provider for placed in session.placement}
             self._run = functools.partial(self._outputs, session)
             self._first = self._run()
             self._again = functools.cache(self._run)
-            undone = [self._undone(at) for at in range(len(self._members))]
+            undone = [self._undone(at, session) for at in range(len(self._members))]
             outputs = [] if all(undone) else self._compared(workers)
             return [
                 self._verdicts(at, outputs[span], reason)
@@ -106,6 +106,16 @@ class Trial:
             except ProviderError as error:
                 found[at] = error
         return found
+
+    def taken_alone(self, workers: Workers, positions: Sequence[int]) -> list[int]:
+        """Return those calls that the provider runs when it is given only their part of the graph."""
+        parts = graphs.cut_apart(self._exported.path, [self._spans[at] for at in positions])
+        taken = []
+        for at, part in zip(positions, parts, strict=True):
+            with contextlib.suppress(ProviderError), self._open(workers, part) as session:
+                if not self._undone(at, session):
+                    taken.append(at)
+        return taken
 
     def _open(self, workers: Workers, path: Path) -> Session:
         asserting = any(m.call.kernel or m.call.fused_on(self._target) is not None for m in self._members)
@@ -135,18 +145,25 @@ class Trial:
             raise ProviderError(f"{len(comparison.outputs)} of {self._spans[-1].stop} outputs were compared.")
         return comparison.outputs
 
-    def _undone(self, at: int) -> str | None:
+    def _undone(self, at: int, session: Session) -> tuple[str, str] | None:
+        """Return the verdict and reason of a call that the provider did not really run."""
         if self._provider.name == providers.CPU:
             return None
-        return graphs.left_to_others(self._nodes[at], self._placed, self._provider_name)
+        if not (work := graphs.work_of(self._nodes[at])):
+            return model.FOLDED, "the export holds no node for the provider to run"
+        name, placed = self._provider_name, {row.node: row.provider for row in session.placement}
+        if missed := [node for node in work if placed.get(node.name or "", name) != name]:
+            kinds = ", ".join(sorted({node.op_type for node in missed}))
+            return model.FELL_BACK, f"{kinds} ran on {placed[missed[0].name]}"
+        return None
 
-    def _verdicts(self, at: int, outputs: Sequence[Output], undone: str | None) -> list[Result]:
+    def _verdicts(self, at: int, outputs: Sequence[Output], undone: tuple[str, str] | None) -> list[Result]:
         member = self._members[at]
         result = functools.partial(result_of, member, self._target)
         if undone and member.call.kernel:
-            return [result(model.MISMATCH, kind="kernel", reason=undone)]
+            return [result(model.MISMATCH, kind="kernel", reason=undone[1])]
         if undone:
-            return [result(model.FELL_BACK, reason=undone)]
+            return [result(undone[0], reason=undone[1])]
         problems = [*self._value_problems(at, outputs), *self._graph_problems(at)]
         if problems:
             return [result(model.MISMATCH, **problem) for problem in problems]

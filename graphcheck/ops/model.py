@@ -15,6 +15,7 @@ MISMATCH = "mismatch"
 EXPORT_FAILED = "export_failed"
 REFUSED = "refused"  # the provider would not load the graph
 FELL_BACK = "fell_back"  # the CPU ran it in the provider's place
+FOLDED = "folded"  # the exporter left no node for the provider to run
 RUNTIME_FAILED = "runtime_failed"  # an error while running, a crash or a hang
 REFERENCE_FAILED = "reference_failed"  # eager torch rejects the call
 SHAPE_ONLY = "shape_only"  # random, and too small for a test of its distribution

@@ -106,7 +106,8 @@ def _random(request: Request) -> Iterator[Group]:
 
 def _generated(request: Request, options: Options) -> list[Group]:
     files = [name for name in request.names if name.endswith(".py")]
-    recipes = {name: recipe for file in files or [None] for name, recipe in generated.recipes(file).items()}
+    sources = map(generated.recipes, files) if files else [generated.recipes(None)]
+    recipes = {name: recipe for source in sources for name, recipe in source.items()}
     names = _select(recipes, [name for name in request.names if name not in files], "pattern")
     if request.blob and len(names) > 1:
         raise InputError("--blob replays a case of one pattern.", "name that pattern.")

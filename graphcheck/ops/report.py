@@ -36,7 +36,7 @@ def tally(row: Row) -> str:
 def details(run: Run, row: Row) -> dict[str, str]:
     """Return the facts of a row's smallest failure, by label."""
     failure, diagnosis = row.smallest_failure, row.diagnosis
-    facts = {"why": run.reason(row), "case": failure and failure.case}
+    facts = {"the rest" if row.partial else "why": run.reason(row), "case": failure and failure.case}
     if diagnosis:
         facts |= {"stage": diagnosis.stage, "hint": diagnosis.hint, "workaround": diagnosis.workaround}
         facts |= {"replay": diagnosis.blob and f"--blob '{diagnosis.blob}'", "reproducer": row.repro}

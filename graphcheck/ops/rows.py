@@ -15,7 +15,13 @@ from graphcheck.ops.model import Diagnosis, Group, Result, Target
 FORMAT = 1
 STATUSES = ("pass", "mismatch", "unsupported", "error", "known")
 _LISTED_FAILURES = 10
-_NOT_COMPARED = (*model.UNSUPPORTED, model.REFERENCE_FAILED, model.SHAPE_ONLY, model.INVALID)
+# OpInfo is rich in edge cases, so a usable operator may fail on most; but a stray pass proves nothing.
+_PASSING_SHARE = 0.2
+_NOT_COMPARED = (*model.UNSUPPORTED, model.REFERENCE_FAILED, model.FOLDED, model.SHAPE_ONLY, model.INVALID)
+
+
+def _marginal(result: Result) -> bool:
+    return bool(result.limit and result.error and result.error < 10 * result.limit)
 
 
 @dataclass
@@ -30,9 +36,9 @@ class Row:
     repro: str | None = None  # where the reproducer was written
 
     def failures(self, *verdicts: str) -> list[Result]:
-        """Return the results with these verdicts that no entry accepts, smallest first."""
+        """Return these verdicts' results that no entry accepts, smallest first and marginal ones last."""
         found = [r for r in self.results if r.verdict in verdicts and r.known is None]
-        return sorted(found, key=lambda result: (result.size, result.index))
+        return sorted(found, key=lambda result: (_marginal(result), result.size, result.index))
 
     def count(self, *verdicts: str) -> int:
         return sum(result.verdict in verdicts for result in self.results)
@@ -49,7 +55,9 @@ class Row:
             return "error"
         if any(result.known is not None for result in self.results):
             return "known"
-        return "pass" if self.count(model.PASS) > self.count(*model.UNSUPPORTED) else "unsupported"
+        passed = self.count(model.PASS)
+        enough = passed >= _PASSING_SHARE * (passed + self.count(*model.UNSUPPORTED))
+        return "pass" if passed and enough else "unsupported"
 
     @property
     def partial(self) -> bool:
@@ -160,6 +168,7 @@ class Run:
         return {
             "name": row.group.name,
             "status": row.status,
+            "partial": row.partial,
             "dtype": row.group.dtype,
             "variant": row.group.variant,
             "provider": row.target.provider,

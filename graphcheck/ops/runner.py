@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
 import tempfile
 from collections import defaultdict
@@ -129,7 +130,21 @@ class Checker:
             return self._split(members, [target], failures or {None: _failure(error)}, complete=bool(alone))
         # An accepted failure must not hide another one of the same call.
         marked = ([self._marked(result) for result in results] for results in findings)
-        return iter([next((r for r in results if r.known is None), results[0]) for results in marked])
+        results = [next((r for r in results if r.known is None), results[0]) for results in marked]
+        # A provider may give up all of a graph for the sake of one node.
+        fallen = [
+            at for at, result in enumerate(results) if result.verdict == model.FELL_BACK and members[1:]
+        ]
+        again = trial.taken_alone(self._workers, fallen) if fallen else []
+        return itertools.chain(
+            [result for at, result in enumerate(results) if at not in again],
+            self._again([members[at] for at in again], [target], whole=len(again) < len(members)),
+        )
+
+    def _again(self, members: Sequence[Ready], targets: Sequence[Target], *, whole: bool) -> Iterator[Result]:
+        half = 0 if whole else len(members) // 2
+        yield from self._run(members[:half], targets)
+        yield from self._run(members[half:], targets)
 
     def _marked(self, result: Result) -> Result:
         return known.accepted(self._entries, self._group, result)
@@ -152,9 +167,7 @@ class Checker:
                 continue
             verdict, reason = failures[at]
             yield from (self._marked(result_of(member, target, verdict, reason=reason)) for target in targets)
-        half = 0 if complete else len(rest) // 2
-        yield from self._run(rest[:half], targets)
-        yield from self._run(rest[half:], targets)
+        yield from self._again(rest, targets, whole=complete)
 
     def _uncaptured(
         self, members: Sequence[Ready], targets: Sequence[Target], reasons: Mapping[int, str]

@@ -90,7 +90,9 @@ def _diagnose(call: Call, diagnosis: Diagnosis, options: Options, workers: Worke
             script = random_repro.write(member, options, workers) if options.repro else None
         else:
             finding = _finding(member, failure, options, workers)
-            facts = {key: getattr(finding, key, None) for key in ("stage", "hint", "workaround")}
+            facts: dict[str, Any] = {
+                key: getattr(finding, key, None) for key in ("stage", "hint", "workaround")
+            }
             diagnosis = dataclasses.replace(diagnosis, **facts)
             script = Path(finding.repro) if finding and finding.repro else None
         if script is None:

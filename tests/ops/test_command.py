@@ -118,7 +118,7 @@ def row_of(*verdicts, name="add", **fields):
     ("row", "status", "verdict"),
     [
         (row_of("pass", "pass", "export_failed"), "pass", "pass"),
-        (row_of("pass", "export_failed", "refused"), "unsupported", "pass"),
+        (row_of("pass", *["export_failed", "refused"] * 3), "unsupported", "pass"),
         (row_of("shape_only"), "unsupported", "error"),
         (row_of("pass", "runtime_failed"), "error", "error"),
         (row_of("runtime_failed", "mismatch"), "mismatch", "mismatch"),

@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 import torch
 from ops.checking import check_calls, exported_as, run_ops, statuses
-from runtime.vendors import needs_qnn
+from runtime.vendors import environment, needs_qnn
 
 from graphcheck.ops import known, runner
 from graphcheck.ops.call import Call
@@ -106,6 +106,13 @@ def test_what_falls_back_to_the_cpu_does_not_pass(workers):
     results = check_calls(workers, calls, Options(ep=("qnn",)))
     assert [result.verdict for result in results] == ["pass", "mismatch", "fell_back"]
     assert results[2].reason == "Acosh ran on CPUExecutionProvider"
+
+
+def test_a_case_does_not_fall_back_for_its_neighbours_sake(workers):
+    options = Options(ep=("openvino",), ep_python=environment("openvino"))
+    calls = [Call("mul", torch.mul, (torch.randn(size, 3), torch.randn(size, 1))) for size in (2, 0, 3, 4)]
+    verdicts = [result.verdict for result in check_calls(workers, calls, options)]
+    assert [verdicts[0], *verdicts[2:]] == ["pass"] * 3
 
 
 def test_opinfo_variants(workers):

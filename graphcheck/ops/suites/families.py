@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from typing import Any
 
 import torch
 from hypothesis import strategies as st
@@ -12,7 +13,7 @@ from graphcheck.ops.suites import drawing as d
 from graphcheck.ops.suites.drawing import Draw, between, choice
 
 
-def _one_of(draw: Draw, names: str) -> object:
+def _one_of(draw: Draw, names: str) -> Any:
     return getattr(torch, choice(draw, *names.split()))
 
 

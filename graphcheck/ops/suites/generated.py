@@ -187,7 +187,8 @@ def _search(
         print_blob=True,
     )
     search: Any = run
-    for decorate in (hypothesis.given(cases()), settings, hypothesis.seed(seed), *extra):
+    decorators: list[Any] = [hypothesis.given(cases()), settings, hypothesis.seed(seed), *extra]
+    for decorate in decorators:
         search = decorate(search)
     return _without_local_constants()(search)
 
