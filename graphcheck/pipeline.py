@@ -16,7 +16,8 @@ from graphcheck.examine import candidate as candidates
 from graphcheck.examine import summary
 from graphcheck.examine.candidate import Candidate
 from graphcheck.examine.cases import Case, Reference
-from graphcheck.examine.examination import Examination
+from graphcheck.examine.localizing import localize
+from graphcheck.examine.run import Run
 from graphcheck.graph.target import Target
 from graphcheck.loading import models
 from graphcheck.loading.subject import Subject
@@ -116,7 +117,7 @@ class _Job:
     def _has_export(self) -> bool:
         return self.reference.subject.onnx is None or self.options.onnx is not None
 
-    def _examine(self, worker: Worker, options: Options) -> Iterator[Examination]:
+    def _examine(self, worker: Worker, options: Options) -> Iterator[Run]:
         candidate, first, shallow = self.candidate, self.cases[0], self.depth == "outputs"
         target = Target(candidate.graph, worker, self.scratch, options.opt_level, options.threads)
         tolerance = candidate.tolerance(options, worker.provider.precision, first)
@@ -124,20 +125,19 @@ class _Job:
             progress.step(f"running on {worker.provider.name}")
             candidate.settle_binding(target, first, tolerance)
             runs = [
-                Examination(case, candidate, target, tolerance, options.max_error, shallow)
-                for case in self.cases
+                Run(case, candidate, target, tolerance, options.max_error, shallow) for case in self.cases
             ]
             target.close()  # the taps need the memory
-            yield from runs if shallow else map(Examination.localize, runs)
+            yield from runs if shallow else map(localize, runs)
             low = tolerance.precision != "fp32"
             for case in (
                 probes.cases(self.reference, candidate, first, low_precision=low) if options.probe else ()
             ):
                 progress.step(f"trying {case.label}")
-                run = Examination(case, candidate, target, tolerance, None, shallow)
+                run = Run(case, candidate, target, tolerance, None, shallow)
                 run.calibrate()
                 if not shallow and (run.failing or run.refusal or low):
-                    run.localize()
+                    localize(run)
                 yield run
 
 

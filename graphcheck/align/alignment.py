@@ -94,9 +94,9 @@ def align(
     shadow = Shadow(tape, store, tolerance, pairs)
     finished = resync.align(shadow, patient=False)
     total = len(wholesale.products(shadow))
-    if _faults(shadow) and resync.sound_products(shadow) <= total / 4:
-        if found := _wholesale(shadow, store, pairs, lossy, foreign):
-            return found
+    widespread = _faults(shadow) and resync.sound_products(shadow) <= total / 4
+    if widespread and (found := _wholesale(shadow, store, pairs, lossy, foreign)):
+        return found
     if not finished:
         finished = resync.align(shadow)
     notices = [] if finished else [f"The search stopped after {resync.MAX_FAULTS} faults."]
@@ -166,7 +166,7 @@ def _causes(shadow: Shadow) -> list[Cause]:
     if shadow.tolerance.declared == "int8" and not shadow.tolerance.fixed:
         known = {cause.value for cause in causes}
         causes += [cause for cause in quantized.wrong_scales(shadow) if cause.value not in known]
-    return sorted(causes, key=lambda cause: cause.value.index if cause.value else -1)
+    return sorted(causes, key=lambda cause: cause.position)
 
 
 def _reads_nonfinite(shadow: Shadow, row: Row) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import linecache
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +17,7 @@ from graphcheck.align.shadow import Row, Shadow
 from graphcheck.align.tape import Site, Step, Value, span
 from graphcheck.align.weights import leaves_of
 from graphcheck.results import Finding
-from graphcheck.tensors.convert import dtype_name
-from graphcheck.tensors.metrics import difference, is_exact, worst_element
+from graphcheck.tensors.metrics import difference, worst_element
 
 MOST_MODULES = 3
 
@@ -31,6 +32,17 @@ class Cause:
     partner: Partner | None = None
     row: Row | None = None  # the span that shows it; for a wrong operand, the step that read it
 
+    harmless: bool = False  # the graph as deployed was seen not to have it
+
+    @property
+    def position(self) -> int:
+        """Its place in execution order; a fault of the whole model comes first."""
+        return self.value.index if self.value else -1
+
+    def update(self, **fields: Any) -> None:
+        """Change fields of the finding."""
+        self.finding = dataclasses.replace(self.finding, **fields)
+
     def arrays(self) -> tuple[np.ndarray, np.ndarray] | None:
         """Return the reference's and the candidate's values, from the same operands."""
         if self.shadow is None or self.value is None or self.partner is None:
@@ -41,7 +53,7 @@ class Cause:
 
 
 def modules_of(steps: list[Step]) -> list[str]:
-    """Name the modules of these steps. A child whose weights its parent uses directly counts as having run."""
+    """Name the modules of these steps. A child whose weights its parent uses counts as having run."""
     names = []
     for step in steps:
         owners = (leaf.name.rpartition(".")[0] for leaf in leaves_of(step))
@@ -84,7 +96,8 @@ def cause_of(shadow: Shadow, row: Row) -> Cause:
         detail = "the graph changes this result before it is used, and the reference does not"
         value = value if row.operand else row.value
     cause = Cause(_finding(modules, op, sites, row, detail), shadow, value, partner, row)
-    cause.finding = _measured(cause, row)
+    _add_nodes(cause, row)
+    _add_difference(cause, row)
     return cause
 
 
@@ -107,44 +120,38 @@ def _finding(modules: list[str], op: str | None, sites: list[Site], row: Row, de
     )
 
 
-def _measured(cause: Cause, row: Row) -> Finding:
-    """Add the nodes, the kind of difference and the worst element."""
+def _add_nodes(cause: Cause, row: Row) -> None:
     assert cause.shadow and cause.partner and cause.value
-    candidates, fields = cause.shadow.candidates, vars(cause.finding).copy()
-    item = candidates.items[cause.partner.index]
+    candidates, position = cause.shadow.candidates, cause.position
     # A partner that an earlier row holds too was not made for this step: the graph went on with its operand.
-    shared = any(
-        v.index < cause.value.index for v in candidates.claims.get(candidates.family[cause.partner.index], ())
-    )
+    holders = candidates.claims.get(candidates.family[cause.partner.index], ())
+    shared = any(value.index < position for value in holders)
     nodes = candidates.nodes(candidates.span((row.partner if shared else cause.partner).index)[0])
+    nodes = nodes or candidates.nodes(candidates.children[cause.partner.index][:1])  # a folded constant
+    cause.update(
+        nodes=nodes if row.sure else nodes[:8], provider=candidates.items[cause.partner.index].provider
+    )
     if shared and not row.operand and row.sure:
-        nodes, fields["detail"] = [], "the graph has no node for this step"
-    fields |= {"nodes": nodes if row.sure else nodes[:8], "provider": item.provider}
-    arrays = cause.arrays()
+        cause.update(nodes=[], detail="the graph has no node for this step")
+
+
+def _add_difference(cause: Cause, row: Row) -> None:
+    """Set the kind of difference and the worst element."""
+    assert cause.shadow and cause.partner and cause.value
+    item, arrays = cause.shadow.candidates.items[cause.partner.index], cause.arrays()
     if arrays is None or arrays[0].shape != arrays[1].shape:
         detail = f"shape {list(item.shape)}, where the reference has {list(cause.value.shape)}"
-        return Finding(**fields | {"kind": "shape", "error": np.inf, "detail": fields["detail"] or detail})
-    if row.kind == "distribution":
-        frozen = not row.verdict.limit
-        detail = "the reference draws random numbers here, and the graph does not"
-        return Finding(
-            **fields | {"detail": detail if frozen else "the random draws follow another distribution"}
-        )
-    found = difference(*arrays, masks=True)
-    fields["worst"] = worst_element(*arrays)
-    if row.operand:
-        fields["error"] = found.error
-    if found.nonfinite:
-        fields |= {"kind": "nonfinite", "detail": nonfinite_detail(*arrays)}
-    elif (
-        is_exact(arrays[0].dtype)
-        and item.dtype != arrays[0].dtype
-        and not np.can_cast(arrays[0].dtype, item.dtype)
-    ):
-        if item.dtype.itemsize <= arrays[0].itemsize and item.dtype.kind in "iu":
-            detail = f"dtype {item.dtype}, where the reference has {dtype_name(cause.value.dtype)}"
-            fields |= {"kind": "dtype", "detail": detail}
-    return Finding(**fields)
+        cause.update(kind="shape", error=np.inf, detail=cause.finding.detail or detail)
+    elif row.kind == "distribution":
+        frozen = "the reference draws random numbers here, and the graph does not"
+        cause.update(detail="the random draws follow another distribution" if row.verdict.limit else frozen)
+    else:
+        found, ours = difference(*arrays, masks=True), arrays[0].dtype
+        cause.update(worst=worst_element(*arrays), error=found.error if row.operand else row.verdict.error)
+        if found.nonfinite:
+            cause.update(kind="nonfinite", detail=nonfinite_detail(*arrays))
+        elif ours.kind in "iu" and item.dtype.kind in "iu" and not np.can_cast(ours, item.dtype):
+            cause.update(kind="dtype", detail=f"dtype {item.dtype}, where the reference has {ours}")
 
 
 def likeliest_first(steps: list[Step], sure: bool = True) -> list[Step]:

@@ -117,10 +117,9 @@ class Candidates:
         tensor = to_torch(self.read(partner))
         if value.dtype.is_complex and tensor.shape[-1:] == (2,):
             tensor = torch.view_as_complex(tensor.double().contiguous())
-        if is_exact(self.items[partner.index].dtype) and not value.dtype.is_floating_point:
-            # Converting would undo an integer's wrap-round, and its reader would get the blame.
-            if not torch.equal(tensor.to(value.dtype).long(), tensor.long()):
-                return tensor.to(value.device)
+        integers = is_exact(self.items[partner.index].dtype) and not value.dtype.is_floating_point
+        if integers and not torch.equal(tensor.to(value.dtype).long(), tensor.long()):
+            return tensor.to(value.device)  # converting would undo a wrap-round, and blame its reader
         return tensor.to(value.device, value.dtype)
 
     def lookalikes(self, array: np.ndarray, within: float, *, constants: bool) -> list[tuple[float, Partner]]:
@@ -182,7 +181,7 @@ class Candidates:
         if not self.has_graph:
             after = range(latest + 1, min(latest + 1 + _FRONTIER_NODES, len(self.items)))
             return [i for i in after if not self.claimed(i) and self.items[i].role != "constant"]
-        seen, found = set(families), []
+        seen, found = set(families), list[int]()
         heap = [(family < latest, family) for family in families]
         heapq.heapify(heap)
         while heap and len(found) < _FRONTIER_NODES:

@@ -33,7 +33,7 @@ class Tolerance:
     declared: str = "fp32"  # accepted only in spans where the graph's own types and ops show it
     rtol: float | None = None
     atol: float | None = None
-    # A provider that computes in 16 bits by itself also accumulates in them and reads activations from tables.
+    # A provider that computes in 16 bits by itself also sums in them, and reads activations from tables.
     rough: bool = False
 
     @property
@@ -123,7 +123,7 @@ class Span:
         if error <= limit:
             return Verdict(error, limit, True)
         if math.isinf(calibrate_below) or error < calibrate_below:
-            if self._is_tie(actual):
+            if self._is_tie(expected, actual):
                 return Verdict(0.0, limit, True, "tie")
             if (rest := self._without_flips(expected, actual)) <= limit:
                 return Verdict(rest, limit, True, "flip")
@@ -171,11 +171,16 @@ class Span:
                 unstable |= (shaken != left) & (np.abs(shaken - left) >= np.abs(right - left) / 2)
         return difference(left, np.where(unstable, left, right)).error if unstable.any() else math.inf
 
-    def _is_tie(self, actual: np.ndarray) -> bool:
+    def _has_ties(self, step: Step) -> bool:
+        values = Replay(self._given).compute(step)[0] if kinds.leaves_ties_open(step) else None
+        return values is not None and values.dim() == 1 and values.unique().numel() < values.numel()
+
+    def _is_tie(self, expected: np.ndarray, actual: np.ndarray) -> bool:
         """Say whether the candidate only chose otherwise among equal elements."""
         step = self.value.step
         if step is None or not kinds.leaves_ties_open(step) or len(step.outputs) != 2:
-            return False
+            same = np.array_equal(np.sort(expected, axis=None), np.sort(actual, axis=None))
+            return same and any(map(self._has_ties, self.steps))
         replay = Replay(self._given)
         source, values = replay.get(step.inputs[0]), replay.compute(step)[0]
         if source is None or values is None or not source.dim() or values.numel() != actual.size:

@@ -65,8 +65,8 @@ def pair_outputs(
     left = [i for i in tensors if i not in pairs], [name for name in names if name not in taken]
     # What is left over is an extra or a missing output, unless it is visibly the same one in a wrong shape.
     for position, name in zip(*left, strict=False):
-        ours, theirs = tape.results[position].shape, actual[name].shape
-        similar = len(ours) == len(theirs) and sum(a != b for a, b in zip(ours, theirs, strict=True)) == 1
+        shapes = tape.results[position].shape, actual[name].shape
+        similar = len(shapes[0]) == len(shapes[1]) and sum(a != b for a, b in zip(*shapes, strict=True)) == 1
         if not pairs or (len(left[0]) == len(left[1]) and similar):
             pairs[position] = name
     return dict(sorted(pairs.items()))

@@ -127,7 +127,7 @@ class _Search:
                     partner.shape != array.shape
                     and sum(s.outputs[0].dynamic and not s.moves for s in steps) <= 2
                 )
-                closest = suspect if suspect.near or resized else None
+                closest = suspect if suspect.near or (resized and shadow.candidates.has_graph) else None
         if closest is not None:
             self._close[value] = closest
             if closest.gap < _CLOSE and _same_products(shadow, steps, closest.partner):
@@ -229,7 +229,7 @@ class _Search:
         return row
 
     def _repaired(self, operand: Value, partner: Partner) -> Row | None:
-        """Give an operand its true partner, if it had taken a look-alike such as itself before a small bias."""
+        """Give an operand its true partner, if it took a look-alike such as itself before a small bias."""
         shadow = self._shadow
         old = shadow.rows.get(operand)
         own = (

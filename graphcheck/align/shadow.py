@@ -101,7 +101,7 @@ class Shadow:
         return computed and value in self.live and not value.opaque and value not in self.rows
 
     def sweep(self, start: int) -> Iterator[tuple[int, int]]:
-        """Pair what agrees from `steps[start]` on. Yields each position, and how many results in a row missed."""
+        """Pair what agrees from `steps[start]` on; yield each position, and how many in a row missed."""
         replay, missed = Replay(self.given), 0
         for position in range(start, len(self.steps)):
             step = self.steps[position]
@@ -154,7 +154,7 @@ class Shadow:
         return None
 
     def _own_sorting(self, value: Value, array: np.ndarray) -> Row | None:
-        """Among ties, two right orders share no values, so a sort's partner is the sort of the same operand."""
+        """Among ties, two right orders look unrelated, so a sort's partner is the sort of its operand."""
         candidates = self.candidates
         readers = (
             i for root in self.roots(value) for m in candidates.members[root] for i in candidates.children[m]

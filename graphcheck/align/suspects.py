@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import collections
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -156,12 +154,9 @@ def explain(shadow: Shadow, row: Row) -> tuple[Value, Partner] | None:
         array = sampling.plain(tensor)
         fitting = [Partner(i, array.shape) for i in pool if candidates.fits(i, array.shape)]
         for partner in fitting[::-1][:_MOST]:
-            if not _differs(shadow, operand, array, partner):
+            if shadow.judge(operand, array, partner).passed:
                 continue
-            given = collections.ChainMap(
-                {operand: functools.partial(candidates.tensor, partner, operand)}, shadow.given
-            )
-            result = Replay(given).get(row.value)
+            result = _with(shadow, operand, partner).get(row.value)
             if result is None or (found := sampling.plain(result)).shape != row.partner.shape:
                 continue
             if shadow.judge(row.value, found, row.partner, calibrate_below=shadow.gate).passed:
@@ -169,8 +164,10 @@ def explain(shadow: Shadow, row: Row) -> tuple[Value, Partner] | None:
     return None
 
 
-def _differs(shadow: Shadow, operand: Value, array: np.ndarray, partner: Partner) -> bool:
-    return not shadow.judge(operand, array, partner).passed
+def _with(shadow: Shadow, value: Value, partner: Partner) -> Replay:
+    replay = Replay(shadow.given)
+    replay.held[value] = shadow.candidates.tensor(partner, value)
+    return replay
 
 
 def _earliest(shadow: Shadow, operand: Value, partner: Partner) -> tuple[Value, Partner]:
@@ -187,8 +184,7 @@ def _earliest(shadow: Shadow, operand: Value, partner: Partner) -> tuple[Value, 
         for index in candidates.span(partner.index)[0]:
             if candidates.fits(index, array.shape):
                 other = Partner(index, array.shape)
-                given = {**shadow.given, source: functools.partial(candidates.tensor, other, source)}
-                result = Replay(given).get(operand)
+                result = _with(shadow, source, other).get(operand)
                 if result is not None and np.array_equal(sampling.plain(result), wanted):
                     operand, partner = source, other
                     break

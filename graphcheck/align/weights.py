@@ -60,7 +60,7 @@ def first_wrong_product(shadow: Shadow, row: Row) -> tuple[Value, Partner] | Non
     candidates = shadow.candidates
     ours = [(step, matrix) for step in span([row.value], shadow.given)[0] if (matrix := matrix_of(step))]
     nodes = [i for i in candidates.span(row.partner.index)[0] if kinds.is_product(candidates.items[i].op)]
-    theirs = [(i, matrix) for i in nodes if (matrix := _constant_matrix(candidates, i)) is not None]
+    theirs = [(i, found) for i in nodes if (found := _constant_matrix(candidates, i)) is not None]
     sizes = [math.prod(candidates.items[matrix].shape) for _, matrix in theirs]
     if len(ours) < 2 or [matrix.size for _, matrix in ours] != sizes:
         return None

@@ -32,7 +32,7 @@ def precision_finding(strict: Shadow, relaxed: Shadow) -> Finding:
         blame.cause_of(strict, first).finding,
         kind="precision",
         error=max(first.verdict.error, statistics.median(errors or [0.0])),
-        detail=f"the whole model computes like {like}, where {accepted} was expected; this is its first layer",
+        detail=f"the whole model computes like {like}, where {accepted} was expected, from here on",
         workaround=f"--precision {found} accepts this loss",
     )
 
@@ -50,7 +50,7 @@ def other_weights(shadow: Shadow) -> Finding | None:
     failing = [row for row in shadow.rows.values() if not row.verdict.passed]
     first = min(failing, key=lambda row: row.value.index)
     detail = (
-        f"the weights differ wholesale: {missing} of {len(tried)} weight tensors tried are nowhere in the graph, "
+        f"the weights differ wholesale: {missing} of the {len(tried)} tried are nowhere in the graph, "
         "so it was made from another checkpoint or seed"
     )
     return blame.finding_at(steps[:1], "value", first.verdict.error, first.verdict.limit, detail)

@@ -10,8 +10,8 @@ from graphcheck.align.blame import Cause
 from graphcheck.diagnose import hints, repro
 from graphcheck.diagnose.stages import Ladder
 from graphcheck.examine.cases import Reference
-from graphcheck.examine.examination import Examination
 from graphcheck.examine.merging import merged
+from graphcheck.examine.run import Run
 from graphcheck.options import Options
 from graphcheck.results import Finding
 from graphcheck.runtime.client import Worker
@@ -19,7 +19,7 @@ from graphcheck.runtime.providers import CPU
 
 
 def findings(
-    runs: list[Examination],
+    runs: list[Run],
     reference: Reference,
     options: Options,
     cpu: Callable[[], Worker] | None,
@@ -65,6 +65,6 @@ def of_dump(causes: list[Cause], options: Options) -> list[Finding]:
     return [_with_repro(dataclasses.replace(c.finding, hint=hints.hint(c)), c, None, options) for c in causes]
 
 
-def _with_repro(finding: Finding, cause: Cause, run: Examination | None, options: Options) -> Finding:
+def _with_repro(finding: Finding, cause: Cause, run: Run | None, options: Options) -> Finding:
     script = None if options.repro is None else repro.write(Path(options.repro), finding, cause, run)
-    return dataclasses.replace(finding, repro=script and str(script))
+    return dataclasses.replace(finding, repro=str(script) if script else None)

@@ -161,7 +161,7 @@ def _border(pair: _Pair) -> str | None:
         return None
     for width in range(1, min(4, (min(spatial) - 1) // 2)):
         if (
-            not pair.wrong[(..., *[slice(width, -width)] * len(spatial))].any()
+            not pair.wrong[(slice(None),) * 2 + (slice(width, -width),) * len(spatial)].any()
             and pair.wrong.any(axis=tuple(range(2, pair.a.ndim))).mean() > 0.5
         ):
             return f"only the border differs, {width} wide, as with other padding"
@@ -201,9 +201,10 @@ def _from_graph(cause: Cause) -> str | None:
     for index in shadow.candidates.span(cause.partner.index)[1]:
         item = shadow.candidates.items[index]
         twins = [array for array in ours if array.size == np.prod(item.shape) >= 8]
-        if item.role == "constant" and twins and _is_fp16(item.read()) and not any(map(_is_fp16, twins)):
-            if np.unique(item.read().ravel()[:64]).size >= _FEWEST:
-                return "the weights are rounded to fp16"
+        stored = item.read() if item.role == "constant" and twins else np.zeros(0)
+        varied = np.unique(stored.ravel()[:64]).size >= _FEWEST
+        if varied and _is_fp16(stored) and not any(map(_is_fp16, twins)):
+            return "the weights are rounded to fp16"
     return None
 
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 
 from graphcheck.errors import ProviderError
-from graphcheck.examine.examination import Examination
+from graphcheck.examine.run import Run
 from graphcheck.graph.target import Outputs
 from graphcheck.options import OPT_LEVELS
 from graphcheck.results import Output
@@ -15,25 +15,26 @@ from graphcheck.tensors.metrics import difference
 # The names that `disabled_optimizers` takes; onnxruntime passes over those it does not know.
 # Those that prepare the way for others come last, so that the one that does the harm is found first.
 NAMES = """
-    CastChainElimination CastElimination ClipQuantRewrite ConvAddFusion ConvBNFusion ConvMulFusion DivMulFusion
-    EliminateDropout EliminateSlice ExpandElimination FuseReluClip GemmSumFusion GemmTransposeFusion
-    LabelEncoderFusion MatMul_BatchNormalization_Fusion NoopElimination NotWhereFusion Pad_Fusion
-    PreShapeNodeElimination ReluQuantRewrite UnsqueezeElimination AttentionFusion BiasDropoutFusion BiasGeluFusion
-    BiasSoftmaxFusion ConvActivationFusion ConvAddActivationFusion DoubleQDQPairsRemover DynamicQuantizeMatMulFusion
-    EmbedLayerNormFusion FastGeluFusion FuseFp16InitializerToFp32NodeTransformer GatherSliceToSplitFusion
-    GatherToSliceFusion GatherToSplitFusion GeluApproximation GeluFusion GeluFusionL1 GeluFusionL2
-    GemmActivationFusion GroupQueryAttentionFusion LayerNormFusion LayerNormFusionL1 LayerNormFusionL2
-    MatMulActivationFusion MatMulAddFusion MatMulIntegerToFloatFusion MatMulNBitsFusion MatMulScaleFusion
-    MatmulTransposeFusion NchwcTransformer NhwcTransformer QDQFinalCleanupTransformer QDQPropagationTransformer
-    QDQS8ToU8Transformer QDQSelectorActionTransformer QuickGeluFusion ReshapeFusion SimplifiedLayerNormFusion
-    SkipLayerNormFusion SliceConcatToSpaceToDepthFusion TransposeOptimizer TransposeOptimizer_CPUExecutionProvider
-    WeightBiasQuantization WhereDummyDq CommonSubexpressionElimination ConstantSharing EliminateIdentity
-    ConstantFolding
+    CastChainElimination CastElimination ClipQuantRewrite ConvAddFusion ConvBNFusion ConvMulFusion
+    DivMulFusion EliminateDropout EliminateSlice ExpandElimination FuseReluClip GemmSumFusion
+    GemmTransposeFusion LabelEncoderFusion MatMul_BatchNormalization_Fusion NoopElimination NotWhereFusion
+    Pad_Fusion PreShapeNodeElimination ReluQuantRewrite UnsqueezeElimination AttentionFusion
+    BiasDropoutFusion BiasGeluFusion BiasSoftmaxFusion ConvActivationFusion ConvAddActivationFusion
+    DoubleQDQPairsRemover DynamicQuantizeMatMulFusion EmbedLayerNormFusion FastGeluFusion
+    FuseFp16InitializerToFp32NodeTransformer GatherSliceToSplitFusion GatherToSliceFusion
+    GatherToSplitFusion GeluApproximation GeluFusion GeluFusionL1 GeluFusionL2 GemmActivationFusion
+    GroupQueryAttentionFusion LayerNormFusion LayerNormFusionL1 LayerNormFusionL2 MatMulActivationFusion
+    MatMulAddFusion MatMulIntegerToFloatFusion MatMulNBitsFusion MatMulScaleFusion MatmulTransposeFusion
+    NchwcTransformer NhwcTransformer QDQFinalCleanupTransformer QDQPropagationTransformer
+    QDQS8ToU8Transformer QDQSelectorActionTransformer QuickGeluFusion ReshapeFusion
+    SimplifiedLayerNormFusion SkipLayerNormFusion SliceConcatToSpaceToDepthFusion TransposeOptimizer
+    TransposeOptimizer_CPUExecutionProvider WeightBiasQuantization WhereDummyDq
+    CommonSubexpressionElimination ConstantSharing EliminateIdentity ConstantFolding
 """.split()  # noqa: SIM905
 _MOST_NAMED = 4
 
 
-def workaround(seen: Examination) -> str | None:
+def workaround(seen: Run) -> str | None:
     """Name the one optimizer to disable, or else the highest level that works."""
     level = seen.target.opt_level
     levels = [lower for lower in OPT_LEVELS[: OPT_LEVELS.index(level)][::-1] if _works(seen, lower)][:1]
@@ -56,7 +57,7 @@ def workaround(seen: Examination) -> str | None:
     return advice
 
 
-def _works(seen: Examination, level: str, disabled: Sequence[str] = ()) -> bool:
+def _works(seen: Run, level: str, disabled: Sequence[str] = ()) -> bool:
     """Say whether the outputs are right again or, beside other faults, those of the graph as written."""
     try:
         outputs = seen.target.run_with(seen.feeds, level, disabled)
@@ -76,7 +77,7 @@ def _is_right(before: Output, after: Output) -> bool:
     return after.passed and (after.limit is not None or after.error < before.error / 2)
 
 
-def _as_written(seen: Examination, position: int, outputs: Outputs) -> bool:
+def _as_written(seen: Run, position: int, outputs: Outputs) -> bool:
     if seen.written is None or not seen.written[0].causes or seen.alignment is seen.written[0]:
         return False
     name = seen.pairs[position]

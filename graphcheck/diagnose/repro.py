@@ -25,7 +25,7 @@ from graphcheck.align.shadow import Row, Shadow
 from graphcheck.align.tape import Value, descendants, span
 from graphcheck.diagnose import specification, torch_code
 from graphcheck.errors import InputError, ProviderError
-from graphcheck.examine.examination import Examination
+from graphcheck.examine.run import Run
 from graphcheck.examine.summary import environment
 from graphcheck.results import Finding
 from graphcheck.runtime.client import TensorFile
@@ -55,7 +55,7 @@ class _Example:
     opt_level: str = "none"
 
 
-def write(folder: Path, finding: Finding, cause: Cause, seen: Examination | None) -> Path | None:
+def write(folder: Path, finding: Finding, cause: Cause, seen: Run | None) -> Path | None:
     """Write a reproducer and return its script; None where no single run can show the fault."""
     example = (
         _of_dump(cause)
@@ -71,10 +71,8 @@ def write(folder: Path, finding: Finding, cause: Cause, seen: Examination | None
     script, data = _script(finding, example, seen, body), io.BytesIO()
     np.savez(data, **arrays)  # type: ignore[arg-type]
     name = re.sub(r"[^A-Za-z0-9_]+", "_", finding.modules[0])[-60:].strip("_") or "model"
-    home = (
-        folder
-        / f"{name}-{hashlib.sha256(repr((finding.modules, finding.source, finding.op, finding.provider)).encode()).hexdigest()[:8]}"
-    )
+    mark = repr((finding.modules, finding.source, finding.op, finding.provider)).encode()
+    home = folder / f"{name}-{hashlib.sha256(mark).hexdigest()[:8]}"
     if folder.is_file() or (home.exists() and any(home.iterdir()) and not (home / "repro.py").is_file()):
         raise InputError(f"{home} exists, and graphcheck did not write it.", "give --repro another folder.")
     files.write_atomically(home / "repro.py", script)  # first: it is what marks the folder as ours
@@ -92,7 +90,7 @@ def _of_dump(cause: Cause) -> _Example | None:
     return _Example(cause.value, cause.shadow.given, expected, cause.finding.limit, actual=actual)
 
 
-def _examples(cause: Cause, seen: Examination) -> Iterator[_Example]:
+def _examples(cause: Cause, seen: Run) -> Iterator[_Example]:
     """Yield ever larger parts of the graph as it is written; a fusion may need a node's neighbours."""
     assert seen.written is not None
     shadow, level = seen.written[0].shadow, seen.target.opt_level
@@ -127,7 +125,7 @@ def _examples(cause: Cause, seen: Examination) -> Iterator[_Example]:
             )
 
 
-def _part(shadow: Shadow, row: Row, given: Given, seen: Examination, opt_level: str) -> _Example | None:
+def _part(shadow: Shadow, row: Row, given: Given, seen: Run, opt_level: str) -> _Example | None:
     assert seen.written is not None
     items, tapping = shadow.candidates.items, seen.written[1]
     item, expected = items[row.partner.index], own_value(given, row.value)
@@ -160,7 +158,7 @@ def _part(shadow: Shadow, row: Row, given: Given, seen: Examination, opt_level: 
     return _Example(row.value, given, expected, limit, model, inputs, opt_level=opt_level)
 
 
-def _shows(example: _Example, seen: Examination) -> bool:
+def _shows(example: _Example, seen: Run) -> bool:
     """Run an example as its script will, and say whether the fault is still there."""
     assert example.model is not None
     _widen_ports(example)
@@ -225,16 +223,16 @@ def _save(model: onnx.ModelProto, home: Path) -> None:
     onnx.save_model(copy, home / "model.onnx", save_as_external_data=True, location="model.data")
 
 
-def _script(finding: Finding, example: _Example, seen: Examination | None, body: str) -> str:
+def _script(finding: Finding, example: _Example, seen: Run | None, body: str) -> str:
     worker = seen.target.worker if seen else None
-    where = f"{finding.op or 'An op'} in {finding.modules[0] or 'the model'} ({finding.source or 'no source line'})"
+    where = f"{finding.op or 'An op'} in {finding.modules[0] or 'the model'} ({finding.source or 'no line'})"
     constants = {
         "finding": where
         + "".join(
             f"; {label}: {text}" for label, text in (("stage", finding.stage), ("hint", finding.hint)) if text
         ),
         "versions": environment(
-            worker and worker.version, finding.stage in ("translation", "onnx-optimizer")
+            worker.version if worker else None, finding.stage in ("translation", "onnx-optimizer")
         ),
         "provider": worker and worker.name,
         "plugin": worker and worker.provider.entry.plugin,

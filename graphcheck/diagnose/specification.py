@@ -13,7 +13,7 @@ from onnx import numpy_helper
 from graphcheck.align import sampling
 from graphcheck.align.blame import Cause
 from graphcheck.examine.candidate import Candidate
-from graphcheck.examine.examination import Examination
+from graphcheck.examine.run import Run
 from graphcheck.graph.taps import Tapping
 from graphcheck.runtime.client import TensorFile
 from graphcheck.tensors.metrics import as_real, difference
@@ -45,7 +45,7 @@ def cut(
         if isinstance(v, TensorFile) and n in graph.varying and n != output
     }
     known: dict[str, Any] = {**tapping.feeds, **{name: tapped[name] for name in starts if name in tapped}}
-    # A tensor of which the span reads only the shape is an input too, or the span would hold all that made it.
+    # A tensor of which only the shape is read is an input too, or the span would hold all that made it.
     computed, pending = set(), [output]
     while pending and smallest:
         node = None if (name := pending.pop()) in known or name in computed else graph.producer.get(name)
@@ -66,7 +66,7 @@ def cut(
     return model, {name: v.read() if isinstance(v, TensorFile) else v for name, v in inputs.items()}
 
 
-def clears_graph(cause: Cause, seen: Examination) -> bool:
+def clears_graph(cause: Cause, seen: Run) -> bool:
     """Say whether the graph means what the reference computes, so that only its kernel can be wrong."""
     arrays = cause.arrays()
     if (
@@ -98,7 +98,7 @@ def clears_graph(cause: Cause, seen: Examination) -> bool:
     return error <= cause.finding.limit or error < min(cause.finding.error / 100, 1e-4)
 
 
-def outputs_agree(candidate: Candidate, seen: Examination) -> bool | None:
+def outputs_agree(candidate: Candidate, seen: Run) -> bool | None:
     """Say whether a whole graph means what the reference computes; None if that cannot be told."""
     if sum(seen.case.sizes) > _MOST_BYTES:
         return None

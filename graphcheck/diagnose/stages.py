@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from pathlib import Path
 
 from graphcheck import progress
@@ -18,8 +17,9 @@ from graphcheck.diagnose import optimizers, specification
 from graphcheck.errors import GraphcheckError
 from graphcheck.examine.candidate import Candidate, from_export
 from graphcheck.examine.cases import Reference
-from graphcheck.examine.examination import Examination
+from graphcheck.examine.localizing import localize
 from graphcheck.examine.merging import same_fault
+from graphcheck.examine.run import Run
 from graphcheck.graph.target import Target
 from graphcheck.options import Options
 from graphcheck.runtime.client import Worker
@@ -33,9 +33,9 @@ class Ladder:
     def __init__(self, reference: Reference, options: Options, cpu: Worker, scratch: Path) -> None:
         self._reference, self._options, self._cpu, self._scratch = reference, options, cpu, scratch
         self._exports: dict[tuple[str, bool], Candidate | None] = {}
-        self._runs: dict[tuple[int, int, int, str], Examination | None] = {}
+        self._runs: dict[tuple[int, int, int, str], Run | None] = {}
 
-    def climb(self, cause: Cause, seen: Examination) -> tuple[str | None, str | None]:
+    def climb(self, cause: Cause, seen: Run) -> tuple[str | None, str | None]:
         """Return the stage, and a workaround if one was seen to work."""
         progress.step(f"finding the stage of {cause.finding.modules[0] or 'the fault'}")
         exported = seen.candidate.exported
@@ -81,14 +81,14 @@ class Ladder:
         works = self._cured(cause, seen, raw)
         return "onnx-optimizer", f"export with {option}=False" if works else self._other_exporter(cause, seen)
 
-    def _other_exporter(self, cause: Cause, seen: Examination) -> str | None:
+    def _other_exporter(self, cause: Cause, seen: Run) -> str | None:
         assert seen.candidate.exported is not None
         other = "legacy" if seen.candidate.exported.exporter == "dynamo" else "dynamo"
         if self._cured(cause, seen, self._export(other, optimize=True)):
             return f"export with dynamo={other == 'dynamo'} (--exporter {other})"
         return None
 
-    def _cured(self, cause: Cause, seen: Examination, candidate: Candidate | None) -> bool:
+    def _cured(self, cause: Cause, seen: Run, candidate: Candidate | None) -> bool:
         run = candidate and self._again(seen, candidate, seen.target.worker, seen.target.opt_level)
         known = [other for other in seen.causes if other is not cause]
         return bool(run) and all(
@@ -109,23 +109,21 @@ class Ladder:
                 self._exports[exporter, optimize] = None
         return self._exports[exporter, optimize]
 
-    def _again(
-        self, seen: Examination, candidate: Candidate, worker: Worker, opt_level: str
-    ) -> Examination | None:
+    def _again(self, seen: Run, candidate: Candidate, worker: Worker, opt_level: str) -> Run | None:
         """Examine the same sample on another rung; None if that rung does not run."""
         key = (id(seen.case), id(candidate), id(worker), opt_level)
         if key not in self._runs:
             target = Target(candidate.graph, worker, self._scratch, opt_level, seen.target.threads)
             tolerance = candidate.tolerance(self._options, worker.provider.precision, seen.case)
             try:
-                self._runs[key] = Examination(seen.case, candidate, target, tolerance).localize()
+                self._runs[key] = localize(Run(seen.case, candidate, target, tolerance))
             except GraphcheckError:
                 self._runs[key] = None
             finally:
                 target.close()
         return self._runs[key]
 
-    def _captured_wrongly(self, cause: Cause, seen: Examination) -> bool:
+    def _captured_wrongly(self, cause: Cause, seen: Run) -> bool:
         """Run the exported program or the traced module in torch, and look for the same fault there."""
         assert seen.candidate.exported is not None
         reference, tape = self._reference, seen.case.tape
@@ -155,7 +153,7 @@ class Ladder:
 
 def _as_store(tape: Tape) -> Store:
     """Present a second tape as a candidate."""
-    values = [v for v in tape.values if v.dynamic and not v.opaque and math.prod(v.shape)]
+    values = [v for v in tape.values if v.dynamic and not v.opaque and v.size]
     tensors = []
     for value, tensor in zip(values, Replay().get_all(values), strict=True):
         if tensor is not None:

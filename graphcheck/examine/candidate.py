@@ -15,6 +15,7 @@ from graphcheck.align.shadow import QUANTIZED_OP, Shadow
 from graphcheck.errors import InputError, ProviderCrash, ProviderError
 from graphcheck.examine.cases import Case, Reference
 from graphcheck.graph import feeds, precision
+from graphcheck.graph.feeds import Binding
 from graphcheck.graph.file import Graph
 from graphcheck.graph.target import Target
 from graphcheck.options import Options
@@ -34,7 +35,7 @@ class Candidate:
     graph: Graph
     label: str
     exported: Exported | None = None
-    bindings: list[feeds.Binding] = field(default_factory=list)  # the first is used
+    bindings: list[Binding] = field(default_factory=list)  # the first is used
     notices: list[str] = field(default_factory=list)
     foreign: bool = False  # made elsewhere, perhaps from other weights
 
@@ -57,7 +58,7 @@ class Candidate:
         """Where names and shapes leave several ways to feed the graph, keep the one whose values agree."""
         if len(self.bindings) < 2:
             return
-        scores: list[tuple[float, feeds.Binding]] = []
+        scores: list[tuple[float, Binding]] = []
         for binding in self.bindings:
             scores.append((self._output_error(target, case, binding), binding))
             if scores[-1][0] < 1e-5:
@@ -71,7 +72,7 @@ class Candidate:
             best = max(ways, key=lambda binding: self._agreeing_rows(target, case, binding, tolerance))
         self.bindings = [best]
 
-    def _output_error(self, target: Target, case: Case, binding: feeds.Binding) -> float:
+    def _output_error(self, target: Target, case: Case, binding: Binding) -> float:
         try:
             outputs = target.run(feeds.feed(self.graph, binding, case.inputs, case.label))
         except ProviderCrash:
@@ -86,7 +87,7 @@ class Candidate:
             10.0, max((difference(a, b).error if a.size == b.size else 10.0 for a, b in pairs), default=10.0)
         )
 
-    def _agreeing_rows(self, target: Target, case: Case, binding: feeds.Binding, tolerance: Tolerance) -> int:
+    def _agreeing_rows(self, target: Target, case: Case, binding: Binding, tolerance: Tolerance) -> int:
         store, _ = target.tap(feeds.feed(self.graph, binding, case.inputs, case.label), case.sizes)
         shadow = Shadow(case.tape, store, tolerance, {})
         resync.align(shadow, patient=False)

@@ -16,6 +16,7 @@ import numpy as np
 from graphcheck.align import blame, sampling
 from graphcheck.align.blame import Cause
 from graphcheck.align.candidates import Partner
+from graphcheck.align.replay import own_value
 from graphcheck.align.shadow import Row, Shadow
 from graphcheck.align.tape import Value
 from graphcheck.tensors.metrics import as_real, difference, is_exact
@@ -52,7 +53,7 @@ def first_stray(shadow: Shadow) -> Cause | None:
 
 
 def _spoiled(shadow: Shadow, value: Value, partner: Partner) -> Row | None:
-    expected = blame.own_value(shadow.given, value)
+    expected = own_value(shadow.given, value)
     if expected is None or expected.shape != partner.shape:
         return None
     limit = shadow.judge(value, expected, partner).limit

@@ -32,7 +32,7 @@ def merged(runs: Iterable[list[T]], cause_of: Callable[[T], Cause]) -> list[T]:
                 kept.append(item)
             elif cause.finding.severity == "error" != cause_of(kept[twin]).finding.severity:
                 kept[twin] = item
-    return sorted(kept, key=lambda item: value.index if (value := cause_of(item).value) else -1)
+    return sorted(kept, key=lambda item: cause_of(item).position)
 
 
 def verdict(findings: Iterable[Finding], *, strict: bool) -> str:

@@ -15,8 +15,8 @@ from graphcheck._version import __version__
 from graphcheck.align import kinds, limits
 from graphcheck.align.alignment import Alignment
 from graphcheck.align.tape import Tape
-from graphcheck.examine.examination import Examination
 from graphcheck.examine.merging import verdict
+from graphcheck.examine.run import Run
 from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
 from graphcheck.results import Comparison, Coverage, Finding, Layer
@@ -28,9 +28,7 @@ if TYPE_CHECKING:
 _LOW_COVERAGE = 0.5
 
 
-def of_runs(
-    subject: Subject, runs: list[Examination], findings: list[Finding], options: Options
-) -> Comparison:
+def of_runs(subject: Subject, runs: list[Run], findings: list[Finding], options: Options) -> Comparison:
     """Summarize the samples and probes of one provider."""
     first, worker = runs[0], runs[0].target.worker
     samples = [run for run in runs if run.case.probe is None]
@@ -44,7 +42,7 @@ def of_runs(
     placement = first.target.placement
     if elsewhere := sum(count for name, count in placement.items() if name != worker.name):
         notices.append(
-            f"{worker.name} took only part of the graph: {elsewhere} of {sum(placement.values())} nodes ran elsewhere."
+            f"{worker.name} left {elsewhere} of {sum(placement.values())} nodes to another provider."
         )
     failed = first.shallow and not all(output.passed for output in outputs)
     exported = first.candidate.exported

@@ -43,9 +43,9 @@ def bindings(graph: Graph, inputs: Inputs) -> list[Binding]:
     required = [port for port in ports if port.name not in _DEFAULTS]
     for wanted, strict in itertools.product((ports, required), (True, False)):
         found = _assignments(wanted, free, inputs, strict, itertools.count())
-        if ways := [{**named, **way} for way in itertools.islice(found, MOST_BINDINGS)]:
-            if ways[0] or not graph.inputs:
-                return ways
+        ways = [{**named, **way} for way in itertools.islice(found, MOST_BINDINGS)]
+        if ways and (ways[0] or not graph.inputs):
+            return ways
     given = ", ".join(f"{path} {array.dtype} {list(array.shape)}" for path, array in inputs.items())
     raise InputError(
         f"The inputs of {graph.path} are not this model's.\n"
@@ -98,11 +98,11 @@ def _assignments(
 def _fits(port: Port, array: np.ndarray, strict: bool = False) -> bool:
     if port.dtype is None:
         return False
-    exact = [dtype.kind in "biu" for dtype in (port.dtype, array.dtype)]
-    if port.dtype != array.dtype and array.ndim and (strict or exact[0] != exact[1]):
-        # A mask may be float on one side, but an image is never somebody's token ids.
-        if strict or not np.isin(array, (0, 1)).all():
-            return False
+    other = port.dtype != array.dtype and array.ndim > 0
+    same_kind = (port.dtype.kind in "biu") == (array.dtype.kind in "biu")
+    # A mask may be float on one side, but an image is never somebody's token ids.
+    if other and (strict or not (same_kind or np.isin(array, (0, 1)).all())):
+        return False
     if port.shape is None:
         return True
     sizes = zip(port.shape, array.shape, strict=False)

@@ -167,6 +167,6 @@ def _grid(console: Console, rows: list[tuple[str, str]], indent: int) -> None:
     for label, text in rows:
         grid.add_row(Text(label), Text(printable(text)))
     for line in console.render_lines(Padding.indent(grid, indent), pad=False):
-        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
-        text.rstrip()
-        console.print(text)
+        trimmed = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+        trimmed.rstrip()
+        console.print(trimmed)

@@ -7,8 +7,20 @@ import pytest
 import torch
 from onnx import TensorProto
 from small_models import (
-    IMAGE, ROWS, SEQUENCE, Cnn, Lambda, blamed, change, change_weight, encoder, insert_after, node, sandwich, shuffled,
-)  # fmt: skip
+    IMAGE,
+    ROWS,
+    SEQUENCE,
+    Cnn,
+    Lambda,
+    blamed,
+    change,
+    change_weight,
+    encoder,
+    insert_after,
+    node,
+    sandwich,
+    shuffled,
+)
 from torch import nn
 
 from graphcheck.graph import taps

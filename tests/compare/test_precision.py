@@ -9,8 +9,18 @@ import torch
 from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from small_models import (
-    IMAGE, ROWS, SEQUENCE, Cnn, blamed, change, change_weight, encoder, insert_after, node, sandwich,
-)  # fmt: skip
+    IMAGE,
+    ROWS,
+    SEQUENCE,
+    Cnn,
+    blamed,
+    change,
+    change_weight,
+    encoder,
+    insert_after,
+    node,
+    sandwich,
+)
 
 MODELS = {"cnn": (Cnn, IMAGE, "blocks.0.conv1"), "encoder": (encoder, SEQUENCE, "1.out")}
 
@@ -49,8 +59,11 @@ def test_an_fp16_overflow_is_one_finding(check, exported):
     model[0].weight.data *= 400
     model[1][0].weight.data *= 400
     graph = convert_float_to_float16(exported(model, ROWS), keep_io_types=True)
-    (finding,) = check(model, ROWS, graph).findings
-    assert (finding.modules[0], finding.kind, finding.severity) == ("1.0", "nonfinite", "error")
+    result = check(model, ROWS, graph)
+    (finding,) = result.findings
+    assert (finding.modules[0], finding.kind) == ("1.0", "nonfinite")
+    # Where the CPU provider keeps the sum in float32, the outputs are unharmed.
+    assert finding.severity == ("warning" if result.outputs[0].passed else "error")
     assert "fp16 ends at 65504" in finding.hint
 
 
