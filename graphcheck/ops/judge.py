@@ -179,7 +179,12 @@ class Trial:
             open_values = position in ruled or member.random
             if not output.passed and (output.kind in _STRUCTURAL or not open_values):
                 name = names[position] if position < len(names) else f"output {position}"
-                facts = {"kind": output.kind, "error": output.error, "limit": output.limit}
+                facts = {
+                    "kind": output.kind,
+                    "output": position,
+                    "error": output.error,
+                    "limit": output.limit,
+                }
                 yield {**facts, "reason": f"{name}: {_difference(output)}"}
         comparable = all(output.passed or output.kind not in _STRUCTURAL for output in outputs)
         if rule and ruled and comparable and (broken := rule.violation(member.call, self._observed(at))):

@@ -60,6 +60,7 @@ class Result:
     size: int = 0  # elements in and out; the smallest failure is the one reported
     kind: str | None = None  # of a mismatch: value, shape, dtype, nonfinite, distribution, fusion or kernel
     reason: str | None = None
+    output: int | None = None  # position of the output that differs from torch's
     error: float | None = None
     limit: float | None = None
     known: int | None = None  # position of the known-failure entry that accepts it

@@ -16,7 +16,7 @@ import torch
 
 from graphcheck import pipeline
 from graphcheck._version import __version__
-from graphcheck.ops import known, model, pack, random_repro
+from graphcheck.ops import known, model, pack, whole_repro
 from graphcheck.ops.call import Builder, Call
 from graphcheck.ops.judge import options_for
 from graphcheck.ops.model import Diagnosis, Group, Result
@@ -86,15 +86,12 @@ def _diagnose(call: Call, diagnosis: Diagnosis, options: Options, workers: Worke
     with tempfile.TemporaryDirectory(prefix="graphcheck-ops-") as folder:
         options = options_for(options, member, failure.target)
         options = dataclasses.replace(options, repro=options.repro and folder)
-        if failure.kind == "distribution":
-            script = random_repro.write(member, options, workers) if options.repro else None
-        else:
-            finding = _finding(member, failure, options, workers)
-            facts: dict[str, Any] = {
-                key: getattr(finding, key, None) for key in ("stage", "hint", "workaround")
-            }
-            diagnosis = dataclasses.replace(diagnosis, **facts)
-            script = Path(finding.repro) if finding and finding.repro else None
+        finding = None if failure.kind == "distribution" else _finding(member, failure, options, workers)
+        facts: dict[str, Any] = {key: getattr(finding, key, None) for key in ("stage", "hint", "workaround")}
+        diagnosis = dataclasses.replace(diagnosis, **facts)
+        script = Path(finding.repro) if finding and finding.repro else None
+        if options.repro and not script:
+            script = whole_repro.write(member, failure, options, workers)
         if script is None:
             return diagnosis
         files = {path.name: base64.b64encode(path.read_bytes()).decode() for path in script.parent.iterdir()}

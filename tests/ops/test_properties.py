@@ -1,14 +1,18 @@
 """Results that cannot be compared value by value: random ones, and those that torch leaves open."""
 
+import runpy
+
 import numpy as np
 import pytest
 import torch
 from ops.checking import check_calls, exported_as, run_ops
 
-from graphcheck.ops import distributions, unspecified
+from graphcheck.ops import distributions, pack, unspecified, whole_repro
 from graphcheck.ops.call import Call, Observed
 from graphcheck.ops.distributions import Law
+from graphcheck.ops.model import Result, Target
 from graphcheck.ops.suites import random_ops
+from graphcheck.options import Options
 
 SIZE = (random_ops.N, 1)
 COIN = Law(0, 1, discrete=True)
@@ -86,6 +90,23 @@ def test_upstream_bugs_are_caught(workers, name, position, expected):
     if result.verdict == "pass":
         pytest.skip("upstream has fixed this")
     assert result.kind == "distribution" and expected in result.reason
+
+
+@pytest.mark.parametrize("random", [True, False])
+def test_a_whole_calls_reproducer_shows_a_fault_and_only_a_fault(workers, tmp_path, random):
+    drawn = random_ops.builders("randn_like", "float32", "plain")[0]()
+    call = drawn if random else Call("sin", lambda x: [x.sin()], (torch.ones(3),))
+    failure = Result(0, Target("cpu"), "mismatch", output=0, limit=1e-6)
+    for status, scale in ((0, 1), (1, 1.1)):
+
+        def wrong(x, scale=scale):
+            return [output * scale for output in call.function(x)]
+
+        member = pack.prepare(0, exported_as(wrong, call.function, *call.args, rule=call.rule), 0)
+        script = whole_repro.write(member, failure, Options(repro=tmp_path / str(status)), workers)
+        assert "import graphcheck" not in script.read_text()
+        with pytest.raises(SystemExit, match=str(status)):
+            runpy.run_path(script, run_name="__main__")
 
 
 TIED = torch.tensor([2.0, 1.0, 2.0, 1.0, 0.0])
