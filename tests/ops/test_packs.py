@@ -126,7 +126,7 @@ def test_opinfo_variants(workers):
 def test_opinfo_dtypes_and_unspecified_values(workers):
     result = run_ops(workers, "bitwise_not", "empty_like", "argsort", "div.floor_rounding", samples=4)
     assert set(statuses(result).values()) == {"pass"}
-    assert [row.group.dtype for row in result.rows] == ["int64", "float32", "float32", "float32"]
+    assert [row.group.dtype for row in result.rows] == ["float32", "int64", "float32", "float32"]
 
 
 def test_a_run_that_compared_nothing_fails(workers):

@@ -156,3 +156,18 @@ def test_a_model_and_its_own_dump_replay(workers, tmp_path):
     assert dumped.exit_code == 0, dumped.output
     result = run_ops(workers, "*.0", replay=str(tmp_path / "dump"))
     assert result.verdict == "pass" and len(result.rows) >= 3
+
+
+def test_a_dump_replays_on_a_dask_cluster():
+    distributed = pytest.importorskip("distributed")
+    settings = {
+        "host": "127.0.0.1",
+        "protocol": "tcp",
+        "dashboard_address": "127.0.0.1:0",
+        "processes": False,
+    }
+    with distributed.LocalCluster(n_workers=1, threads_per_worker=1, **settings) as cluster:
+        arguments = ["ops", "Torch.*", "--replay", str(MSPROBE / "tensor_L1_args"), "--json", "-"]
+        done = CliRunner().invoke(main, [*arguments, "--scheduler", cluster.scheduler_address])
+    assert done.exit_code == 0, done.output
+    assert [row["status"] for row in json.loads(done.stdout)["ops"]] == ["pass"] * 4
