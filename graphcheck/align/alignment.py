@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from graphcheck.align import blame, limits, quantized, resync, sampling, weights, wholesale
+from graphcheck.align import blame, limits, overflow, quantized, resync, sampling, weights, wholesale
 from graphcheck.align.blame import Cause
 from graphcheck.align.limits import Tolerance
 from graphcheck.align.replay import Replay, own_value
 from graphcheck.align.shadow import QUANTIZED_OP, Row, Shadow
-from graphcheck.align.tape import Tape, Value, span
+from graphcheck.align.tape import Tape, Value, descendants, span
 from graphcheck.results import Coverage, Layer
 from graphcheck.tensors.convert import dtype_name
-from graphcheck.tensors.metrics import as_real
+from graphcheck.tensors.metrics import as_real, clipped_like, difference
 from graphcheck.tensors.picture import picture
 from graphcheck.tensors.store import Store
 
@@ -33,7 +33,11 @@ class Alignment:
     def coverage(self) -> Coverage:
         shadow = self.shadow
         counted = [
-            v for s in shadow.steps if not s.moves for v in s.outputs if v.dynamic and v in shadow.live
+            v
+            for s in shadow.steps
+            if not (s.moves or s.inner)
+            for v in s.outputs
+            if v.dynamic and v in shadow.live
         ]
         return Coverage(sum(value in shadow.rows for value in counted), len(counted))
 
@@ -93,7 +97,7 @@ def align(
     pairs = {tape.outputs[position]: name for position, name in outputs.items()}
     shadow = Shadow(tape, store, tolerance, pairs)
     finished = resync.align(shadow, patient=False)
-    total = len(wholesale.products(shadow))
+    total = len(wholesale.products(shadow.steps))
     widespread = _faults(shadow) and resync.sound_products(shadow) <= total / 4
     if widespread and (found := _wholesale(shadow, store, pairs, lossy, foreign)):
         return found
@@ -106,7 +110,7 @@ def align(
 def _wholesale(
     shadow: Shadow, store: Store, pairs: dict[Value, str], lossy: bool, foreign: bool
 ) -> Alignment | None:
-    tolerance, total = shadow.tolerance, len(wholesale.products(shadow))
+    tolerance, total = shadow.tolerance, len(wholesale.products(shadow.steps))
     has_int8 = any(QUANTIZED_OP.search(item.op) for item in store.tensors)
     checkpoint = wholesale.other_weights(shadow) if foreign else None
     best = shadow
@@ -152,6 +156,7 @@ def _causes(shadow: Shadow) -> list[Cause]:
         finding = cause.finding
         spoiled = spoiled or finding.kind == "nonfinite"
         marks: set[object] = {(finding.modules[0], finding.source, finding.op)}
+        marks.add(cause.value)
         if row.operand:
             marks.add(shadow.candidates.family[row.operand[1].index])
         elif row.sure:  # tied weights
@@ -163,10 +168,24 @@ def _causes(shadow: Shadow) -> list[Cause]:
         if not marks & seen and not repeats:
             causes.append(cause)
         seen |= marks
+    if shadow.tolerance.declared == "fp16" and shadow.candidates.has_graph and not spoiled:
+        causes = sorted([*causes, *overflow.latent(shadow)], key=lambda cause: cause.position)
     if shadow.tolerance.declared == "int8" and not shadow.tolerance.fixed:
         known = {cause.value for cause in causes}
-        causes += [cause for cause in quantized.wrong_scales(shadow) if cause.value not in known]
-    return sorted(causes, key=lambda cause: cause.position)
+        scales = [cause for cause in quantized.wrong_scales(shadow) if cause.value not in known]
+        causes = [*scales, *(cause for cause in causes if not quantized.follows_from(cause, scales))]
+        causes.sort(key=lambda cause: cause.position)
+        causes[1:] = [cause for cause in causes[1:] if not _is_only_clipped(cause, causes)]
+    return causes
+
+
+def _is_only_clipped(cause: Cause, causes: list[Cause]) -> bool:
+    """After a fault, values leave the ranges that later layers were calibrated for."""
+    arrays = cause.arrays()
+    after = any(cause.value in descendants(c.value) for c in causes if c.value and c is not cause)
+    if not after or arrays is None or arrays[0].shape != arrays[1].shape:
+        return False
+    return difference(clipped_like(*arrays), arrays[1]).l2 <= max(cause.finding.limit, 2 * limits.INT8_FLOOR)
 
 
 def _reads_nonfinite(shadow: Shadow, row: Row) -> bool:

@@ -81,6 +81,8 @@ def cause_of(shadow: Shadow, row: Row) -> Cause:
     steps = likeliest_first(
         [step for step in steps if step not in checked or leaves_of(step)] or steps, row.sure
     )
+    if not row.operand and row.sure and _is_shared(shadow, value, partner):
+        steps.sort(key=lambda step: -step.index)  # what fed a dropped step was dropped with it
     if row.operand and value not in shadow.rows and value.step is not None:
         steps = [value.step, *steps]  # a view that the candidate takes otherwise
     sites, op = [step.site for step in steps], steps[0].op if steps else None
@@ -120,12 +122,15 @@ def _finding(modules: list[str], op: str | None, sites: list[Site], row: Row, de
     )
 
 
+def _is_shared(shadow: Shadow, value: Value, partner: Partner) -> bool:
+    """A partner that an earlier row holds too was not made for this step: the graph went on without it."""
+    holders = shadow.candidates.claims.get(shadow.candidates.family[partner.index], ())
+    return any(holder.index < value.index for holder in holders)
+
+
 def _add_nodes(cause: Cause, row: Row) -> None:
     assert cause.shadow and cause.partner and cause.value
-    candidates, position = cause.shadow.candidates, cause.position
-    # A partner that an earlier row holds too was not made for this step: the graph went on with its operand.
-    holders = candidates.claims.get(candidates.family[cause.partner.index], ())
-    shared = any(value.index < position for value in holders)
+    candidates, shared = cause.shadow.candidates, _is_shared(cause.shadow, cause.value, cause.partner)
     nodes = candidates.nodes(candidates.span((row.partner if shared else cause.partner).index)[0])
     nodes = nodes or candidates.nodes(candidates.children[cause.partner.index][:1])  # a folded constant
     cause.update(
@@ -146,6 +151,16 @@ def _add_difference(cause: Cause, row: Row) -> None:
         frozen = "the reference draws random numbers here, and the graph does not"
         cause.update(detail="the random draws follow another distribution" if row.verdict.limit else frozen)
     else:
+        readers = cause.value.users
+        if (
+            len(readers) == 1
+            and readers[0].name in ("view", "unsafe_view")
+            and readers[0].outputs[0].size == arrays[0].size
+        ):
+            shape = (
+                readers[0].outputs[0].shape
+            )  # Linear flattens its batch, and the user knows it unflattened
+            arrays = arrays[0].reshape(shape), arrays[1].reshape(shape)
         found, ours = difference(*arrays, masks=True), arrays[0].dtype
         cause.update(worst=worst_element(*arrays), error=found.error if row.operand else row.verdict.error)
         if found.nonfinite:

@@ -63,7 +63,7 @@ class Call:
         """Return the written arguments, then the op's other results."""
         written: list[torch.Tensor] = []
         name = str(self.op)
-        # Batch norm updates its running statistics, and its schema does not say so.
+        # cuDNN's batch norm may update the running statistics, and its schema does not say so.
         hidden_writes = "batch_norm" in name
 
         def fill(leaf: Any) -> Any:

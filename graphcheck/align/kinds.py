@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable
 
 from graphcheck.align.tape import Step
 
@@ -16,7 +17,7 @@ _SUM = re.compile(
 _SAMPLING = re.compile(r"upsample|resize|grid_?sample|roi_?align|affine_?grid|fft|dft|stft|window")
 _FACTORING = re.compile(r"linalg|det$|inverse|solve|cholesky")
 # Runtimes approximate these to an absolute accuracy, not a relative one.
-_SATURATING = re.compile(r"^(sigmoid|tanh|erfc?|gelu|silu|softplus|mish|[cs]?elu|expm1|log1p|log_sigmoid.*)$")
+_SATURATING = re.compile(r"^(sigmoid|tanh|erfc?|gelu|silu|softplus|mish|[cs]?elu|log_sigmoid.*)$")
 _DISCRETE = re.compile(
     r"floor|ceil|round|trunc|^sign|^sgn|frac|remainder|mod$|quantize|^to_copy|^cast|atan2|angle"
 )
@@ -27,6 +28,11 @@ def is_product(op: str) -> bool:
     """A convolution, matrix product or the like; `op` is a step's name or a node's type."""
     name = op.lower()
     return bool(_PRODUCT.search(name)) and "quantize" not in name and "upsample" not in name
+
+
+def count_products(steps: Iterable[Step]) -> int:
+    """Return how deep a span is; the time steps of a recurrent layer do not count."""
+    return sum(is_product(step.name) and not step.inner for step in steps)
 
 
 def is_recurrent(step: Step) -> bool:

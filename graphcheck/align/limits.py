@@ -78,6 +78,8 @@ def floor(steps: list[Step], precision: str, rms: float, *, rough: bool = False)
         limit += noise.EPSILON[precision] * (epsilons + _ROUGH_EPSILONS * rough)
     if busy and kinds.saturates(busy[-1]) and rms:
         limit += min(2 * noise.EPSILON[precision] / rms, 0.5)
+    elif busy and busy[-1].name in ("log1p", "expm1") and rms:  # ONNX has only log(1 + x) and exp(x) - 1
+        limit += min(2 * noise.EPSILON[precision] / rms, 1e-3)
     return limit
 
 

@@ -138,8 +138,15 @@ class Judge:
         ):
             if error > limit:
                 found = self._noise(name, arithmetic, position)
-                limit = max(limit, factor * found if found < _CEILING or low != "fp32" else 0.0)
+                limit = max(
+                    limit,
+                    factor * found if found < _CEILING or low != "fp32" or self._is_smooth(position) else 0.0,
+                )
         return limit
+
+    def _is_smooth(self, position: int) -> bool:
+        """With no op that jumps, large noise is cancellation, and a real limit."""
+        return not any(map(kinds.is_discrete, span([self._tape.outputs[position]], ())[0]))
 
     def is_chaotic(self, position: int, error: float) -> bool:
         """Say whether rounding noise alone moves an output about this far."""
@@ -152,6 +159,12 @@ class Judge:
         if tensor is None or (again := sampling.plain(tensor)).shape != expected.shape:
             return 0.0
         found = difference(expected, again)
+        if (
+            found.error > _CEILING
+            and name != "plain"
+            and self._noise("plain", Arithmetic(), position) > _CEILING
+        ):
+            return 0.0  # the tape misses something, such as a write through numpy, and that is no noise
         return max(found.l2, found.peak)
 
 

@@ -12,14 +12,16 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from graphcheck.align import kinds
 from graphcheck.align.calls import Blank, Call, Slot, map_leaves, tensors_in
 from graphcheck.align.memory import Memory
 from graphcheck.align.sampling import glimpse_of
 from graphcheck.align.sites import Sites
-from graphcheck.align.tape import Return, Site, Tape, Value
+from graphcheck.align.tape import Return, Site, Step, Tape, Value
 from graphcheck.loading import trees
 from graphcheck.loading.guard import preserved
 from graphcheck.loading.subject import Sample, Subject
+from graphcheck.tensors import heap
 from graphcheck.tensors.convert import to_numpy
 
 _COPIES = frozenset({"clone", "contiguous", "lift_fresh_copy", "_unsafe_view"})
@@ -77,6 +79,7 @@ class _Recorder(TorchDispatchMode):
                 self.memory.bind(tensor, value)
             if not moves and not value.opaque:
                 value.glimpse = glimpse_of(tensor)
+                heap.made(tensor.nbytes)
         self._last[site.module] = site
         return result
 
@@ -122,6 +125,8 @@ class _Recorder(TorchDispatchMode):
                 through = value.step is None or value.step.index < entered
                 entry = Return(name, self._last.get(name, start), len(self.tape.steps), through, custom)
                 self.tape.returns.setdefault(value, []).append(entry)
+        if isinstance(module, torch.nn.RNNBase):
+            _mark_inner(self.tape.steps[entered:], module.bidirectional)
 
 
 def record(
@@ -155,8 +160,20 @@ def _run_reference(function: Callable[..., Any], sample: Sample) -> Any:
     return function(*sample.args, **sample.kwargs)
 
 
+def _mark_inner(steps: list[Step], bidirectional: bool) -> None:
+    """Of a recurrent module, ONNX shows each layer's whole output and the last states, and no time step."""
+    own = set(steps)
+    for step in steps[::-1]:
+        # Views pass on whether the module returns them.
+        returned = any(all(u in own and u.moves and not u.inner for u in v.users) for v in step.outputs[:1])
+        whole = step.name in ("cat", "stack") or kinds.is_recurrent(step)
+        step.inner = not (returned or (whole and (step.name == "cat" or not bidirectional)))
+
+
 def _written(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
     schema = getattr(op, "_schema", None)
+    if schema is not None and schema.name == "aten::native_batch_norm" and args[5]:
+        return tensors_in(args[3:5])  # in training it updates the running statistics, and does not say so
     if schema is None or not schema.is_mutable:
         return []
     given = {**dict(zip((a.name for a in schema.arguments), args, strict=False)), **kwargs}

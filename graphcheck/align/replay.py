@@ -12,6 +12,7 @@ import torch
 
 from graphcheck.align import sampling
 from graphcheck.align.tape import Step, Value, span
+from graphcheck.tensors import heap
 
 Given = Mapping[Value, Callable[[], Any]]
 
@@ -43,6 +44,7 @@ class Replay:
         self._given = {} if given is None else given
         self._arithmetic = arithmetic or Arithmetic()
         self.held: dict[Value, Any] = {}
+        self.known = _Known(self.held, self._given)
 
     def get(self, value: Value) -> Any:
         """Return a value, computing what it needs."""
@@ -51,7 +53,7 @@ class Replay:
     def get_all(self, values: Iterable[Value]) -> list[Any]:
         """Return several values, holding each intermediate tensor only until its last use."""
         values = list(values)
-        known = _Known(self.held, self._given)
+        known = self.known
         steps, _ = span([value for value in values if value not in known], known)
         uses = collections.Counter([*values, *(value for step in steps for value in step.inputs)])
         local: dict[Value, Any] = {}
@@ -96,6 +98,7 @@ class Replay:
         return local[value]
 
     def _run(self, step: Step, tensors: list[Any]) -> list[Any]:
+        heap.made(0 if step.moves else sum(value.size * value.dtype.itemsize for value in step.outputs))
         if step.outputs and not any(tensor is None for tensor in tensors):
             try:
                 with torch.no_grad(), warnings.catch_warnings(action="ignore"):

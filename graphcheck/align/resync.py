@@ -7,13 +7,10 @@ some candidate in its place makes later results match, which merely widening the
 from __future__ import annotations
 
 import dataclasses
-import heapq
 import math
 from typing import Any
 
-import numpy as np
-
-from graphcheck.align import kinds, random_ops, sampling, weights
+from graphcheck.align import kinds, random_ops, sampling, trial, weights
 from graphcheck.align.candidates import Partner
 from graphcheck.align.limits import Verdict
 from graphcheck.align.replay import Replay, own_value
@@ -25,8 +22,6 @@ from graphcheck.tensors.metrics import difference
 MAX_FAULTS = 32
 _STALL = 24  # results in a row without a partner, before the search for a fault starts
 _SETTLED = 12  # a result so many steps back has had its chance to be a folded one
-_TRIAL_STEPS = 64
-_TRIAL_PRODUCTS = 4
 _CLOSE = 0.05
 
 
@@ -81,7 +76,7 @@ class _Search:
         for value in alone if cursor == len(shadow.steps) else alone[:-_SETTLED]:
             if self._effort <= -self._budget:
                 break
-            key = (value, frozenset(shadow.roots(value)))
+            key = (value, shadow.roots(value))
             if key in self._tried:
                 continue
             self._tried.add(key)
@@ -102,111 +97,51 @@ class _Search:
         shadow, array = self._shadow, sampling.plain(tensor)
         steps = span([value], shadow.given)[0]
         drawn = any(step.draws for step in steps)
-        closest = None
+        confirmed: list[tuple[int, Row]] = []
         for rank, suspect in enumerate(suspects):
-            partner = suspect.partner
-            taken = shadow.candidates.claimed(partner.index)
-            if suspect.near and shadow.belongs_to_next(value, tensor, partner, suspect.gap):
+            taken = shadow.candidates.claimed(suspect.partner.index)
+            if suspect.near and shadow.belongs_to_next(value, tensor, suspect.partner, suspect.gap):
                 return None
             worth = not (taken or drawn) and (suspect.near or array.size <= 4096 or rank == 0)
-            ceiling = 0.0 if not worth else math.inf if suspect.near or _may_jump(steps) else 1.0
-            self._effort -= len(steps) * (3 if worth else 0)
-            verdict = shadow.judge(value, array, partner, calibrate_below=ceiling)
-            row = Row(value, partner, verdict)
-            if verdict.passed:
-                if taken:
-                    continue
-                # A limit wide enough to pass a stranger is no evidence that this is the partner.
-                if verdict.error < _CLOSE or suspect.near or self._confirms(row, unsettled, False):
-                    shadow.adopt(row)
-                    return row
-            elif self._confirms(row, unsettled, suspect.near and not taken):
-                return self._settle(random_ops.judged(shadow, row, array) if drawn else row, tensor)
-            elif unsettled and not (taken or drawn) and closest is None:
-                resized = (
-                    partner.shape != array.shape
-                    and sum(s.outputs[0].dynamic and not s.moves for s in steps) <= 2
-                )
-                closest = suspect if suspect.near or (resized and shadow.candidates.has_graph) else None
-        if closest is not None:
-            self._close[value] = closest
-            if closest.gap < _CLOSE and _same_products(shadow, steps, closest.partner):
-                return self._settle(self._row(value, tensor, closest.partner), tensor)
-        return None
+            self._effort -= len(steps) * 3 * worth
+            verdict = shadow.judge(value, array, suspect.partner, calibrate_below=math.inf if worth else 0.0)
+            row = Row(value, suspect.partner, verdict)
+            if verdict.passed and taken:
+                continue
+            # A limit wide enough to pass a stranger is no evidence that this is the partner.
+            obvious = verdict.passed and (verdict.error < _CLOSE or suspect.near)
+            after = 0 if obvious else self._confirmed_after(row, unsettled, suspect.near and not taken)
+            if after is not None:
+                confirmed.append((after, row))
+                # Wide limits confirm a near miss too, a few layers on; the true partner is confirmed at once.
+                if after <= 1 or shadow.tolerance.precision == "fp32":
+                    break
+        if confirmed:
+            row = min(confirmed, key=lambda pair: pair[0])[1]
+            return self._settle(random_ops.judged(shadow, row, array) if drawn else row, tensor)
+        return self._unconfirmed(value, tensor, suspects, steps) if unsettled and not drawn else None
 
-    def _confirms(self, row: Row, unsettled: bool, near: bool) -> bool:
-        """Adopt a pair on trial, and say whether what follows bears it out."""
-        shadow = self._shadow
-        shadow.adopt(row)
-        try:
-            gained, broke = self._trial(row, unsettled)
-        finally:
-            shadow.drop(row)
+    def _confirmed_after(self, row: Row, unsettled: bool, near: bool) -> int | None:
+        outcome = trial.attempt(self._shadow, row, unsettled)
+        self._effort -= outcome.steps
         # A near pair that later layers wash out is a fault too, though no output shows it.
-        return not broke and (gained or (near and not unsettled))
+        washed_out = near and not unsettled and not outcome.broke
+        return trial.MOST_STEPS if outcome.agreed_after is None and washed_out else outcome.agreed_after
 
-    def _trial(self, row: Row, unsettled: bool) -> tuple[bool, bool]:
-        """Run on from a row. Returns whether a later value agrees anew, and whether one stopped agreeing."""
-        shadow, replay = self._shadow, Replay(self._shadow.given)
-        depth = {row.value: 0}
-        heap = [(step.index, step) for step in row.value.users]
-        seen, gained, left = set(row.value.users), False, _TRIAL_STEPS
-        deepest = _TRIAL_PRODUCTS if shadow.candidates.has_graph else _TRIAL_STEPS
-        while heap and left:
-            _, step = heapq.heappop(heap)
-            products = max(depth.get(value, 0) for value in step.inputs) + kinds.is_product(step.name)
-            if products > deepest or not any(value in shadow.live for value in step.outputs):
-                continue
-            missing = [v for v in step.inputs if v not in replay.held and v not in shadow.given]
-            detour = span(missing, {*replay.held, *shadow.given})[0] if any(v.step for v in missing) else []
-            if sum(kinds.is_product(s.name) for s in detour) > deepest + 2:
-                continue
-            left -= not step.moves
-            self._effort -= 1 + len(detour)
-            for value, tensor in zip(step.outputs, replay.compute(step), strict=True):
-                if value in shadow.rows:
-                    change = self._change(shadow.rows[value], tensor)
-                    if change < 0:
-                        return gained, True
-                    gained = gained or change > 0
-                elif tensor is not None and value in shadow.live:
-                    if self._agrees_anew(value, tensor, row):
-                        if unsettled:
-                            return True, False
-                        gained = True
-                    replay.held[value], depth[value] = tensor, products
-                    for user in set(value.users) - seen:
-                        seen.add(user)
-                        heapq.heappush(heap, (user.index, user))
-        return gained, False
-
-    def _change(self, row: Row, tensor: Any) -> int:
-        """Say whether an agreeing row is now broken (-1), much better (1), or as it was."""
-        if not row.verdict.passed or row.verdict.excuse:
-            return 0
-        if tensor is None or (array := sampling.plain(tensor)).shape != row.partner.shape:
-            return -1
-        error = self._shadow.judge(row.value, array, row.partner).error
-        if error > max(row.verdict.limit, row.verdict.error):
-            return -1
-        return int(row.verdict.error > 1e-3 and error < row.verdict.error / 3)
-
-    def _agrees_anew(self, value: Value, tensor: Any, cause: Row) -> bool:
-        shadow, candidates = self._shadow, self._shadow.candidates
-        if value in shadow.outputs:
-            return shadow.find(value, tensor) is not None
-        found = shadow.find(value, tensor) if shadow.seeks_partner(value) else None
-        if (
-            found is None
-            or candidates.claimed(found.partner.index)
-            or found.partner.index < cause.partner.index
-        ):
-            return False
-        array = sampling.plain(tensor)
-        # A mask or a tensor of zeros agrees with too much to prove anything; NaNs from the fault do prove it.
-        with np.errstate(invalid="ignore"):
-            varied = bool((array != array.flat[0]).any())
-        return varied and array.size >= 8 if array.dtype.kind in "biu" else varied or bool(array.flat[0])
+    def _unconfirmed(
+        self, value: Value, tensor: Any, suspects: list[Suspect], steps: list[Step]
+    ) -> Row | None:
+        """Keep the best suspect as a last resort, or take it now if it plainly is the same layer."""
+        shadow, shape = self._shadow, sampling.plain(tensor).shape
+        short = shadow.candidates.has_graph and sum(s.outputs[0].dynamic and not s.moves for s in steps) <= 2
+        for suspect in suspects:
+            plausible = suspect.near or (short and suspect.partner.shape != shape)
+            if plausible and not shadow.candidates.claimed(suspect.partner.index):
+                self._close[value] = suspect
+                if suspect.gap < _CLOSE and _same_products(shadow, steps, suspect.partner):
+                    return self._settle(self._row(value, tensor, suspect.partner), tensor)
+                break
+        return None
 
     def _row(self, value: Value, tensor: Any, partner: Partner, *, sure: bool = True) -> Row:
         if tensor is None or (array := sampling.plain(tensor)).shape != partner.shape:
@@ -299,10 +234,6 @@ class _Search:
                     row = random_ops.judged(shadow, row, array)
                 return self._settle(row, tensor)
         return None
-
-
-def _may_jump(steps: list[Step]) -> bool:
-    return any(kinds.is_discrete(step) or kinds.leaves_ties_open(step) for step in steps)
 
 
 def _same_products(shadow: Shadow, steps: list[Step], partner: Partner) -> bool:

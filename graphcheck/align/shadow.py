@@ -20,7 +20,7 @@ from graphcheck.align.candidates import Candidates, Partner
 from graphcheck.align.limits import Span, Tolerance, Verdict
 from graphcheck.align.replay import Replay
 from graphcheck.align.tape import Step, Tape, Value, span
-from graphcheck.tensors.metrics import MASKED, difference, is_exact
+from graphcheck.tensors.metrics import MASKED, clipped_like, difference, is_exact
 from graphcheck.tensors.store import Store
 
 QUANTIZED_OP = re.compile(r"[Qq]uantize|Integer|^QLinear|^QGemm|^QAttention|NBits|^QEmbed")
@@ -56,6 +56,7 @@ class Shadow:
         self.outputs = {value: position[name] for value, name in outputs.items() if name in position}
         self.rows: dict[Value, Row] = {}
         self.given: dict[Value, Callable[[], Any]] = {}
+        self._roots: dict[Step, frozenset[int]] = {}
         # What feeds only Python's control flow, or only an output that the candidate lacks, has no partner.
         targets = list(outputs) or tape.outputs
         self.steps, _ = span(targets, ())
@@ -82,6 +83,7 @@ class Shadow:
                     return
 
     def adopt(self, row: Row) -> None:
+        self._roots.clear()
         self.rows[row.value] = row
         self.given[row.value] = functools.partial(self._stand_in, row)
         self.candidates.claim(row.partner.index, row.value)
@@ -92,12 +94,13 @@ class Shadow:
         return tensor if row.verdict.fill is None else tensor.masked_fill(tensor <= MASKED, row.verdict.fill)
 
     def drop(self, row: Row) -> None:
+        self._roots.clear()
         del self.rows[row.value], self.given[row.value]
         self.candidates.unclaim(row.partner.index, row.value)
 
     def seeks_partner(self, value: Value) -> bool:
         """Say whether a value is a computed result that the outputs depend on, and is still alone."""
-        computed = value.step is not None and not value.step.moves
+        computed = value.step is not None and not (value.step.moves or value.step.inner)
         return computed and value in self.live and not value.opaque and value not in self.rows
 
     def sweep(self, start: int) -> Iterator[tuple[int, int]]:
@@ -171,7 +174,9 @@ class Shadow:
                     return Row(value, Partner(index, array.shape), verdict)
         return None
 
-    def _ranked(self, found: list[tuple[float, Partner]], roots: set[int]) -> list[tuple[float, Partner]]:
+    def _ranked(
+        self, found: list[tuple[float, Partner]], roots: frozenset[int]
+    ) -> list[tuple[float, Partner]]:
         """Order look-alikes: the nearest first; among equals, the next one in the graph."""
         if not found:
             return []
@@ -220,12 +225,20 @@ class Shadow:
                 return True
         return False
 
-    def roots(self, value: Value) -> set[int]:
+    def roots(self, value: Value) -> frozenset[int]:
         """Return the families of the partners that a value is computed from."""
-        found = span([value], self.given)[1]
-        return {
-            self.candidates.family[self.rows[v].partner.index] for v in found if v in self.rows and v.dynamic
-        }
+        known = self._roots  # by step, so that a long run without a pair is not walked again and again
+        pending = [value.step] if value.step else []
+        while pending:
+            step = pending[-1]
+            before = [v.step for v in step.inputs if v.step and v not in self.rows and v.dynamic]
+            if waiting := [earlier for earlier in before if earlier not in known]:
+                pending += waiting
+                continue
+            paired = (self.rows[v].partner.index for v in step.inputs if v in self.rows and v.dynamic)
+            own = frozenset(self.candidates.family[index] for index in paired)
+            known[pending.pop()] = own.union(*(known[earlier] for earlier in before))
+        return known[value.step] if value.step else frozenset()
 
     def judge(
         self, value: Value, array: np.ndarray, partner: Partner, *, calibrate_below: float = 0.0
@@ -238,6 +251,10 @@ class Shadow:
             return Verdict(math.inf, 0.0, False)
         steps = span([value], self.given)[0]
         precision = self._precision(steps, partner)
+        if precision == "int8" and any(
+            not row.verdict.passed and v.index < value.index for v, row in self.rows.items()
+        ):
+            array = clipped_like(array, actual)
         return Span(value, steps, self.given, precision, self.tolerance.rough).judge(
             array, actual, calibrate_below=calibrate_below
         )

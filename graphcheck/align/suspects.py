@@ -20,6 +20,7 @@ _WILD = 10  # times the reference away: more likely an unscaled intermediate tha
 _MOST = 12
 _MOST_RESHAPED = 3
 _DEEPEST = 4  # products since the last pair; past that, only near suspects are tried
+_LONGEST_DROPPED = 48  # steps: a whole branch goes with the sum that read it
 _HELD = 8
 
 
@@ -44,7 +45,11 @@ def suspects_for(shadow: Shadow, value: Value, replay: Replay, unsettled: bool) 
         return [], None
     shape = value.shape + (2,) * value.dtype.is_complex
     # The candidate may have dropped the step, and gone on with its operand.
-    skipped = sorted(roots, reverse=True) if unsettled and len(steps) <= 8 else []
+    skipped = (
+        [m for root in sorted(roots, reverse=True) for m in candidates.members[root][::-1][:4]]
+        if unsettled and len(steps) <= _LONGEST_DROPPED
+        else []
+    )
     if not value.size or (
         value.dynamic and not unsettled and not any(candidates.fits(i, shape) for i in front)
     ):
@@ -68,18 +73,22 @@ def suspects_for(shadow: Shadow, value: Value, replay: Replay, unsettled: bool) 
     fitting = _one_of_each(candidates, [i for i in front if candidates.fits(i, array.shape)], array.shape)
     suspects = [_measured(candidates, array, index) for index in fitting[: 4 * _MOST]]
     near = sorted((s for s in suspects if s.near), key=lambda s: s.gap)
-    deep = sum(kinds.is_product(step.name) for step in steps) > _DEEPEST
+    deep = kinds.count_products(steps) > _DEEPEST
     # A dump's order is all that is known of its graph, so there only the next few tensors are tried.
     most = (0 if deep else _MOST) if candidates.has_graph else 3 if unsettled else 0
     far = [suspect for suspect in suspects if not suspect.near][:most]
-    others = [_measured(candidates, array, i) for i in skipped if candidates.fits(i, array.shape)]
+    dropped = [_measured(candidates, array, i) for i in skipped if candidates.fits(i, array.shape)]
+    others = []
     if unsettled and not deep and not value.dtype.is_complex:
-        others += [
+        others = [
             Suspect(Partner(i, candidates.items[i].shape), np.inf, False)
             for i in front
             if _is_resized(candidates, i, array)
         ][:_MOST_RESHAPED]
-    return [*near[:4], *sorted(far, key=lambda s: s.gap > _WILD), *others], tensor
+    far.sort(key=lambda suspect: suspect.gap > _WILD)
+    # Wide limits would confirm that a step was dropped when it is merely wrong.
+    rest = [*dropped, *far] if shadow.tolerance.precision == "fp32" else [*far, *dropped]
+    return [*near[:4], *rest, *others], tensor
 
 
 def _is_folded(value: Value, next_ops: list[str]) -> bool:

@@ -70,6 +70,7 @@ class Step:
     outputs: list[Value] = field(default_factory=list)
     moves: bool = False  # a view or a copy: it computes nothing
     draws: bool = False  # random; `run` repeats the recorded draw
+    inner: bool = False  # inside a recurrent layer, which ONNX has as one node
     call: Any = None  # the `calls.Call` of a torch op
 
     @property

@@ -8,6 +8,7 @@ import numpy as np
 
 from graphcheck.align import kinds, sampling
 from graphcheck.align.candidates import Candidates, Partner
+from graphcheck.align.replay import own_value
 from graphcheck.align.shadow import Row, Shadow
 from graphcheck.align.tape import Step, Value, span
 from graphcheck.tensors.metrics import as_real, is_exact
@@ -65,8 +66,7 @@ def first_wrong_product(shadow: Shadow, row: Row) -> tuple[Value, Partner] | Non
     if len(ours) < 2 or [matrix.size for _, matrix in ours] != sizes:
         return None
     (step, matrix), (index, stored) = ours[0], theirs[0]
-    if same_up_to_scale(sampling.plain(matrix.data), candidates.items[stored].read()):
-        return None
+    same = same_up_to_scale(sampling.plain(matrix.data), candidates.items[stored].read())
     value = step.outputs[0]
     while len(value.users) == 1 and _is_affine(value.users[0], value):
         value = value.users[0].outputs[0]
@@ -74,7 +74,16 @@ def first_wrong_product(shadow: Shadow, row: Row) -> tuple[Value, Partner] | Non
         index = candidates.children[index][0]
     shape = value.shape
     fits = shadow.seeks_partner(value) and value is not row.value and candidates.fits(index, shape)
+    if fits and same:  # a square matrix looks the same when it is wrongly transposed; its result does not
+        own = own_value(shadow.given, value)
+        gap = 0.0 if own is None else _unlikeness(own, candidates.read(Partner(index, shape)))
+        fits = len(matrix.shape) == 2 and matrix.shape[0] == matrix.shape[1] and gap > 0.2
     return (value, Partner(index, shape)) if fits else None
+
+
+def _unlikeness(ours: np.ndarray, theirs: np.ndarray) -> float:
+    left, right = sampling.glimpse(ours), sampling.glimpse(theirs)
+    return 1 - abs(float(left @ right)) / (float(np.linalg.norm(left) * np.linalg.norm(right)) or 1.0)
 
 
 def _constant_matrix(candidates: Candidates, index: int) -> int | None:

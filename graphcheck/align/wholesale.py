@@ -15,9 +15,9 @@ from graphcheck.results import Finding
 _WEIGHTS_TRIED = 12
 
 
-def products(shadow: Shadow) -> list[Step]:
-    """Return the convolutions and matrix products that the outputs depend on."""
-    return [step for step in shadow.steps if step.outputs[0].dynamic and kinds.is_product(step.name)]
+def products(steps: list[Step]) -> list[Step]:
+    """Return the convolutions and matrix products that depend on the input."""
+    return [step for step in steps if kinds.is_product(step.name) and step.outputs[0].dynamic]
 
 
 def precision_finding(strict: Shadow, relaxed: Shadow) -> Finding:
@@ -39,7 +39,7 @@ def precision_finding(strict: Shadow, relaxed: Shadow) -> Finding:
 
 def other_weights(shadow: Shadow) -> Finding | None:
     """Return a finding if most of the model's weight matrices are nowhere in the graph."""
-    steps = [step for step in products(shadow) if weights.matrix_of(step)]
+    steps = [step for step in products(shadow.steps) if weights.matrix_of(step)]
     matrices = list(dict.fromkeys(filter(None, map(weights.matrix_of, steps))))
     tried = matrices[:: max(1, len(matrices) // _WEIGHTS_TRIED)]
     if len(tried) < 2 or not shadow.candidates.has_graph:

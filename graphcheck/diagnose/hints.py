@@ -11,7 +11,7 @@ import numpy as np
 from graphcheck.align import blame, sampling
 from graphcheck.align.blame import Cause
 from graphcheck.align.weights import leaves_of
-from graphcheck.tensors.metrics import as_real, difference
+from graphcheck.tensors.metrics import MASKED, as_real, difference
 
 _FP16_MAX = 65504.0
 _FEWEST = 4  # a pattern in fewer elements may be chance
@@ -26,7 +26,8 @@ class _Pair:
         finite = np.isfinite(self.a) & (np.abs(self.a) < 1e30)
         self.top = float(np.abs(self.a[finite]).max(initial=0))
         self.delta = np.where((self.a == self.b) | (np.isnan(self.a) & np.isnan(self.b)), 0, self.b - self.a)
-        self.finite = bool(np.isfinite(self.delta).all() and finite.all())
+        masked = self.a.min(initial=0) <= MASKED and self.a.max(initial=0) < -MASKED / 10
+        self.finite = bool(np.isfinite(self.delta).all() and finite.all() and not masked)
         largest = float(np.abs(self.delta[np.isfinite(self.delta)]).max(initial=0))
         self.noise = min(limit * self.top, largest / 8) if self.finite else limit * self.top
         self.wrong = ~(np.abs(self.delta) <= self.noise)

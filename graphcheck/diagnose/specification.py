@@ -18,19 +18,11 @@ from graphcheck.graph.taps import Tapping
 from graphcheck.runtime.client import TensorFile
 from graphcheck.tensors.metrics import as_real, difference
 
-# onnx.reference loops in Python over each element of these.
-_SLOW = (
-    "MaxPool",
-    "AveragePool",
-    "LpPool",
-    "Resize",
-    "GridSample",
-    "ConvTranspose",
-    "RoiAlign",
-    "LRN",
-    "DeformConv",
+# onnx.reference loops in Python over each element of these; past so many, it takes over a few seconds.
+_MOST_ELEMENTS = dict.fromkeys(
+    ("MaxPool", "AveragePool", "LpPool", "Resize", "ConvTranspose", "LRN"), 100_000
 )
-_MOST_SLOW_ELEMENTS = 250_000
+_MOST_ELEMENTS |= dict.fromkeys(("GridSample", "RoiAlign", "DeformConv"), 2_000)
 _MOST_BYTES = 256 << 20
 
 
@@ -120,7 +112,7 @@ def _evaluate(
 ) -> list[np.ndarray] | None:
     from onnx.reference import ReferenceEvaluator  # slow to import, and needed only after a failure
 
-    if elements > _MOST_SLOW_ELEMENTS and any(node.op_type in _SLOW for node in model.graph.node):
+    if any(elements > _MOST_ELEMENTS.get(node.op_type, math.inf) for node in model.graph.node):
         return None
     try:
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):

@@ -41,6 +41,8 @@ class Ladder:
         exported = seen.candidate.exported
         if cause.finding.stage == "runtime-optimizer":
             return "runtime-optimizer", optimizers.workaround(seen)
+        if cause.value is None and cause.finding.stage:
+            return cause.finding.stage, None
         if seen.target.worker.name != CPU:
             on_cpu = self._again(seen, seen.candidate, self._cpu, seen.target.opt_level)
             twin = (
@@ -96,13 +98,17 @@ class Ladder:
         )
 
     def _export(self, exporter: str, *, optimize: bool) -> Candidate | None:
+        from graphcheck.diagnose.trial_export import export_apart
         from graphcheck.export import export
 
         if (exporter, optimize) not in self._exports:
             options = dataclasses.replace(self._options, exporter=exporter)
             try:
-                exported = export(
-                    self._reference.subject, options, self._scratch / "ladder", optimize=optimize
+                subject, folder = self._reference.subject, self._scratch / "ladder"
+                exported = (
+                    export_apart(subject, options, folder)
+                    if optimize
+                    else export(subject, options, folder, optimize=False)
                 )
                 self._exports[exporter, optimize] = from_export(exported, self._scratch)
             except GraphcheckError:

@@ -6,6 +6,8 @@ import dataclasses
 import math
 
 from graphcheck import progress
+from graphcheck.align import blame, overflow, wholesale
+from graphcheck.align.blame import Cause
 from graphcheck.align.noise import EPSILON
 from graphcheck.errors import ProviderError
 from graphcheck.examine.merging import same_fault
@@ -16,6 +18,7 @@ from graphcheck.tensors.store import Store
 
 _MUCH_WORSE = 3
 _INT8_NOISE = 0.01
+_RUINOUS = 0.15  # an output error that no int8 model is meant to have
 
 
 def follow(run: Run, tapped: Outputs) -> None:
@@ -24,6 +27,8 @@ def follow(run: Run, tapped: Outputs) -> None:
     compiles = target.worker.provider.compiles
     if compiles and (parted or not run.case.index):
         _note_shift(run, tapped)
+    if run.tolerance.declared == "int8" and target.saturates and _note_saturation(run, tapped, parted):
+        return
     optimized = target.opt_level != "none" and not compiles
     if not parted or not all(cause.value for cause in run.causes):  # a fault of the whole model says enough
         return
@@ -48,10 +53,10 @@ def follow(run: Run, tapped: Outputs) -> None:
         for c in run.causes
         if c not in kept and c.finding.kind == "nonfinite" and run.tolerance.declared != "fp32"
     ]
-    for cause in latent:
-        cause.harmless = True
-        cause.update(detail=f"{cause.finding.detail}; as deployed, this provider keeps the result in float32")
-    run.causes = sorted([*kept, *new, *latent], key=lambda cause: cause.position)
+    run.causes = sorted(
+        [*kept, *new, *(c if c.harmless else overflow.as_harmless(c) for c in latent)],
+        key=lambda cause: cause.position,
+    )
 
 
 def _parted(run: Run, tapped: Outputs) -> list[int]:
@@ -87,6 +92,37 @@ def _note_shift(run: Run, tapped: Outputs) -> None:
     steady = [position for position in run.pairs if not run.case.tape.outputs[position].random]
     if shift := max((_shift(run, position, tapped) for position in steady), default=0):
         run.notices.append(f"Tapping moved the outputs by {shift:.1e}; the verdict is from the untapped run.")
+
+
+def _note_saturation(run: Run, tapped: Outputs, parted: list[int]) -> bool:
+    """Report what saturating int8 products cost; return whether that explains the parted outputs."""
+    theirs = run.judged(tapped, calibrate=False)
+    floats = [p for p, output in theirs.items() if output.kind == run.outputs[p].kind == "value"]
+    if not floats or not set(parted) <= set(floats):
+        return False
+    worst = max(floats, key=lambda p: run.outputs[p].error - theirs[p].error)
+    ours, exact = run.outputs[worst].error, theirs[worst].error
+    said = (
+        f"this CPU has no VNNI, so products with int8 weights saturate: {run.outputs[worst].name} errs by "
+        f"{ours:.1e}, and by {exact:.1e} with exact products. Quantize with reduce_range=True or QUInt8 weights"
+    )
+    ruinous = bool(parted) and ours > _RUINOUS
+    for position in () if ruinous else parted:
+        within = run.max_error is None or run.outputs[position].error <= run.max_error
+        run.outputs[position] = dataclasses.replace(run.outputs[position], passed=within, detail=None)
+    if ruinous:
+        run.causes.insert(
+            0,
+            Cause(
+                blame.finding_at(
+                    wholesale.products(run.case.tape.steps)[:1], "precision", ours, _MUCH_WORSE * exact, said
+                )
+            ),
+        )
+        run.causes[0].update(stage="kernel")
+    elif ours > 1.2 * exact and not run.case.index:
+        run.notices.append(f"{said[0].upper()}{said[1:]}.")
+    return True
 
 
 def _tap_sparingly(run: Run, parted: list[int]) -> Store:

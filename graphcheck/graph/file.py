@@ -46,14 +46,21 @@ class Graph:
         sparse = {tensor.values.name for tensor in graph.sparse_initializer}
         self.inputs = [_port(v) for v in graph.input if v.name not in self.weights and v.name not in sparse]
         self.outputs = [value.name for value in graph.output]
-        self.nodes = _in_order(list(graph.node), self.path)
+        nodes = _in_order(list(graph.node), self.path)
         taken: set[str] = set()
-        for index, node in enumerate(self.nodes):
+        for position, node in enumerate(nodes):
             if not node.name or node.name in taken:
-                node.name = f"{node.op_type}#{index}"
+                node.name = f"{node.op_type}#{position}"
             taken.add(node.name)
-        self.reads = {node.name: list(reads(node)) for node in self.nodes}
-        self.producer = {name: node for node in self.nodes for name in node.output if name}
+        self.index(nodes)
+
+    def index(self, nodes: list[onnx.NodeProto]) -> None:
+        """Make these the graph's nodes, less those that feed no output and so prove nothing about one."""
+        self._by_name = {node.name: node for node in nodes}
+        self._order = {node.name: position for position, node in enumerate(nodes)}
+        self.reads = {node.name: list(reads(node)) for node in nodes}
+        self.producer = {name: node for node in nodes for name in node.output if name}
+        self.nodes = self.needed(self.outputs, ())
 
     @functools.cached_property
     def varying(self) -> set[str]:
@@ -90,14 +97,6 @@ class Graph:
                 found.add(node.name)
                 pending += self.reads[node.name]
         return sorted((self._by_name[name] for name in found), key=lambda node: self._order[node.name])
-
-    @functools.cached_property
-    def _by_name(self) -> dict[str, onnx.NodeProto]:
-        return {node.name: node for node in self.nodes}
-
-    @functools.cached_property
-    def _order(self) -> dict[str, int]:
-        return {node.name: index for index, node in enumerate(self.nodes)}
 
     def node(self, name: str) -> onnx.NodeProto | None:
         return self._by_name.get(name)

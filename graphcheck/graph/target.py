@@ -13,9 +13,10 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from graphcheck.errors import ProviderError
-from graphcheck.graph import taps
+from graphcheck.graph import saturation, taps
 from graphcheck.graph.file import Graph
 from graphcheck.runtime.client import Session, TensorFile, Worker
+from graphcheck.runtime.providers import CPU
 from graphcheck.tensors.store import Store
 
 Feeds = Mapping[str, np.ndarray]
@@ -80,7 +81,7 @@ class Target:
     def tap(self, feeds: Feeds, sizes: Collection[int] = ()) -> tuple[Store, taps.Tapping]:
         """Tap the graph as it is written."""
         try:
-            tapping = self._tapping(self.graph, feeds).tap_all(sizes)
+            tapping = self._tapping(self._exact, feeds).tap_all(sizes)
         except ProviderError:
             if not self.worker.provider.compiles:
                 raise
@@ -116,6 +117,16 @@ class Target:
         # A compiler needs the constant folding of the deployed level before it takes most nodes.
         level = self.opt_level if self.worker.provider.compiles else "none"
         return taps.Tapping(graph, feeds, self.worker, self.scratch, level, self.threads)
+
+    @functools.cached_property
+    def saturates(self) -> bool:
+        """Whether this graph's int8 weights meet a CPU whose products with them saturate."""
+        possible = self.worker.name == CPU and saturation.has_signed_weights(self.graph)
+        return possible and saturation.saturates(self.worker, self.scratch)
+
+    @functools.cached_property
+    def _exact(self) -> Graph:
+        return saturation.with_unsigned_weights(self.graph) if self.saturates else self.graph
 
     @functools.cached_property
     def _optimized(self) -> Graph:

@@ -61,7 +61,7 @@ def difference(expected: np.ndarray, actual: np.ndarray, *, masks: bool = False)
             b = right[start : start + _CHUNK].astype(np.float64)
             delta = b - a
             high, wide = _magnitude(a), _magnitude(delta)
-            if not (high < HUGE and wide < HUGE):
+            if not (high < HUGE and wide < HUGE) or (masks and high >= -MASKED):
                 ordinary, wrong = _special(a, b, masks)
                 special, unusual = special + int(wrong.sum()), True
                 a, delta = a[ordinary], delta[ordinary]
@@ -108,6 +108,15 @@ def channel_gain(expected: np.ndarray, actual: np.ndarray) -> float:
     return worst
 
 
+def clipped_like(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """Clip to the range of `actual` where many of its elements sit at an end, as past a calibrated range."""
+    if not actual.size or is_exact(expected.dtype):
+        return expected
+    values = as_real(actual)
+    low, high = (end if np.count_nonzero(values == end) > 2 else None for end in (values.min(), values.max()))
+    return expected if low is None and high is None else np.clip(as_real(expected), low, high)
+
+
 def mask_fill(expected: np.ndarray, actual: np.ndarray) -> float | None:
     """Return the reference's way of writing "masked out", if `actual` has another."""
     if not expected.size or is_exact(expected.dtype) or is_exact(actual.dtype):
@@ -139,5 +148,6 @@ def _special(a: np.ndarray, b: np.ndarray, masks: bool) -> tuple[np.ndarray, np.
     same = (a == b) | (np.isnan(a) & np.isnan(b)) | (np.isfinite(a) & (np.abs(a - b) <= 1e-4 * np.abs(a)))
     if masks:
         masked = ((a <= -HUGE) & (b <= MASKED)) | ((b <= -HUGE) & np.isfinite(b) & (a <= MASKED))
+        masked |= (a <= MASKED) & (np.abs(a - b) <= -1e-3 * a)  # it would drown the scores beside it
         same, ordinary = same | masked, ordinary & ~masked
     return ordinary, ~ordinary & ~same

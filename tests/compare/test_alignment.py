@@ -1,5 +1,8 @@
 """One fault is one finding, at its own module, with no names to go by."""
 
+import os
+import signal
+
 import numpy as np
 import onnx
 import planting
@@ -75,6 +78,7 @@ def test_a_correct_network_is_silent_and_covered(check, exported, trained):
         pytest.param({"1.query": lambda w: w * 1.001, "1.key": lambda w: w * 1.001}, id="small-side-by-side"),
         pytest.param({"1.query": shuffled, "1.key": lambda w: w * 1.001}, id="gross-beside-small"),
         pytest.param({"1.query": shuffled, "1.value": shuffled}, id="gross-side-by-side"),
+        pytest.param({"1.query": np.transpose, "1.key": np.transpose}, id="both-transposed"),
         pytest.param({"0": shuffled, "1.value": lambda w: w * 1.001}, id="one-after-the-other"),
     ],
 )
@@ -142,6 +146,26 @@ def test_a_stray_cast_is_one_finding_though_several_layers_read_it(check, export
     assert result.findings[0].hint == "the result is rounded to fp16"
 
 
+def test_a_step_that_the_graph_drops_is_blamed(check, exported):
+    model = encoder()
+    graph = exported(model, SEQUENCE)
+    norm = node(graph, "/1/norm")
+    for reader in graph.graph.node:
+        reader.input[:] = [norm.input[0] if name == norm.output[0] else name for name in reader.input]
+    (finding,) = check(model, SEQUENCE, planting.strip(graph)).findings
+    assert (finding.modules, finding.detail) == (["1.norm"], "the graph has no node for this step")
+
+
+def test_a_workaround_that_crashes_does_not_cost_the_finding(check):
+    def scale(x):
+        if torch.compiler.is_exporting():
+            os.kill(os.getpid(), signal.SIGKILL)
+        return x / x.max().item()
+
+    (finding,) = check(sandwich(scale), [(ROWS,), (ROWS * 2,)], exporter="legacy").findings
+    assert (finding.modules, finding.stage, finding.workaround) == (["1"], "capture", None)
+
+
 def test_a_fault_after_the_last_layer_is_found(check, exported):
     model = sandwich(nn.ReLU())
     graph = exported(model, ROWS)
@@ -171,7 +195,9 @@ def test_a_recurrent_layer_is_one_span(check, exported, layer):
     model = sandwich(nn.Sequential(layer(8, 8, 2, batch_first=True), Lambda(lambda pair: pair[0])))
     x = torch.randn(2, 30, 6)
     graph = exported(model, x)
-    assert not check(model, x, graph, strict=True).findings
+    result = check(model, x, graph, strict=True)
+    assert (result.findings, result.coverage.total) == ([], result.coverage.aligned)
+    assert blamed(check(model, x, change_weight(exported(model, x), "/0/", shuffled))) == ["0"]
     tensor = node(graph, "/1/", layer.__name__).input[2]
     assert blamed(check(model, x, planting.strip(change(graph, tensor, lambda w: w * 1.01)))) == ["1.0"]
 

@@ -38,6 +38,7 @@ HEALTHY = {
     "sigmoid-tail": lambda x: (x - 12).sigmoid() + x,
     "ties": lambda x: x.gather(1, x.clamp(0.0, 0.1).argsort(1)),
     "unsorted-topk": lambda x: x.topk(5, sorted=False).values.sum(1, keepdim=True) + x,
+    "pure-cancellation": nn.Sequential(nn.LayerNorm(8), Lambda(lambda x: x + x.mean(1, keepdim=True))),
     "own-half": lambda x: (x.half() * 1.1).float(),
 }
 

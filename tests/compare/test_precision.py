@@ -121,13 +121,30 @@ def test_int8_passes_and_a_wrong_scale_is_one_finding(check, case, save, form, r
     faults = [(f"{product.input[1]}_scale", 2)]
     if form == "QDQ":  # in the other form, the next layer's bias shares the scale and goes wrong too
         scales = [t.name for t in small.graph.initializer if t.name.startswith(scope(module))]
-        faults += [(name, factor) for name in scales if name.endswith("_scale") for factor in (1 / 8, 40)][
-            -2:
+        faults += [(name, factor) for name in scales if name.endswith("_scale") for factor in (1 / 8, 8, 40)][
+            -3:
         ]
     for name, factor in faults:
         faulty = change(copy.deepcopy(small), name, lambda scale, factor=factor: scale * factor)
         findings = check(model, inputs, faulty).findings
         assert [module in finding.modules for finding in findings] == [True], (name, factor, findings)
+
+
+def test_a_cpu_that_saturates_signed_weights_is_one_finding_and_no_layers_fault(check, exported, save):
+    model = encoder()
+    source = save(exported(model, SEQUENCE))
+    quantization.quantize_dynamic(source, source, per_channel=True, weight_type=quantization.QuantType.QInt8)
+    result = check(model, SEQUENCE, source, strict=True)
+    assert max(layer.error for layer in result.layers) < 0.02
+    expected = [("precision", "kernel")] if result.outputs[0].error > 0.15 else []
+    assert [(finding.kind, finding.stage) for finding in result.findings] == expected
+
+
+def test_an_overflow_that_the_cpu_avoids_is_a_warning(check, exported):
+    model = sandwich(lambda x: x * 900 * ((x * 900).pow(2).mean(1, keepdim=True) + 1e-6).rsqrt())
+    result = check(model, ROWS, convert_float_to_float16(exported(model, ROWS), keep_io_types=True))
+    assert [(f.modules[0], f.op, f.kind) for f in result.findings] == [("1", "aten.pow", "nonfinite")]
+    assert result.findings[0].severity == ("warning" if result.outputs[0].passed else "error")
 
 
 def test_quantization_that_the_model_performs_gets_fp32_limits(check, exported):
