@@ -16,7 +16,7 @@ import numpy as np
 
 from graphcheck.align import blame, noise, sampling
 from graphcheck.align.blame import Cause
-from graphcheck.align.candidates import Candidates
+from graphcheck.align.candidates import Candidates, Partner
 from graphcheck.align.limits import INT8_CEILING, INT8_FLOOR, Verdict
 from graphcheck.align.shadow import QUANTIZED_OP, Row, Shadow
 from graphcheck.align.tape import span

@@ -104,7 +104,7 @@ def _note_saturation(run: Run, tapped: Outputs, parted: list[int]) -> bool:
     ours, exact = run.outputs[worst].error, theirs[worst].error
     said = (
         f"this CPU has no VNNI, so products with int8 weights saturate: {run.outputs[worst].name} errs by "
-        f"{ours:.1e}, and by {exact:.1e} with exact products. Quantize with reduce_range=True or QUInt8 weights"
+        f"{ours:.1e}, and by {exact:.1e} with exact products. Quantize with reduce_range or QUInt8 weights"
     )
     ruinous = bool(parted) and ours > _RUINOUS
     for position in () if ruinous else parted:

@@ -89,7 +89,7 @@ class Target:
         return tapping.store(lambda: self._block), tapping
 
     def tap_optimized(self, feeds: Feeds, sizes: Collection[int] = ()) -> tuple[Store, taps.Tapping]:
-        """Tap the graph that onnxruntime's optimizer makes of it; a tap on the original would stop a fusion."""
+        """Tap the graph that onnxruntime's optimizer makes of it; a tap on the original stops a fusion."""
         tapping = self._tapping(self._optimized, feeds).tap_all(sizes)
         return tapping.store(lambda: self._block), tapping
 

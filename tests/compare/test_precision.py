@@ -121,9 +121,8 @@ def test_int8_passes_and_a_wrong_scale_is_one_finding(check, case, save, form, r
     faults = [(f"{product.input[1]}_scale", 2)]
     if form == "QDQ":  # in the other form, the next layer's bias shares the scale and goes wrong too
         scales = [t.name for t in small.graph.initializer if t.name.startswith(scope(module))]
-        faults += [(name, factor) for name in scales if name.endswith("_scale") for factor in (1 / 8, 8, 40)][
-            -3:
-        ]
+        activation = [name for name in scales if name.endswith("_scale")][-1]
+        faults += [(activation, factor) for factor in (1 / 8, 8, 40)]
     for name, factor in faults:
         faulty = change(copy.deepcopy(small), name, lambda scale, factor=factor: scale * factor)
         findings = check(model, inputs, faulty).findings
