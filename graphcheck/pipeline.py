@@ -120,7 +120,7 @@ class _Job:
     def _examine(self, worker: Worker, options: Options) -> Iterator[Run]:
         candidate, first, shallow = self.candidate, self.cases[0], self.depth == "outputs"
         target = Target(candidate.graph, worker, self.scratch, options.opt_level, options.threads)
-        tolerance = candidate.tolerance(options, worker.provider.precision, first)
+        tolerance = candidate.tolerance(options, worker.provider, first)
         with contextlib.closing(target):
             progress.step(f"running on {worker.provider.name}")
             candidate.settle_binding(target, first, tolerance)
@@ -128,17 +128,25 @@ class _Job:
                 Run(case, candidate, target, tolerance, options.max_error, shallow) for case in self.cases
             ]
             target.close()  # the taps need the memory
-            yield from runs if shallow else map(localize, runs)
+            for run in runs:
+                yield run if shallow else _localized(run, keep=run is runs[0])
             low = tolerance.precision != "fp32"
-            for case in (
+            derived = (
                 probes.cases(self.reference, candidate, first, low_precision=low) if options.probe else ()
-            ):
+            )
+            for case in derived:
                 progress.step(f"trying {case.label}")
                 run = Run(case, candidate, target, tolerance, None, shallow)
                 run.calibrate()
-                if not shallow and (run.failing or run.refusal or low):
-                    localize(run)
-                yield run
+                yield _localized(run) if not shallow and (run.failing or run.refusal or low) else run
+
+
+def _localized(run: Run, *, keep: bool = False) -> Run:
+    """The taps of a clean run are not looked at again, and many samples would fill the disk."""
+    localize(run)
+    if run.written and not (keep or run.causes):
+        run.written[1].discard()
+    return run
 
 
 def _against_dump(reference: Reference, options: Options) -> Comparison:

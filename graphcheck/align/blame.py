@@ -13,7 +13,7 @@ from graphcheck.align import kinds
 from graphcheck.align.candidates import Partner
 from graphcheck.align.outputs import nonfinite_detail
 from graphcheck.align.replay import own_value
-from graphcheck.align.shadow import Row, Shadow
+from graphcheck.align.shadow import QUANTIZED_OP, Row, Shadow
 from graphcheck.align.tape import Site, Step, Value, span
 from graphcheck.align.weights import leaves_of
 from graphcheck.results import Finding
@@ -81,6 +81,7 @@ def cause_of(shadow: Shadow, row: Row) -> Cause:
     steps = likeliest_first(
         [step for step in steps if step not in checked or leaves_of(step)] or steps, row.sure
     )
+    steps += folded_into(shadow, steps, partner)
     if not row.operand and row.sure and _is_shared(shadow, value, partner):
         steps.sort(key=lambda step: -step.index)  # what fed a dropped step was dropped with it
     if row.operand and value not in shadow.rows and value.step is not None:
@@ -101,6 +102,14 @@ def cause_of(shadow: Shadow, row: Row) -> Cause:
     _add_nodes(cause, row)
     _add_difference(cause, row)
     return cause
+
+
+def folded_into(shadow: Shadow, steps: list[Step], partner: Partner) -> list[Step]:
+    """A quantizer folds a ReLU into the range of the layer before it, so the scale is that layer's too."""
+    quantized = QUANTIZED_OP.search(shadow.candidates.items[partner.index].op)
+    if quantized and len(steps) == 1 and kinds.clips(steps[0]):
+        return likeliest_first(busy_steps(shadow, steps[0].inputs[0]))
+    return []
 
 
 def finding_at(steps: list[Step], kind: str, error: float, limit: float, detail: str | None) -> Finding:

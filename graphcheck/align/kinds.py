@@ -40,6 +40,11 @@ def is_recurrent(step: Step) -> bool:
     return bool(re.search("rnn|lstm|gru", step.name))
 
 
+def clips(step: Step) -> bool:
+    """A ReLU or another op that only limits a range."""
+    return step.name in ("relu", "hardtanh", "clamp", "clip")
+
+
 def saturates(step: Step) -> bool:
     """An op whose error in a correct runtime is a few epsilons of 1, however small the result."""
     return bool(_SATURATING.match(step.name))

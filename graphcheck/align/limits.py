@@ -23,6 +23,7 @@ INT8_CEILING = 0.45  # a halved scale errs by 0.5
 _OVER_FLOAT64 = 8
 _OVER_EMULATION = 4
 _ROUGH_EPSILONS = 10
+_FAST_CONVOLUTION = 5e-5
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Tolerance:
     atol: float | None = None
     # A provider that computes in 16 bits by itself also sums in them, and reads activations from tables.
     rough: bool = False
+    # cuDNN and others may convolve by Winograd's method or by FFT, which lose more than a direct sum.
+    fast_convolutions: bool = False
 
     @property
     def precision(self) -> str:
@@ -66,16 +69,18 @@ def precision_of(steps: list[Step]) -> str:
     return coarsest("fp32", *(_OF_DTYPE.get(v.dtype, "fp32") for step in steps for v in step.outputs))
 
 
-def floor(steps: list[Step], precision: str, rms: float, *, rough: bool = False) -> float:
+def floor(steps: list[Step], precision: str, rms: float, tolerance: Tolerance) -> float:
     """Return the limit that holds for well-conditioned values, which needs no second run."""
     busy = [step for step in steps if not step.moves]
     limit = FP32 * max(8.0, math.hypot(*map(kinds.rounding_steps, busy)))
+    if tolerance.fast_convolutions and any("conv" in step.name for step in busy):
+        limit += _FAST_CONVOLUTION
     if precision == "int8":
         return limit + INT8_FLOOR
     if precision != "fp32":
         length = max(map(kinds.reduction_length, busy), default=1)
         epsilons = 1.5 + math.sqrt(len(busy)) / 2 + min(math.sqrt(length) / 16, 8)
-        limit += noise.EPSILON[precision] * (epsilons + _ROUGH_EPSILONS * rough)
+        limit += noise.EPSILON[precision] * (epsilons + _ROUGH_EPSILONS * tolerance.rough)
     if busy and kinds.saturates(busy[-1]) and rms:
         limit += min(2 * noise.EPSILON[precision] / rms, 0.5)
     elif busy and busy[-1].name in ("log1p", "expm1") and rms:  # ONNX has only log(1 + x) and exp(x) - 1
@@ -107,15 +112,17 @@ def judge_fixed(expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance, 
 class Span:
     """The steps that lead to a value from adopted ones: the unit that is measured and calibrated."""
 
-    def __init__(self, value: Value, steps: list[Step], given: Given, precision: str, rough: bool) -> None:
-        self.value, self.steps, self.precision, self._rough = value, steps, precision, rough
+    def __init__(
+        self, value: Value, steps: list[Step], given: Given, precision: str, tolerance: Tolerance
+    ) -> None:
+        self.value, self.steps, self.precision, self._tolerance = value, steps, precision, tolerance
         self._given = {root: given[root] for step in steps for root in step.inputs if root in given}
 
     def judge(self, expected: np.ndarray, actual: np.ndarray, *, calibrate_below: float) -> Verdict:
         """Judge a pair; an error over the floor and below `calibrate_below` earns a measured limit."""
         exact = is_exact(expected.dtype)
         error, found = measure(expected, actual, "fp32" if exact else self.precision)
-        limit = 0.0 if exact else floor(self.steps, self.precision, found.rms, rough=self._rough)
+        limit = 0.0 if exact else floor(self.steps, self.precision, found.rms, self._tolerance)
         if error <= limit or not calibrate_below:
             return Verdict(
                 error, limit, error <= limit, fill=mask_fill(expected, actual) if found.unusual else None
@@ -143,7 +150,7 @@ class Span:
         if self.precision == "int8":
             return min(least + _OVER_EMULATION * self._noise(noise.Lossy("int8"), expected), INT8_CEILING)
         if self.precision != "fp32":
-            factor = _OVER_EMULATION * (3 if self._rough else 1)
+            factor = _OVER_EMULATION * (3 if self._tolerance.rough else 1)
             limit = max(least, factor * self._noise(noise.Lossy(self.precision), expected))
         elif any(map(kinds.is_discrete, self.steps)):
             limit = least  # a jump would pass for bad conditioning; flips are excused one by one

@@ -123,11 +123,12 @@ class Judge:
         """The limit of the noisiest step before an output, and a little for its depth."""
         steps = [step for step in span([self._tape.outputs[position]], ())[0] if not step.moves]
         precision = limits.coarsest(self._tolerance.precision, limits.precision_of(steps))
-        noisiest = [max(steps, key=kinds.rounding_steps), steps[-1]] if len(steps) > 1 else steps
+        noisiest = [max(steps, key=kinds.rounding_steps)] if len(steps) > 1 else []
+        noisiest += [step for step in steps if "conv" in step.name][: self._tolerance.fast_convolutions]
         depth = math.sqrt(len(steps)) * (
             2 * limits.FP32 if precision == "fp32" else noise.EPSILON.get(precision, 0) / 4
         )
-        return limits.floor(noisiest, precision, rms, rough=self._tolerance.rough) + depth
+        return limits.floor([*noisiest, *steps[-1:]], precision, rms, self._tolerance) + depth
 
     def _calibrated(self, position: int, limit: float, error: float) -> float:
         low = self._tolerance.precision

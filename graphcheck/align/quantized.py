@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphcheck.align import blame, noise, sampling
+from graphcheck.align import blame, kinds, noise, sampling
 from graphcheck.align.blame import Cause
 from graphcheck.align.candidates import Candidates, Partner
 from graphcheck.align.limits import INT8_CEILING, INT8_FLOOR, Verdict
@@ -27,7 +27,6 @@ _OVER_OWN_RANGE = 8
 _COARSE = 6
 _OVER_OTHER_LAYERS = 4
 _LEAST_SIZE = 256  # fewer elements do not show their range
-_CLIPS = ("relu", "hardtanh", "clamp", "clip")
 
 
 def wrong_scales(shadow: Shadow) -> Iterator[Cause]:
@@ -88,8 +87,7 @@ def _measure(shadow: Shadow, row: Row, partner: Partner) -> _Measured:
 def _cause(shadow: Shadow, found: _Measured, limit: float) -> Cause:
     value, partner, candidates = found.row.value, found.partner, shadow.candidates
     steps = blame.busy_steps(shadow, value) or value.users[:1]
-    if len(steps) == 1 and steps[0].name in _CLIPS:  # the scale is that of the layer which it was folded into
-        steps += blame.busy_steps(shadow, steps[0].inputs[0])
+    steps += blame.folded_into(shadow, steps, partner)
     detail = "its quantized copy is wrong: check the activation's scale"
     if found.coarseness > _COARSE:
         detail += f", which is {found.coarseness:.0f} times as coarse as this sample needs"
@@ -121,4 +119,4 @@ def _copies(candidates: Candidates, index: int) -> Iterator[int]:
 
 def _is_clipped_next(row: Row) -> bool:
     """A quantizer folds a ReLU or a clip into the range, and that op's own row then checks the result."""
-    return any(step.name in _CLIPS for step in row.value.users)
+    return any(map(kinds.clips, row.value.users))

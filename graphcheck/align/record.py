@@ -130,9 +130,17 @@ class _Recorder(TorchDispatchMode):
 
 
 def record(
-    subject: Subject, sample: Sample, seed: int = 0, function: Callable[..., Any] | None = None
+    subject: Subject,
+    sample: Sample,
+    seed: int = 0,
+    function: Callable[..., Any] | None = None,
+    *,
+    whole: bool = False,
 ) -> Tape:
-    """Run the model, or `function` in its place, on a copy of `sample`. The model's errors pass through."""
+    """Run the model, or `function` in its place, on a copy of `sample`. The model's errors pass through.
+
+    With `whole`, no op is recorded, and the model is one step.
+    """
     sample = trees.copy_sample(sample)
     with preserved(subject.module, seed), warnings.catch_warnings(action="ignore"):
         recorder = _Recorder(subject.module)
@@ -142,8 +150,17 @@ def record(
                 tape.inputs.append(tape.add_value(leaf, data=leaf.detach(), name=path, dynamic=True))
                 memory.bind(leaf, tape.inputs[-1], foreign=True)
         try:
-            with recorder.sites.following(lambda: len(tape.steps), recorder.left), recorder:
-                output = _run_reference(subject.module if function is None else function, sample)
+            if whole:
+                output = _run_reference(subject.module, trees.copy_sample(sample))
+                results = trees.tensors(output)
+                step = tape.add_step(
+                    "forward", Site(), tape.inputs, functools.partial(_repeat, results), results
+                )
+                for tensor, value in zip(results, step.outputs, strict=True):
+                    memory.bind(tensor, value)
+            else:
+                with recorder.sites.following(lambda: len(tape.steps), recorder.left), recorder:
+                    output = _run_reference(subject.module if function is None else function, sample)
             for position, (path, leaf) in enumerate(trees.leaves(output)):
                 if isinstance(leaf, torch.Tensor | bool | int | float):
                     tensor = torch.as_tensor(leaf) if not isinstance(leaf, torch.Tensor) else leaf

@@ -255,7 +255,7 @@ class Shadow:
             not row.verdict.passed and v.index < value.index for v, row in self.rows.items()
         ):
             array = clipped_like(array, actual)
-        return Span(value, steps, self.given, precision, self.tolerance.rough).judge(
+        return Span(value, steps, self.given, precision, self.tolerance).judge(
             array, actual, calibrate_below=calibrate_below
         )
 

@@ -120,7 +120,7 @@ class Ladder:
         key = (id(seen.case), id(candidate), id(worker), opt_level)
         if key not in self._runs:
             target = Target(candidate.graph, worker, self._scratch, opt_level, seen.target.threads)
-            tolerance = candidate.tolerance(self._options, worker.provider.precision, seen.case)
+            tolerance = candidate.tolerance(self._options, worker.provider, seen.case)
             try:
                 self._runs[key] = localize(Run(seen.case, candidate, target, tolerance))
             except GraphcheckError:

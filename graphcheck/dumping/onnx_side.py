@@ -39,7 +39,7 @@ def write(
         case = reference.run(subject.samples[0], 0)
         worker.check()
         candidate = obtain(reference, options, [case], Path(folder))
-        tolerance = candidate.tolerance(options, worker.provider.precision, case)
+        tolerance = candidate.tolerance(options, worker.provider, case)
         progress.step(f"dumping the onnx side on {worker.name}")
         with contextlib.closing(Target(candidate.graph, worker, Path(folder), options.opt_level)) as target:
             candidate.settle_binding(target, case, tolerance)

@@ -19,6 +19,7 @@ from graphcheck.graph.feeds import Binding
 from graphcheck.graph.file import Graph
 from graphcheck.graph.target import Target
 from graphcheck.options import Options
+from graphcheck.runtime.providers import CPU, Provider
 from graphcheck.tensors.metrics import difference
 
 if TYPE_CHECKING:
@@ -42,17 +43,18 @@ class Candidate:
     def feeds(self, case: Case) -> dict[str, np.ndarray]:
         return feeds.feed(self.graph, self.bindings[0], case.inputs, case.label)
 
-    def tolerance(self, options: Options, provider_precision: str, case: Case) -> Tolerance:
+    def tolerance(self, options: Options, provider: Provider, case: Case) -> Tolerance:
         """Combine what the user accepts, what the graph declares and what the provider documents."""
         # Quantization that the reference performs too is part of the model, and no loss.
         quantizes = any(QUANTIZED_OP.search(step.op) for step in case.tape.steps)
         own = precision.is_quantized(self.graph) and not quantizes
         declared, asked = "int8" if own else precision.float_precision(self.graph), options.precision
-        rough = provider_precision in ("fp16", "bf16")
         if asked == "auto" or (asked == declared != "fp32"):
-            return Tolerance(provider_precision, declared, options.rtol, options.atol, rough)
-        kept = declared if limits.coarsest(declared, asked) == asked else "fp32"
-        return Tolerance(asked, kept, options.rtol, options.atol, rough)
+            everywhere = provider.precision
+        else:
+            everywhere, declared = asked, declared if limits.coarsest(declared, asked) == asked else "fp32"
+        rough = provider.precision in ("fp16", "bf16")
+        return Tolerance(everywhere, declared, options.rtol, options.atol, rough, provider.name != CPU)
 
     def settle_binding(self, target: Target, case: Case, tolerance: Tolerance) -> None:
         """Where names and shapes leave several ways to feed the graph, keep the one whose values agree."""

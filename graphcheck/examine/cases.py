@@ -11,7 +11,7 @@ import torch
 
 from graphcheck.align.record import record
 from graphcheck.align.tape import Tape
-from graphcheck.errors import GraphcheckError, InputError
+from graphcheck.errors import GraphcheckError, InputError, first_line
 from graphcheck.graph.file import Graph
 from graphcheck.loading import failures, trees
 from graphcheck.loading.subject import Sample, Subject
@@ -65,14 +65,27 @@ class Reference:
 
             tape = onnx_tape.record(self.graph, inputs)
         else:
-            try:
-                tape = record(subject, sample, self.seed)
-            except GraphcheckError:
-                raise
-            except Exception as error:
-                raise failures.forward_failed(subject, sample, error) from error
+            tape = self._record(sample)
         if not tape.outputs:
             raise InputError(
                 f"{subject.name} returns no tensor, so there is nothing to compare.", "return one."
             )
         return Case(index, sample, inputs, tape)
+
+    def _record(self, sample: Sample) -> Tape:
+        """A model that runs, but not under a dispatch mode, still has outputs to compare."""
+        errors: list[Exception] = []
+        for whole in (False, True):
+            try:
+                tape = record(self.subject, sample, self.seed, whole=whole)
+            except GraphcheckError:
+                raise
+            except Exception as error:
+                errors.append(error)
+                continue
+            for cause in errors:
+                self.subject.notices.append(
+                    f"Low coverage: only outputs were compared, as recording raised {first_line(cause)}"
+                )
+            return tape
+        raise failures.forward_failed(self.subject, sample, errors[-1]) from errors[-1]

@@ -132,6 +132,11 @@ class Tapping:
             self.placed |= {placed.node: placed.provider for placed in session.placement}
             return session.run({name: have[name] for name in session.inputs}, path.parent)
 
+    def discard(self) -> None:
+        """Delete the tapped tensors' files."""
+        for path in {tensor.path for tensor in flatten(self.values).values()}:
+            Path(path).unlink(missing_ok=True)
+
     def outputs(self, values: Mapping[str, Any] | None = None) -> dict[str, TensorFile]:
         """Return the graph's own outputs, as far as they were computed."""
         values = self.values if values is None else values

@@ -15,8 +15,8 @@ from graphcheck.report.console import printable
 from graphcheck.results import Comparison, Finding
 
 _STYLES = {"pass": "bold green", "mismatch": "bold red", "error": "bold red", "warning": "bold yellow"}
-_FULL_FINDINGS = 2  # more would not fit one screen, so the rest get a line each
-_LISTED_FINDINGS = 8
+_FULL_FINDINGS = 3  # more would not fit one screen, so the rest get a line each
+_LISTED_FINDINGS = 6
 _NODES = 4
 _RANKED_LAYERS = 3
 _STAGES = {

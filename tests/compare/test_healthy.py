@@ -65,6 +65,17 @@ def test_a_long_reduction_is_silent(check, layer, shape):
     assert not check(layer, torch.randn(shape).relu() + 0.5, exporter="legacy", strict=True).findings
 
 
+def test_a_model_that_cannot_be_recorded_is_compared_by_its_outputs(check, exported):
+    def shy(x):
+        assert not torch._C._len_torch_dispatch_stack()
+        return x.relu()
+
+    model = sandwich(shy)
+    result = check(model, ROWS, exported(model, ROWS), strict=True)
+    assert (result.verdict, result.notices[0][:12]) == ("pass", "Low coverage")
+    assert blamed(check(model, ROWS, change_weight(exported(model, ROWS), "/0/", lambda w: w * 1.01))) == [""]
+
+
 def test_a_scripted_model_is_checked(check):
     model = torch.jit.script(sandwich(nn.ReLU()))
     assert check(model, ROWS, exporter="legacy", strict=True).verdict == "pass"

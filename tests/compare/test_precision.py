@@ -121,8 +121,11 @@ def test_int8_passes_and_a_wrong_scale_is_one_finding(check, case, save, form, r
     faults = [(f"{product.input[1]}_scale", 2)]
     if form == "QDQ":  # in the other form, the next layer's bias shares the scale and goes wrong too
         scales = [t.name for t in small.graph.initializer if t.name.startswith(scope(module))]
-        activation = [name for name in scales if name.endswith("_scale")][-1]
-        faults += [(activation, factor) for factor in (1 / 8, 8, 40)]
+        # A convolution's result is quantized after the ReLU that was folded into its range.
+        activation = [n for n in scales if n.endswith("_scale")] or [
+            "/blocks/blocks.0/relu/Relu_output_0_scale"
+        ]
+        faults += [(activation[-1], factor) for factor in (1 / 8, 8, 40)]
     for name, factor in faults:
         faulty = change(copy.deepcopy(small), name, lambda scale, factor=factor: scale * factor)
         findings = check(model, inputs, faulty).findings

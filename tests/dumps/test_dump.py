@@ -42,7 +42,7 @@ def tensors(folder):
 
 def test_the_torch_side_reads_with_numpy_alone(both):
     record = tensors(both / "torch")["block.2/relu"]
-    assert (record["module"], record["op"], record["source"]) == ("block.2", "aten.relu", "tiny_cnn.py:34")
+    assert (record["module"], record["op"], record["source"]) == ("block.2", "aten.relu", "tiny_cnn.py:35")
     array = np.load(both / "torch" / record["file"])
     expected = next(
         entry
@@ -55,7 +55,7 @@ def test_the_torch_side_reads_with_numpy_alone(both):
 
 def test_the_onnx_side_knows_modules_and_source_lines(both):
     record = tensors(both / "onnx")["/block/block.0/Conv_output_0"]
-    assert (record["modules"], record["source"]) == (["block.0", "block.1"], "tiny_cnn.py:34")
+    assert (record["modules"], record["source"]) == (["block.0", "block.1"], "tiny_cnn.py:35")
 
 
 def test_the_sides_agree_with_each_other_and_with_the_model(both):

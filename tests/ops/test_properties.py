@@ -80,7 +80,7 @@ def test_healthy_random_operators_pass(workers):
 @pytest.mark.parametrize(
     ("name", "position", "expected"),
     [
-        ("bernoulli", 0, "mean 0.9"),
+        ("bernoulli", 0, "another distribution"),
         ("bernoulli", 1, "two draws in one graph are identical"),
         ("multinomial", 2, "repeat an index"),
     ],
