@@ -98,7 +98,7 @@ def align(
     shadow = Shadow(tape, store, tolerance, pairs)
     finished = resync.align(shadow, patient=False)
     total = len(wholesale.products(shadow.steps))
-    widespread = _faults(shadow) and resync.sound_products(shadow) <= total / 4
+    widespread = shadow.faults and resync.sound_products(shadow) <= total / 4
     if widespread and (found := _wholesale(shadow, store, pairs, lossy, foreign)):
         return found
     if not finished:
@@ -116,10 +116,10 @@ def _wholesale(
     best = shadow
     for lower in () if tolerance.fixed or checkpoint else ("fp16", "bf16", "int8")[: 2 + has_int8]:
         coarser = limits.coarsest(lower, tolerance.precision) != tolerance.precision
-        if coarser and _faults(best) and len(_faults(shadow)) >= (1 if lossy else 3):
+        if coarser and best.faults and len(shadow.faults) >= (1 if lossy else 3):
             relaxed = Shadow(shadow.tape, store, dataclasses.replace(tolerance, everywhere=lower), pairs)
             agrees = resync.align(relaxed, patient=False) and resync.sound_products(relaxed) >= 0.6 * total
-            best = relaxed if agrees and len(_faults(relaxed)) < len(_faults(best)) else best
+            best = relaxed if agrees and len(relaxed.faults) < len(best.faults) else best
     if best is not shadow:
         return Alignment(best, [Cause(wholesale.precision_finding(shadow, best)), *_causes(best)])
     return Alignment(shadow, [Cause(checkpoint)]) if checkpoint else None
@@ -133,12 +133,6 @@ def adopted_outputs(tape: Tape, store: Store, tolerance: Tolerance) -> list[np.n
     return [own if t is None else sampling.plain(t) for own, t in zip(tape.results, tensors, strict=True)]
 
 
-def _faults(shadow: Shadow) -> list[Row]:
-    return sorted(
-        (row for row in shadow.rows.values() if not row.verdict.passed), key=lambda row: row.value.index
-    )
-
-
 def _computes(shadow: Shadow, row: Row) -> bool:
     steps = [step for step in span([row.value], shadow.given)[0] if not step.moves]
     return any(step.outputs[0].dynamic or weights.leaves_of(step) for step in steps)
@@ -149,7 +143,7 @@ def _causes(shadow: Shadow) -> list[Cause]:
     causes: list[Cause] = []
     seen: set[object] = set()
     spoiled = False
-    for row in _faults(shadow):
+    for row in shadow.faults:
         if spoiled and _reads_nonfinite(shadow, row):
             continue
         cause = blame.cause_of(shadow, row)

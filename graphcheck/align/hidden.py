@@ -118,5 +118,5 @@ def amplified(
     cause = Cause(finding, shadow, row.value, row.partner, row)
     nodes = shadow.candidates.nodes(shadow.candidates.span(row.partner.index)[0])
     arrays = cause.arrays()
-    cause.finding = dataclasses.replace(finding, nodes=nodes, worst=arrays and worst_element(*arrays))
+    cause.update(nodes=nodes, worst=arrays and worst_element(*arrays))
     return cause

@@ -15,7 +15,7 @@ from onnx import helper
 
 from graphcheck.align.sampling import glimpse_of
 from graphcheck.align.sites import place_in
-from graphcheck.align.tape import Site, Tape, Value
+from graphcheck.align.tape import Site, Tape, Value, repeating
 from graphcheck.errors import RunError, first_line
 from graphcheck.graph.file import Graph
 from graphcheck.tensors.convert import to_numpy, to_torch
@@ -62,7 +62,7 @@ def record(graph: Graph, feeds: Mapping[str, np.ndarray]) -> Tape:
             ) from error
         draws = node.op_type.startswith(_DRAWS) or (node.op_type == "Dropout" and len(node.input) > 2)
         if draws or node.op_type in ("Shape", "Size"):  # a shape does not depend on any element
-            run, names = functools.partial(_repeat, results), names if draws else []
+            run, names = repeating(results), names if draws else []
         inputs, moves = [known[name] for name in names], node.op_type in _MOVES
         step = tape.add_step(node.op_type, _site(node), inputs, run, results, moves=moves, draws=draws)
         for name, value, result in zip(filter(None, node.output), step.outputs, results, strict=True):
@@ -120,10 +120,6 @@ def _declare(name: str, array: Any) -> onnx.ValueInfoProto:
         dtype = array[0].dtype if array else np.dtype(np.float32)
         return helper.make_tensor_sequence_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None)
-
-
-def _repeat(results: list[Any], tensors: list[Any], wide: bool) -> list[Any]:
-    return results
 
 
 def _site(node: onnx.NodeProto) -> Site:

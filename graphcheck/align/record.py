@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import itertools
 import warnings
@@ -17,7 +16,7 @@ from graphcheck.align.calls import Blank, Call, Slot, map_leaves, tensors_in
 from graphcheck.align.memory import Memory
 from graphcheck.align.sampling import glimpse_of
 from graphcheck.align.sites import Sites
-from graphcheck.align.tape import Return, Site, Step, Tape, Value
+from graphcheck.align.tape import Return, Site, Step, Tape, Value, repeating
 from graphcheck.loading import trees
 from graphcheck.loading.guard import preserved
 from graphcheck.loading.subject import Sample, Subject
@@ -69,7 +68,7 @@ class _Recorder(TorchDispatchMode):
         if drew or name.startswith("as_strided") or name in ("set_", "resize_"):
             if not drew and self._rebind(results, site):
                 return result
-            run = functools.partial(_repeat, [t.clone() for t in results])
+            run = repeating([t.clone() for t in results])
         label = str(getattr(op, "overloadpacket", name))
         step = self.tape.add_step(label, site, inputs, run, results, moves=moves, draws=drew, call=call)
         for position, (tensor, value) in enumerate(zip(results, step.outputs, strict=True)):
@@ -153,9 +152,7 @@ def record(
             if whole:
                 output = _run_reference(subject.module, trees.copy_sample(sample))
                 results = trees.tensors(output)
-                step = tape.add_step(
-                    "forward", Site(), tape.inputs, functools.partial(_repeat, results), results
-                )
+                step = tape.add_step("forward", Site(), tape.inputs, repeating(results), results)
                 for tensor, value in zip(results, step.outputs, strict=True):
                     memory.bind(tensor, value)
             else:
@@ -212,7 +209,3 @@ def _call_noting_draws(op: Any, args: Any, kwargs: Any) -> tuple[Any, bool]:
     result = op(*args, **kwargs)
     own_generator = any(isinstance(a, torch.Generator) for a in (*args, *kwargs.values()))
     return result, own_generator or not all(map(torch.equal, before, states()))
-
-
-def _repeat(results: list[torch.Tensor], tensors: list[Any], wide: bool) -> list[torch.Tensor]:
-    return results

@@ -32,7 +32,7 @@ def align(shadow: Shadow, *, patient: bool = True) -> bool:
     while row := search.next_break(start):
         assert row.value.step is not None
         start = position_of[row.value.step]
-        faults = [r for r in shadow.rows.values() if not r.verdict.passed]
+        faults = shadow.faults
         if len(faults) >= MAX_FAULTS or (
             not patient and len(faults) >= 6 and len(faults) > sound_products(shadow)
         ):

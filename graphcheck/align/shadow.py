@@ -82,6 +82,12 @@ class Shadow:
                     self.adopt(Row(value, partner, verdict))
                     return
 
+    @property
+    def faults(self) -> list[Row]:
+        """The rows that disagree, in execution order."""
+        failing = (row for row in self.rows.values() if not row.verdict.passed)
+        return sorted(failing, key=lambda row: row.value.index)
+
     def adopt(self, row: Row) -> None:
         self._roots.clear()
         self.rows[row.value] = row

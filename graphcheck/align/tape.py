@@ -148,6 +148,11 @@ class Tape:
         return hasher.hexdigest()
 
 
+def repeating(results: list[Any]) -> Callable[[list[Any], bool], list[Any]]:
+    """Return the `run` of a step that cannot be computed again, such as a random draw."""
+    return lambda tensors, wide: results
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Say whether the tensor's elements fill a block of memory, each place once."""
     if tensor.is_contiguous():

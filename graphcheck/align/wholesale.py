@@ -22,9 +22,7 @@ def products(steps: list[Step]) -> list[Step]:
 
 def precision_finding(strict: Shadow, relaxed: Shadow) -> Finding:
     """Say that the layers which fail in `strict` agree at the precision of `relaxed`."""
-    first = min(
-        (row for row in strict.rows.values() if not row.verdict.passed), key=lambda row: row.value.index
-    )
+    first = strict.faults[0]
     errors = [row.verdict.error for row in relaxed.rows.values() if row.verdict.passed and row.verdict.error]
     found, accepted = relaxed.tolerance.precision, strict.tolerance.precision
     like = "fp16 or TF32" if found == "fp16" else found
@@ -47,8 +45,7 @@ def other_weights(shadow: Shadow) -> Finding | None:
     missing = sum(not _is_present(shadow, sampling.plain(value.data)) for value in tried)
     if missing < 0.75 * len(tried) or missing < min(3, len(steps)):
         return None
-    failing = [row for row in shadow.rows.values() if not row.verdict.passed]
-    first = min(failing, key=lambda row: row.value.index)
+    first = shadow.faults[0]
     detail = (
         f"the weights differ wholesale: {missing} of the {len(tried)} tried are nowhere in the graph, "
         "so it was made from another checkpoint or seed"

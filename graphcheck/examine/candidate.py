@@ -104,10 +104,8 @@ def from_export(exported: Exported, scratch: Path) -> Candidate:
     )
 
 
-def obtain(
-    reference: Reference, options: Options, cases: list[Case], scratch: Path, graph: Graph | None = None
-) -> Candidate:
-    """Return the given file, which `graph` may hold already, or else export the model."""
+def obtain(reference: Reference, options: Options, cases: list[Case], scratch: Path) -> Candidate:
+    """Return the given file, or else export the model."""
     subject = reference.subject
     if options.onnx is None and subject.onnx is None:
         from graphcheck.export import export
@@ -118,7 +116,7 @@ def obtain(
         raise InputError(
             "--exporter and --opset steer an export, and an ONNX file was given.", "leave them out."
         )
-    graph = graph or (reference.graph if options.onnx is None else Graph(options.onnx, scratch))
+    graph = reference.graph if options.onnx is None else Graph(options.onnx, scratch)
     ways = feeds.bindings(graph, cases[0].inputs)
     return Candidate(
         graph,

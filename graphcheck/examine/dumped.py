@@ -59,7 +59,7 @@ def examine(reference: Reference, dump: Dump, options: Options) -> Examined:
     notices += _check_share(alignment, dump, aligned)
     _note_padding(alignment.shadow, dump)
     for cause in alignment.causes:
-        cause.finding = dataclasses.replace(cause.finding, sample=case.index)
+        cause.update(sample=case.index)
     return Examined(
         case, alignment, tolerance, _outputs(alignment.shadow, case), [*notices, *alignment.notices]
     )

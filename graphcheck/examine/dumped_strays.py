@@ -8,7 +8,6 @@ some channels wrong and the rest right, and the whole tensor scaled a little.
 from __future__ import annotations
 
 import collections
-import dataclasses
 import math
 
 import numpy as np
@@ -47,7 +46,7 @@ def first_stray(shadow: Shadow) -> Cause | None:
             if near[best] > 0.5 and (row := _spoiled(shadow, by_shape[shape][best], partner)):
                 cause = blame.cause_of(shadow, row)
                 detail = "no later layer of the dump carries this error"
-                cause.finding = dataclasses.replace(cause.finding, detail=cause.finding.detail or detail)
+                cause.update(detail=cause.finding.detail or detail)
                 return cause
     return None
 

@@ -19,8 +19,10 @@ _QUANTIZED = (
     "QGemm",
     "QAttention",
     "QEmbed",
+    "MatMulInteger",
+    "ConvInteger",
+    "MatMulNBits",
 )
-_QUANTIZED += ("MatMulInteger", "ConvInteger", "MatMulNBits")  # type: ignore[assignment]
 # These hand integers on with their scale.
 _KEEP_SCALE = frozenset(
     {"MaxPool", "NhwcMaxPool", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity"}
