@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from graphcheck.errors import InputError
@@ -39,6 +39,7 @@ class Options:
     repro: StrPath | None = None
     threads: int | None = None  # onnxruntime's intra-op threads
     pictures: bool = False  # gather what the report page draws
+    skip_output: Sequence[str] = ()  # globs of outputs that the candidate leaves out on purpose
 
     def __post_init__(self) -> None:
         choices = {"opt_level": OPT_LEVELS, "exporter": (None, *EXPORTERS), "precision": PRECISIONS}

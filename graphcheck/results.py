@@ -28,7 +28,7 @@ class Finding:
     op: str | None
     source: str | None  # "resnet.py:93"
     nodes: list[str]
-    kind: str  # value, shape, dtype, nonfinite, precision or distribution
+    kind: str  # value, shape, dtype, nonfinite, precision, distribution, interface, state or budget
     error: float
     limit: float
     stage: str | None = None
@@ -42,6 +42,24 @@ class Finding:
     workaround: str | None = None  # only one that was seen to work
     probe: str | None = None  # the derived input that showed it
     repro: str | None = None  # path of the standalone script
+    layer: int | None = None  # the position of the row that shows it, among the report's layers
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Something that was not checked."""
+
+    what: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Binding:
+    """An input or output of the model, and the graph's that it met."""
+
+    role: str  # input or output
+    model: str | None  # None for an input that got its usual default
+    graph: str
 
 
 @dataclass(frozen=True)
@@ -71,6 +89,9 @@ class Layer:
     dtype: str | None = None
     provider: str | None = None  # who ran its node
     picture: Picture | None = field(default=None, repr=False, compare=False)  # for the page; not in JSON
+    nodes: list[str] = field(default_factory=list)  # those of its span, on the other side
+    sample: int = 0
+    probe: str | None = None
 
 
 @dataclass(frozen=True)
@@ -80,7 +101,7 @@ class Output:
     name: str
     sample: int
     error: float
-    limit: float | None  # None at an accepted low precision, or after a random op
+    limit: float | None  # None where it was judged by its distribution
     passed: bool = True
     kind: str = "value"
     detail: str | None = None
@@ -113,6 +134,9 @@ class Comparison:
     cached: bool = False  # the export came from the cache
     error: str | None = None  # why the verdict is `error`
     sweep: list[dict[str, Any]] = field(default_factory=list)  # with several providers: a summary of each
+    gaps: list[Gap] = field(default_factory=list)
+    bindings: list[Binding] = field(default_factory=list, repr=False)
+    budget: float | None = None  # for each output's relative error: `--max-error`, or the precision's default
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as strict JSON data."""

@@ -18,7 +18,7 @@ ROOMS = [
     "graph export preflight",
     "loading",
     "runtime dumps",
-    "tensors",
+    "tensors verdict",
     "layouts results options progress cache_dir",
     "files",
     "errors _version",
