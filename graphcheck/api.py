@@ -57,6 +57,7 @@ def compare(
     html: StrPath | None = None,
     junit: StrPath | None = None,
     repro: StrPath | None = None,
+    skip_output: str | Sequence[str] = (),
 ) -> Report:
     """Compare a model with its ONNX export, a given file or a dump, layer by layer.
 
@@ -100,6 +101,7 @@ def compare(
         cache=not no_cache,
         repro=repro,
         pictures=True,
+        skip_output=(skip_output,) if isinstance(skip_output, str) else tuple(skip_output),
     )
     saving.check(html, junit)
     with Workers() as workers:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from graphcheck.errors import InputError
 from graphcheck.loading import specs
 from graphcheck.options import Options
 from graphcheck.runtime import providers
 from graphcheck.runtime.client import Worker, Workers
+
+if TYPE_CHECKING:
+    from graphcheck.dumps import Dump
 
 
 def start_workers(options: Options, workers: Workers) -> list[Worker]:
@@ -18,13 +22,19 @@ def start_workers(options: Options, workers: Workers) -> list[Worker]:
     return [workers.get(provider) for provider in chosen]
 
 
-def begin(spec: str, options: Options, workers: Workers) -> None:
+def open_dump(options: Options) -> Dump | None:
+    """List the dump that the options name."""
+    if options.dump is None:
+        return None
+    from graphcheck import dumps
+
+    return dumps.open_dump(options.dump)
+
+
+def begin(spec: str, options: Options, workers: Workers) -> Dump | None:
     """Refuse a missing file or a broken dump at once, and start the workers."""
     for path in (specs.file_of(spec)[0], options.onnx, options.inputs, options.weights):
         if path is not None and not Path(path).exists():
             raise InputError(f"{path} does not exist.", "check the path.")
-    if options.dump is not None:
-        from graphcheck.dumps import open_dump
-
-        open_dump(options.dump)
     start_workers(options, workers)
+    return open_dump(options)

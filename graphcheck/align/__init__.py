@@ -1,1 +1,1 @@
-"""Alignment by value: record the reference run, replay it beside the candidate, and name each fault once."""
+"""The method: matching by value, resynchronizing after a fault, and blame."""

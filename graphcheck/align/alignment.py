@@ -1,144 +1,120 @@
-"""One tape against one store: its layers, its coverage, and one cause for each fault."""
+"""One tape against one trace: its layers, its coverage, and one cause for each fault."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from graphcheck.align import blame, limits, overflow, quantized, resync, sampling, weights, wholesale
+from graphcheck.align import blame, overflow, quantized, resync, weights, wholesale
 from graphcheck.align.blame import Cause
-from graphcheck.align.limits import Tolerance
-from graphcheck.align.replay import Replay, own_value
-from graphcheck.align.shadow import QUANTIZED_OP, Row, Shadow
-from graphcheck.align.tape import Tape, Value, descendants, span
-from graphcheck.results import Coverage, Layer
+from graphcheck.align.shadow import Row, Shadow
+from graphcheck.precision import Tolerance
+from graphcheck.reference import sampling
+from graphcheck.reference.replay import Replay, own_value
+from graphcheck.reference.tape import Step, Tape, Value
+from graphcheck.results import Coverage, Gap, Layer
 from graphcheck.tensors.convert import dtype_name
-from graphcheck.tensors.metrics import as_real, clipped_like, difference
+from graphcheck.tensors.metrics import as_real
 from graphcheck.tensors.picture import picture
-from graphcheck.tensors.store import Store
+from graphcheck.tensors.trace import Trace
 
 
-@dataclass
+@dataclass(frozen=True)
 class Alignment:
     """The result of a shadow run."""
 
     shadow: Shadow
-    causes: list[Cause]
-    notices: list[str] = field(default_factory=list)
+    causes: tuple[Cause, ...]
+    gaps: tuple[Gap, ...] = ()
 
     @property
     def coverage(self) -> Coverage:
         shadow = self.shadow
-        counted = [
-            v
-            for s in shadow.steps
-            if not (s.moves or s.inner)
-            for v in s.outputs
-            if v.dynamic and v in shadow.live
-        ]
+        results = (value for step in shadow.steps if not (step.moves or step.inner) for value in step.outputs)
+        counted = [value for value in results if value.dynamic and value in shadow.live]
         return Coverage(sum(value in shadow.rows for value in counted), len(counted))
 
-    def layers(self, *, pictures: bool = False) -> list[Layer]:
-        """Return a row for each aligned tensor, in execution order."""
+    @property
+    def rows(self) -> list[Row]:
+        """The aligned tensors that are worth showing, in execution order."""
         rows = sorted(self.shadow.rows.values(), key=lambda row: row.value.index)
-        shown = [
-            row for row in rows if row.value.step and (not row.verdict.passed or _computes(self.shadow, row))
-        ]
-        return [self._layer(row, pictures) for row in shown]
+        return [r for r in rows if r.value.step and (not r.verdict.passed or _working(self.shadow, r.value))]
 
-    def _layer(self, row: Row, pictures: bool) -> Layer:
-        shadow, value = self.shadow, row.value
-        steps = blame.busy_steps(shadow, value)
-        item, actual = shadow.candidates.items[row.partner.index], shadow.candidates.read(row.partner)
-        inherited = drawn = None
-        if value.glimpse is not None and row.kind != "shape" and not value.random:
-            theirs = sampling.glimpse(actual)
-            if theirs.shape == value.glimpse.shape:
-                inherited = float(sampling.distances(theirs[None], value.glimpse)[0])
-        if (
-            pictures
-            and (expected := own_value(shadow.given, value)) is not None
-            and expected.shape == actual.shape
-        ):
-            drawn = picture(expected, actual)
-        # A constant that needs no weight, such as a mask, is part of no layer.
-        named = [step for step in steps if step.outputs[0].dynamic or weights.leaves_of(step)] or steps
-        return Layer(
-            blame.modules_of(named),
-            item.name,
-            row.verdict.error,
-            row.verdict.limit,
-            inherited,
-            steps[-1].op if steps else None,
-            steps[-1].site.source if steps else None,
-            value.shape,
-            dtype_name(item.dtype),
-            item.provider,
-            drawn,
-        )
+
+def layer_of(shadow: Shadow, row: Row, *, pictures: bool) -> Layer:
+    """Describe a row for the report."""
+    value, catalog = row.value, shadow.catalog
+    steps = blame.busy_steps(shadow, value)
+    item, actual = catalog.items[row.partner.index], catalog.read(row.partner)
+    inherited = drawn = None
+    if (
+        value.glimpse is not None
+        and actual.size == value.size * (1 + value.dtype.is_complex)
+        and not value.random
+    ):
+        inherited = float(sampling.distances(sampling.glimpse(actual)[None], value.glimpse)[0])
+    if (
+        pictures
+        and (expected := own_value(shadow.given, value)) is not None
+        and expected.shape == actual.shape
+    ):
+        drawn = picture(expected, actual)
+    op, source = (steps[-1].op, steps[-1].site.source) if steps else (None, None)
+    modules, verdict = blame.modules_of(_working(shadow, value) or steps), row.verdict
+    layer = Layer(modules, item.name, verdict.error, verdict.limit, inherited, op, source, value.shape)
+    nodes = blame.nodes_of(shadow, row.partner)
+    return dataclasses.replace(
+        layer, dtype=dtype_name(item.dtype), provider=item.provider, picture=drawn, nodes=nodes
+    )
 
 
 def align(
     tape: Tape,
-    store: Store,
+    trace: Trace,
     tolerance: Tolerance,
     outputs: Mapping[int, str],
     *,
     lossy: bool = False,
     foreign: bool = False,
 ) -> Alignment:
-    """Run the shadow run. `outputs` pairs the tape's outputs.
-
-    A `lossy` candidate is known to round more than float32, and a `foreign` one may have other weights.
-    """
-    pairs = {tape.outputs[position]: name for position, name in outputs.items()}
-    shadow = Shadow(tape, store, tolerance, pairs)
+    """Run the shadow run. `outputs` pairs the tape's outputs; `wholesale` explains the other two."""
+    shadow = Shadow(
+        tape, trace, tolerance, {tape.outputs[position]: name for position, name in outputs.items()}
+    )
     finished = resync.align(shadow, patient=False)
-    total = len(wholesale.products(shadow.steps))
-    widespread = shadow.faults and resync.sound_products(shadow) <= total / 4
-    if widespread and (found := _wholesale(shadow, store, pairs, lossy, foreign)):
-        return found
-    if not finished:
-        finished = resync.align(shadow)
-    notices = [] if finished else [f"The search stopped after {resync.MAX_FAULTS} faults."]
-    return Alignment(shadow, _causes(shadow), notices)
+    if found := wholesale.explained(shadow, lossy=lossy, foreign=foreign):
+        relaxed, cause = found
+        return Alignment(relaxed, (cause, *(() if relaxed is shadow else _causes(relaxed))))
+    if not (finished or resync.align(shadow)):
+        gap = Gap("the later layers", f"the search stopped after {resync.MAX_FAULTS} faults")
+        return Alignment(shadow, _causes(shadow), (gap,))
+    # After a fault, a step may well refuse what it is given.
+    refused = {} if shadow.faults else shadow.unreplayed
+    gaps = (
+        Gap(f"{step.op} in {step.site.module or 'the model'}", f"on the candidate's values it raised {why}")
+        for step, why in refused.items()
+    )
+    return Alignment(shadow, _causes(shadow), tuple(gaps))
 
 
-def _wholesale(
-    shadow: Shadow, store: Store, pairs: dict[Value, str], lossy: bool, foreign: bool
-) -> Alignment | None:
-    tolerance, total = shadow.tolerance, len(wholesale.products(shadow.steps))
-    has_int8 = any(QUANTIZED_OP.search(item.op) for item in store.tensors)
-    checkpoint = wholesale.other_weights(shadow) if foreign else None
-    best = shadow
-    for lower in () if tolerance.fixed or checkpoint else ("fp16", "bf16", "int8")[: 2 + has_int8]:
-        coarser = limits.coarsest(lower, tolerance.precision) != tolerance.precision
-        if coarser and best.faults and len(shadow.faults) >= (1 if lossy else 3):
-            relaxed = Shadow(shadow.tape, store, dataclasses.replace(tolerance, everywhere=lower), pairs)
-            agrees = resync.align(relaxed, patient=False) and resync.sound_products(relaxed) >= 0.6 * total
-            best = relaxed if agrees and len(relaxed.faults) < len(best.faults) else best
-    if best is not shadow:
-        return Alignment(best, [Cause(wholesale.precision_finding(shadow, best)), *_causes(best)])
-    return Alignment(shadow, [Cause(checkpoint)]) if checkpoint else None
-
-
-def adopted_outputs(tape: Tape, store: Store, tolerance: Tolerance) -> list[np.ndarray]:
+def adopted_outputs(tape: Tape, trace: Trace, tolerance: Tolerance) -> list[np.ndarray]:
     """Return the reference's outputs with every fault adopted, which are then the candidate's own."""
-    shadow = Shadow(tape, store, tolerance, {})
+    shadow = Shadow(tape, trace, tolerance, {})
     resync.align(shadow, patient=False)
     tensors = Replay(shadow.given).get_all(tape.outputs)
     return [own if t is None else sampling.plain(t) for own, t in zip(tape.results, tensors, strict=True)]
 
 
-def _computes(shadow: Shadow, row: Row) -> bool:
-    steps = [step for step in span([row.value], shadow.given)[0] if not step.moves]
-    return any(step.outputs[0].dynamic or weights.leaves_of(step) for step in steps)
+def _working(shadow: Shadow, value: Value) -> list[Step]:
+    """A constant that needs no weight, such as a mask, is part of no layer."""
+    return [s for s in shadow.span(value) if not s.moves and (s.outputs[0].dynamic or weights.leaves_of(s))]
 
 
-def _causes(shadow: Shadow) -> list[Cause]:
+def _causes(shadow: Shadow) -> tuple[Cause, ...]:
     """One cause for each fault: not one for each call of a module, nor for what a NaN does downstream."""
     causes: list[Cause] = []
     seen: set[object] = set()
@@ -149,10 +125,9 @@ def _causes(shadow: Shadow) -> list[Cause]:
         cause = blame.cause_of(shadow, row)
         finding = cause.finding
         spoiled = spoiled or finding.kind == "nonfinite"
-        marks: set[object] = {(finding.modules[0], finding.source, finding.op)}
-        marks.add(cause.value)
+        marks: set[object] = {(finding.modules[0], finding.source, finding.op), cause.value}
         if row.operand:
-            marks.add(shadow.candidates.family[row.operand[1].index])
+            marks.add(shadow.catalog.family[row.operand[1].index])
         elif row.sure:  # tied weights
             steps = blame.busy_steps(shadow, row.value)
             tables = [s.inputs[0] for s in steps if s.name == "embedding" and s.inputs[0].step is None]
@@ -162,26 +137,13 @@ def _causes(shadow: Shadow) -> list[Cause]:
         if not marks & seen and not repeats:
             causes.append(cause)
         seen |= marks
-    if shadow.tolerance.declared == "fp16" and shadow.candidates.has_graph and not spoiled:
-        causes = sorted([*causes, *overflow.latent(shadow)], key=lambda cause: cause.position)
-    if shadow.tolerance.declared == "int8" and not shadow.tolerance.fixed:
-        known = {cause.value for cause in causes}
-        scales = [cause for cause in quantized.wrong_scales(shadow) if cause.value not in known]
-        causes = [*scales, *(cause for cause in causes if not quantized.follows_from(cause, scales))]
-        causes.sort(key=lambda cause: cause.position)
-        causes[1:] = [cause for cause in causes[1:] if not _is_only_clipped(cause, causes)]
-    return causes
-
-
-def _is_only_clipped(cause: Cause, causes: list[Cause]) -> bool:
-    """After a fault, values leave the ranges that later layers were calibrated for."""
-    arrays = cause.arrays()
-    after = any(cause.value in descendants(c.value) for c in causes if c.value and c is not cause)
-    if not after or arrays is None or arrays[0].shape != arrays[1].shape:
-        return False
-    return difference(clipped_like(*arrays), arrays[1]).l2 <= max(cause.finding.limit, 2 * limits.INT8_FLOOR)
+    if shadow.tolerance.declared.largest < math.inf and not spoiled:
+        causes += overflow.latent(shadow)
+    if shadow.tolerance.declared.grid and not shadow.tolerance.fixed:
+        causes = quantized.with_scales(shadow, causes)
+    return tuple(sorted(causes, key=lambda cause: cause.position))
 
 
 def _reads_nonfinite(shadow: Shadow, row: Row) -> bool:
-    roots = [shadow.rows[v] for v in span([row.value], shadow.given)[1] if v in shadow.rows]
-    return any(not np.isfinite(as_real(shadow.candidates.read(root.partner))).all() for root in roots)
+    roots = [shadow.rows[v] for v in shadow.operands(row.value) if v in shadow.rows]
+    return any(not np.isfinite(as_real(shadow.catalog.read(root.partner))).all() for root in roots)

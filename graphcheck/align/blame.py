@@ -9,39 +9,41 @@ from typing import Any
 
 import numpy as np
 
-from graphcheck.align import kinds
-from graphcheck.align.candidates import Partner
-from graphcheck.align.outputs import nonfinite_detail
-from graphcheck.align.replay import own_value
-from graphcheck.align.shadow import QUANTIZED_OP, Row, Shadow
-from graphcheck.align.tape import Site, Step, Value, span
+from graphcheck.align.catalog import Partner
+from graphcheck.align.shadow import Row, Shadow
 from graphcheck.align.weights import leaves_of
+from graphcheck.reference import kinds
+from graphcheck.reference.replay import own_value
+from graphcheck.reference.tape import Return, Site, Step, Value
 from graphcheck.results import Finding
-from graphcheck.tensors.metrics import difference, worst_element
+from graphcheck.tensors.metrics import difference, nonfinite_detail, worst_element
+from graphcheck.tensors.trace import Op
 
-MOST_MODULES = 3
+MOST_MODULES = 3  # a product, its norm and its activation, which a runtime fuses
+_MOST_UNSURE_NODES = 8  # an unconfirmed span runs to the end of the graph, and only its start tells
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Cause:
-    """A finding, with the evidence that diagnosis works from."""
+    """A finding, with the evidence that explaining works from."""
 
     finding: Finding
     shadow: Shadow | None = None
-    value: Value | None = None  # where the two sides part
+    value: Value | None = None  # where the two sides part; None for a fault of the whole model
     partner: Partner | None = None
     row: Row | None = None  # the span that shows it; for a wrong operand, the step that read it
-
     harmless: bool = False  # the graph as deployed was seen not to have it
+    only_deployed: bool = False  # the graph as it is written does not have it
+    training: bool = False  # a node in training mode, which only some optimizers take out
 
     @property
     def position(self) -> int:
         """Its place in execution order; a fault of the whole model comes first."""
         return self.value.index if self.value else -1
 
-    def update(self, **fields: Any) -> None:
-        """Change fields of the finding."""
-        self.finding = dataclasses.replace(self.finding, **fields)
+    def but(self, **fields: Any) -> Cause:
+        """Return it with other fields in its finding."""
+        return dataclasses.replace(self, finding=dataclasses.replace(self.finding, **fields))
 
     def arrays(self) -> tuple[np.ndarray, np.ndarray] | None:
         """Return the reference's and the candidate's values, from the same operands."""
@@ -49,7 +51,7 @@ class Cause:
             return None
         adopted = self.row is not None and self.row.operand is not None
         expected = own_value(self.shadow.given, self.value, adopted=adopted)
-        return None if expected is None else (expected, self.shadow.candidates.read(self.partner))
+        return None if expected is None else (expected, self.shadow.catalog.read(self.partner))
 
 
 def modules_of(steps: list[Step]) -> list[str]:
@@ -64,7 +66,7 @@ def modules_of(steps: list[Step]) -> list[str]:
 
 def busy_steps(shadow: Shadow, value: Value) -> list[Step]:
     """Return the steps of a value's span that compute something or, if none does, its views."""
-    steps = [step for step in span([value], shadow.given)[0] if step.op != "output"]
+    steps = [step for step in shadow.span(value) if step.op != "output"]
     return [step for step in steps if not step.moves] or steps
 
 
@@ -73,9 +75,7 @@ def cause_of(shadow: Shadow, row: Row) -> Cause:
     value, partner = row.operand or (row.value, row.partner)
     # A step that an agreeing row needs too, such as the making of a mask, has been checked there.
     checked = set(
-        span(
-            [v for v, other in shadow.rows.items() if other.verdict.passed and v is not value], shadow.given
-        )[0]
+        shadow.span(*(v for v, other in shadow.rows.items() if other.verdict.passed and v is not value))
     )
     steps = busy_steps(shadow, value)
     steps = likeliest_first(
@@ -89,24 +89,44 @@ def cause_of(shadow: Shadow, row: Row) -> Cause:
     sites, op = [step.site for step in steps], steps[0].op if steps else None
     modules, detail = modules_of(steps), None
     if (row.operand and value in shadow.rows) or not steps:
-        value = value if row.operand or value.step is None else value.step.inputs[0]
-        holders = _gap_holders(shadow, value, row)
-        made = likeliest_first(busy_steps(shadow, value), True)
+        changed = value if row.operand or value.step is None else value.step.inputs[0]
+        holders = _gap_holders(shadow, changed, row)
+        made = likeliest_first(busy_steps(shadow, changed), True)
         reader = [step for step in busy_steps(shadow, row.value) if step.outputs[0].dynamic][:1]
         modules = [*(site.module for site in holders), *modules_of(made)[:2], *modules_of(reader)] or [""]
         sites = [*holders, *(step.site for step in (*made, *reader))]
         op = None if holders or not made else made[0].op
         detail = "the graph changes this result before it is used, and the reference does not"
-        value = value if row.operand else row.value
-    cause = Cause(_finding(modules, op, sites, row, detail), shadow, value, partner, row)
-    _add_nodes(cause, row)
-    _add_difference(cause, row)
-    return cause
+    if not row.sure and len(set(modules)) > MOST_MODULES:
+        detail = "nothing agrees after this point, so later layers were not checked"
+    if training := any(Op.TRAINING in kind for kind in shadow.catalog.kinds(row.partner.index)):
+        detail = "a node of the graph is in training mode here; call eval() before the export"
+    site, modules = (
+        next((site for site in sites if site.file), Site()),
+        [*dict.fromkeys(modules)][:MOST_MODULES],
+    )
+    measures = row.kind, row.verdict.error, row.verdict.limit
+    finding = Finding(modules, op, site.source, [], *measures, detail=detail, code=_code(site))
+    cause = Cause(finding, shadow, value, partner, row, training=training)
+    return _with_difference(_with_nodes(cause, row), row)
+
+
+def nodes_of(shadow: Shadow, partner: Partner) -> list[str]:
+    """Name the nodes of a partner's span."""
+    return shadow.catalog.nodes(shadow.catalog.span(partner.index)[0])
+
+
+def located(cause: Cause) -> Cause:
+    """Add the nodes and the worst element of a cause's pair."""
+    assert cause.shadow and cause.partner
+    arrays = cause.arrays()
+    worst = worst_element(*arrays) if arrays and arrays[0].shape == arrays[1].shape else None
+    return cause.but(nodes=nodes_of(cause.shadow, cause.partner), worst=worst)
 
 
 def folded_into(shadow: Shadow, steps: list[Step], partner: Partner) -> list[Step]:
     """A quantizer folds a ReLU into the range of the layer before it, so the scale is that layer's too."""
-    quantized = QUANTIZED_OP.search(shadow.candidates.items[partner.index].op)
+    quantized = Op.QUANTIZED in shadow.catalog.items[partner.index].kind
     if quantized and len(steps) == 1 and kinds.clips(steps[0]):
         return likeliest_first(busy_steps(shadow, steps[0].inputs[0]))
     return []
@@ -120,86 +140,80 @@ def finding_at(steps: list[Step], kind: str, error: float, limit: float, detail:
     return Finding(modules, op, site.source, [], kind, error, limit, detail=detail, code=_code(site))
 
 
-def _finding(modules: list[str], op: str | None, sites: list[Site], row: Row, detail: str | None) -> Finding:
-    site = next((site for site in sites if site.file), Site())
-    if not row.sure and len(set(modules)) > MOST_MODULES:
-        detail = "nothing agrees after this point, so later layers were not checked"
-    modules = list(dict.fromkeys(modules))[:MOST_MODULES]
-    verdict = row.verdict
-    return Finding(
-        modules, op, site.source, [], row.kind, verdict.error, verdict.limit, detail=detail, code=_code(site)
-    )
-
-
 def _is_shared(shadow: Shadow, value: Value, partner: Partner) -> bool:
     """A partner that an earlier row holds too was not made for this step: the graph went on without it."""
-    holders = shadow.candidates.claims.get(shadow.candidates.family[partner.index], ())
+    holders = shadow.catalog.claims.get(shadow.catalog.family[partner.index], ())
     return any(holder.index < value.index for holder in holders)
 
 
-def _add_nodes(cause: Cause, row: Row) -> None:
+def _with_nodes(cause: Cause, row: Row) -> Cause:
     assert cause.shadow and cause.partner and cause.value
-    candidates, shared = cause.shadow.candidates, _is_shared(cause.shadow, cause.value, cause.partner)
-    nodes = candidates.nodes(candidates.span((row.partner if shared else cause.partner).index)[0])
-    nodes = nodes or candidates.nodes(candidates.children[cause.partner.index][:1])  # a folded constant
-    cause.update(
-        nodes=nodes if row.sure else nodes[:8], provider=candidates.items[cause.partner.index].provider
-    )
+    catalog, shared = cause.shadow.catalog, _is_shared(cause.shadow, cause.value, cause.partner)
+    cause = cause.but(provider=catalog.items[cause.partner.index].provider)
     if shared and not row.operand and row.sure:
-        cause.update(nodes=[], detail="the graph has no node for this step")
+        return cause.but(detail="the graph has no node for this step")
+    assert cause.shadow and cause.partner
+    nodes = nodes_of(cause.shadow, row.partner if shared else cause.partner)
+    nodes = nodes or catalog.nodes(catalog.children[cause.partner.index][:1])  # a folded constant
+    return cause.but(nodes=nodes if row.sure else nodes[:_MOST_UNSURE_NODES])
 
 
-def _add_difference(cause: Cause, row: Row) -> None:
+def _with_difference(cause: Cause, row: Row) -> Cause:
     """Set the kind of difference and the worst element."""
     assert cause.shadow and cause.partner and cause.value
-    item, arrays = cause.shadow.candidates.items[cause.partner.index], cause.arrays()
+    item, arrays, readers = cause.shadow.catalog.items[cause.partner.index], cause.arrays(), cause.value.users
     if arrays is None or arrays[0].shape != arrays[1].shape:
         detail = f"shape {list(item.shape)}, where the reference has {list(cause.value.shape)}"
-        cause.update(kind="shape", error=np.inf, detail=cause.finding.detail or detail)
-    elif row.kind == "distribution":
+        return cause.but(kind="shape", error=np.inf, detail=cause.finding.detail or detail)
+    if row.kind == "distribution":
         frozen = "the reference draws random numbers here, and the graph does not"
-        cause.update(detail="the random draws follow another distribution" if row.verdict.limit else frozen)
-    else:
-        readers = cause.value.users
-        if (
-            len(readers) == 1
-            and readers[0].name in ("view", "unsafe_view")
-            and readers[0].outputs[0].size == arrays[0].size
-        ):
-            shape = (
-                readers[0].outputs[0].shape
-            )  # Linear flattens its batch, and the user knows it unflattened
-            arrays = arrays[0].reshape(shape), arrays[1].reshape(shape)
-        found, ours = difference(*arrays, masks=True), arrays[0].dtype
-        cause.update(worst=worst_element(*arrays), error=found.error if row.operand else row.verdict.error)
-        if found.nonfinite:
-            cause.update(kind="nonfinite", detail=nonfinite_detail(*arrays))
-        elif ours.kind in "iu" and item.dtype.kind in "iu" and not np.can_cast(ours, item.dtype):
-            cause.update(kind="dtype", detail=f"dtype {item.dtype}, where the reference has {ours}")
+        return cause.but(
+            detail="the random draws follow another distribution" if row.verdict.limit else frozen
+        )
+    # Linear flattens its batch, and the user knows it unflattened.
+    if len(readers) == 1 and "view" in readers[0].name and readers[0].outputs[0].size == arrays[0].size:
+        arrays = (
+            arrays[0].reshape(readers[0].outputs[0].shape),
+            arrays[1].reshape(readers[0].outputs[0].shape),
+        )
+    found, ours = difference(*arrays, masks=True), arrays[0].dtype
+    cause = cause.but(worst=worst_element(*arrays), error=found.error if row.operand else row.verdict.error)
+    if found.nonfinite:
+        return cause.but(kind="nonfinite", detail=nonfinite_detail(*arrays))
+    if ours.kind in "iu" and item.dtype.kind in "iu" and not np.can_cast(ours, item.dtype):
+        return cause.but(kind="dtype", detail=f"dtype {item.dtype}, where the reference has {ours}")
+    return cause
 
 
 def likeliest_first(steps: list[Step], sure: bool = True) -> list[Step]:
     """Order a span's steps by how likely each is to hold its fault."""
     if not sure:  # the first step that found no partner is where the chain broke
         return sorted(steps, key=lambda step: (not step.outputs[0].dynamic, step.index))
-    return sorted(steps, key=lambda step: (not kinds.is_product(step.name), not leaves_of(step), -step.index))
+    return sorted(steps, key=lambda step: (not kinds.is_product(step), not leaves_of(step), -step.index))
 
 
 def _gap_holders(shadow: Shadow, value: Value, row: Row) -> list[Site]:
-    """Return the modules that may hide a branch which the graph froze, between a value and its reader."""
-    steps = span([row.value], shadow.given)[0]
+    """Return the modules that may hold what the graph does between a value and its reader."""
+    steps = shadow.span(row.value)
     reader = next((step for step in steps if value in step.inputs), steps[-1])
     returns = [entry for entry in shadow.tape.returns.get(value, ()) if entry.position <= reader.index]
     start = value.step.index if value.step else 0
     deciding = [
         step.site for step in shadow.tape.steps[start : reader.index] if not step.outputs and step.inputs
     ]
-    holders = [*deciding[::-1], *(entry.site for entry in returns if entry.passed_through and entry.custom)]
-    # A random op in the graph where torch has none is a dropout that was left on.
-    inside = shadow.candidates.span(row.partner.index)[0]
-    if any(shadow.candidates.items[index].op == "Dropout" for index in inside):
-        holders += [entry.site for entry in returns if entry.passed_through]
-    return holders
+    # A frozen branch lies in a module that let the value through, as does a dropout that was left on.
+    drawn = any(Op.DRAWS in kind for kind in shadow.catalog.kinds(row.partner.index))
+    through = [entry.site for entry in returns if entry.passed_through and (entry.custom or drawn)]
+    return [*_noted(shadow, row, returns), *deciding[::-1], *through, *[Site()] * (value.step is None)]
+
+
+def _noted(shadow: Shadow, row: Row, returns: list[Return]) -> list[Site]:
+    """Return the module that the exporter noted for the extra nodes, under whatever wrapper was exported."""
+    nodes = nodes_of(shadow, row.operand[1] if row.operand else row.partner)
+    noted = next((name for name in map(shadow.catalog.trace.module_of, nodes) if name is not None), None)
+    everyone = (entry for entries in shadow.tape.returns.values() for entry in entries)
+    sites = [entry.site for entry in (*returns, *everyone) if f".{noted}".endswith(f".{entry.module}")]
+    return [max(sites, key=lambda site: len(site.module))] if sites and noted is not None else []
 
 
 def _code(site: Site) -> str | None:

@@ -4,48 +4,23 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import torch
 
-from graphcheck.align import kinds, noise
-from graphcheck.align.replay import Arithmetic, Given, Replay
-from graphcheck.align.sampling import plain
-from graphcheck.align.tape import Step, Value
-from graphcheck.tensors.metrics import Difference, as_real, channel_gain, difference, is_exact, mask_fill
+from graphcheck.precision import FP32, PrecisionPolicy, Tolerance
+from graphcheck.reference import kinds, noise
+from graphcheck.reference.replay import Arithmetic, Given, Replay
+from graphcheck.reference.sampling import plain
+from graphcheck.reference.tape import Step, Value
+from graphcheck.tensors import ties
+from graphcheck.tensors.metrics import as_real, difference, is_exact, mask_fill
 
-FP32 = noise.EPSILON["fp32"]
-_OF_DTYPE = {torch.float16: "fp16", torch.bfloat16: "bf16"}
-_ORDER = ("fp32", "tf32", "fp16", "bf16", "int8")
-INT8_FLOOR = 0.02
-INT8_CEILING = 0.45  # a halved scale errs by 0.5
-_OVER_FLOAT64 = 8
-_OVER_EMULATION = 4
-_ROUGH_EPSILONS = 10
-_FAST_CONVOLUTION = 5e-5
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    """The arithmetic that the user accepts."""
-
-    everywhere: str = "fp32"  # what the provider may do to any node
-    declared: str = "fp32"  # accepted only in spans where the graph's own types and ops show it
-    rtol: float | None = None
-    atol: float | None = None
-    # A provider that computes in 16 bits by itself also sums in them, and reads activations from tables.
-    rough: bool = False
-    # cuDNN and others may convolve by Winograd's method or by FFT, which lose more than a direct sum.
-    fast_convolutions: bool = False
-
-    @property
-    def precision(self) -> str:
-        return coarsest(self.everywhere, self.declared)
-
-    @property
-    def fixed(self) -> bool:
-        return self.rtol is not None or self.atol is not None
+OVER_FLOAT64 = 8  # both sides differ from float64, and one run is one draw of that noise
+_FAST_CONVOLUTION = 5e-5  # an estimate for Winograd's method and FFTs; not measured on a GPU
+_MOST_FOR_LOG1P = 1e-3  # ONNX has only log(1 + x) and exp(x) - 1; past this, their cancellation is a fault
+_SHAKE = 4 * FP32.epsilon  # large enough to survive the rounding of the shaken number itself
+_FLIP_TRIES = 6  # three patterns, each pushed both ways
+_MOST_OFF_GRID = 0.25  # two ways of requantizing differ near a half step only; a wrong mode, in half of all
 
 
 @dataclass(frozen=True)
@@ -59,43 +34,24 @@ class Verdict:
     fill: float | None = None  # the reference's number for "masked out", where the candidate has another
 
 
-def coarsest(*precisions: str) -> str:
-    """Return the precision that loses most."""
-    return max(precisions, key=_ORDER.index)
-
-
-def precision_of(steps: list[Step]) -> str:
-    """Return the precision that the reference itself computes these steps in."""
-    return coarsest("fp32", *(_OF_DTYPE.get(v.dtype, "fp32") for step in steps for v in step.outputs))
-
-
-def floor(steps: list[Step], precision: str, rms: float, tolerance: Tolerance) -> float:
+def floor(steps: list[Step], policy: PrecisionPolicy, rms: float, tolerance: Tolerance) -> float:
     """Return the limit that holds for well-conditioned values, which needs no second run."""
     busy = [step for step in steps if not step.moves]
-    limit = FP32 * max(8.0, math.hypot(*map(kinds.rounding_steps, busy)))
+    limit = FP32.epsilon * max(kinds.ELEMENTWISE_EPSILONS, math.hypot(*map(kinds.rounding_steps, busy)))
     if tolerance.fast_convolutions and any("conv" in step.name for step in busy):
         limit += _FAST_CONVOLUTION
-    if precision == "int8":
-        return limit + INT8_FLOOR
-    if precision != "fp32":
-        length = max(map(kinds.reduction_length, busy), default=1)
-        epsilons = 1.5 + math.sqrt(len(busy)) / 2 + min(math.sqrt(length) / 16, 8)
-        limit += noise.EPSILON[precision] * (epsilons + _ROUGH_EPSILONS * tolerance.rough)
-    if busy and kinds.saturates(busy[-1]) and rms:
-        limit += min(2 * noise.EPSILON[precision] / rms, 0.5)
-    elif busy and busy[-1].name in ("log1p", "expm1") and rms:  # ONNX has only log(1 + x) and exp(x) - 1
-        limit += min(2 * noise.EPSILON[precision] / rms, 1e-3)
+    if policy.lossy:
+        limit += policy.floor(len(busy), max(map(kinds.reduction_length, busy), default=1), tolerance.rough)
+    if busy and rms and kinds.saturates(busy[-1]):
+        limit += approximation(policy, tolerance) / rms
+    elif busy and rms and busy[-1].name in ("log1p", "expm1"):
+        limit += min(policy.approximation() / rms, _MOST_FOR_LOG1P)
     return limit
 
 
-def measure(expected: np.ndarray, actual: np.ndarray, precision: str) -> tuple[float, Difference]:
-    """Return a layer's error in the norm that suits its precision."""
-    found = difference(expected, actual, masks=True)
-    if precision == "int8":  # calibration clips outliers on purpose
-        return (math.inf if found.nonfinite else found.l2), found
-    if precision != "fp32" and 0 < found.error < 1:
-        return max(found.error, channel_gain(expected, actual)), found
-    return found.error, found
+def approximation(policy: PrecisionPolicy, tolerance: Tolerance) -> float:
+    """Return the absolute error of a sigmoid or the like. Only a rough provider computes one in 16 bits."""
+    return (policy if tolerance.rough else FP32).approximation()
 
 
 def judge_fixed(expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance, *, masks: bool) -> Verdict:
@@ -113,20 +69,21 @@ class Span:
     """The steps that lead to a value from adopted ones: the unit that is measured and calibrated."""
 
     def __init__(
-        self, value: Value, steps: list[Step], given: Given, precision: str, tolerance: Tolerance
+        self, value: Value, steps: list[Step], given: Given, policy: PrecisionPolicy, tolerance: Tolerance
     ) -> None:
-        self.value, self.steps, self.precision, self._tolerance = value, steps, precision, tolerance
+        self.value, self.steps, self.policy, self._tolerance = value, steps, policy, tolerance
         self._given = {root: given[root] for step in steps for root in step.inputs if root in given}
 
     def judge(self, expected: np.ndarray, actual: np.ndarray, *, calibrate_below: float) -> Verdict:
         """Judge a pair; an error over the floor and below `calibrate_below` earns a measured limit."""
-        exact = is_exact(expected.dtype)
-        error, found = measure(expected, actual, "fp32" if exact else self.precision)
-        limit = 0.0 if exact else floor(self.steps, self.precision, found.rms, self._tolerance)
+        exact, found = is_exact(expected.dtype), difference(expected, actual, masks=True)
+        error = found.error if exact else self.policy.error(expected, actual, found)
+        limit = 0.0 if exact else floor(self.steps, self.policy, found.rms, self._tolerance)
+        if error > limit and self._is_requantized(expected, actual):
+            return Verdict(0.0, limit, True, "flip")
         if error <= limit or not calibrate_below:
-            return Verdict(
-                error, limit, error <= limit, fill=mask_fill(expected, actual) if found.unusual else None
-            )
+            fill = mask_fill(expected, actual) if found.unusual else None
+            return Verdict(error, limit, error <= limit, fill=fill)
         if not exact and error < calibrate_below:
             limit = self._calibrated(expected, limit, error)
         if error <= limit:
@@ -143,40 +100,51 @@ class Span:
         return like if tensor is None or plain(tensor).shape != like.shape else plain(tensor)
 
     def _noise(self, arithmetic: Arithmetic, expected: np.ndarray) -> float:
-        found = difference(expected, self._again(arithmetic, expected), masks=True)
-        return found.l2 if self.precision == "int8" else max(found.l2, found.peak)
+        return self.policy.noise(expected, self._again(arithmetic, expected))
 
     def _calibrated(self, expected: np.ndarray, least: float, error: float) -> float:
-        if self.precision == "int8":
-            return min(least + _OVER_EMULATION * self._noise(noise.Lossy("int8"), expected), INT8_CEILING)
-        if self.precision != "fp32":
-            factor = _OVER_EMULATION * (3 if self._tolerance.rough else 1)
-            limit = max(least, factor * self._noise(noise.Lossy(self.precision), expected))
-        elif any(map(kinds.is_discrete, self.steps)):
-            limit = least  # a jump would pass for bad conditioning; flips are excused one by one
-        else:
-            shake = 4 * FP32
-            condition = self._noise(noise.Shaken(lambda _: shake, last=self.value.step), expected) / shake
+        # A jump would pass for bad conditioning, so flips are excused one by one.
+        limit, smooth = least, not any(map(kinds.is_discrete, self.steps))
+        if self.policy.lossy:
+            limit = self.policy.limit(
+                least, self._noise(noise.Lossy(self.policy), expected), self._tolerance.rough
+            )
+        elif smooth:
+            condition = self._noise(noise.Shaken(lambda _: _SHAKE, last=self.value.step), expected) / _SHAKE
+            # Shaken operands do not show the order of a sum, and the floor allows for a condition of two.
             sums = any(kinds.reduction_length(step) > 1 for step in self.steps)
             limit = least * max(2.0 if sums else 1.0, condition / 2)
-        if error > limit and not any(map(kinds.is_discrete, self.steps)):
-            limit = max(limit, _OVER_FLOAT64 * self._noise(noise.Wide(), expected))
+        if error > limit and smooth and not self.policy.grid:
+            limit = max(limit, OVER_FLOAT64 * self._noise(noise.Wide(), expected))
         return limit
+
+    def _is_requantized(self, expected: np.ndarray, actual: np.ndarray) -> bool:
+        """An integer kernel and its float twin round the same sum to neighbouring steps now and then."""
+        if not self.value.grid or not any(
+            v.grid for step in self.steps if not step.moves for v in step.inputs
+        ):
+            return False
+        steps = np.abs(actual - expected) / self.value.grid[0]
+        whole = np.abs(steps - steps.round()).max() < FP32.gate
+        return bool(whole and steps.round().max() == 1 and steps.round().mean() < _MOST_OFF_GRID)
 
     def _without_flips(self, expected: np.ndarray, actual: np.ndarray) -> float:
         """Return the error apart from the elements that rounding noise alone can flip."""
         if not any(map(kinds.is_discrete, self.steps)):
             return math.inf
-        epsilon = noise.EPSILON.get(self.precision, INT8_FLOOR)
 
         def amount(step: Step | None) -> float:
-            return max(epsilon, FP32 * (kinds.rounding_steps(step) if step else 4))
+            return max(self.policy.epsilon, FP32.epsilon * kinds.rounding_steps(step) if step else _SHAKE)
 
         left, right = as_real(expected), as_real(actual)
         unstable = np.zeros(left.shape, bool)
         with np.errstate(all="ignore"):
-            for seed in range(6):
-                shaken = as_real(self._again(noise.Shaken(amount, seed, self.value.step), expected))
+            for seed in range(_FLIP_TRIES):
+                shaken = as_real(
+                    self._again(
+                        noise.Shaken(amount, seed, self.value.step, rounded=self.policy.lossy), expected
+                    )
+                )
                 unstable |= (shaken != left) & (np.abs(shaken - left) >= np.abs(right - left) / 2)
         return difference(left, np.where(unstable, left, right)).error if unstable.any() else math.inf
 
@@ -185,25 +153,22 @@ class Span:
         return values is not None and values.dim() == 1 and values.unique().numel() < values.numel()
 
     def _is_tie(self, expected: np.ndarray, actual: np.ndarray) -> bool:
-        """Say whether the candidate only chose otherwise among equal elements."""
-        step = self.value.step
-        if step is None or not kinds.leaves_ties_open(step) or len(step.outputs) != 2:
+        """Say whether the candidate only chose otherwise among elements that are equal at its precision."""
+        step, lossy = self.value.step, self.policy.lossy
+        axis = kinds.selection_axis(step) if step and (lossy or kinds.leaves_ties_open(step)) else None
+        if step is None or axis is None:
             same = np.array_equal(np.sort(expected, axis=None), np.sort(actual, axis=None))
             return same and any(map(self._has_ties, self.steps))
-        replay = Replay(self._given)
-        source, values = replay.get(step.inputs[0]), replay.compute(step)[0]
-        if source is None or values is None or not source.dim() or values.numel() != actual.size:
+        source, ordered = (
+            Replay(self._given).get(step.inputs[0]),
+            not step.call or step.call.argument("sorted", True),
+        )
+        if source is None or not source.dim():
             return False
-        axis = step.call.argument("dim", -1)
-        source = source.cpu()
-        values = (values if values.dim() == source.dim() else values.unsqueeze(axis)).cpu()
-        picked: Any = torch.from_numpy(as_real(actual).copy()).reshape(values.shape)
-        if self.value is step.outputs[1]:
-            indices = picked.long()
-            repeated = bool((indices.sort(axis).values.diff(dim=axis) == 0).any())
-            if repeated or indices.min() < 0 or indices.max() >= source.shape[axis]:
-                return False
-            picked = source.gather(axis, indices)
-        if step.call.argument("sorted", True) is False:
-            picked, values = picked.sort(axis).values, values.sort(axis).values
-        return not difference(plain(values), plain(picked)).error
+        if not is_exact(expected.dtype):
+            return not ordered and np.array_equal(np.sort(expected, axis), np.sort(actual, axis))
+        # A provider may round what a tap shows, and choose from the unrounded values.
+        epsilon = 2 * self.policy.epsilon * lossy
+        return not ties.wrong_selection(
+            as_real(plain(source)), expected, actual.astype(np.int64), axis, epsilon, ordered
+        )

@@ -6,6 +6,7 @@ of such a result overflows. A provider that stores fp16 would carry the infinity
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -13,47 +14,46 @@ import numpy as np
 
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause
-from graphcheck.align.candidates import Partner
+from graphcheck.align.catalog import Partner
 from graphcheck.align.limits import Verdict
-from graphcheck.align.replay import own_value
-from graphcheck.align.shadow import Row, Shadow
-from graphcheck.align.tape import Value, descendants
-from graphcheck.tensors.metrics import difference
-
-_CLOSE = 0.01
+from graphcheck.align.shadow import NEXT_NODES, Row, Shadow
+from graphcheck.precision import PrecisionPolicy, of_dtype
+from graphcheck.reference.replay import own_value
+from graphcheck.reference.tape import Value, descendants
+from graphcheck.tensors.metrics import HUGE, difference
 
 
 def latent(shadow: Shadow) -> Iterator[Cause]:
     """Yield a harmless cause for the first overflowing result of each span."""
-    candidates, explained = shadow.candidates, set[Value]()
+    catalog, policy, explained = shadow.catalog, shadow.tolerance.declared, set[Value]()
     alone = [value for step in shadow.steps for value in step.outputs if shadow.seeks_partner(value)]
     for value in alone:
         if value in explained or not value.dtype.is_floating_point:
             continue
-        for index in candidates.frontier(shadow.roots(value))[:8]:
+        for index in catalog.frontier(shadow.roots(value))[:NEXT_NODES]:
             partner = Partner(index, value.shape)
-            if candidates.items[index].dtype != np.float16 or not candidates.fits(index, value.shape):
+            if of_dtype(catalog.items[index].dtype) is not policy or not catalog.fits(index, value.shape):
                 continue
-            actual = candidates.read(partner)
+            actual = catalog.read(partner)
             expected = own_value(shadow.given, value) if np.isinf(actual).any() else None
-            if expected is not None and _overflows_to(expected, actual):
+            if expected is not None and _overflows_to(expected, actual, policy):
                 cause = blame.cause_of(shadow, Row(value, partner, Verdict(math.inf, 0.0, False)))
-                explained |= {
-                    v for v in descendants(value) if v.step and v.step.site.module == cause.finding.modules[0]
-                }
+                module = cause.finding.modules[0]
+                explained |= {v for v in descendants(value) if v.step and v.step.site.module == module}
                 yield as_harmless(cause)
                 break
 
 
 def as_harmless(cause: Cause) -> Cause:
     """Mark an overflow as one that this provider avoids."""
-    cause.harmless = True
-    cause.update(detail=f"{cause.finding.detail}; as deployed, this provider keeps the result in float32")
-    return cause
+    detail = f"{cause.finding.detail}; as deployed, this provider keeps the result in float32"
+    return dataclasses.replace(cause.but(detail=detail), harmless=True)
 
 
-def _overflows_to(expected: np.ndarray, actual: np.ndarray) -> bool:
+def _overflows_to(expected: np.ndarray, actual: np.ndarray, policy: PrecisionPolicy) -> bool:
     if expected.shape != actual.shape:
         return False
-    gone = np.isinf(actual) & (np.abs(expected) > 65000) & (np.abs(expected) < 1e30)
-    return bool(gone.any()) and difference(expected, np.where(gone, expected, actual)).error < _CLOSE
+    gone = (
+        np.isinf(actual) & (np.abs(expected) > policy.largest * (1 - policy.gate)) & (np.abs(expected) < HUGE)
+    )
+    return bool(gone.any()) and difference(expected, np.where(gone, expected, actual)).error < policy.gate

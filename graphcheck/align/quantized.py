@@ -14,40 +14,57 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphcheck.align import blame, kinds, noise, sampling
+from graphcheck.align import blame
 from graphcheck.align.blame import Cause
-from graphcheck.align.candidates import Candidates, Partner
-from graphcheck.align.limits import INT8_CEILING, INT8_FLOOR, Verdict
-from graphcheck.align.shadow import QUANTIZED_OP, Row, Shadow
-from graphcheck.align.tape import span
-from graphcheck.tensors.metrics import difference, worst_element
+from graphcheck.align.catalog import Catalog, Partner
+from graphcheck.align.limits import Verdict
+from graphcheck.align.shadow import Row, Shadow
+from graphcheck.precision import INT8
+from graphcheck.reference import kinds, noise, sampling
+from graphcheck.reference.tape import descendants
+from graphcheck.tensors.metrics import clipped_like, difference
+from graphcheck.tensors.trace import Op
 
 # A calibration set has a wider range than any one sample, so a healthy grid is somewhat coarser than needed.
-_OVER_OWN_RANGE = 8
-_COARSE = 6
-_OVER_OTHER_LAYERS = 4
+_OVER_OWN_RANGE = 2
+_COARSE = 6  # a grid that many times too coarse has lost over two of its eight bits
+_OVER_OTHER_LAYERS = 4  # a quiet sample needs less range in every layer, so only an outlier is a fault
+_FLOOR = INT8.floor(steps=1, terms=1)
 _LEAST_SIZE = 256  # fewer elements do not show their range
 
 
-def wrong_scales(shadow: Shadow) -> Iterator[Cause]:
+def with_scales(shadow: Shadow, causes: list[Cause]) -> list[Cause]:
+    """Add the wrong scales to the causes, and drop the causes that only follow from another."""
+    known = {cause.value for cause in causes}
+    scales = [cause for cause in _wrong_scales(shadow) if cause.value not in known]
+    causes = [*scales, *(cause for cause in causes if not _follows_from(cause, scales))]
+    return [cause for cause in causes if not _is_only_clipped(cause, causes)]
+
+
+def _is_only_clipped(cause: Cause, causes: list[Cause]) -> bool:
+    """After a fault, values leave the ranges that later layers were calibrated for."""
+    after = any(cause.value in descendants(c.value) for c in causes if c.value and c is not cause)
+    if not after or (arrays := cause.arrays()) is None or arrays[0].shape != arrays[1].shape:
+        return False
+    return difference(clipped_like(*arrays), arrays[1]).l2 <= max(cause.finding.limit, 2 * _FLOOR)
+
+
+def _wrong_scales(shadow: Shadow) -> Iterator[Cause]:
     """Yield a cause for each quantized activation that is clipped, shifted, or far too coarse."""
     measured = [_measure(shadow, row, partner) for row, partner in _quantized(shadow)]
     usual = statistics.median([found.coarseness for found in measured if found.coarseness] or [1.0])
     for found in measured:
-        coarse = found.coarseness > max(_COARSE, _OVER_OTHER_LAYERS * usual) and found.error > INT8_FLOOR
+        coarse = found.coarseness > max(_COARSE, _OVER_OTHER_LAYERS * usual) and found.error > _FLOOR
         if coarse or found.error > found.limit:
-            yield _cause(
-                shadow,
-                found,
-                min(found.limit, found.error * _COARSE / found.coarseness) if coarse else found.limit,
-            )
+            needed = found.error * _COARSE / found.coarseness if coarse else math.inf
+            yield _cause(shadow, found, min(found.limit, needed))
 
 
-def follows_from(cause: Cause, scales: list[Cause]) -> bool:
+def _follows_from(cause: Cause, scales: list[Cause]) -> bool:
     """An integer product's bias is stored at its input's scale, and so goes wrong with that scale."""
     assert cause.shadow and cause.partner and cause.value
-    integer = cause.shadow.candidates.items[cause.partner.index].op.startswith(("QLinear", "QGemm"))
-    roots = span([cause.value], cause.shadow.given)[1]
+    integer = Op.SCALED_BIAS in cause.shadow.catalog.items[cause.partner.index].kind
+    roots = cause.shadow.operands(cause.value)
     return integer and any(scale.value in roots for scale in scales)
 
 
@@ -60,32 +77,32 @@ class _Measured(NamedTuple):
 
 
 def _quantized(shadow: Shadow) -> Iterator[tuple[Row, Partner]]:
-    candidates = shadow.candidates
+    catalog = shadow.catalog
     for row in shadow.rows.values():
         if row.verdict.passed and row.value.dynamic and row.value.dtype.is_floating_point:
-            if QUANTIZED_OP.search(candidates.items[row.partner.index].op):
+            if Op.QUANTIZED in catalog.items[row.partner.index].kind:
                 yield row, row.partner
             elif not _is_clipped_next(row):
-                for index in _copies(candidates, row.partner.index):
+                for index in _copies(catalog, row.partner.index):
                     yield row, dataclasses.replace(row.partner, index=index)
 
 
 def _measure(shadow: Shadow, row: Row, partner: Partner) -> _Measured:
-    tensor, after = shadow.given[row.value](), shadow.candidates.read(partner)
+    tensor, after = shadow.given[row.value](), shadow.catalog.read(partner)
     before, error, limit = sampling.plain(tensor), row.verdict.error, math.inf
     if partner is not row.partner:
         error = difference(before, after, masks=True).l2
-        rounded = sampling.plain(noise.Lossy("int8").enter(row.value, tensor))
-        limit = min(INT8_FLOOR + _OVER_OWN_RANGE * difference(before, rounded, masks=True).l2, INT8_CEILING)
+        rounded = sampling.plain(noise.Lossy(INT8).enter(row.value, tensor))
+        limit = INT8.limit(_FLOOR, _OVER_OWN_RANGE * INT8.noise(before, rounded))
     levels = np.unique(after.ravel()[:: (after.size >> 16) | 1])
     width = max(float(before.max()), 0.0) - min(float(before.min()), 0.0)
-    unit = row.value.step is not None and row.value.step.name in ("softmax", "sigmoid")
-    known = after.size >= _LEAST_SIZE and 1 < levels.size <= 256 and 0 < width < math.inf and not unit
-    return _Measured(row, partner, error, limit, float(np.diff(levels).min()) * 255 / width if known else 0.0)
+    telling = after.size >= _LEAST_SIZE and 0 < width < math.inf and not kinds.is_unit(row.value.step)
+    step = float(np.diff(levels).min()) if telling and 1 < levels.size <= INT8.levels + 1 else 0.0
+    return _Measured(row, partner, error, limit, step and step * INT8.levels / width)
 
 
 def _cause(shadow: Shadow, found: _Measured, limit: float) -> Cause:
-    value, partner, candidates = found.row.value, found.partner, shadow.candidates
+    value, partner = found.row.value, found.partner
     steps = blame.busy_steps(shadow, value) or value.users[:1]
     steps += blame.folded_into(shadow, steps, partner)
     detail = "its quantized copy is wrong: check the activation's scale"
@@ -93,27 +110,17 @@ def _cause(shadow: Shadow, found: _Measured, limit: float) -> Cause:
         detail += f", which is {found.coarseness:.0f} times as coarse as this sample needs"
     finding = blame.finding_at(blame.likeliest_first(steps), "value", found.error, limit, detail)
     operand = None if partner is found.row.partner else (value, partner)
-    cause = Cause(
-        finding,
-        shadow,
-        value,
-        partner,
-        Row(value, partner, Verdict(found.error, limit, False), operand=operand),
-    )
-    arrays = cause.arrays()
-    cause.update(
-        nodes=candidates.nodes(candidates.span(partner.index)[0]), worst=arrays and worst_element(*arrays)
-    )
-    return cause
+    row = Row(value, partner, Verdict(found.error, limit, False), operand=operand)
+    return blame.located(Cause(finding, shadow, value, partner, row))
 
 
-def _copies(candidates: Candidates, index: int) -> Iterator[int]:
-    items = candidates.items
-    for quantized in (i for i in candidates.children[index] if items[i].op == "QuantizeLinear"):
-        copies = [i for i in candidates.children[quantized] if items[i].op == "DequantizeLinear"]
-        if not any(map(candidates.claimed, (quantized, *copies))):
+def _copies(catalog: Catalog, index: int) -> Iterator[int]:
+    items = catalog.items
+    for quantized in (i for i in catalog.children[index] if Op.QUANTIZES in items[i].kind):
+        copies = [i for i in catalog.children[quantized] if Op.DEQUANTIZES in items[i].kind]
+        if not any(map(catalog.claimed, (quantized, *copies))):
             yield from [
-                i for i in (*copies, quantized) if candidates.readable(i) and items[i].dtype.kind == "f"
+                i for i in (*copies, quantized) if catalog.readable(i) and items[i].dtype.kind == "f"
             ][:1]
 
 

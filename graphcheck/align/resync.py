@@ -10,19 +10,26 @@ import dataclasses
 import math
 from typing import Any
 
-from graphcheck.align import kinds, random_ops, sampling, trial, weights
-from graphcheck.align.candidates import Partner
+from graphcheck.align import random_ops, trial, weights
+from graphcheck.align.catalog import Partner
 from graphcheck.align.limits import Verdict
-from graphcheck.align.replay import Replay, own_value
-from graphcheck.align.shadow import Row, Shadow
-from graphcheck.align.suspects import Suspect, explain, suspects_for
-from graphcheck.align.tape import Step, Value, span
+from graphcheck.align.shadow import ABOUT_EQUAL, Row, Shadow
+from graphcheck.align.suspects import CLOSE, Suspect, explain, suspects_for
+from graphcheck.precision import FP32
+from graphcheck.reference import kinds, sampling
+from graphcheck.reference.replay import Replay, own_value
+from graphcheck.reference.tape import Step, Value
 from graphcheck.tensors.metrics import difference
+from graphcheck.tensors.trace import Op
 
-MAX_FAULTS = 32
-_STALL = 24  # results in a row without a partner, before the search for a fault starts
+MAX_FAULTS = 32  # nobody reads more, and each costs a search
+_WIDESPREAD = 6  # so many faults, and more than there are sound products, point to one cause for all
+_STALL = 24  # results in a row without a partner: more than a fused block holds
 _SETTLED = 12  # a result so many steps back has had its chance to be a folded one
-_CLOSE = 0.05
+_EFFORT, _EFFORT_RUNS = 1000, 6  # steps to spend on trials between two faults, and runs of the whole tape
+_CALIBRATION_RUNS = 3  # of its span, which a measured limit costs
+_CHEAP_SIZE = 4096  # a result this small is calibrated in less time than its step takes to dispatch
+_UNCHANGED = 1e-4  # a step that moves a tensor by less than rounding in a long sum did nothing to it
 
 
 def align(shadow: Shadow, *, patient: bool = True) -> bool:
@@ -32,10 +39,8 @@ def align(shadow: Shadow, *, patient: bool = True) -> bool:
     while row := search.next_break(start):
         assert row.value.step is not None
         start = position_of[row.value.step]
-        faults = shadow.faults
-        if len(faults) >= MAX_FAULTS or (
-            not patient and len(faults) >= 6 and len(faults) > sound_products(shadow)
-        ):
+        count = len(shadow.faults)
+        if count >= MAX_FAULTS or (not patient and count >= _WIDESPREAD and count > sound_products(shadow)):
             return False
     return True
 
@@ -43,9 +48,7 @@ def align(shadow: Shadow, *, patient: bool = True) -> bool:
 def sound_products(shadow: Shadow) -> int:
     """Count the convolutions and matrix products that lie in an agreeing row."""
     passed = [value for value, row in shadow.rows.items() if row.verdict.passed]
-    return sum(
-        step.outputs[0].dynamic and kinds.is_product(step.name) for step in span(passed, shadow.given)[0]
-    )
+    return sum(step.outputs[0].dynamic and kinds.is_product(step) for step in shadow.span(*passed))
 
 
 class _Search:
@@ -54,8 +57,8 @@ class _Search:
         self._tried: set[tuple[Value, frozenset[int]]] = set()
         self._close: dict[Value, Suspect] = {}  # near pairs that nothing confirmed
         self._repairs: set[Value] = set()
-        # Steps to spend on trials between two faults; as much again goes to near suspects only.
-        self._effort = self._budget = 1000 + 6 * len(shadow.steps)
+        # Once the effort is spent, as much again goes to near suspects only.
+        self._effort = self._budget = _EFFORT + _EFFORT_RUNS * len(shadow.steps)
 
     def next_break(self, start: int) -> Row | None:
         """Sweep on from `start`, and adopt the first pair that mends a break; None when none is left."""
@@ -66,7 +69,7 @@ class _Search:
                 stall *= 2
                 if row := self._mend(position):
                     return row
-        return self._mend(len(shadow.steps)) or self._last_resort()
+        return self._mend(len(shadow.steps)) or self._loop_end() or self._last_resort()
 
     def _mend(self, cursor: int) -> Row | None:
         shadow = self._shadow
@@ -87,34 +90,51 @@ class _Search:
                 return row
         return None
 
+    def _loop_end(self) -> Row | None:
+        """An unrolled loop may stop early. Its last result is then that of an earlier call of the same line."""
+        shadow, unsettled = self._shadow, self._unsettled()
+        ordered = [value for step in shadow.steps for value in step.outputs[:1] if value.dynamic]
+        last = {(v.step.site, v.step.op): v for v in ordered if v.step and not v.step.moves}
+        paired = {(v.step.site, v.step.op): shadow.rows[v] for v in ordered if v.step and v in shadow.rows}
+        for line, value in last.items():
+            stopped = line in paired and value in unsettled and value.shape == paired[line].value.shape
+            tensor = Replay(shadow.given).get(value) if stopped and shadow.seeks_partner(value) else None
+            if tensor is not None and (
+                row := self._try(value, tensor, [Suspect(paired[line].partner, math.inf, False)], True)
+            ):
+                return row
+        return None
+
     def _unsettled(self) -> set[Value]:
         """Return the values that lead to an output with no pair on the way."""
         shadow = self._shadow
         open_outputs = [v for v in (shadow.outputs or shadow.tape.outputs) if v not in shadow.rows]
-        return {value for step in span(open_outputs, shadow.given)[0] for value in step.outputs}
+        return {value for step in shadow.span(*open_outputs) for value in step.outputs}
 
     def _try(self, value: Value, tensor: Any, suspects: list[Suspect], unsettled: bool) -> Row | None:
         shadow, array = self._shadow, sampling.plain(tensor)
-        steps = span([value], shadow.given)[0]
+        steps = shadow.span(value)
         drawn = any(step.draws for step in steps)
         confirmed: list[tuple[int, Row]] = []
         for rank, suspect in enumerate(suspects):
-            taken = shadow.candidates.claimed(suspect.partner.index)
+            taken = shadow.catalog.claimed(suspect.partner.index)
             if suspect.near and shadow.belongs_to_next(value, tensor, suspect.partner, suspect.gap):
                 return None
-            worth = not (taken or drawn) and (suspect.near or array.size <= 4096 or rank == 0)
-            self._effort -= len(steps) * 3 * worth
+            worth = not (taken or drawn) and (suspect.near or array.size <= _CHEAP_SIZE or rank == 0)
+            self._effort -= len(steps) * _CALIBRATION_RUNS * worth
             verdict = shadow.judge(value, array, suspect.partner, calibrate_below=math.inf if worth else 0.0)
             row = Row(value, suspect.partner, verdict)
             if verdict.passed and taken:
                 continue
             # A limit wide enough to pass a stranger is no evidence that this is the partner.
-            obvious = verdict.passed and (verdict.error < _CLOSE or suspect.near)
+            obvious = verdict.passed and (verdict.error < CLOSE or suspect.near)
             after = 0 if obvious else self._confirmed_after(row, unsettled, suspect.near and not taken)
-            if after is not None:
+            if after is not None and drawn:  # a decomposed draw holds several tensors that one step bears out
+                confirmed.append((-trial.agreeing_after(shadow, row, _STALL), row))
+            elif after is not None:
                 confirmed.append((after, row))
                 # Wide limits confirm a near miss too, a few layers on; the true partner is confirmed at once.
-                if after <= 1 or shadow.tolerance.precision == "fp32":
+                if after <= 1 or not shadow.tolerance.policy.lossy:
                     break
         if confirmed:
             row = min(confirmed, key=lambda pair: pair[0])[1]
@@ -133,12 +153,12 @@ class _Search:
     ) -> Row | None:
         """Keep the best suspect as a last resort, or take it now if it plainly is the same layer."""
         shadow, shape = self._shadow, sampling.plain(tensor).shape
-        short = shadow.candidates.has_graph and sum(s.outputs[0].dynamic and not s.moves for s in steps) <= 2
+        short = shadow.catalog.has_graph and sum(s.outputs[0].dynamic and not s.moves for s in steps) <= 2
         for suspect in suspects:
             plausible = suspect.near or (short and suspect.partner.shape != shape)
-            if plausible and not shadow.candidates.claimed(suspect.partner.index):
+            if plausible and not shadow.catalog.claimed(suspect.partner.index):
                 self._close[value] = suspect
-                if suspect.gap < _CLOSE and _same_products(shadow, steps, suspect.partner):
+                if suspect.gap < CLOSE and _same_products(shadow, steps, suspect.partner):
                     return self._settle(self._row(value, tensor, suspect.partner), tensor)
                 break
         return None
@@ -157,8 +177,10 @@ class _Search:
         elif not row.verdict.passed and row.kind == "value":
             if sampling.plain(tensor).shape != row.partner.shape:
                 row = dataclasses.replace(row, kind="shape")
+            elif any(map(kinds.is_discrete, shadow.span(row.value))) and explain(shadow, row, agreeing=True):
+                row = dataclasses.replace(row, verdict=Verdict(0.0, row.verdict.limit, True, "flip"))
             else:
-                row.operand = explain(shadow, row)
+                row = dataclasses.replace(row, operand=explain(shadow, row))
                 row = self._repaired(*row.operand) or row if row.operand else self._slid(row)
         shadow.adopt(row)
         return row
@@ -172,11 +194,11 @@ class _Search:
             if old and operand.step and operand not in self._repairs
             else None
         )
-        if old is None or own is None or shadow.candidates.claimed(partner.index):
+        if old is None or own is None or shadow.catalog.claimed(partner.index):
             return None
         shadow.drop(old)
         verdict = shadow.judge(operand, own, partner, calibrate_below=shadow.gate)
-        if verdict.passed and verdict.error <= 1.5 * old.verdict.error:
+        if verdict.passed and verdict.error <= ABOUT_EQUAL * old.verdict.error:
             self._repairs.add(operand)
             return Row(operand, partner, verdict)
         shadow.adopt(old)
@@ -187,20 +209,18 @@ class _Search:
         shadow = self._shadow
         while len(row.value.users) == 1 and (step := row.value.users[0]).outputs:
             after = step.outputs[0]
-            if (
-                not shadow.seeks_partner(after)
-                or after.shape != row.value.shape
-                or kinds.is_product(step.name)
-            ):
+            if not shadow.seeks_partner(after) or after.shape != row.value.shape or kinds.is_product(step):
                 break
             shadow.adopt(row)
             tensor = Replay(shadow.given).get(after)
             own = None if tensor is None else shadow.find(after, tensor)
-            elsewhere = own is not None and not shadow.candidates.claimed(own.partner.index)
+            elsewhere = own is not None and not shadow.catalog.claimed(own.partner.index)
             shadow.drop(row)
-            if tensor is None or (elsewhere and own and own.verdict.error < 1e-6):
+            if tensor is None or (
+                elsewhere and own and own.verdict.error < kinds.ELEMENTWISE_EPSILONS * FP32.epsilon
+            ):
                 break
-            if difference(shadow.candidates.read(row.partner), sampling.plain(tensor)).error > 1e-4:
+            if difference(shadow.catalog.read(row.partner), sampling.plain(tensor)).error > _UNCHANGED:
                 break
             row = self._row(after, Replay(shadow.given).get(after), row.partner)
         return row
@@ -208,12 +228,9 @@ class _Search:
     def _last_resort(self) -> Row | None:
         """With nothing confirmed, take the first near pair, or else an output as it is."""
         shadow, unsettled = self._shadow, self._unsettled()
+        free = (v for v, suspect in self._close.items() if not shadow.catalog.claimed(suspect.partner.index))
         close = {
-            value: suspect
-            for value, suspect in self._close.items()
-            if value in unsettled
-            and value not in shadow.rows
-            and not shadow.candidates.claimed(suspect.partner.index)
+            value: self._close[value] for value in free if value in unsettled and value not in shadow.rows
         }
         if close:
             partner = close[min(close, key=lambda value: value.index)].partner
@@ -226,11 +243,11 @@ class _Search:
                 array = sampling.plain(tensor)
                 shape = (
                     array.shape
-                    if shadow.candidates.fits(index, array.shape)
-                    else shadow.candidates.items[index].shape
+                    if shadow.catalog.fits(index, array.shape)
+                    else shadow.catalog.items[index].shape
                 )
                 row = self._row(value, tensor, Partner(index, shape), sure=False)
-                if any(step.draws for step in span([value], shadow.given)[0]) and row.kind == "value":
+                if any(step.draws for step in shadow.span(value)) and row.kind == "value":
                     row = random_ops.judged(shadow, row, array)
                 return self._settle(row, tensor)
         return None
@@ -238,8 +255,7 @@ class _Search:
 
 def _same_products(shadow: Shadow, steps: list[Step], partner: Partner) -> bool:
     """Say whether both sides visibly did the same amount of work, so that a near pair is no accident."""
-    if not shadow.candidates.has_graph:
-        return False
-    ops = [shadow.candidates.items[index].op for index in shadow.candidates.span(partner.index)[0]]
-    ours = sum(kinds.is_product(step.name) + ("scaled_dot" in step.name) for step in steps)
-    return not {"If", "Loop", "Scan"} & set(ops) and ours == sum(map(kinds.is_product, ops))
+    theirs = shadow.catalog.kinds(partner.index)
+    ours = sum(kinds.is_product(step) + ("scaled_dot" in step.name) for step in steps)
+    visible = shadow.catalog.has_graph and not any(Op.BRANCHES in kind for kind in theirs)
+    return visible and ours == sum(Op.PRODUCT in kind for kind in theirs)

@@ -8,31 +8,33 @@ from __future__ import annotations
 
 import functools
 import math
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from graphcheck.align import kinds, limits, sampling
-from graphcheck.align.candidates import Candidates, Partner
-from graphcheck.align.limits import Span, Tolerance, Verdict
-from graphcheck.align.replay import Replay
-from graphcheck.align.tape import Step, Tape, Value, span
+from graphcheck.align import limits
+from graphcheck.align.catalog import Catalog, Found, Partner
+from graphcheck.align.limits import Span, Verdict
+from graphcheck.precision import FP32, INT8, PrecisionPolicy, Tolerance, coarsest, of_dtype
+from graphcheck.reference import kinds, sampling
+from graphcheck.reference.replay import Replay
+from graphcheck.reference.tape import Step, Tape, Value, span
 from graphcheck.tensors.metrics import MASKED, clipped_like, difference, is_exact
-from graphcheck.tensors.store import Store
+from graphcheck.tensors.trace import Op, Trace
 
-QUANTIZED_OP = re.compile(r"[Qq]uantize|Integer|^QLinear|^QGemm|^QAttention|NBits|^QEmbed")
-_LOW_DTYPES = {"float16": "fp16", "bfloat16": "bf16"}
-# How far apart the samples of a pair may be for the whole tensors to be read.
-_GATES = {"fp32": 1e-3, "tf32": 0.05, "fp16": 0.05, "bf16": 0.2, "int8": 0.6}
-_WHOLE_READS = 4
-_PEEK_STEPS = 3
-_SMALLEST_CONSTANT = 4  # smaller ones equal some initializer by chance
+NEXT_NODES = 16  # an exporter makes one torch op into fewer nodes than this
+ABOUT_EQUAL = 1.5  # two distances within this factor, taken from samples, cannot be told apart
+SMALLEST_TELLING = 4  # a constant with fewer elements equals some initializer by chance
+_WHOLE_READS = 4  # a result, its casts and its quantized copies look alike
+_PEEK_STEPS = 3  # a bias, a norm and an activation are folded into the product before them
+_OVER_FIXED = 10  # samples of a pair within --rtol and --atol may lie this much further apart
+# A rounded replay of a longer span is so noisy that its limit would pass a stranger.
+_MOST_CALIBRATED_PRODUCTS, _MOST_CALIBRATED_STEPS = 2, 48
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Row:
     """A reference value and its partner."""
 
@@ -48,11 +50,11 @@ class Row:
 class Shadow:
     """The state of one alignment."""
 
-    def __init__(self, tape: Tape, store: Store, tolerance: Tolerance, outputs: dict[Value, str]) -> None:
+    def __init__(self, tape: Tape, trace: Trace, tolerance: Tolerance, outputs: dict[Value, str]) -> None:
         """`outputs` names the candidate's tensor for each of the reference's outputs that has one."""
         self.tape, self.tolerance = tape, tolerance
-        self.candidates = Candidates(store)
-        position = self.candidates.position
+        self.catalog = Catalog(trace)
+        position = self.catalog.position
         self.outputs = {value: position[name] for value, name in outputs.items() if name in position}
         self.rows: dict[Value, Row] = {}
         self.given: dict[Value, Callable[[], Any]] = {}
@@ -61,9 +63,11 @@ class Shadow:
         targets = list(outputs) or tape.outputs
         self.steps, _ = span(targets, ())
         self.live = {value for step in self.steps for value in step.inputs} | set(targets)
-        self.gate = _GATES[limits.coarsest(tolerance.precision, limits.precision_of(self.steps))]
-        if tolerance.fixed:
-            self.gate = min(max(self.gate, 10 * (tolerance.rtol or 0), 10 * (tolerance.atol or 0)), 0.6)
+        self.unreplayed: dict[Step, str] = {}  # steps that refused the candidate's values, and why
+        gridded = [INT8] * any(value.grid for value in self.live)
+        self.gate = coarsest(tolerance.policy, kinds.policy_of(self.steps), *gridded).gate
+        widest = _OVER_FIXED * max(tolerance.rtol or 0, tolerance.atol or 0)
+        self.gate = min(max(self.gate, widest), INT8.gate)
         for value in tape.inputs:
             self._pair_input(value)
 
@@ -71,12 +75,12 @@ class Shadow:
         if value.opaque:
             return
         array = sampling.plain(value.data)
-        found = self.candidates.lookalikes(array, self.gate, constants=False)
-        found = found or self.candidates.transposed(array, self.candidates.frontier([])[:8], self.gate)
-        items = self.candidates.items
-        found.sort(key=lambda pair: (self.candidates.claimed(pair[1].index), pair[1].index))
+        found = self.catalog.lookalikes(array, self.gate, constants=False)
+        found = found or self.catalog.transposed(array, self.catalog.frontier([])[:NEXT_NODES], self.gate)
+        items = self.catalog.items
+        found.sort(key=lambda pair: (self.catalog.claimed(pair[1].index), pair[1].index))
         for _, partner in found:
-            if items[partner.index].role == "input" or not self.candidates.has_graph:
+            if items[partner.index].role == "input" or not self.catalog.has_graph:
                 verdict = self.judge(value, array, partner)
                 if verdict.passed:
                     self.adopt(Row(value, partner, verdict))
@@ -88,21 +92,29 @@ class Shadow:
         failing = (row for row in self.rows.values() if not row.verdict.passed)
         return sorted(failing, key=lambda row: row.value.index)
 
+    def operands(self, value: Value) -> list[Value]:
+        """Return the adopted values, inputs and weights that a value's span starts from."""
+        return span([value], self.given)[1]
+
+    def span(self, *values: Value) -> list[Step]:
+        """Return the steps that lead to these values from adopted ones."""
+        return span(values, self.given)[0]
+
     def adopt(self, row: Row) -> None:
         self._roots.clear()
         self.rows[row.value] = row
         self.given[row.value] = functools.partial(self._stand_in, row)
-        self.candidates.claim(row.partner.index, row.value)
+        self.catalog.claim(row.partner.index, row.value)
 
     def _stand_in(self, row: Row) -> Any:
-        tensor = self.candidates.tensor(row.partner, row.value)
+        tensor = self.catalog.tensor(row.partner, row.value)
         # A fully masked row tells -inf from the lowest float, and that is the reader's fault to show.
         return tensor if row.verdict.fill is None else tensor.masked_fill(tensor <= MASKED, row.verdict.fill)
 
     def drop(self, row: Row) -> None:
         self._roots.clear()
         del self.rows[row.value], self.given[row.value]
-        self.candidates.unclaim(row.partner.index, row.value)
+        self.catalog.unclaim(row.partner.index, row.value)
 
     def seeks_partner(self, value: Value) -> bool:
         """Say whether a value is a computed result that the outputs depend on, and is still alone."""
@@ -112,6 +124,7 @@ class Shadow:
     def sweep(self, start: int) -> Iterator[tuple[int, int]]:
         """Pair what agrees from `steps[start]` on; yield each position, and how many in a row missed."""
         replay, missed = Replay(self.given), 0
+        self.unreplayed = replay.failures
         for position in range(start, len(self.steps)):
             step = self.steps[position]
             if all(value in self.rows or value not in self.live for value in step.outputs):
@@ -131,87 +144,80 @@ class Shadow:
         array = sampling.plain(tensor)
         if value in self.outputs:
             partner = Partner(self.outputs[value], array.shape)
-            if not self.candidates.fits(partner.index, array.shape):
+            if not self.catalog.fits(partner.index, array.shape):
                 return None
             verdict = self.judge(value, array, partner)
             return Row(value, partner, verdict) if verdict.passed else None
-        if array.size < (1 if value.dynamic else _SMALLEST_CONSTANT):
+        if array.size < (1 if value.dynamic else SMALLEST_TELLING):
             return None
         if value.step and kinds.leaves_ties_open(value.step) and (row := self._own_sorting(value, array)):
             return row
-        found = self.candidates.lookalikes(array, self.gate, constants=not value.dynamic)
+        found = self.catalog.lookalikes(array, self.gate, constants=not value.dynamic)
         if not is_exact(array.dtype):  # the integers from before a cast are not its result
-            found = [pair for pair in found if not is_exact(self.candidates.items[pair[1].index].dtype)]
+            found = [pair for pair in found if not is_exact(self.catalog.items[pair[1].index].dtype)]
         roots = self.roots(value)
-        if value.dynamic and all(self.candidates.claimed(partner.index) for _, partner in found):
-            found += self.candidates.transposed(array, self.candidates.frontier(roots)[:16], self.gate)
+        if value.dynamic and all(self.catalog.claimed(partner.index) for _, partner in found):
+            found += self.catalog.transposed(array, self.catalog.frontier(roots)[:NEXT_NODES], self.gate)
         ranked = self._ranked(found, roots)[:_WHOLE_READS]
-        if self.gate > _GATES["fp32"]:
+        if self.gate > FP32.gate:
             ranked = self._by_whole_error(ranked, array)
         for gap, partner in ranked:
             if peek and gap and self.belongs_to_next(value, tensor, partner, gap):
                 return None
             # Only low precision needs calibrating as a rule; in fp32 that waits until a pair is in doubt.
             steps = span([value], self.given)[0]
-            shallow = sum(kinds.is_product(step.name) for step in steps) <= 2 and len(steps) < 48
-            ceiling = self.gate if shallow and self.gate > _GATES["fp32"] else 0.0
+            shallow = (
+                len(steps) < _MOST_CALIBRATED_STEPS
+                and kinds.count_products(steps) <= _MOST_CALIBRATED_PRODUCTS
+            )
+            ceiling = self.gate if shallow and self.gate > FP32.gate else 0.0
             verdict = self.judge(value, array, partner, calibrate_below=ceiling)
             # Adopting an operand for a result that is nearly that operand would hide a deleted step.
-            hides = verdict.error and self.candidates.family[partner.index] in roots
+            hides = verdict.error and self.catalog.family[partner.index] in roots
             if verdict.passed and not hides:
                 return Row(value, partner, verdict)
         return None
 
     def _own_sorting(self, value: Value, array: np.ndarray) -> Row | None:
         """Among ties, two right orders look unrelated, so a sort's partner is the sort of its operand."""
-        candidates = self.candidates
+        catalog = self.catalog
         readers = (
-            i for root in self.roots(value) for m in candidates.members[root] for i in candidates.children[m]
+            i for root in self.roots(value) for m in catalog.members[root] for i in catalog.children[m]
         )
-        for index in sorted(readers, key=lambda i: (candidates.claimed(i), i)):
-            item = candidates.items[index]
-            if (
-                item.op == "TopK"
-                and item.shape == array.shape
-                and is_exact(item.dtype) == is_exact(array.dtype)
-            ):
+        for index in sorted(readers, key=lambda i: (catalog.claimed(i), i)):
+            item = catalog.items[index]
+            alike = item.shape == array.shape and is_exact(item.dtype) == is_exact(array.dtype)
+            if Op.SORTS in item.kind and alike:
                 verdict = self.judge(value, array, Partner(index, array.shape), calibrate_below=math.inf)
                 if verdict.passed:
                     return Row(value, Partner(index, array.shape), verdict)
         return None
 
-    def _ranked(
-        self, found: list[tuple[float, Partner]], roots: frozenset[int]
-    ) -> list[tuple[float, Partner]]:
+    def _ranked(self, found: list[Found], roots: frozenset[int]) -> list[Found]:
         """Order look-alikes: the nearest first; among equals, the next one in the graph."""
         if not found:
             return []
-        candidates, latest = self.candidates, max(roots, default=-1)
+        catalog, latest = self.catalog, max(roots, default=-1)
         best = min(gap for gap, _ in found)
-        near = 1.5 * best + 1e-9
-        front = set(candidates.frontier(roots)) if len(found) > 1 and roots else set()
+        near = ABOUT_EQUAL * best
+        front = set(catalog.frontier(roots)) if len(found) > 1 and roots else set()
 
-        def rank(pair: tuple[float, Partner]) -> tuple[Any, ...]:
+        def rank(pair: Found) -> tuple[Any, ...]:
             gap, index = pair[0], pair[1].index
-            return max(gap, near), candidates.claimed(index), index not in front, index < latest, index
+            return max(gap, near), catalog.claimed(index), index not in front, index < latest, index
 
-        families: dict[int, tuple[float, Partner]] = {}
+        families: dict[int, Found] = {}
         for pair in sorted(found, key=rank):
-            families.setdefault(candidates.family[pair[1].index], pair)
+            families.setdefault(catalog.family[pair[1].index], pair)
         return list(families.values())
 
-    def _by_whole_error(
-        self, ranked: list[tuple[float, Partner]], array: np.ndarray
-    ) -> list[tuple[float, Partner]]:
+    def _by_whole_error(self, ranked: list[Found], array: np.ndarray) -> list[Found]:
         """At low precision a sample cannot tell a result from itself before its bias, and the whole can."""
-        free = [
-            pair
-            for pair in ranked
-            if pair[0] <= 1.5 * ranked[0][0] and not self.candidates.claimed(pair[1].index)
-        ]
+        near = (pair for pair in ranked if pair[0] <= ABOUT_EQUAL * ranked[0][0])
+        free = [pair for pair in near if not self.catalog.claimed(pair[1].index)]
         if len(free) < 2 or not ranked[0][0]:
             return ranked
-        free.sort(key=lambda pair: difference(array, self.candidates.read(pair[1]), masks=True).l2)
+        free.sort(key=lambda pair: difference(array, self.catalog.read(pair[1]), masks=True).l2)
         return [*free, *(pair for pair in ranked if pair not in free)]
 
     def belongs_to_next(self, value: Value, tensor: Any, partner: Partner, gap: float) -> bool:
@@ -226,8 +232,11 @@ class Shadow:
             if tensor is None or (array := sampling.plain(tensor)).shape != partner.shape:
                 return False
             replay.held[value] = tensor
-            target = sampling.glimpse(self.candidates.read(partner)) if target is None else target
-            if sampling.distances(target[None], sampling.glimpse(array))[0] < 0.6 * gap:
+            target = sampling.glimpse(self.catalog.read(partner)) if target is None else target
+            # A grid's noise hides a norm that is nearly the identity, so there a draw goes to the later step.
+            hidden = self.tolerance.declared.grid and len(step.inputs) > 1
+            nearer = gap * ABOUT_EQUAL if hidden else gap / ABOUT_EQUAL
+            if sampling.distances(target[None], sampling.glimpse(array))[0] < nearer:
                 return True
         return False
 
@@ -242,7 +251,7 @@ class Shadow:
                 pending += waiting
                 continue
             paired = (self.rows[v].partner.index for v in step.inputs if v in self.rows and v.dynamic)
-            own = frozenset(self.candidates.family[index] for index in paired)
+            own = frozenset(self.catalog.family[index] for index in paired)
             known[pending.pop()] = own.union(*(known[earlier] for earlier in before))
         return known[value.step] if value.step else frozenset()
 
@@ -250,37 +259,35 @@ class Shadow:
         self, value: Value, array: np.ndarray, partner: Partner, *, calibrate_below: float = 0.0
     ) -> Verdict:
         """Measure a value against a partner, with the limit of its span."""
-        actual = self.candidates.read(partner)
+        actual = self.catalog.read(partner)
         if self.tolerance.fixed:
             return limits.judge_fixed(array, actual, self.tolerance, masks=True)
         if actual.size != array.size:
             return Verdict(math.inf, 0.0, False)
         steps = span([value], self.given)[0]
-        precision = self._precision(steps, partner)
-        if precision == "int8" and any(
-            not row.verdict.passed and v.index < value.index for v, row in self.rows.items()
-        ):
+        policy = self._policy(steps, partner)
+        # After a fault, values leave the ranges that later layers were calibrated for.
+        if policy.grid and any(row.value.index < value.index for row in self.faults):
             array = clipped_like(array, actual)
-        return Span(value, steps, self.given, precision, self.tolerance).judge(
-            array, actual, calibrate_below=calibrate_below
-        )
+        measured = Span(value, steps, self.given, policy, self.tolerance)
+        return measured.judge(array, actual, calibrate_below=calibrate_below)
 
-    def _precision(self, steps: list[Step], partner: Partner) -> str:
+    def _policy(self, steps: list[Step], partner: Partner) -> PrecisionPolicy:
         everywhere, declared = self.tolerance.everywhere, self.tolerance.declared
-        if everywhere == "tf32" and not any(kinds.is_product(step.name) for step in steps):
-            everywhere = "fp32"
-        shown = ["fp32"]
-        if declared != "fp32":
-            inside, roots = self.candidates.span(partner.index)
-            items = self.candidates.items
-            shown += [_LOW_DTYPES.get(str(items[i].dtype), "fp32") for i in (*inside, *roots)]
-            if declared == "int8" and any(QUANTIZED_OP.search(items[i].op) for i in inside):
-                shown.append("int8")
-        return limits.coarsest(everywhere, limits.precision_of(steps), *shown)
+        shown = [kinds.policy_of(steps)]
+        if not everywhere.products_only or any(map(kinds.is_product, steps)):
+            shown.append(everywhere)
+        if declared.lossy:
+            inside, roots = (
+                [self.catalog.items[i] for i in some] for some in self.catalog.span(partner.index)
+            )
+            shown += map(of_dtype, {item.dtype for item in (*inside, *roots)})
+            shown += [declared] * (declared.grid and any(Op.QUANTIZED in item.kind for item in inside))
+        return coarsest(*shown)
 
 
 def _is_light(step: Step, operand: Value) -> bool:
     """An elementwise step with no other operand that depends on the input."""
     alone = all(value is operand or not value.dynamic for value in step.inputs)
     same = bool(step.outputs) and step.outputs[0].shape == operand.shape and not step.outputs[0].opaque
-    return alone and same and not kinds.is_product(step.name) and kinds.reduction_length(step) == 1
+    return alone and same and not kinds.is_product(step) and kinds.reduction_length(step) == 1

@@ -7,21 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from graphcheck.align import kinds, random_ops, sampling
-from graphcheck.align.candidates import Candidates, Partner
-from graphcheck.align.replay import Replay
-from graphcheck.align.shadow import Row, Shadow
-from graphcheck.align.tape import Value, span
+from graphcheck.align import random_ops, trial
+from graphcheck.align.catalog import Catalog, Partner
+from graphcheck.align.shadow import SMALLEST_TELLING, Row, Shadow
+from graphcheck.reference import kinds, sampling
+from graphcheck.reference.replay import Replay
+from graphcheck.reference.tape import Value, span
 from graphcheck.tensors.metrics import is_exact
+from graphcheck.tensors.trace import Op
 
-NEAR = 0.3
-_NEAR_CONSTANT = 0.05
+NEAR = 0.3  # unrelated tensors lie 1.4 apart, and still 0.8 after a ReLU
+CLOSE = 0.05  # so close a pair is no accident, even where its elements are few or share an offset
+_SAME_ELEMENT = 1e-2  # elements that a sparse fault spared agree this well at any float precision
+_SPARED = 0.6  # clearly more than half, as a ReLU or an abs leaves half of its operand unchanged
 _WILD = 10  # times the reference away: more likely an unscaled intermediate than the result
-_MOST = 12
-_MOST_RESHAPED = 3
-_DEEPEST = 4  # products since the last pair; past that, only near suspects are tried
+_FEW, _MOST = 4, 12  # suspects of one sort, and in all; each costs a trial
 _LONGEST_DROPPED = 48  # steps: a whole branch goes with the sum that read it
-_HELD = 8
+_HELD = 8  # results kept from one search to the next, which mostly reads the last few
 
 
 @dataclass(frozen=True)
@@ -35,26 +37,23 @@ class Suspect:
 
 def suspects_for(shadow: Shadow, value: Value, replay: Replay, unsettled: bool) -> tuple[list[Suspect], Any]:
     """Return the suspects for a value, likeliest first, and the value itself if there are any."""
-    candidates = shadow.candidates
-    steps = span([value], shadow.given)[0]
+    catalog = shadow.catalog
+    steps = shadow.span(value)
     roots = shadow.roots(value)
     drawn = any(step.draws for step in steps)
-    front = candidates.frontier(roots) if roots or (value.dynamic and not candidates.has_graph) else []
-    front = [*(random_ops.sources(candidates) if drawn else ()), *front]
-    if candidates.has_graph and _is_folded(value, [candidates.items[i].op for i in front[:4]]):
+    front = catalog.frontier(roots) if roots or (value.dynamic and not catalog.has_graph) else []
+    front = [*(random_ops.sources(catalog) if drawn else ()), *front]
+    if catalog.has_graph and _is_folded(value, [catalog.items[i].kind for i in front[:_FEW]]):
         return [], None
     shape = value.shape + (2,) * value.dtype.is_complex
     # The candidate may have dropped the step, and gone on with its operand.
-    skipped = (
-        [m for root in sorted(roots, reverse=True) for m in candidates.members[root][::-1][:4]]
-        if unsettled and len(steps) <= _LONGEST_DROPPED
-        else []
-    )
-    if not value.size or (
-        value.dynamic and not unsettled and not any(candidates.fits(i, shape) for i in front)
-    ):
-        return [], None
-    if not value.dynamic and (not value.dtype.is_floating_point or value.size < 4):
+    skipped = [m for root in sorted(roots, reverse=True) for m in catalog.members[root][::-1][:_FEW]]
+    skipped *= unsettled and len(steps) <= _LONGEST_DROPPED
+    if value.dynamic:
+        hopeful = value.size > 0 and (unsettled or any(catalog.fits(i, shape) for i in front))
+    else:
+        hopeful = value.dtype.is_floating_point and value.size >= SMALLEST_TELLING
+    if not hopeful:
         return [], None
     tensor = replay.get(value)
     if tensor is None:
@@ -64,61 +63,61 @@ def suspects_for(shadow: Shadow, value: Value, replay: Replay, unsettled: bool) 
         del replay.held[next(iter(replay.held))]
     array = sampling.plain(tensor)
     if not value.dynamic:
-        found = candidates.lookalikes(array, _NEAR_CONSTANT, constants=True)
-        return [Suspect(p, gap, True) for gap, p in found if not candidates.claimed(p.index)][:2], tensor
+        found = catalog.lookalikes(array, CLOSE, constants=True)
+        return [Suspect(p, gap, True) for gap, p in found if not catalog.claimed(p.index)][:_FEW], tensor
     if not is_exact(array.dtype) and not drawn:
         front, skipped = (
-            [i for i in some if not is_exact(candidates.items[i].dtype)] for some in (front, skipped)
+            [i for i in some if not is_exact(catalog.items[i].dtype)] for some in (front, skipped)
         )
-    fitting = _one_of_each(candidates, [i for i in front if candidates.fits(i, array.shape)], array.shape)
-    suspects = [_measured(candidates, array, index) for index in fitting[: 4 * _MOST]]
+    fitting = _one_of_each(catalog, [i for i in front if catalog.fits(i, array.shape)], array.shape)
+    suspects = [_measured(catalog, array, index) for index in fitting[: _FEW * _MOST]]
     near = sorted((s for s in suspects if s.near), key=lambda s: s.gap)
-    deep = kinds.count_products(steps) > _DEEPEST
+    deep = kinds.count_products(steps) > trial.MOST_PRODUCTS
     # A dump's order is all that is known of its graph, so there only the next few tensors are tried.
-    most = (0 if deep else _MOST) if candidates.has_graph else 3 if unsettled else 0
+    most = (0 if deep else _MOST) if catalog.has_graph else _FEW * unsettled
     far = [suspect for suspect in suspects if not suspect.near][:most]
-    dropped = [_measured(candidates, array, i) for i in skipped if candidates.fits(i, array.shape)]
+    dropped = [_measured(catalog, array, i) for i in skipped if catalog.fits(i, array.shape)]
     others = []
     if unsettled and not deep and not value.dtype.is_complex:
         others = [
-            Suspect(Partner(i, candidates.items[i].shape), np.inf, False)
+            Suspect(Partner(i, catalog.items[i].shape), np.inf, False)
             for i in front
-            if _is_resized(candidates, i, array)
-        ][:_MOST_RESHAPED]
+            if _is_resized(catalog, i, array)
+        ][:_FEW]
     far.sort(key=lambda suspect: suspect.gap > _WILD)
     # Wide limits would confirm that a step was dropped when it is merely wrong.
-    rest = [*dropped, *far] if shadow.tolerance.precision == "fp32" else [*far, *dropped]
-    return [*near[:4], *rest, *others], tensor
+    rest = [*far, *dropped] if shadow.tolerance.policy.lossy else [*dropped, *far]
+    return [*near[:_FEW], *rest, *others], tensor
 
 
-def _is_folded(value: Value, next_ops: list[str]) -> bool:
+def _is_folded(value: Value, following: list[Op]) -> bool:
     """A product that only a batch norm reads has no partner where the graph has no such norm."""
     normed = (
         len(value.users) == 1 and "batch_norm" in value.users[0].name and value.users[0].inputs[0] is value
     )
-    product = value.step is not None and kinds.is_product(value.step.name)
-    return normed and product and not any("norm" in op.lower() for op in next_ops)
+    product = value.step is not None and kinds.is_product(value.step)
+    return normed and product and not any(Op.NORM in kind for kind in following)
 
 
-def _one_of_each(candidates: Candidates, indices: list[int], shape: tuple[int, ...]) -> list[int]:
+def _one_of_each(catalog: Catalog, indices: list[int], shape: tuple[int, ...]) -> list[int]:
     """Keep one tensor of each family: the one in the reference's shape, if there is one."""
     chosen: dict[int, int] = {}
     for index in indices:
-        held = chosen.setdefault(candidates.family[index], index)
-        if candidates.items[index].shape == shape != candidates.items[held].shape:
-            chosen[candidates.family[index]] = index
+        held = chosen.setdefault(catalog.family[index], index)
+        if catalog.items[index].shape == shape != catalog.items[held].shape:
+            chosen[catalog.family[index]] = index
     return list(chosen.values())
 
 
-def _measured(candidates: Candidates, array: np.ndarray, index: int) -> Suspect:
-    partner, item = Partner(index, array.shape), candidates.items[index]
-    ours, theirs = sampling.glimpse(array), sampling.glimpse(candidates.read(partner))
+def _measured(catalog: Catalog, array: np.ndarray, index: int) -> Suspect:
+    partner, item = Partner(index, array.shape), catalog.items[index]
+    ours, theirs = sampling.glimpse(array), sampling.glimpse(catalog.read(partner))
     gap = float(sampling.distances(theirs[None], ours)[0])
-    if gap > NEAR and (turned := candidates.transposed(array, [index], NEAR)):
+    if gap > NEAR and (turned := catalog.transposed(array, [index], NEAR)):
         return Suspect(turned[0][1], turned[0][0], True)
     telling = (ours != 0) | (theirs != 0)
-    same = np.abs(theirs - ours) <= 1e-2 * np.abs(ours)
-    near = gap <= NEAR or (telling.sum() >= 4 and same[telling].mean() > 0.6)
+    same = np.abs(theirs - ours) <= _SAME_ELEMENT * np.abs(ours)
+    near = gap <= NEAR or (telling.sum() >= SMALLEST_TELLING and same[telling].mean() > _SPARED)
     if not near and not item.layout and item.shape != array.shape:
         # Without values to go by, the shapes say how the axes were moved.
         orders = (o for o in sampling.other_orders(array.shape) if array.transpose(o).shape == item.shape)
@@ -126,44 +125,43 @@ def _measured(candidates: Candidates, array: np.ndarray, index: int) -> Suspect:
     return Suspect(partner, gap, bool(near))
 
 
-def _is_resized(candidates: Candidates, index: int, array: np.ndarray) -> bool:
+def _is_resized(catalog: Catalog, index: int, array: np.ndarray) -> bool:
     """The same tensor but for the length of an axis or two, as wrong pads or slices make it."""
-    item = candidates.items[index]
-    if item.layout or not candidates.readable(index) or len(item.shape) != array.ndim or array.ndim < 2:
+    item = catalog.items[index]
+    if item.layout or not catalog.readable(index) or len(item.shape) != array.ndim or not array.ndim:
         return False
     differing = sum(a != b for a, b in zip(item.shape, array.shape, strict=True))
     alike = (item.dtype.kind in "biu") == (array.dtype.kind in "biu")
-    return alike and not candidates.fits(index, array.shape) and differing <= max(array.ndim - 2, 1)
+    return alike and not catalog.fits(index, array.shape) and differing <= max(array.ndim - 2, 1)
 
 
-def explain(shadow: Shadow, row: Row) -> tuple[Value, Partner] | None:
+def explain(shadow: Shadow, row: Row, *, agreeing: bool = False) -> tuple[Value, Partner] | None:
     """Find an operand that, replaced by one of the candidate's tensors, makes a failing row agree.
 
     Then the step is innocent: the candidate rearranged the operand wrongly, or did work where torch did none.
+    With `agreeing`, the operands tried are those that agree, as a quantized copy does.
     """
-    candidates = shadow.candidates
+    catalog = shadow.catalog
     steps, roots = span([row.value], shadow.given)
-    inside, starts = candidates.span(row.partner.index)
-    own = candidates.family[row.partner.index]
+    inside, starts = catalog.span(row.partner.index)
+    own = catalog.family[row.partner.index]
     only_moves = all(step.moves for step in steps)
-    pool = [i for i in (*inside, *starts) if only_moves or candidates.family[i] != own]
-    pool = [i for i in pool if candidates.items[i].role != "constant"] if candidates.has_graph else []
+    pool = [i for i in (*inside, *starts) if only_moves or catalog.family[i] != own]
+    pool = [i for i in pool if catalog.items[i].role != "constant"] if catalog.has_graph else []
     operands = [value for value in roots if value.dynamic]
-    views = [
-        v
-        for s in steps
-        if s.moves
-        for v in s.outputs
-        if v.dynamic and v in shadow.live and v is not row.value
-    ]
+    views = [v for s in steps if s.moves for v in s.outputs if v.dynamic and v in shadow.live]
+    views = [view for view in views if view is not row.value]
     for operand in [*views[::-1][: 2 * _MOST], *operands[::-1][:_MOST]]:
         tensor = Replay(shadow.given).get(operand)
         if tensor is None or operand.opaque:
             continue
         array = sampling.plain(tensor)
-        fitting = [Partner(i, array.shape) for i in pool if candidates.fits(i, array.shape)]
+        fitting = [Partner(i, array.shape) for i in pool if catalog.fits(i, array.shape)]
         for partner in fitting[::-1][:_MOST]:
-            if shadow.judge(operand, array, partner).passed:
+            if (
+                shadow.judge(operand, array, partner, calibrate_below=shadow.gate * agreeing).passed
+                != agreeing
+            ):
                 continue
             result = _with(shadow, operand, partner).get(row.value)
             if result is None or (found := sampling.plain(result)).shape != row.partner.shape:
@@ -175,23 +173,23 @@ def explain(shadow: Shadow, row: Row) -> tuple[Value, Partner] | None:
 
 def _with(shadow: Shadow, value: Value, partner: Partner) -> Replay:
     replay = Replay(shadow.given)
-    replay.held[value] = shadow.candidates.tensor(partner, value)
+    replay.held[value] = shadow.catalog.tensor(partner, value)
     return replay
 
 
 def _earliest(shadow: Shadow, operand: Value, partner: Partner) -> tuple[Value, Partner]:
     """A view that is wrong only because what it views is wrong passes the blame back."""
-    candidates = shadow.candidates
+    catalog = shadow.catalog
     while (
         operand not in shadow.rows and operand.step is not None and operand.step.moves and operand.step.inputs
     ):
-        source, wanted = operand.step.inputs[0], candidates.read(partner)
+        source, wanted = operand.step.inputs[0], catalog.read(partner)
         before = Replay(shadow.given).get(source)
         if before is None:
             break
         array = sampling.plain(before)
-        for index in candidates.span(partner.index)[0]:
-            if candidates.fits(index, array.shape):
+        for index in catalog.span(partner.index)[0]:
+            if catalog.fits(index, array.shape):
                 other = Partner(index, array.shape)
                 result = _with(shadow, source, other).get(operand)
                 if result is not None and np.array_equal(sampling.plain(result), wanted):

@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from graphcheck.align import kinds, sampling
-from graphcheck.align.replay import Replay
 from graphcheck.align.shadow import Row, Shadow
-from graphcheck.align.tape import Value, span
+from graphcheck.precision import FP32
+from graphcheck.reference import kinds, sampling
+from graphcheck.reference.replay import Replay
+from graphcheck.reference.tape import Value, span
 
-MOST_STEPS = 64
-_MOST_PRODUCTS = 4
+# A right pair is borne out within one block of a network, which holds fewer steps and products than these.
+MOST_STEPS, MOST_PRODUCTS = 64, 4
+_MUCH_BETTER = 3  # noise alone does not shrink an error by so much
+_FEWEST_EXACT = 8  # a smaller mask agrees with another by chance once in a few hundred
 
 
 @dataclass
@@ -35,11 +38,22 @@ def attempt(shadow: Shadow, row: Row, unsettled: bool) -> Outcome:
         shadow.drop(row)
 
 
+def agreeing_after(shadow: Shadow, row: Row, stall: int) -> int:
+    """Count the results that find a partner once a row is adopted, up to a `stall` of so many that do not."""
+    before = set(shadow.rows)
+    shadow.adopt(row)
+    any(missed > stall for _, missed in shadow.sweep(shadow.steps.index(row.value.step)))  # type: ignore[arg-type]
+    fresh = [shadow.rows[value] for value in shadow.rows.keys() - before]
+    for each in fresh:
+        shadow.drop(each)
+    return len(fresh)
+
+
 def _run_on(shadow: Shadow, row: Row, unsettled: bool) -> Outcome:
     replay, outcome, taken = Replay(shadow.given), Outcome(), 0
     depth, seen = {row.value: 0}, set(row.value.users)
     heap = [(step.index, step) for step in row.value.users]
-    deepest = _MOST_PRODUCTS if shadow.candidates.has_graph else MOST_STEPS
+    deepest = MOST_PRODUCTS if shadow.catalog.has_graph else MOST_STEPS
     while heap and taken < MOST_STEPS:
         _, step = heapq.heappop(heap)
         products = max(depth.get(value, 0) for value in step.inputs) + kinds.count_products([step])
@@ -82,19 +96,23 @@ def _change(shadow: Shadow, row: Row, tensor: Any) -> int:
     error = shadow.judge(row.value, array, row.partner).error
     if error > max(row.verdict.limit, row.verdict.error):
         return -1
-    return int(row.verdict.error > 1e-3 and error < row.verdict.error / 3)
+    return int(row.verdict.error > FP32.gate and error < row.verdict.error / _MUCH_BETTER)
 
 
 def _agrees_anew(shadow: Shadow, value: Value, tensor: Any, cause: Row) -> bool:
     if value in shadow.outputs:
         return shadow.find(value, tensor) is not None
     found = shadow.find(value, tensor) if shadow.seeks_partner(value) else None
-    if found is None or shadow.candidates.claimed(found.partner.index):
-        return False
-    if found.partner.index < cause.partner.index:
+    if (
+        found is None
+        or shadow.catalog.claimed(found.partner.index)
+        or found.partner.index < cause.partner.index
+    ):
         return False
     # A small mask or a tensor of zeros agrees with too much to prove anything.
     array = sampling.plain(tensor)
     with np.errstate(invalid="ignore"):
         varied = bool((array != array.flat[0]).any())
-    return varied and array.size >= 8 if array.dtype.kind in "biu" else varied or bool(array.flat[0])
+    return (
+        varied and array.size >= _FEWEST_EXACT if array.dtype.kind in "biu" else varied or bool(array.flat[0])
+    )

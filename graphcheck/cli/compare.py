@@ -29,10 +29,10 @@ def command(model: str, html: str | None, junit: str | None, **arguments: Any) -
     options = dataclasses.replace(to_options(arguments), pictures=html is not None)
     saving.check(html, junit)
     with Workers() as workers:
-        preflight.begin(model, options, workers)
+        dump = preflight.begin(model, options, workers)
         from graphcheck import pipeline
 
-        comparison = pipeline.check(model, options, workers=workers)
+        comparison = pipeline.check(model, options, workers=workers, dump=dump)
     saving.save(comparison, html, junit)
     return Outcome(
         comparison.to_dict(), functools.partial(terminal.show, comparison), EXIT_STATUS[comparison.verdict]

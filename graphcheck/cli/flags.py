@@ -48,10 +48,16 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
     "max_error": click.option(
         "--max-error", type=float, metavar="X", help="A budget for the outputs' relative error."
     ),
+    "skip_output": click.option(
+        "--skip-output",
+        metavar="PATTERN",
+        multiple=True,
+        help="An output that the file leaves out on purpose.",
+    ),
     "probe": click.option(
         "--probe", is_flag=True, help="Also try derived inputs that expose conversion bugs."
     ),
-    "strict": click.option("--strict", is_flag=True, help="Warnings fail too."),
+    "strict": click.option("--strict", is_flag=True, help="Warnings and gaps fail too."),
     "no_cache": click.option("--no-cache", is_flag=True, help="Export afresh."),
     "repro": click.option("--repro", metavar="DIR", help="Write a standalone reproducer for each finding."),
     "html": click.option("--html", metavar="FILE", help="Write a self-contained report page."),

@@ -12,21 +12,20 @@ import numpy as np
 from graphcheck import layouts, progress
 from graphcheck.align import blame
 from graphcheck.align.alignment import align
-from graphcheck.align.outputs import pair_outputs
 from graphcheck.align.shadow import Shadow
+from graphcheck.candidates.onnx.candidate import Source
+from graphcheck.check import feeding, pairing
 from graphcheck.dumping.torch_side import Wanted
 from graphcheck.dumps import scopes
 from graphcheck.dumps.checks import DTYPES
 from graphcheck.dumps.writer import Writer
 from graphcheck.errors import ProviderError
-from graphcheck.examine.candidate import obtain
-from graphcheck.examine.cases import Reference
-from graphcheck.graph.target import Target
 from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
 from graphcheck.preflight import start_workers
+from graphcheck.reference.model import Reference
 from graphcheck.runtime.client import Workers
-from graphcheck.tensors.store import Stored
+from graphcheck.tensors.trace import Traced
 
 
 def write(
@@ -38,47 +37,49 @@ def write(
         reference = Reference(subject, options.seed, Path(folder))
         case = reference.run(subject.samples[0], 0)
         worker.check()
-        candidate = obtain(reference, options, [case], Path(folder))
-        tolerance = candidate.tolerance(options, worker.provider, case)
+        source = Source.obtain(
+            subject, reference.graph, options, case.tape.digest() * options.cache, Path(folder)
+        )
         progress.step(f"dumping the onnx side on {worker.name}")
-        with contextlib.closing(Target(candidate.graph, worker, Path(folder), options.opt_level)) as target:
-            candidate.settle_binding(target, case, tolerance)
+        with contextlib.closing(source.on(worker, options, Path(folder))) as unfed:
+            tolerance, target = unfed.tolerance(options, case), unfed.target
+            candidate = feeding.settle(unfed, case, tolerance).candidate
             feeds = candidate.feeds(case)
             target.open(feeds)  # refuses a provider that takes no node
             target.close()
             tap = target.tap_optimized if optimized and not worker.provider.compiles else target.tap
-            store, tapping = tap(feeds, case.sizes)
-            if tapping.failed:
+            trace = tap(feeds, case.sizes)
+            if trace.failed:
                 raise ProviderError(
-                    f"{worker.name} failed in node {tapping.failed}.", "run `graphcheck compare`."
+                    f"{worker.name} failed in node {trace.failed}.", "run `graphcheck compare`."
                 )
-            outputs = pair_outputs(case.tape, tapping.outputs(), ordered=candidate.exported is not None)
-            shadow = align(case.tape, store, tolerance, outputs).shadow
+            outputs = pairing.pair(case.tape, trace.results(), ordered=source.exported is not None).names
+            shadow = align(case.tape, trace, tolerance, outputs).shadow
             places = _places(shadow) if subject.module is not None else {}
             shapes = {row.partner.index: row.partner.shape for row in shadow.rows.values()}
-            for index, item in enumerate(store.tensors):
+            for index, item in enumerate(trace.tensors):
                 place = places.get(index) or {"modules": list(scopes.from_onnx(item.node)), "source": None}
-                varies = item.name in tapping.graph.varying or item.name in store.outputs
+                varies = item.name in trace.tapping.graph.varying or item.name in trace.outputs
                 kept = varies and item.role in ("input", "result") and item.dtype.name in DTYPES
                 if kept and (wanted is None or wanted(item.name, item.op, place["modules"])):
                     _add(writer, item, _logical(item, shapes.get(index)), place, whole=wanted is None)
         header = {
             "graph": candidate.label,
             "provider": worker.name,
-            "precision": tolerance.precision if tolerance.precision != "fp32" else None,
-            "outputs": [record["name"] for record in writer.records if record["name"] in store.outputs],
+            "precision": tolerance.policy.name if tolerance.policy.lossy else None,
+            "outputs": [record["name"] for record in writer.records if record["name"] in trace.outputs],
             "environment": {"onnxruntime": worker.version},
         }
-        return header, [*candidate.notices, *worker.notices]
+        return header, candidate.notices
 
 
-def _add(writer: Writer, item: Stored, array: np.ndarray, place: dict[str, Any], whole: bool) -> None:
+def _add(writer: Writer, item: Traced, array: np.ndarray, place: dict[str, Any], whole: bool) -> None:
     made = {"node": item.node, "op": item.op, "module": next(iter(place["modules"]), None), **place}
     made |= {"provider": item.provider, "parents": item.parents if whole else None}
     writer.add(item.name, array, item.role, **(made if item.role == "result" else {}))
 
 
-def _logical(item: Stored, shape: layouts.Shape | None) -> np.ndarray:
+def _logical(item: Traced, shape: layouts.Shape | None) -> np.ndarray:
     """Undo onnxruntime's blocking; a tensor with no partner keeps its padded channels."""
     if item.layout is None:
         return item.read()
@@ -93,6 +94,6 @@ def _places(shadow: Shadow) -> dict[int, dict[str, Any]]:
     for row in sorted(shadow.rows.values(), key=lambda row: row.value.index):
         if steps := blame.busy_steps(shadow, row.value):
             place = {"modules": blame.modules_of(steps), "source": steps[-1].site.source}
-            for index in shadow.candidates.span(row.partner.index)[0]:
+            for index in shadow.catalog.span(row.partner.index)[0]:
                 places.setdefault(index, place)
     return places

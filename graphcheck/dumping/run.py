@@ -12,8 +12,7 @@ from typing import Any
 
 from graphcheck import progress
 from graphcheck._version import __version__
-from graphcheck.align.record import record
-from graphcheck.align.tape import Tape
+from graphcheck.candidates.dump.candidate import DumpCandidate
 from graphcheck.dumping.torch_side import TorchSide
 from graphcheck.dumps import Dump, open_dump
 from graphcheck.dumps.diff import diff
@@ -23,6 +22,8 @@ from graphcheck.loading.failures import forward_failed
 from graphcheck.loading.models import load
 from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
+from graphcheck.reference.record import record
+from graphcheck.reference.tape import Tape
 from graphcheck.results import Comparison
 
 REPORT_FORMAT = 1
@@ -74,7 +75,7 @@ def compare_statistics(subject: Subject, options: Options, candidate: Dump) -> C
         request = Request(Path(folder), (side,), values=False)
         plain = dataclasses.replace(options, dump=None, opt_level="none")
         notices = _write_side(side, subject, plain, request, Writer(request.folder, values=False))
-        comparison = diff(open_dump(folder), candidate, options)
+        comparison = diff(open_dump(folder), candidate, options, DumpCandidate(candidate, "").gaps(options))
     notices = [*subject.notices, *notices, *(n for n in comparison.notices if folder not in n)]
     return dataclasses.replace(comparison, model=subject.name, notices=notices)
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphcheck.align.calls import Blank, Slot
-from graphcheck.align.replay import Replay
-from graphcheck.align.tape import Step, Tape, Value
 from graphcheck.dumps.checks import DTYPES
 from graphcheck.dumps.statistics import summarize
 from graphcheck.dumps.writer import Writer
 from graphcheck.errors import RunError
+from graphcheck.reference.calls import Blank, Slot
+from graphcheck.reference.replay import Replay
+from graphcheck.reference.tape import Step, Tape, Value
 from graphcheck.tensors.convert import dtype_name, to_numpy
 
 Wanted = Callable[[str, str, list[str]], bool]  # asked of a tensor's name, op and modules

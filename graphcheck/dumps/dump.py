@@ -15,7 +15,7 @@ import numpy as np
 from graphcheck import layouts
 from graphcheck.errors import InputError
 from graphcheck.layouts import Shape
-from graphcheck.tensors.store import Store, Stored
+from graphcheck.tensors.trace import Trace, Traced
 
 _PRECISIONS = {"float16": "fp16", "bfloat16": "bf16", "int8": "int8", "uint8": "int8"}
 _LOW_SHARE = 0.25  # of the results, before a dump counts as computed in a low precision
@@ -32,7 +32,7 @@ class Entry:
     stored_shape: Shape  # as in the file
     file: str
     load: Callable[[], np.ndarray] | None = None  # in the file's order; None where only statistics were kept
-    role: str = "result"  # one of `Stored.role`, or "scratch" for an output that is no activation
+    role: str = "result"  # one of `Traced.role`, or "scratch" for an output that is no activation
     node: str = ""
     op: str = ""
     layout: str | None = None  # None for the logical order
@@ -142,12 +142,12 @@ class Dump:
             self._dirty = True
             self.notices.append(f"{entry.name} has non-zero padding, which is never compared.")
 
-    def store(self) -> Store:
+    def trace(self) -> Trace:
         """Return the tensors as the candidate side of a comparison."""
         kept = [entry for entry in self.entries if entry.load and entry.role != "scratch"]
-        return Store([self._stored(entry) for entry in kept], list(self.outputs))
+        return Trace([self._stored(entry) for entry in kept], list(self.outputs))
 
-    def inputs(self) -> list[Stored]:
+    def inputs(self) -> list[Traced]:
         """Return the model's inputs, or where none is marked, the operands that may be among them."""
         return [self._stored(entry) for entry in self.input_entries()]
 
@@ -190,9 +190,9 @@ class Dump:
             feeding.update(entry.parents or ())
         return inside
 
-    def _stored(self, entry: Entry) -> Stored:
+    def _stored(self, entry: Entry) -> Traced:
         lost = entry.shape is None
-        return Stored(
+        return Traced(
             entry.name,
             entry.stored_shape if entry.shape is None else entry.shape,
             entry.dtype,

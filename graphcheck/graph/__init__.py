@@ -1,1 +1,1 @@
-"""The ONNX side: reading a file, feeding it, and tapping its values on a provider."""
+"""Reads an ONNX file, for the reference and the candidate alike."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import graphlib
+import math
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -16,9 +17,10 @@ from onnx import external_data_helper, helper, inliner, numpy_helper
 
 from graphcheck.errors import InputError, first_line
 from graphcheck.files import StrPath
+from graphcheck.graph.ops import kind_of
+from graphcheck.tensors.trace import Op
 
-_INLINE_BYTES = 4096
-_ALIGNMENT = 4096
+_PAGE = 4096  # larger weights move to a file, each at the start of a page so that it can be mapped
 _LARGEST_FILE = 2**31  # protobuf's limit
 
 
@@ -67,8 +69,7 @@ class Graph:
         """The values that depend on an input or a random draw."""
         found = {port.name for port in self.inputs}
         for node in self.nodes:
-            draws = node.op_type.startswith(("Random", "Bernoulli", "Multinomial", "Dropout"))
-            if draws or found.intersection(self.reads[node.name]):
+            if Op.DRAWS in self.kind(node) or found.intersection(self.reads[node.name]):
                 found.update(filter(None, node.output))
         return found
 
@@ -86,6 +87,18 @@ class Graph:
         if node is not None and node.op_type == "Constant" and node.attribute[0].name == "value":
             return numpy_helper.to_array(node.attribute[0].t, str(self.data_dir))
         return self.weight(name) if name in self.weights else None
+
+    def kind(self, node: onnx.NodeProto) -> Op:
+        """Return what a node does; its mode and its bodies count too."""
+        if node.op_type == "Dropout":
+            mode = self.constant(node.input[2]) if len(node.input) > 2 and node.input[2] else False
+            return Op.DRAWS if mode is None else Op.DRAWS | Op.TRAINING if mode else Op.REARRANGES
+        kind = kind_of(node.op_type)
+        if node.op_type == "BatchNormalization" and any(node.output[1:]):  # its running statistics
+            return kind | Op.TRAINING
+        for inner in (n for body in bodies(node) for n in body.node) if Op.BRANCHES in kind else ():
+            kind |= self.kind(inner) & (Op.DRAWS | Op.TRAINING)
+        return kind
 
     def needed(self, outputs: Iterable[str], have: Iterable[str]) -> list[onnx.NodeProto]:
         """Return the nodes that compute `outputs` from the values at hand, in order."""
@@ -129,20 +142,20 @@ class Graph:
 def reads(node: onnx.NodeProto) -> Iterator[str]:
     """Yield the values that a node reads, those that its branches and bodies take from outside included."""
     yield from filter(None, node.input)
-    for attribute in node.attribute:
-        for body in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-            own = {v.name for v in (*body.input, *body.initializer)} | {
-                o for n in body.node for o in n.output
-            }
-            inner = [*(name for n in body.node for name in reads(n)), *(v.name for v in body.output)]
-            yield from (name for name in inner if name not in own)
+    for body in bodies(node):
+        own = {v.name for v in (*body.input, *body.initializer)} | {o for n in body.node for o in n.output}
+        inner = [*(name for n in body.node for name in reads(n)), *(v.name for v in body.output)]
+        yield from (name for name in inner if name not in own)
+
+
+def bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    """Return the branches or the body of a node."""
+    return [body for a in node.attribute for body in ([a.g] if a.HasField("g") else a.graphs)]
 
 
 def size_in_bytes(tensor: onnx.TensorProto) -> int:
     """Return what an initializer takes in memory."""
-    return (
-        int(np.prod(tensor.dims, dtype=np.int64)) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-    )
+    return math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
 
 
 def _port(value: onnx.ValueInfoProto) -> Port:
@@ -150,26 +163,21 @@ def _port(value: onnx.ValueInfoProto) -> Port:
     if not tensor.elem_type:
         return Port(value.name, None, None)
     axes = tuple(d.dim_value if d.dim_value > 0 else d.dim_param or None for d in tensor.shape.dim)
-    return Port(
-        value.name,
-        helper.tensor_dtype_to_np_dtype(tensor.elem_type),
-        axes if tensor.HasField("shape") else None,
-    )
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    return Port(value.name, dtype, axes if tensor.HasField("shape") else None)
 
 
-def check_present(path: Path) -> None:
-    """Refuse a path that cannot hold a model, before any slow work."""
+def _check_present(path: Path) -> None:
     if not path.is_file():
-        raise InputError(
-            f"{path} {'is a folder' if path.is_dir() else 'does not exist'}.", "name an ONNX file."
-        )
+        why = "is a folder" if path.is_dir() else "does not exist"
+        raise InputError(f"{path} {why}.", "name an ONNX file.")
     if not 0 < path.stat().st_size < _LARGEST_FILE:
         why = "is over 2 GB, which an ONNX file cannot be" if path.stat().st_size else "is empty"
         raise InputError(f"{path} {why}.", "export it again; large weights go in external data.")
 
 
 def _skeleton(path: Path, scratch: Path) -> tuple[onnx.ModelProto, Path]:
-    check_present(path)
+    _check_present(path)
     again = "export or copy it again; a file from Git LFS needs `git lfs pull`."
     try:
         model = onnx.load_model_from_string(path.read_bytes())
@@ -180,18 +188,16 @@ def _skeleton(path: Path, scratch: Path) -> tuple[onnx.ModelProto, Path]:
     if not model.graph.output or not model.opset_import:
         raise InputError(f"{path} is truncated, or holds no ONNX graph.", again)
     external = [
-        t for t in external_data_helper._get_all_tensors(model) if external_data_helper.uses_external_data(t)
+        *filter(external_data_helper.uses_external_data, external_data_helper._get_all_tensors(model))
     ]
     for tensor in external:
         _check_data(path, tensor)
     folder = path.parent
-    if not external and (
-        large := [
-            t for t in model.graph.initializer if t.ByteSize() > _INLINE_BYTES and t.HasField("raw_data")
-        ]
-    ):
+    large = [t for t in model.graph.initializer if t.ByteSize() > _PAGE and t.HasField("raw_data")]
+    if large and not external:
         folder = Path(tempfile.mkdtemp(dir=scratch))
         _move_out(large, folder / "weights.data")
+        del large
         model = onnx.load_model_from_string(model.SerializeToString())  # protobuf frees memory only so
     try:
         return (inliner.inline_local_functions(model) if model.functions else model), folder
@@ -218,7 +224,7 @@ def _check_data(path: Path, tensor: onnx.TensorProto) -> None:
 def _move_out(tensors: list[onnx.TensorProto], data: Path) -> None:
     with data.open("wb") as file:
         for tensor in tensors:
-            offset = file.seek(-(-file.tell() // _ALIGNMENT) * _ALIGNMENT)
+            offset = file.seek(-(-file.tell() // _PAGE) * _PAGE)
             length = file.write(tensor.raw_data)
             external_data_helper.set_external_data(tensor, data.name, offset, length)
             tensor.ClearField("raw_data")

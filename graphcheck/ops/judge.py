@@ -23,13 +23,13 @@ from graphcheck.ops.call import Observed
 from graphcheck.ops.model import Result, Target
 from graphcheck.ops.pack import Ready, spans
 from graphcheck.options import Options
+from graphcheck.precision import POLICIES
 from graphcheck.results import Output
 from graphcheck.runtime import providers
 from graphcheck.runtime.client import Session, Workers
 from graphcheck.tensors.convert import to_numpy
 from graphcheck.tensors.metrics import as_real
 
-_EPSILONS = {"fp16": 2.0**-10, "tf32": 2.0**-10, "bf16": 2.0**-7, "int8": 2.0**-7}
 _STRUCTURAL = ("shape", "dtype")
 
 
@@ -198,12 +198,12 @@ class Trial:
             pairs = zip((file.read() for file in files[self._spans[at]]), expected, strict=True)
             return [x[..., 0] + 1j * x[..., 1] if like.dtype.kind == "c" else x for x, like in pairs]
 
-        asked = self._options.precision
+        policy = POLICIES.get(self._options.precision) or POLICIES[self._provider.precision]
         floats = [
             x.dtype for x in (*member.inputs, *member.expected) if x.is_floating_point() or x.is_complex()
         ]
         epsilon = max(
-            _EPSILONS.get(self._provider.precision if asked == "auto" else asked, 0.0),
+            policy.epsilon if policy.lossy else 0.0,
             *(torch.finfo(dtype).eps for dtype in floats or [torch.float32]),
         )
         return Observed(expected, read(self._first), lambda: read(self._again()), epsilon)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphcheck.ops.call import Call, Observed, Rule
+from graphcheck.tensors import ties
 from graphcheck.tensors.convert import to_numpy
 
 # A factorization may be this many roundings, or this many times torch's own residual, from exact.
@@ -37,9 +38,7 @@ def _input(call: Call) -> np.ndarray:
 
 
 def _close(left: np.ndarray, right: np.ndarray, epsilon: float) -> bool:
-    if left.dtype.kind in "biu":
-        return np.array_equal(left, right)
-    return np.allclose(_wide(left), _wide(right), rtol=epsilon, atol=0, equal_nan=True)
+    return ties.close(_wide(left), _wide(right), epsilon)
 
 
 def _selection(dim_at: int, call: Call, seen: Observed) -> str | None:
@@ -47,24 +46,17 @@ def _selection(dim_at: int, call: Call, seen: Observed) -> str | None:
     source = np.atleast_1d(_input(call))
     dim = _argument(call, dim_at, "dim", -1)
     dim = -1 if dim is None else dim
-
-    def along(array: np.ndarray) -> np.ndarray:
-        array = np.atleast_1d(array) if source.ndim == 1 else array
-        return array if array.ndim == source.ndim else np.expand_dims(array, dim)
-
-    expected, actual = along(seen.expected[-1]), along(seen.actual[-1])
-    if ((actual < 0) | (actual >= source.shape[dim])).any():
-        return "an index is out of range"
-    if (np.diff(np.sort(actual, axis=dim), axis=dim) == 0).any():
-        return "an index is repeated"
+    expected, actual = (ties.along(source, side[-1], dim) for side in (seen.expected, seen.actual))
+    if wrong := ties.wrong_selection(
+        source, expected, actual, dim, seen.epsilon, _argument(call, 4, "sorted", True)
+    ):
+        return wrong
     wanted, picked = (np.take_along_axis(source, indices, dim) for indices in (expected, actual))
     if call.kwargs.get("stable") and not np.array_equal(expected[wanted == picked], actual[wanted == picked]):
         return "the sort is stable, and equal elements changed their order"
-    if len(seen.actual) > 1 and not _close(picked, along(seen.actual[0]), seen.epsilon):
+    if len(seen.actual) > 1 and not _close(picked, ties.along(source, seen.actual[0], dim), seen.epsilon):
         return "the values are not the input's at the returned indices"
-    if not _argument(call, 4, "sorted", True):
-        wanted, picked = np.sort(wanted, axis=dim), np.sort(picked, axis=dim)
-    return None if _close(wanted, picked, seen.epsilon) else "the indices select other values than torch's"
+    return None
 
 
 def _adjoint(matrix: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graphcheck.diagnose.torch_code import storable
+from graphcheck.explain.torch_code import storable
 from graphcheck.export import export
 from graphcheck.files import MARK
 from graphcheck.ops import distributions

@@ -59,9 +59,9 @@ def render(suite_name: str, cases: Sequence[Case]) -> str:
 
 
 def cases_of(comparison: Comparison) -> list[Case]:
-    """Return a case for each finding, or one for the verdict where the findings do not carry it."""
+    """Return a case for each finding and gap, or one for the verdict where the findings do not carry it."""
     model, failed = comparison.model, comparison.verdict == "mismatch"
-    # Warnings fail a run only under --strict, which shows as a mismatch with no error among the findings.
+    # Warnings and gaps fail only under --strict, which shows as a mismatch with no error among the findings.
     strict = failed and all(finding.severity != "error" for finding in comparison.findings)
     cases = []
     taken: dict[str, int] = {}
@@ -71,6 +71,8 @@ def cases_of(comparison: Comparison) -> list[Case]:
         taken[name] = count = taken.get(name, 0) + 1  # CI systems merge cases of one name
         status = "mismatch" if strict or (failed and finding.severity == "error") else "pass"
         cases.append(Case(name if count == 1 else f"{name} ({count})", status, _describe(finding), model))
+    for gap in comparison.gaps:
+        cases.append(Case(f"not checked: {gap.what}", "mismatch" if strict else "skipped", gap.why, model))
     if not any(case.status == comparison.verdict for case in cases):
         aligned = f"{comparison.coverage.aligned} of {comparison.coverage.total} results aligned"
         lines = [comparison.error or f"{comparison.verdict}: {aligned}", *comparison.notices]

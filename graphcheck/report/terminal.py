@@ -17,6 +17,7 @@ from graphcheck.results import Comparison, Finding
 _STYLES = {"pass": "bold green", "mismatch": "bold red", "error": "bold red", "warning": "bold yellow"}
 _FULL_FINDINGS = 3  # more would not fit one screen, so the rest get a line each
 _LISTED_FINDINGS = 6
+_LISTED_GAPS = 6
 _NODES = 4
 _RANKED_LAYERS = 3
 _STAGES = {
@@ -62,9 +63,10 @@ def show(comparison: Comparison, console: Console) -> None:
 def _headline(comparison: Comparison) -> Text:
     errors = sum(finding.severity == "error" for finding in comparison.findings)
     counts = [_count(errors, "finding"), _count(len(comparison.findings) - errors, "warning")]
+    counts.append(_count(len(comparison.gaps), "gap"))
     where = f" on {next(iter(comparison.providers))}" if len(comparison.providers) == 1 else ""
     line = f"  {comparison.model} against {comparison.against}{where}, {comparison.precision}"
-    line += ": " + ", ".join(filter(None, counts)) if comparison.findings else ""
+    line += ": " + ", ".join(filter(None, counts)) if any(counts) else ""
     return Text.assemble((comparison.verdict.upper(), _STYLES[comparison.verdict]), printable(line))
 
 
@@ -156,6 +158,15 @@ def _summary(comparison: Comparison) -> Iterator[tuple[str, str]]:
             )
     if comparison.cached:
         yield "note", "The export came from the cache; --no-cache exports afresh."
+    if comparison.budget is not None:
+        yield (
+            "budget",
+            f"{comparison.budget:g} for the relative error of each part of an output; --max-error sets it",
+        )
+    for gap in comparison.gaps[:_LISTED_GAPS]:
+        yield "not checked", f"{gap.what}: {gap.why}"
+    if more := comparison.gaps[_LISTED_GAPS:]:
+        yield "not checked", f"{len(more)} more; --json and --html list them all"
     yield from (("note", notice) for notice in comparison.notices)
     yield from (("error", line) for line in (comparison.error or "").splitlines())
 

@@ -13,6 +13,8 @@ from graphcheck.results import Element
 HUGE = 1e30
 # Masks are also written as -10000 or as the lowest float16.
 MASKED = -9e3
+FP16_MAX = 65504.0
+_FP16_FILLS = (-FP16_MAX, -1e4)  # what converters write for a mask that float16 cannot hold
 _CHUNK = 1 << 15
 _GAIN_ELEMENTS = 16
 
@@ -77,16 +79,39 @@ def difference(expected: np.ndarray, actual: np.ndarray, *, masks: bool = False)
     return Difference(math.sqrt(squares / norm), gap / top, special, rms, unusual)
 
 
+def channel_axes(rank: int) -> set[int]:
+    """Images keep their channels on axis 1 and matrices last; at rank 3 it may be either."""
+    return set() if rank < 2 else {1 if rank > 2 else -1, -1 if rank < 4 else 1}
+
+
+def channel_error(expected: np.ndarray, actual: np.ndarray) -> float:
+    """Return the worst channel's error, against its own size or the whole tensor's, whichever is larger.
+
+    What lies outside the range of `actual` was clipped on purpose, and does not count.
+    """
+    right, worst = as_real(actual).reshape(expected.shape), 0.0
+    with np.errstate(all="ignore"):
+        left = as_real(expected)
+        kept = (np.abs(left) < -MASKED) & np.isfinite(right)
+        delta = np.where(kept, right - np.clip(left, np.nanmin(right), np.nanmax(right)), 0)
+        errors, squares = np.square(delta), np.square(np.where(kept, left, 0))
+        for axis in channel_axes(left.ndim):
+            others = tuple(i for i in range(left.ndim) if i != axis % left.ndim)
+            sizes = squares.mean(others)
+            worst = max(
+                worst, float(np.nan_to_num(errors.mean(others) / np.maximum(sizes, sizes.mean())).max())
+            )
+    return math.sqrt(worst)
+
+
 def channel_gain(expected: np.ndarray, actual: np.ndarray) -> float:
     """Return the largest relative gain by which one whole channel is off.
 
     Rounding noise is not proportional to the values, so this sees a small fault in a few channels that
     low precision hides from both norms.
     """
-    if expected.ndim < 2:
-        return 0.0
     left, right, worst = as_real(expected), as_real(actual).reshape(expected.shape), 0.0
-    for axis in {1 if left.ndim > 2 else -1, -1 if left.ndim < 4 else 1}:
+    for axis in channel_axes(left.ndim):
         a, b = (np.moveaxis(x, axis, 0).reshape(x.shape[axis], -1) for x in (left, right))
         if a.shape[1] < _GAIN_ELEMENTS:
             continue
@@ -125,6 +150,14 @@ def mask_fill(expected: np.ndarray, actual: np.ndarray) -> float | None:
     return ours if ours != theirs and min(ours, theirs) <= -HUGE and max(ours, theirs) <= MASKED else None
 
 
+def nonfinite_detail(expected: np.ndarray, actual: np.ndarray) -> str:
+    """Count the NaNs and infinities of both sides."""
+    counts = [(int(np.isnan(x).sum()), int(np.isinf(x).sum())) for x in map(as_real, (actual, expected))]
+    if counts[0] == counts[1]:
+        return "NaN, infinite or huge values in other places than the reference's"
+    return "{} NaN and {} infinite values, where the reference has {} and {}".format(*counts[0], *counts[1])
+
+
 def worst_element(expected: np.ndarray, actual: np.ndarray) -> Element | None:
     """Find the element that differs most, in two arrays of one shape."""
     if not expected.size:
@@ -148,6 +181,7 @@ def _special(a: np.ndarray, b: np.ndarray, masks: bool) -> tuple[np.ndarray, np.
     same = (a == b) | (np.isnan(a) & np.isnan(b)) | (np.isfinite(a) & (np.abs(a - b) <= 1e-4 * np.abs(a)))
     if masks:
         masked = ((a <= -HUGE) & (b <= MASKED)) | ((b <= -HUGE) & np.isfinite(b) & (a <= MASKED))
+        masked |= (a < -FP16_MAX) & np.isin(b, _FP16_FILLS)
         masked |= (a <= MASKED) & (np.abs(a - b) <= -1e-3 * a)  # it would drown the scores beside it
         same, ordinary = same | masked, ordinary & ~masked
     return ordinary, ~ordinary & ~same

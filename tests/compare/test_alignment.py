@@ -26,7 +26,7 @@ from small_models import (
 )
 from torch import nn
 
-from graphcheck.graph import taps
+from graphcheck.candidates.onnx import taps
 from graphcheck.runtime import providers
 
 

@@ -46,9 +46,11 @@ def test_a_missing_output_is_said_and_an_extra_one_is_passed_over(check, exporte
     graph.graph.output.insert(0, onnx.ValueInfoProto(name=node(graph, "/left/").output[0]))
     assert len(check(model, PAIR, graph, strict=True).outputs) == 2
     del graph.graph.output[:2]
-    result = check(model, PAIR, graph, strict=True)
+    result = check(model, PAIR, graph)
     assert (result.verdict, [output.name for output in result.outputs]) == ("pass", ["scores"])
-    assert any("no output for mixed" in notice for notice in result.notices)
+    assert [gap.what for gap in result.gaps] == ["mixed"]
+    assert check(model, PAIR, graph, strict=True).verdict == "mismatch"
+    assert check(model, PAIR, graph, strict=True, skip_output=["mix*"]).verdict == "pass"
 
 
 def test_external_data(check, exported, save):

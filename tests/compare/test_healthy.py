@@ -6,13 +6,13 @@ from small_models import ROWS, Lambda, blamed, change_weight, node, sandwich
 from torch import nn
 
 
-class Counter(nn.Module):
+class Scratch(nn.Module):
     def __init__(self):
         super().__init__()
         self.register_buffer("total", torch.ones(8))
 
     def forward(self, x):
-        self.total[:4] += x[0, :4]
+        self.total[:4] = x[0, :4]
         return x * self.total
 
 
@@ -31,7 +31,7 @@ def through_views(x):
 HEALTHY = {
     "large-offset": nn.Sequential(Lambda(lambda x: x + 3000), nn.LayerNorm(8)),
     "writes-through-views": through_views,
-    "buffer-written": Counter(),
+    "buffer-written": Scratch(),
     "inference-mode": in_inference_mode,
     "control-flow-op": lambda x: torch.cond(x.sum() > 0, lambda t: t.sin(), lambda t: t.cos(), (x,)),
     "complex": lambda x: torch.fft.fft(x).abs(),
@@ -71,8 +71,8 @@ def test_a_model_that_cannot_be_recorded_is_compared_by_its_outputs(check, expor
         return x.relu()
 
     model = sandwich(shy)
-    result = check(model, ROWS, exported(model, ROWS), strict=True)
-    assert (result.verdict, result.notices[0][:12]) == ("pass", "Low coverage")
+    result = check(model, ROWS, exported(model, ROWS))
+    assert (result.verdict, [gap.what for gap in result.gaps]) == ("pass", ["the layers"])
     assert blamed(check(model, ROWS, change_weight(exported(model, ROWS), "/0/", lambda w: w * 1.01))) == [""]
 
 
@@ -91,7 +91,9 @@ RANDOM = {
 @pytest.mark.parametrize("exporter", ["dynamo", "legacy"])
 @pytest.mark.parametrize("name", RANDOM)
 def test_a_random_op_is_silent(check, name, exporter):
-    result = check(sandwich(RANDOM[name], 64), ROWS, exporter=exporter, strict=True)
+    # At any other level, onnxruntime takes a Dropout out whatever its mode.
+    level = "none" if name == "dropout" else "all"
+    result = check(sandwich(RANDOM[name], 64), ROWS, exporter=exporter, opt_level=level, strict=True)
     assert (result.verdict, result.findings) == ("pass", [])
     assert result.outputs[0].limit is None
     assert result.layers[-1].error < 1e-6

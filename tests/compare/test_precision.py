@@ -45,7 +45,7 @@ def test_fp16_passes_and_a_small_fault_in_it_is_one_finding(check, case, keep_io
     model, x, graph, module = case
     half = convert_float_to_float16(graph, keep_io_types=keep_io_types)
     result = check(model, x, half, strict=True)
-    assert (result.verdict, result.precision, result.outputs[0].limit) == ("pass", "fp16", None)
+    assert (result.verdict, result.precision, result.outputs[0].limit) == ("pass", "fp16", result.budget)
     assert blamed(check(model, x, change_weight(half, scope(module), lambda w: w * 1.02))) == [module]
 
 

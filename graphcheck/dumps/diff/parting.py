@@ -11,7 +11,6 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -20,23 +19,9 @@ from graphcheck.dumps.diff.pairing import RELATED, Pair, Pairing
 from graphcheck.dumps.diff.views import Distance
 from graphcheck.dumps.dump import Dump, Entry
 from graphcheck.options import Options
+from graphcheck.precision import PrecisionPolicy
 from graphcheck.tensors import metrics
 
-
-@dataclass(frozen=True)
-class _Noise:
-    floor: float  # what one correct layer may add
-    growth: float  # how much a correct layer may amplify what it was given
-    ceiling: float
-
-
-NOISE = {
-    "fp32": _Noise(3e-5, 10.0, 1e-2),
-    "tf32": _Noise(5e-3, 4.0, 1e-1),
-    "fp16": _Noise(5e-3, 4.0, 1e-1),
-    "bf16": _Noise(4e-2, 4.0, 5e-1),
-    "int8": _Noise(2e-1, 3.0, 7e-1),
-}
 _FLIPS = 0.1  # the share of indices that rounding may change, at a low precision
 _RECOVERY = 10  # a later pair this much closer shows that two look-alikes were paired
 CLOSE = 0.1  # so close a pair is seldom two different tensors
@@ -46,8 +31,8 @@ _REACH = 6  # how many unpaired tensors of one shape are tried as the partner of
 class Parting:
     """The limit of each pair, and the first pair that is over it."""
 
-    def __init__(self, pairing: Pairing, precision: str, options: Options) -> None:
-        self.pairing, self.precision, self.options = pairing, precision, options
+    def __init__(self, pairing: Pairing, policy: PrecisionPolicy, options: Options) -> None:
+        self.pairing, self.policy, self.options = pairing, policy, options
         # The dump with the larger share of partners is the one in which a missing partner means something.
         self.results = [dump.results for dump in pairing.dumps]
         shares = [sum(map(pairing.is_aligned, side)) / max(len(side), 1) for side in self.results]
@@ -80,8 +65,8 @@ class Parting:
         if self.options.rtol is not None or self.options.atol is not None:
             return self._fixed_limit(pair)
         if _is_exact(pair):
-            return 0.0 if self.precision == "fp32" else _FLIPS
-        noise = NOISE[self.precision]
+            return _FLIPS if self.policy.lossy else 0.0
+        noise = self.policy.drift
         return min(max(noise.floor, noise.growth * level), noise.ceiling)
 
     def _fixed_limit(self, pair: Pair) -> float:
@@ -130,7 +115,7 @@ class Parting:
 
     @functools.cached_property
     def _outliers(self) -> list[Pair]:
-        noise = NOISE[self.precision]
+        noise = self.policy.drift
         return [pair for pair in self._look_alikes if pair.distance.error > noise.floor]
 
     def _guesses(self) -> Iterator[Pair]:

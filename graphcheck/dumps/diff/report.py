@@ -2,33 +2,35 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
 from graphcheck._version import __version__
 from graphcheck.dumps.diff import views
 from graphcheck.dumps.diff.pairing import RELATED, Pair, Pairing
-from graphcheck.dumps.diff.parting import CLOSE, NOISE, Parting
+from graphcheck.dumps.diff.parting import CLOSE, Parting
 from graphcheck.dumps.dump import Dump, Entry
 from graphcheck.options import Options
-from graphcheck.results import Comparison, Coverage, Finding, Layer
+from graphcheck.precision import POLICIES, coarsest
+from graphcheck.results import Comparison, Coverage, Finding, Gap, Layer
 from graphcheck.tensors import metrics
 from graphcheck.tensors.picture import picture
+from graphcheck.verdict import Evidence, State, verdict
 
 _WEIGHTED = re.compile(r"conv(?!ert)|matmul|gemm|linear|dense|embedding|mm$", re.IGNORECASE)
 _FEW_CHANNELS = 8
 
 
-def diff(left: Dump, right: Dump, options: Options | None = None) -> Comparison:
-    """Compare `right` with `left`, which is the reference."""
+def diff(left: Dump, right: Dump, options: Options | None = None, gaps: Sequence[Gap] = ()) -> Comparison:
+    """Compare `right` with `left`, which is the reference; `gaps` are those that the caller knows of."""
     options = options or Options()
-    precision = options.precision
-    if precision == "auto":
-        precision = max(left.precision, right.precision, key=lambda name: NOISE[name].floor)
+    policy = POLICIES.get(options.precision) or coarsest(POLICIES[left.precision], POLICIES[right.precision])
     pairing = Pairing(left, right)
-    parting = Parting(pairing, precision, options)
+    parting = Parting(pairing, policy, options)
     rows = [pair for pair in parting.limits if pair.entry(0).role == "result" or pair is parting.first]
     findings = [_finding(parting, parting.first)] if parting.first else _unpaired_ends(parting)
     results = parting.results[parting.side]
@@ -37,12 +39,17 @@ def diff(left: Dump, right: Dump, options: Options | None = None) -> Comparison:
     layers = [
         _layer(pair, parting.limits[pair], options.pictures and not pairing.by_statistics) for pair in rows
     ]
+    if parting.first:
+        findings = [dataclasses.replace(findings[0], layer=rows.index(parting.first))]
     for pair in rows:
         if pair.fits and not pairing.by_statistics and pair.distance.l2 <= RELATED:
             views.note_padding(pair.left, pair.right)
     notices = list(dict.fromkeys([*left.notices, *right.notices]))
     if pairing.by_statistics:
         notices.append("Only statistics were compared, so a fault that leaves them alone goes unseen.")
+        gaps = [*gaps, Gap("the values", "a dump holds only their statistics")]
+    if options.max_error is not None:
+        gaps = [*gaps, Gap("--max-error", "it needs the values of the model's outputs")]
     if missing := _missing_by_name(parting):
         notices.append(missing)
     if close := [pair for pair in parting.dismissed if pair.distance.l2 <= CLOSE]:
@@ -59,9 +66,10 @@ def diff(left: Dump, right: Dump, options: Options | None = None) -> Comparison:
             + ("Either the fault spoils all after it, or the" if findings else "The")
             + " dumps are of different models, weights or inputs."
         )
+    evidence = Evidence((State.WRONG if too_few else State.MATCHED,), tuple(findings), tuple(gaps))
     return Comparison(
-        "mismatch" if findings or too_few else "pass",
-        precision,
+        verdict([evidence], strict=options.strict),
+        policy.name,
         findings,
         layers,
         coverage=coverage,
@@ -69,6 +77,7 @@ def diff(left: Dump, right: Dump, options: Options | None = None) -> Comparison:
         model=str(left.path),
         against=str(right.path),
         notices=notices,
+        gaps=list(gaps),
     )
 
 
@@ -101,6 +110,7 @@ def _layer(pair: Pair, limit: float, drawn: bool) -> Layer:
         source=entries[0].source or entries[1].source,
         shape=pair.left.shape,
         dtype=entries[1].dtype.name,
+        nodes=[entry.node for entry in entries[1:] if entry.node],
         picture=picture(*views.read_both(pair.left, pair.right)) if drawn and pair.fits else None,
     )
 
@@ -170,7 +180,7 @@ def _inputs_differ(parting: Parting, pair: Pair) -> bool:
     agreed = any(
         p.entry(0).role == "result" and p.distance.error <= limit for p, limit in parting.limits.items()
     )
-    return first is not None and not agreed and first.distance.error > NOISE[parting.precision].floor
+    return first is not None and not agreed and first.distance.error > parting.policy.drift.floor
 
 
 def _channel_hint(a: np.ndarray, b: np.ndarray, limit: float) -> str | None:

@@ -16,6 +16,8 @@ _NAME_LENGTH = 300
 
 def row_of(finding: Finding, layers: Sequence[Layer]) -> int | None:
     """Return the index of the layer that shows a finding, if one does."""
+    if finding.layer is not None:
+        return finding.layer
     rows = [
         index
         for index, layer in enumerate(layers)

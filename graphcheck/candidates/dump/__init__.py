@@ -1,0 +1,1 @@
+"""A device's dump, as a candidate."""

@@ -1,0 +1,128 @@
+"""A graph, exported or given, on a provider, with one way to feed it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from graphcheck.candidates import Asked, Outputs
+from graphcheck.candidates.onnx import feeds, taps
+from graphcheck.candidates.onnx.target import Target
+from graphcheck.errors import InputError
+from graphcheck.graph import arithmetic
+from graphcheck.graph.file import Graph
+from graphcheck.loading.subject import Subject
+from graphcheck.options import Options
+from graphcheck.precision import FP32, INT8, POLICIES, Tolerance, coarsest
+from graphcheck.runtime.client import Worker
+from graphcheck.runtime.providers import CPU
+
+if TYPE_CHECKING:
+    from graphcheck.export import Exported
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A graph, and where it came from."""
+
+    graph: Graph
+    exported: Exported | None = None
+    foreign: bool = False  # made elsewhere, perhaps from other weights
+
+    @classmethod
+    def of_export(cls, exported: Exported, scratch: Path) -> Source:
+        return cls(Graph(exported.path, scratch), exported)
+
+    @classmethod
+    def obtain(
+        cls, subject: Subject, own: Graph | None, options: Options, digest: str, scratch: Path
+    ) -> Source:
+        """Return the given file, the reference's `own`, or else an export; `digest` is that of its tape."""
+        graph = own if options.onnx is None else Graph(options.onnx, scratch)
+        if graph is None:
+            from graphcheck.export import export
+
+            return cls.of_export(export(subject, options, scratch / "export", trace=digest), scratch)
+        if options.exporter or options.opset:
+            raise InputError(
+                "--exporter and --opset steer an export, and a file was given.", "leave them out."
+            )
+        return cls(graph, foreign=graph is not own)
+
+    def on(self, worker: Worker, options: Options, scratch: Path) -> OnnxCandidate:
+        target = Target(self.graph, worker, scratch, options.opt_level, options.threads)
+        return OnnxCandidate(self, target, self.exported.input_paths if self.exported else {})
+
+
+@dataclass(frozen=True)
+class OnnxCandidate:
+    """It runs as deployed for its outputs, and tapped for its trace."""
+
+    source: Source
+    target: Target
+    way: feeds.Way
+    runs = True
+
+    @property
+    def label(self) -> str:
+        exported = self.source.exported
+        return f"{exported.exporter} export" if exported else str(self.source.graph.path)
+
+    @property
+    def provider(self) -> str:
+        return self.target.worker.name
+
+    @property
+    def notices(self) -> list[str]:
+        exported, placement = self.source.exported, self.target.placement
+        unfed = (port.name for port in self.source.graph.inputs if port.name not in self.way)
+        said = [f"The file's input {name} got its usual default." for name in unfed]
+        if elsewhere := sum(count for name, count in placement.items() if name != self.provider):
+            said += [
+                f"{self.provider} left {elsewhere} of {sum(placement.values())} nodes to another provider."
+            ]
+        return [*(exported.notices if exported else ()), *self.target.worker.notices, *said]
+
+    @property
+    def chosen_names(self) -> list[str]:
+        """The outputs that somebody named; the dynamo exporter calls the others after their ops."""
+        graph = self.source.graph
+        return [n for n in graph.outputs if n not in graph.producer or graph.producer[n].name != f"node_{n}"]
+
+    def fed(self, way: feeds.Way) -> OnnxCandidate:
+        return dataclasses.replace(self, way=way)
+
+    def feeds(self, sample: Asked) -> dict[str, np.ndarray]:
+        return feeds.feed(self.source.graph, self.way, sample.inputs, sample.label)
+
+    def tolerance(self, options: Options, sample: Asked) -> Tolerance:
+        """Combine what the user accepts, what the graph declares and what the provider documents."""
+        graph, provider = self.source.graph, self.target.worker.provider
+        own = arithmetic.is_quantized(graph) and not sample.quantizes
+        declared = INT8 if own else arithmetic.float_policy(graph)
+        everywhere = documented = POLICIES[provider.precision]
+        if (asked := POLICIES.get(options.precision)) and not (asked is declared and asked.lossy):
+            everywhere, declared = asked, declared if coarsest(declared, asked) is asked else FP32
+        given = options.rtol, options.atol, options.max_error
+        return Tolerance(everywhere, declared, *given, bool(documented.dtype), provider.name != CPU)
+
+    def outputs(self, sample: Asked) -> Outputs:
+        return self.target.run(self.feeds(sample))
+
+    def repeat(self, sample: Asked, count: int) -> Iterator[Outputs]:
+        """Run it again and again, for its random draws; each result lasts until the next."""
+        given = self.feeds(sample)
+        for _ in range(count):
+            yield (outputs := self.target.run(given))
+            taps.discard(outputs)
+
+    def trace(self, sample: Asked) -> taps.Tapped:
+        return self.target.tap(self.feeds(sample), sample.sizes)
+
+    def close(self) -> None:
+        self.target.close()

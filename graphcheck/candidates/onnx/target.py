@@ -1,0 +1,140 @@
+"""A graph on a provider: run as deployed, or tapped in the way that stays true to that run."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphcheck.candidates import Outputs
+from graphcheck.candidates.onnx import saturation, taps
+from graphcheck.errors import ProviderError
+from graphcheck.graph.file import Graph
+from graphcheck.runtime.client import Session, TensorFile, Worker
+from graphcheck.runtime.providers import CPU
+
+Feeds = Mapping[str, np.ndarray]
+_MOST_SPARSE_RUNS = 48  # each compiles the graph again; this halves the taps five times
+
+
+class Target:
+    """What is being checked."""
+
+    def __init__(
+        self, graph: Graph, worker: Worker, scratch: Path, opt_level: str = "all", threads: int | None = None
+    ) -> None:
+        self.graph, self.worker, self.scratch = graph, worker, scratch
+        self.opt_level, self.threads = opt_level, threads
+        self.placement: dict[str, int] = {}
+        self._session: tuple[dict[str, int], Session] | None = None
+
+    def open(self, feeds: Feeds | None = None) -> Session:
+        """Load the user's own file as it would be deployed, unless it is loaded already."""
+        sizes = self._sizes(feeds or {})
+        if self._session is None or self._session[0] != sizes:
+            self.close()
+            session = self.worker.open(
+                self.graph.path, opt_level=self.opt_level, threads=self.threads, fixed_dims=sizes
+            )
+            self.placement = self.placement or {**collections.Counter(p.provider for p in session.placement)}
+            self._session = (sizes, session)
+        return self._session[1]
+
+    @property
+    def optimizes(self) -> bool:
+        """Whether onnxruntime's own optimizer makes the deployed graph, which can be saved and tapped."""
+        return self.opt_level != "none" and not self.worker.provider.compiles
+
+    def close(self) -> None:
+        if self._session is not None:
+            self._session[1].close()
+            self._session = None
+
+    def _sizes(self, feeds: Feeds) -> dict[str, int]:
+        if not self.worker.provider.static_shapes:
+            return {}
+        ports = [port for port in self.graph.inputs if port.name in feeds and port.shape]
+        axes = (pair for p in ports for pair in zip(p.shape or (), feeds[p.name].shape, strict=False))
+        return {axis: size for axis, size in axes if isinstance(axis, str)}
+
+    def run(self, feeds: Feeds) -> dict[str, TensorFile]:
+        """Return the outputs of the untapped graph."""
+        return taps.flatten(self.open(feeds).run(feeds, self.scratch))
+
+    def run_with(self, feeds: Feeds, opt_level: str, disabled: Iterable[str] = ()) -> Outputs:
+        """The same with other optimizations."""
+        settings: dict[str, Any] = {"threads": self.threads, "fixed_dims": self._sizes(feeds)}
+        with self.worker.open(
+            self.graph.path, opt_level=opt_level, disabled_optimizers=disabled, **settings
+        ) as session:
+            return taps.flatten(session.run(feeds, self.scratch))
+
+    def tap(self, feeds: Feeds, sizes: Collection[int] = ()) -> taps.Tapped:
+        """Tap the graph as it is written."""
+        try:
+            tapping = self._tapping(self._exact, feeds).tap_all(sizes)
+        except ProviderError:
+            if not self.worker.provider.compiles:
+                raise
+            return self.tap_sparingly(feeds, lambda _: True)
+        return tapping.trace(lambda: self._block)
+
+    def tap_optimized(self, feeds: Feeds, sizes: Collection[int] = ()) -> taps.Tapped:
+        """Tap the graph that onnxruntime's optimizer makes of it; a tap on the original stops a fusion."""
+        return self._tapping(self._optimized, feeds).tap_all(sizes).trace(lambda: self._block)
+
+    def tap_sparingly(self, feeds: Feeds, faithful: Callable[[Outputs], bool]) -> taps.Tapped:
+        """For a compiler: tap few values at a time, and keep those of runs whose outputs stay `faithful`."""
+        tapping = self._tapping(self.graph, feeds)
+        outputs = [name for name in self.graph.outputs if name in self.graph.producer]
+        names = [name for name in tapping.worth_tapping() if name not in outputs]
+        groups = collections.deque([[], names[: len(names) // 2], names[len(names) // 2 :]])
+        for _ in range(_MOST_SPARSE_RUNS):
+            if not groups:
+                break
+            group = groups.popleft()
+            try:
+                values = tapping.run([*group, *outputs])
+            except ProviderError:  # its halves are tried next, and what stays untapped lowers the coverage
+                values = {}
+            if values and (not group or faithful(tapping.outputs(values))):
+                tapping.values = values | tapping.values
+            elif len(group) > 1:
+                groups += [group[: len(group) // 2], group[len(group) // 2 :]]
+        return tapping.trace(lambda: self._block)
+
+    def _tapping(self, graph: Graph, feeds: Feeds) -> taps.Tapping:
+        # A compiler needs the constant folding of the deployed level before it takes most nodes.
+        level = self.opt_level if self.worker.provider.compiles else "none"
+        return taps.Tapping(graph, feeds, self.worker, self.scratch, level, self.threads)
+
+    @functools.cached_property
+    def saturates(self) -> bool:
+        """Whether this graph's int8 weights meet a CPU whose products with them saturate."""
+        possible = self.worker.name == CPU and saturation.has_signed_weights(self.graph)
+        return possible and saturation.saturates(self.worker, self.scratch)
+
+    @functools.cached_property
+    def _exact(self) -> Graph:
+        return saturation.with_unsigned_weights(self.graph) if self.saturates else self.graph
+
+    @functools.cached_property
+    def _optimized(self) -> Graph:
+        return self._optimize(self.graph.path, self.opt_level)
+
+    def _optimize(self, path: Path, opt_level: str) -> Graph:
+        saved = Path(tempfile.mkdtemp(dir=self.scratch), "optimized.onnx")
+        self.worker.open(path, opt_level=opt_level, save_optimized=saved, require_nodes=False).close()
+        return Graph(saved, self.scratch)
+
+    @functools.cached_property
+    def _block(self) -> int:
+        """The NCHWc block of this CPU: what the optimizer pads one output channel to."""
+        image, kernel = np.ones((1, 1, 4, 4), np.float32), np.ones((1, 1, 3, 3), np.float32)
+        path = saturation.one_node("Conv", image, kernel, self.scratch)
+        return max(tensor.dims[0] for tensor in self._optimize(path, "all").weights.values())

@@ -1,0 +1,105 @@
+"""Settles which of the model's inputs feeds which of the graph's, and holds that to their names."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from graphcheck.align import blame, resync
+from graphcheck.align.blame import Cause
+from graphcheck.align.shadow import Shadow
+from graphcheck.candidates.onnx import feeds
+from graphcheck.candidates.onnx.candidate import OnnxCandidate
+from graphcheck.check import pairing
+from graphcheck.check.judge import TIGHT
+from graphcheck.errors import InputError, ProviderCrash, ProviderError
+from graphcheck.precision import FP32, Tolerance
+from graphcheck.reference.model import Case
+from graphcheck.reference.tape import span
+from graphcheck.results import Gap
+from graphcheck.tensors.metrics import difference
+
+_ALIGNED_WAYS = 6  # every order of three inputs; each costs a shadow run
+_FAULT_WEIGHT = 4  # a wrong way spoils the few layers that read the inputs, and the rest agree all the same
+
+
+@dataclass(frozen=True)
+class Fed:
+    """The candidate with its way settled, and what is wrong or open about that way."""
+
+    candidate: OnnxCandidate
+    causes: tuple[Cause, ...] = ()
+    gaps: tuple[Gap, ...] = ()
+
+
+def settle(candidate: OnnxCandidate, case: Case, tolerance: Tolerance) -> Fed:
+    """Feed the graph as a user would, by name and else in order, unless only another way gives its values."""
+    graph, exported = candidate.source.graph, candidate.source.exported
+    named = feeds.by_name(graph, case.inputs)
+    if exported:
+        ways = honest = [exported.input_paths]
+        usual = exported.input_paths | named
+    else:
+        honest = feeds.ways(graph, case.inputs, named)
+        others = feeds.ways(graph, case.inputs, {}) if named else []
+        usual, ways = honest[0], [*honest, *(way for way in others if way not in honest)]
+    way = ways[0] if ways == [usual] else _best(candidate, case, tolerance, [usual, *ways], honest)
+    live = span(case.tape.outputs, ())[1]
+    frozen = [v.name for v in case.tape.inputs if v in live and v.name not in way.values()]
+    gaps = [
+        Gap(f"the input {name}", "the model reads it, and the graph has no input for it") for name in frozen
+    ]
+    fed = ", ".join(
+        f"the graph's {name} takes the model's {way[name]}" for name in way if way[name] != usual.get(name)
+    )
+    if way != usual and any(way.get(name) != path == usual.get(name) for name, path in named.items()):
+        finding = blame.finding_at(
+            [], "interface", math.inf, 0.0, f"the input names contradict the values: {fed}"
+        )
+        return Fed(candidate.fed(way), (Cause(finding),), tuple(gaps))
+    if way != usual:
+        gaps.append(Gap("the order of the inputs", f"they agree only in another one: {fed}"))
+    elif way not in honest:
+        gaps.append(
+            Gap("the names of the inputs", "they contradict the export, and this sample does not show it")
+        )
+    return Fed(candidate.fed(way if way in honest or not exported else honest[0]), (), tuple(gaps))
+
+
+def _best(
+    candidate: OnnxCandidate, case: Case, tolerance: Tolerance, ways: list[feeds.Way], honest: list[feeds.Way]
+) -> feeds.Way:
+    """Of the `ways`, the first is the usual one; the `honest` ones do not depend on any name being wrong."""
+    acceptable, errors = max(tolerance.budget or 0.0, TIGHT), list[float]()
+    for index, way in enumerate(ways):
+        errors.append(errors[ways.index(way)] if way in ways[:index] else _error(candidate.fed(way), case))
+        if errors[-1] <= (acceptable if tolerance.budgeted and honest == ways[:1] else FP32.gate * TIGHT):
+            break
+    if (least := min(errors)) <= acceptable:
+        return ways[0 if errors[0] <= least * pairing.CLEARLY else errors.index(least)]
+    # A gross fault spoils the outputs of every way, but not its layers.
+    running = [way for way in honest if errors[ways.index(way)] < math.inf][:_ALIGNED_WAYS]
+    if len(running) < 2:
+        return (running or honest)[0]
+    return max(running, key=lambda way: _agreeing_rows(candidate.fed(way), case, tolerance))
+
+
+def _error(candidate: OnnxCandidate, case: Case) -> float:
+    try:
+        outputs = candidate.outputs(case)
+    except ProviderCrash:
+        raise
+    except (ProviderError, InputError):  # a way that does not run loses, and the chosen one is run again
+        return math.inf
+    pairs = pairing.pair(case.tape, outputs, ordered=False).names
+    steady = [
+        (case.tape.results[p], outputs[n].read()) for p, n in pairs.items() if not case.tape.outputs[p].random
+    ]
+    errors = (difference(a, b).l2 if a.size == b.size else 1.0 for a, b in steady)
+    return min(max(errors, default=1.0), 1.0)
+
+
+def _agreeing_rows(candidate: OnnxCandidate, case: Case, tolerance: Tolerance) -> int:
+    shadow = Shadow(case.tape, candidate.trace(case), tolerance, {})
+    resync.align(shadow, patient=False)
+    return sum(1 if row.verdict.passed else -_FAULT_WEIGHT for row in shadow.rows.values())

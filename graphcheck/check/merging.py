@@ -1,0 +1,34 @@
+"""One fault is one finding, however many samples and runs show it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from graphcheck.align.blame import Cause
+
+T = TypeVar("T")
+
+
+def same_fault(one: Cause, other: Cause, *, loosely: bool = False) -> bool:
+    """Say whether two runs found the same fault. Graphs that are fused differently agree only `loosely`."""
+    a, b = one.finding, other.finding
+    if one.value is None or other.value is None:  # faults of the whole model
+        return one.value is other.value and a.kind == b.kind
+    shared = set(a.modules) & set(b.modules)
+    return a.modules[0] == b.modules[0] or bool(shared and (loosely or set(a.nodes) & set(b.nodes)))
+
+
+def merged(runs: Iterable[list[T]], cause_of: Callable[[T], Cause]) -> list[T]:
+    """Keep each fault's first run, or its first run that makes it an error; in execution order."""
+    kept: list[T] = []
+    for run in runs:
+        earlier = len(kept)
+        for item in run:
+            cause = cause_of(item)
+            twin = next((i for i in range(earlier) if same_fault(cause_of(kept[i]), cause)), None)
+            if twin is None:
+                kept.append(item)
+            elif cause.finding.severity == "error" != cause_of(kept[twin]).finding.severity:
+                kept[twin] = item
+    return sorted(kept, key=lambda item: cause_of(item).position)

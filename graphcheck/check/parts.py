@@ -1,0 +1,151 @@
+"""Splits an output into the parts that are judged apart, so that large numbers cannot hide small ones."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from graphcheck.reference import kinds, sampling
+from graphcheck.reference.replay import Given, Replay
+from graphcheck.reference.tape import Step, Value, span
+from graphcheck.tensors.metrics import HUGE, as_real
+
+_GAP = 16  # numbers this much smaller keep at most four of int8's bits, and weigh under 0.4% in a norm
+_CHANCE = 1e-6  # that so many numbers of one distribution lie below such a gap
+_BAND = 1000  # float32 holds a channel this much smaller than the largest to its own rounding
+_DENSE = 0.5  # a channel that is mostly zeros is one that a ReLU cut off, and not one of another unit
+_LEAST_EXPONENT = -1074  # of a float64
+_MARK = 0.25  # added to each label, so that none equals a fill such as 0 or 1
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some elements of an output."""
+
+    where: Any  # an index into its flat elements
+    source: Step | None  # that computed them; None for an input, a weight or a fill
+    name: str = ""  # empty for the whole
+
+
+def parts_of(
+    value: Value, expected: np.ndarray, inputs: Mapping[str, np.ndarray], given: Given, *, tight: bool
+) -> list[Part]:
+    """Return the parts that the tape shows, each split again where magnitudes differ; `tight` for float32."""
+    counted, parts = _unpadded(expected.shape, inputs), []
+    for mask, source, name in _by_origin(value, expected.shape, given):
+        mask = mask & counted
+        scaled = value.dtype.is_floating_point and not kinds.is_unit(source)
+        pieces = list(_by_magnitude(expected, mask, tight)) if scaled else [mask]
+        for piece in filter(np.any, pieces):
+            top = f"its values up to {np.abs(as_real(expected)[piece]).max():.2g}" if len(pieces) > 1 else ""
+            parts.append(Part(slice(None) if piece.all() else piece.ravel(), source, top or name))
+    return parts or [Part(slice(None), None)]
+
+
+def _unpadded(shape: tuple[int, ...], inputs: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Nobody reads the positions that an attention mask pads. A decoder's positions are not the mask's."""
+    masks = [array for path, array in inputs.items() if path.endswith("attention_mask")]
+    decodes = any("decoder" in path for path in inputs)
+    if len(masks) != 1 or decodes or len(shape) < 3 or masks[0].shape != shape[:2]:
+        return np.ones(shape, bool)
+    kept = masks[0] != 0
+    if not np.isin(masks[0], (0, 1)).all():  # an additive mask, where zero keeps
+        return np.ones(shape, bool)
+    kept |= ~kept.any(axis=1, keepdims=True)
+    return np.broadcast_to(kept.reshape(kept.shape + (1,) * (len(shape) - 2)), shape)
+
+
+def _by_origin(value: Value, shape: tuple[int, ...], given: Given) -> Iterator[tuple[Any, Step | None, str]]:
+    """Replay the steps that only arrange the output, with a label in place of each tensor that they take."""
+    origins: list[Value] = []
+    pending, seen = [value], {value}
+    while pending:
+        step = (made := pending.pop()).step
+        operands = {v for v in step.inputs if v.dtype.is_floating_point} if step else set()
+        if step and operands and kinds.arranges(step):
+            pending += operands - seen
+            seen |= operands
+        else:
+            origins.append(made)
+    origins.sort(key=lambda origin: origin.index)
+    if value.dtype.is_floating_point and any(map(kinds.joins, span([value], origins)[0])):
+        # The calls of one line, as in a loop over time, are one part.
+        places = [(origin.step.site, origin.step.op) if origin.step else origin for origin in origins]
+        numbers = {place: number + _MARK for number, place in enumerate(dict.fromkeys(places))}
+        labels = _labels(value, {o: numbers[place] for o, place in zip(origins, places, strict=True)}, given)
+        if labels is not None and labels.shape == shape:
+            sources = {numbers[place]: origin for origin, place in zip(origins, places, strict=True)}
+            for label in sources:
+                step = sources[label].step
+                where = f"{step.op} in {step.site.module or 'the model'}" if step else sources[label].name
+                yield labels == label, step, f"its part from {where}"
+            yield ~np.isin(labels, list(sources)), None, "its fill"
+            return
+    yield True, origins[-1].step, ""
+
+
+def _labels(value: Value, numbers: Mapping[Value, float], given: Given) -> np.ndarray | None:
+    """Masks and indices keep their real values. Without labels, the magnitudes alone show the parts."""
+    steps, _ = span([value], numbers)
+    arranged, pending = set(), [value]
+    while pending:
+        if (made := pending.pop()) not in numbers and made not in arranged and made.step:
+            arranged.add(made)
+            pending += [v for v in made.step.inputs if v.dtype.is_floating_point]
+    exact = list(
+        {v for step in steps if arranged & {*step.outputs} for v in step.inputs} - arranged - {*numbers}
+    )
+    replay = Replay()
+    replay.held.update(zip(exact, Replay(given).get_all(exact), strict=True))
+    replay.held.update(
+        (v, torch.full(v.shape, n, dtype=v.dtype, device=v.device)) for v, n in numbers.items()
+    )
+    return None if (tensor := replay.get(value)) is None else as_real(sampling.plain(tensor))
+
+
+def _by_magnitude(expected: np.ndarray, mask: np.ndarray, tight: bool) -> Iterator[np.ndarray]:
+    """Split along an axis whose slices differ in size, or else between two groups of elements."""
+    with np.errstate(all="ignore"):
+        sizes = np.abs(as_real(expected))
+        sizes = np.where(mask & (sizes < HUGE), sizes, 0)
+    for axis in range(sizes.ndim):
+        others = tuple(i for i in range(sizes.ndim) if i != axis)
+        filled = np.count_nonzero(sizes, axis=others, keepdims=True)
+        dense = filled > _DENSE * np.count_nonzero(mask, axis=others, keepdims=True)
+        tops = np.where(dense, sizes.max(axis=others, keepdims=True, initial=0), 0)
+        each = int(filled[dense].min(initial=sizes.size))
+        if cuts := _cuts(tops, each, _BAND if tight else math.inf):
+            group = np.where(dense, np.digitize(tops, cuts), len(cuts))
+            yield from (piece for k in range(len(cuts) + 1) for piece in _split(sizes, mask & (group == k)))
+            return
+    yield from _split(sizes, mask)
+
+
+def _split(sizes: np.ndarray, mask: np.ndarray) -> list[np.ndarray]:
+    cuts = _cuts(sizes[mask], 1, math.inf)
+    return [mask & (np.digitize(sizes, cuts) == k) for k in range(len(cuts) + 1)] if cuts else [mask]
+
+
+def _cuts(sizes: np.ndarray, each: int, band: float) -> list[float]:
+    """Return where to cut these sizes, of `each` elements apiece: at a gap, or when they span a `band`."""
+    counts = np.bincount(np.frexp(sizes[sizes > 0])[1] - _LEAST_EXPONENT)
+    cuts, above = [], np.flatnonzero(counts)[::-1].tolist()
+    top = above[0] if above else 0
+    for higher, lower in itertools.pairwise(above):
+        gap = (
+            higher - lower
+            if 2.0 ** (higher - lower) >= _GAP
+            else top - lower
+            if 2.0 ** (top - lower) > band
+            else 0
+        )
+        if gap * each * counts[: lower + 1].sum() > -math.log2(_CHANCE) + math.log2(counts.sum()) * (gap > 0):
+            cuts.append(2.0 ** (lower + _LEAST_EXPONENT))
+            top = lower
+    return cuts[::-1]

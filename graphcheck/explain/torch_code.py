@@ -1,0 +1,79 @@
+"""Writes a span of the tape as the torch calls that compute it."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+import torch
+
+from graphcheck.reference.calls import Blank, Slot
+from graphcheck.reference.replay import Given, Replay
+from graphcheck.reference.tape import Step, Value, span
+from graphcheck.tensors.convert import to_numpy
+from graphcheck.tensors.metrics import as_real
+
+_MOST_STEPS = 200  # more is a model, and no reproducer
+_LITERALS = (bool, int, float, complex, str, torch.dtype, torch.layout, torch.memory_format)
+_ATEN = re.compile(r"aten\.\w+\.\w+")
+UNAVAILABLE = '    sys.exit("This part of the model cannot be written as torch calls; run without --torch.")'
+
+
+class _Unwritable(Exception):
+    """An op or an argument has no literal form."""
+
+
+def function_body(value: Value, given: Given) -> tuple[str, dict[str, np.ndarray]]:
+    """Return the body of `run_torch(data)`, and the arrays that it reads from `data`."""
+    steps, roots = span([value], given)
+    if len(steps) > _MOST_STEPS or any(root.opaque or root.grid for root in roots):
+        return UNAVAILABLE, {}
+    tensors = zip(roots, Replay(given).get_all(roots), strict=True)
+    arrays = {f"t{root.index}": storable(to_numpy(tensor)) for root, tensor in tensors}
+    lines = ["import torch", ""]
+    lines += [f't{root.index} = torch.from_numpy(data["t{root.index}"]).to({root.dtype})' for root in roots]
+    try:
+        lines += [_statement(step) for step in steps]
+    except _Unwritable:
+        return UNAVAILABLE, {}
+    result = f"torch.view_as_real(t{value.index})" if value.dtype.is_complex else f"t{value.index}"
+    lines.append(f"return {result}{'.double()' * value.dtype.is_floating_point}.numpy()")
+    return "\n".join(f"    {line}" if line else "" for line in lines), arrays
+
+
+def storable(array: np.ndarray) -> np.ndarray:
+    """Return an array that numpy alone can load: bfloat16 and the like become float32."""
+    return array if array.dtype.isbuiltin == 1 else as_real(array)
+
+
+def _statement(step: Step) -> str:
+    targets = ", ".join(f"t{value.index}" for value in step.outputs)
+    if step.op == "output":
+        return f"{targets} = t{step.inputs[0].index}"
+    if step.call is None or step.draws or not _ATEN.fullmatch(str(step.call.op)):
+        raise _Unwritable
+    arguments = [_literal(argument, step) for argument in step.call.args]
+    arguments += [f"{name}={_literal(argument, step)}" for name, argument in step.call.kwargs.items()]
+    views = step.name in ("view", "unsafe_view") and "dtype" not in str(step.call.op)
+    op = "aten.reshape.default" if views else step.call.op
+    several = len(step.call.op._schema.returns) > 1 or "List" in str(step.call.op._schema.returns[0].type)
+    return f"{targets}{', *_' * several} = torch.ops.{op}({', '.join(arguments)})"
+
+
+def _literal(argument: Any, step: Step) -> str:
+    if isinstance(argument, Slot):
+        suffix = ".clone()" if argument.written else ".item()" if argument.scalar else ""
+        return f"t{step.inputs[argument.position].index}{suffix}"
+    if isinstance(argument, Blank):
+        return f"torch.empty({list(argument.shape)}, dtype={argument.dtype})"
+    if isinstance(argument, list | tuple):
+        return f"[{', '.join(_literal(item, step) for item in argument)}]"
+    if isinstance(argument, float) and not math.isfinite(argument):
+        return f'float("{argument}")'
+    if isinstance(argument, torch.device):
+        return '"cpu"'
+    if argument is None or type(argument) in _LITERALS:
+        return repr(argument)
+    raise _Unwritable

@@ -1,0 +1,15 @@
+"""One policy for each arithmetic. Nothing else branches on a precision's name."""
+
+from graphcheck.precision.policies import (
+    BF16,
+    FP16,
+    FP32,
+    INT8,
+    POLICIES,
+    PrecisionPolicy,
+    coarsest,
+    of_dtype,
+)
+from graphcheck.precision.tolerance import Tolerance
+
+__all__ = ["BF16", "FP16", "FP32", "INT8", "POLICIES", "PrecisionPolicy", "Tolerance", "coarsest", "of_dtype"]

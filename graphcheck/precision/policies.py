@@ -1,0 +1,151 @@
+"""What each arithmetic may lose: in a layer, in a replay that rounds like it, and in an output.
+
+Tensors are handled through their own methods, since `diff` uses the policies and never imports torch.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphcheck.tensors import metrics
+
+# One replay is one draw of the noise, and a runtime also rounds inside the steps that it splits up.
+_OVER_REPLAY = 4
+# What a provider adds that sums in 16 bits and reads activations from tables, as measured on QNN's HTP.
+_ROUGH_EPSILONS, _ROUGH_FACTOR = 10, 3
+_MOST_SUM_EPSILONS = 8  # kernels sum in blocks, so the error of a 16-bit sum stops growing with its length
+_FP16_SUBNORMAL = 2.0**-14
+_GRID_FLOOR = 0.02  # rounding a bell-shaped tensor to 255 steps costs 0.01, and a layer rounds twice
+_GRID_CEILING = 0.45  # a halved scale errs by 0.5, and must never pass
+_OVER_OTHER_CHANNELS = 4  # the worst of a thousand healthy channels errs by up to this times their mean
+
+
+class Drift(NamedTuple):
+    """The limits between two dumps, where each error includes all that came before it."""
+
+    floor: float  # what one correct layer may add
+    growth: float  # how much a correct layer may amplify what it was given
+    ceiling: float
+
+
+@dataclass(frozen=True)
+class PrecisionPolicy:
+    """float32, which is the reference's own arithmetic and loses nothing more."""
+
+    name: str
+    epsilon: float  # the relative step between two neighbouring numbers
+    gate: float  # how far apart the samples of a healthy pair can be; the limit decides after that
+    budget: float | None  # for an output's relative error; docs/benchmarks.md has the measurements
+    drift: Drift
+    dtype: str | None = None  # that shows it in a graph
+    products_only: bool = False  # other ops keep float32
+    largest: float = math.inf  # past it, a result that float32 holds becomes infinite
+
+    lossy = False
+    grid = False  # integers with a scale, whose error is absolute and whose range clips
+    levels = 0  # the steps of that grid
+
+    def floor(self, steps: int, terms: int, rough: bool = False) -> float:
+        """What a span of so many steps, with a sum of so many terms, loses beyond float32."""
+        return 0.0
+
+    def approximation(self) -> float:
+        """The absolute error of a sigmoid or the like, which runtimes compute from a polynomial or table."""
+        return 2 * self.epsilon
+
+    def error(self, expected: np.ndarray, actual: np.ndarray, found: metrics.Difference) -> float:
+        """A layer's error, in the norm that suits this arithmetic."""
+        return found.error
+
+    def noise(self, expected: np.ndarray, replayed: np.ndarray) -> float:
+        """How far a replay in another arithmetic moved a layer."""
+        found = metrics.difference(expected, replayed, masks=True)
+        return max(found.l2, found.peak)
+
+    def limit(self, floor: float, noise: float, rough: bool = False) -> float:
+        """A layer's limit, given the `noise` of a replay that rounds like this arithmetic."""
+        return max(floor, noise * _OVER_REPLAY * (_ROUGH_FACTOR if rough else 1))
+
+    def round(self, tensor: Any, signs: Any, *, weight: bool = False, unit: bool = False) -> Any:
+        """Lose what a healthy runtime would. `signs()` gives random ones; a `unit` tensor lies in 0 to 1."""
+        return tensor
+
+
+class NarrowFloat(PrecisionPolicy):
+    """A float with fewer digits."""
+
+    lossy = True
+
+    def floor(self, steps: int, terms: int, rough: bool = False) -> float:
+        # Two operands and the result are rounded by half a step each; further steps add up as noise does.
+        epsilons = 1.5 + math.sqrt(steps) / 2 + min(math.sqrt(terms) / 16, _MOST_SUM_EPSILONS)
+        return self.epsilon * (epsilons + _ROUGH_EPSILONS * rough)
+
+    def error(self, expected: np.ndarray, actual: np.ndarray, found: metrics.Difference) -> float:
+        return (
+            max(found.error, metrics.channel_gain(expected, actual)) if 0 < found.error < 1 else found.error
+        )
+
+    def round(self, tensor: Any, signs: Any, *, weight: bool = False, unit: bool = False) -> Any:
+        moved = tensor + tensor * signs() * (self.epsilon / 4)  # the mean size of a rounding error
+        if self.largest < math.inf:  # underflow is healthy, overflow is not
+            moved = moved.half().to(moved.dtype).where(moved.abs() < _FP16_SUBNORMAL, moved)
+        return moved.where(moved.isfinite() & (tensor != tensor.round()), tensor)
+
+
+class IntegerGrid(PrecisionPolicy):
+    """The grid comes from the reference's ranges, since a graph's own scales would excuse themselves."""
+
+    lossy = grid = True
+    levels = 255
+
+    def floor(self, steps: int, terms: int, rough: bool = False) -> float:
+        return _GRID_FLOOR
+
+    def approximation(self) -> float:
+        return 0.0
+
+    def error(self, expected: np.ndarray, actual: np.ndarray, found: metrics.Difference) -> float:
+        """L2, as calibration clips outliers on purpose; and the worst channel, which L2 averages away."""
+        if found.nonfinite or not found.l2:
+            return found.error
+        return max(found.l2, metrics.channel_error(expected, actual) / _OVER_OTHER_CHANNELS)
+
+    def noise(self, expected: np.ndarray, replayed: np.ndarray) -> float:
+        return metrics.difference(expected, replayed, masks=True).l2
+
+    def limit(self, floor: float, noise: float, rough: bool = False) -> float:
+        return min(floor + _OVER_REPLAY * noise, _GRID_CEILING)
+
+    def round(self, tensor: Any, signs: Any, *, weight: bool = False, unit: bool = False) -> Any:
+        if not tensor.numel() or (weight and tensor.dim() < 2):  # a bias stays float or int32
+            return tensor
+        ordinary = tensor.abs() < metrics.HUGE
+        kept = tensor.where(ordinary, 0)
+        low, high = min(float(kept.min()), 0.0), max(float(kept.max()), 0.0)
+        step = (1.0 if unit else 2 * max(high, -low) if weight else high - low) / self.levels
+        return ((kept / step).round() * step).where(ordinary, tensor) if step else tensor
+
+
+FP32 = PrecisionPolicy("fp32", 2.0**-23, 1e-3, None, Drift(3e-5, 10.0, 1e-2))
+TF32 = NarrowFloat("tf32", 2.0**-10, 0.05, 0.05, Drift(5e-3, 4.0, 0.1), products_only=True)
+FP16 = NarrowFloat("fp16", 2.0**-10, 0.05, 0.05, Drift(5e-3, 4.0, 0.1), "float16", largest=metrics.FP16_MAX)
+BF16 = NarrowFloat("bf16", 2.0**-7, 0.2, 0.15, Drift(4e-2, 4.0, 0.5), "bfloat16")
+INT8 = IntegerGrid("int8", 2.0**-6, 0.6, 0.3, Drift(0.2, 3.0, 0.7))
+POLICIES = {policy.name: policy for policy in (FP32, TF32, FP16, BF16, INT8)}  # each loses more than the last
+_RANK = {name: rank for rank, name in enumerate(POLICIES)}
+_OF_DTYPE = {policy.dtype: policy for policy in POLICIES.values()}
+
+
+def coarsest(*policies: PrecisionPolicy) -> PrecisionPolicy:
+    """Return the policy that loses most."""
+    return max(policies, key=lambda policy: _RANK[policy.name], default=FP32)
+
+
+def of_dtype(dtype: object) -> PrecisionPolicy:
+    """Return the policy that a dtype of numpy or torch shows."""
+    return _OF_DTYPE.get(str(dtype).removeprefix("torch."), FP32)

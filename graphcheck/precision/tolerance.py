@@ -1,0 +1,40 @@
+"""The arithmetic and the error that the user accepts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from graphcheck.precision.policies import FP32, PrecisionPolicy, coarsest
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """What holds for one candidate."""
+
+    everywhere: PrecisionPolicy = FP32  # what the provider may do to any node
+    declared: PrecisionPolicy = FP32  # accepted only in spans where the graph's own types and ops show it
+    rtol: float | None = None
+    atol: float | None = None
+    max_error: float | None = None
+    # A provider that computes in 16 bits by itself also sums in them, and reads activations from tables.
+    rough: bool = False
+    # cuDNN and others may convolve by Winograd's method or by FFT, which lose more than a direct sum.
+    fast_convolutions: bool = False
+
+    @property
+    def policy(self) -> PrecisionPolicy:
+        return coarsest(self.everywhere, self.declared)
+
+    @property
+    def fixed(self) -> bool:
+        return self.rtol is not None or self.atol is not None
+
+    @property
+    def budgeted(self) -> bool:
+        """Whether outputs are held to a budget alone, since rounding leaves no tight limit for them."""
+        return self.policy.lossy and not self.fixed
+
+    @property
+    def budget(self) -> float | None:
+        """For the relative error of each part of an output."""
+        return self.policy.budget if self.max_error is None and not self.fixed else self.max_error

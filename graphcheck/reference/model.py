@@ -1,0 +1,109 @@
+"""The reference, and what it did on one sample."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from graphcheck import progress
+from graphcheck.errors import GraphcheckError, InputError, first_line
+from graphcheck.graph.file import Graph
+from graphcheck.graph.ops import kind_of
+from graphcheck.loading import failures, trees
+from graphcheck.loading.subject import Sample, Subject
+from graphcheck.reference import record, sampling
+from graphcheck.reference.tape import Tape
+from graphcheck.results import Gap
+from graphcheck.tensors.trace import Op
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """What the reference did on one sample."""
+
+    index: int
+    sample: Sample
+    inputs: dict[str, np.ndarray]  # by path
+    tape: Tape
+    repeat: Callable[[int], Iterator[list[np.ndarray]]]  # the outputs of so many more runs, with new draws
+    gaps: tuple[Gap, ...] = ()
+    probe: str | None = None
+    degenerate: bool = False  # healthy runtimes differ on such inputs, so a finding is only a warning
+
+    @property
+    def label(self) -> str:
+        return f"probe '{self.probe}'" if self.probe else f"sample {self.index}"
+
+    @property
+    def sizes(self) -> list[int]:
+        """The bytes of each computed result."""
+        computed = (value for step in self.tape.steps if not step.moves for value in step.outputs)
+        return [value.size * value.dtype.itemsize for value in computed if value.dynamic]
+
+    @property
+    def shapes(self) -> set[tuple[int, ...]]:
+        return {value.shape for value in self.tape.values if value.dynamic}
+
+    @property
+    def quantizes(self) -> bool:
+        """Quantization that the reference performs too is part of the model, and no loss."""
+        return any(Op.QUANTIZED in kind_of(step.op) for step in self.tape.steps)
+
+
+class Reference:
+    """The torch model, or the ONNX file that stands in for one."""
+
+    def __init__(self, subject: Subject, seed: int, scratch: Path) -> None:
+        self.subject, self.seed, self._scratch = subject, seed, scratch
+
+    @functools.cached_property
+    def graph(self) -> Graph | None:
+        return Graph(self.subject.onnx, self._scratch) if self.subject.onnx else None
+
+    @functools.cached_property
+    def cases(self) -> list[Case]:
+        """One for each of the subject's samples."""
+        progress.step("running the reference")
+        return [self.run(sample, index) for index, sample in enumerate(self.subject.samples)]
+
+    def run(self, sample: Sample, index: int, *, after: Sequence[Sample] = ()) -> Case:
+        """Record one sample, `after` other calls; the model's own refusal is an `InputError`."""
+        subject, inputs = self.subject, {}
+        for path, leaf in trees.named_inputs(subject, sample):
+            if isinstance(leaf, torch.Tensor):
+                inputs[path] = sampling.plain(leaf)
+            elif isinstance(leaf, np.ndarray | bool | int | float):
+                inputs[path] = sampling.plain_array(np.asarray(leaf))
+        if self.graph:
+            from graphcheck.reference import onnx_tape  # imports onnxruntime
+
+            repeat = functools.partial(onnx_tape.runs, self.graph, inputs)
+            case = Case(index, sample, inputs, onnx_tape.record(self.graph, inputs), repeat)
+        else:
+            tape, gaps = self._record(sample, after)
+            case = Case(index, sample, inputs, tape, functools.partial(self._repeat, sample), gaps)
+        if not case.tape.outputs:
+            raise InputError(f"{subject.name} returns no tensor, so nothing can be compared.", "return one.")
+        return case
+
+    def _repeat(self, sample: Sample, count: int) -> Iterator[list[np.ndarray]]:
+        return record.runs(self.subject, itertools.repeat(sample, count), self.seed)
+
+    def _record(self, sample: Sample, after: Sequence[Sample]) -> tuple[Tape, tuple[Gap, ...]]:
+        """A model that runs, but not under a dispatch mode, still has outputs to compare."""
+        gaps: tuple[Gap, ...] = ()
+        while True:
+            try:
+                return record.record(self.subject, sample, self.seed, whole=bool(gaps), after=after), gaps
+            except GraphcheckError:
+                raise
+            except Exception as error:
+                if gaps:
+                    raise failures.forward_failed(self.subject, sample, error) from error
+                gaps = (Gap("the layers", f"recording them raised {first_line(error)}"),)

@@ -1,0 +1,116 @@
+"""Other arithmetics for a replay. How far they move a result is that result's own noise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from graphcheck.precision import FP32, PrecisionPolicy
+from graphcheck.reference import kinds
+from graphcheck.reference.replay import Arithmetic
+from graphcheck.reference.tape import Step, Value
+
+_TYPICAL = 6  # a step's floor is its worst error, and about so many times its usual one
+_SIGNS = 8191  # a prime, so that the pattern does not line up with an axis
+
+
+def _is_float(tensor: Any) -> bool:
+    return isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and tensor.layout == torch.strided
+
+
+class Wide(Arithmetic):
+    """float64 throughout, over the model's own casts; a step without such a kernel runs as recorded."""
+
+    def run(self, step: Step, tensors: list[Any]) -> list[Any]:
+        try:
+            return step.run([t.double() if _is_float(t) else t for t in tensors], True)
+        except Exception:  # the second try raises whatever else is wrong
+            pairs = zip(step.inputs, tensors, strict=True)
+            return step.run([t.to(value.dtype) if _is_float(t) else t for value, t in pairs], False)
+
+
+class Shaken(Arithmetic):
+    """Moves every inexact number up or down by a few roundings, to find how well conditioned a result is.
+
+    Numbers such as 2.0 or 2.5 stay: no runtime misses them, and a wrong rounding mode shows only there.
+    Where computed operands are `rounded`, 0.5 stands for its neighbours too, and only whole numbers stay.
+    """
+
+    def __init__(
+        self,
+        amount: Callable[[Step | None], float],
+        seed: int = 0,
+        last: Step | None = None,
+        *,
+        rounded: bool = False,
+    ) -> None:
+        self._amount, self._last, self._rounded = amount, last, rounded
+        self._generator = torch.Generator().manual_seed(seed // 2)
+        self._sign = -1 if seed % 2 else 1  # seeds come in pairs that push opposite ways
+
+    def enter(self, value: Value, tensor: Any) -> Any:
+        rounded = self._rounded and value.step is not None
+        return self._shake(tensor, self._amount(None), rounded) if value.dynamic else tensor
+
+    def run(self, step: Step, tensors: list[Any]) -> list[Any]:
+        results = step.run(tensors, False)
+        if step.moves or step is self._last or not step.inputs:
+            return results
+        return [self._shake(result, self._amount(step), self._rounded) for result in results]
+
+    def _shake(self, tensor: Any, amount: float, rounded: bool) -> Any:
+        if not _is_float(tensor) or tensor.itemsize < 2:
+            return tensor
+        amount = max(amount, torch.finfo(tensor.dtype).eps)
+        moved = tensor + tensor * _signs(tensor, self._generator) * (amount * self._sign)
+        short = tensor.to(torch.bfloat16) == tensor if tensor.itemsize > 2 else tensor * 2 % 1 == 0
+        return torch.where((tensor % 1 == 0 if rounded else short) | ~moved.isfinite(), tensor, moved)
+
+
+class Lossy(Arithmetic):
+    """Loses what a healthy runtime of some precision would, in weights, inputs and results."""
+
+    def __init__(self, policy: PrecisionPolicy) -> None:
+        self._policy, self._generator = policy, torch.Generator().manual_seed(0)
+
+    def enter(self, value: Value, tensor: Any) -> Any:
+        return self._round(tensor, weight=not value.dynamic, unit=kinds.is_unit(value.step))
+
+    def run(self, step: Step, tensors: list[Any]) -> list[Any]:
+        results = step.run(tensors, False)
+        if step.moves:
+            return results
+        if "scaled_dot_product" in step.name:
+            results = [self._attend(step, tensors).to(results[0].dtype), *results[1:]]
+        return [self._round(result, unit=kinds.is_unit(step)) for result in results]
+
+    def _round(self, tensor: Any, **facts: bool) -> Any:
+        if not _is_float(tensor):
+            return tensor
+        return self._policy.round(tensor, lambda: _signs(tensor, self._generator), **facts)
+
+    def _attend(self, step: Step, tensors: list[Any]) -> torch.Tensor:
+        """Attention with its scores and weights rounded too, as a graph of separate nodes has them."""
+        query, key, value = (tensor.float() for tensor in tensors[:3])
+        if query.dim() == 4 and key.shape[1] != query.shape[1]:
+            key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
+        scale = step.call.argument("scale") or query.shape[-1] ** -0.5
+        scores = self._round(query @ key.transpose(-1, -2) * scale)
+        if len(tensors) > 3:
+            mask = tensors[3]
+            scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        if step.call.argument("is_causal"):
+            scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+        return self._round(scores.softmax(-1).nan_to_num(), unit=True) @ value
+
+
+def typical_rounding(step: Step | None) -> float:
+    """The relative error that a correct float32 runtime usually makes in a step; the floor is its worst."""
+    return FP32.epsilon * (kinds.rounding_steps(step) / _TYPICAL if step else 1.0)
+
+
+def _signs(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    pattern = (torch.randint(0, 2, (_SIGNS,), generator=generator) * 2 - 1).to(like.device, like.dtype)
+    return pattern.repeat(like.numel() // _SIGNS + 1)[: like.numel()].view(like.shape)

@@ -1,0 +1,129 @@
+"""An ONNX file as the reference: each node is one step, run alone and unoptimized on the CPU."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from onnx import helper
+
+from graphcheck.errors import RunError, first_line
+from graphcheck.graph.file import Graph
+from graphcheck.graph.names import module_of
+from graphcheck.reference.sampling import glimpse_of
+from graphcheck.reference.sites import place_in
+from graphcheck.reference.tape import Site, Tape, Value, repeating
+from graphcheck.tensors.convert import to_numpy, to_torch
+from graphcheck.tensors.trace import Op
+
+_MOVES = Op.REARRANGES | Op.EXPANDS | Op.CONSTANT | Op.MEASURES
+
+
+def record(graph: Graph, feeds: Mapping[str, np.ndarray]) -> Tape:
+    """Run a graph node by node."""
+    tape, known, held = Tape(), dict[str, Value](), dict[str, Any]()
+    for name, array in feeds.items():
+        held[name] = to_torch(array)
+        known[name] = tape.add_value(held[name], data=held[name], name=name, dynamic=True)
+        tape.inputs.append(known[name])
+    last_read = {name: node.name for node in graph.nodes for name in graph.reads[node.name]}
+    runner = _Runner(graph)
+    for node in graph.needed(graph.outputs, feeds):
+        names = list(dict.fromkeys(graph.reads[node.name]))
+        for name in names:
+            if name not in known:
+                held[name] = to_torch(graph.weight(name))
+                known[name] = tape.add_value(held[name], data=held[name], name=name.replace(".", "_"))
+        run: Any = functools.partial(runner.run, node, names)
+        try:
+            results = run([held[name] for name in names], False)
+        except Exception as error:
+            raise RunError(
+                f"The reference {graph.path} fails at node {node.name} on the CPU: {first_line(error)}",
+                "give inputs that it accepts with --inputs, or a float32 file as the reference.",
+            ) from error
+        kind = graph.kind(node)
+        draws = Op.DRAWS in kind
+        if draws or Op.MEASURES in kind:  # a shape does not depend on any element
+            run, names = repeating(results), names if draws else []
+        inputs, moves = [known[name] for name in names], bool(kind & _MOVES)
+        step = tape.add_step(node.op_type, _site(node), inputs, run, results, moves=moves, draws=draws)
+        for name, value, result in zip(filter(None, node.output), step.outputs, results, strict=True):
+            known[name], held[name] = value, result
+            value.glimpse = None if value.opaque else glimpse_of(result)
+        for name in graph.reads[node.name]:
+            if last_read[name] == node.name and name not in graph.outputs:
+                held.pop(name, None)
+    for name in graph.outputs:
+        if isinstance(held.get(name), torch.Tensor):
+            tape.add_output(name, known[name], held[name], to_numpy(held[name]))
+    return tape
+
+
+def runs(graph: Graph, feeds: Mapping[str, np.ndarray], count: int) -> Iterator[list[np.ndarray]]:
+    """Run the whole graph again and again, for its random draws."""
+    session = onnxruntime.InferenceSession(graph.path, _plain_options(), providers=["CPUExecutionProvider"])
+    for _ in range(count):
+        yield [result for result in session.run(None, feeds) if isinstance(result, np.ndarray)]
+
+
+def _plain_options() -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    options.enable_cpu_mem_arena = False
+    options.intra_op_num_threads = 1  # each session would have a pool of its own
+    return options
+
+
+class _Runner:
+    """Keeps a session for each distinct kind of node; weights are inputs, so that layers share one."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._sessions: dict[object, onnxruntime.InferenceSession] = {}
+
+    def run(self, node: onnx.NodeProto, names: list[str], tensors: list[Any], wide: bool) -> list[Any]:
+        if wide:
+            raise TypeError("most of onnxruntime's kernels have no float64 form")
+        if node.op_type == "Constant" and (constant := self._graph.constant(node.output[0])) is not None:
+            return [to_torch(constant)]
+        arrays = [t if isinstance(t, list) else np.asarray(to_numpy(t), order="C") for t in tensors]
+        alone = onnx.NodeProto(op_type=node.op_type, domain=node.domain, attribute=node.attribute)
+        outer = set(names) - set(node.input)  # a branch reads these by their own names
+        local = {name: name if outer else f"in{index}" for index, name in enumerate(names)}
+        alone.input.extend(local.get(name, "") for name in node.input)
+        alone.output.extend(name and f"out{index}" for index, name in enumerate(node.output))
+        inputs = [_declare(local[name], array) for name, array in zip(names, arrays, strict=True)]
+        graph = helper.make_graph(
+            [alone], "node", inputs, [onnx.ValueInfoProto(name=n) for n in alone.output if n]
+        )
+        key = graph.SerializeToString()
+        if key not in self._sessions:
+            source = self._graph.model
+            model = helper.make_model(graph, opset_imports=source.opset_import, ir_version=source.ir_version)
+            self._sessions[key] = onnxruntime.InferenceSession(
+                model.SerializeToString(), _plain_options(), providers=["CPUExecutionProvider"]
+            )
+        results = self._sessions[key].run(None, dict(zip(local.values(), arrays, strict=True)))
+        return [to_torch(r) if isinstance(r, np.ndarray) else r for r in results]
+
+
+def _declare(name: str, array: Any) -> onnx.ValueInfoProto:
+    if isinstance(array, list):
+        dtype = array[0].dtype if array else np.dtype(np.float32)
+        return helper.make_tensor_sequence_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None)
+
+
+def _site(node: onnx.NodeProto) -> Site:
+    """Take the module and line from what the exporter left behind; a node is otherwise its own module."""
+    notes = {entry.key: entry.value for entry in node.metadata_props}
+    file, line = place_in(notes.get("pkg.torch.onnx.stack_trace", ""))
+    file = file and file.replace("\\", "/").rpartition("/")[2]  # a data file never makes us read a path
+    return Site(module_of(node) or node.name, file and f"<onnx>/{file}", line)

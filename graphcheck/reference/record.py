@@ -1,0 +1,227 @@
+"""Runs the real eager model once, and writes each op that it dispatches to a tape."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from graphcheck.loading import trees
+from graphcheck.loading.guard import preserved
+from graphcheck.loading.subject import Sample, Subject
+from graphcheck.reference import kinds
+from graphcheck.reference.calls import Blank, Call, Slot, map_leaves, tensors_in
+from graphcheck.reference.memory import Memory
+from graphcheck.reference.sampling import glimpse_of, plain
+from graphcheck.reference.sites import Sites
+from graphcheck.reference.tape import Return, Site, Step, Tape, Value, repeating
+from graphcheck.tensors import heap
+from graphcheck.tensors.convert import to_numpy
+
+_COPIES = frozenset({"clone", "contiguous", "lift_fresh_copy", "_unsafe_view"})
+
+
+class _Recorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports torch._dynamo, which takes seconds
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # torch.cond compiles its branches even in eager mode
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.tape = Tape()
+        weights = itertools.chain(model.named_parameters(), model.named_buffers())
+        self.memory = Memory(self.tape, {id(tensor): name for name, tensor in weights})
+        self.sites = Sites(model)
+        self._items: dict[float, Value] = {}
+        self._last: dict[str, Site] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        site = self.sites.current()
+        name = getattr(op, "overloadpacket", op).__name__
+        if getattr(op, "namespace", "") in ("profiler", "prim"):
+            return op(*args, **kwargs)
+        writes = _written(op, args, kwargs)
+        call, inputs, written = self._take_out(op, name, args, kwargs, writes, site)
+        reshapes = torch.Tag.inplace_view in getattr(op, "tags", ())
+        for tensor in () if reshapes else written:
+            self.memory.before_write(tensor)
+        result, drew = _call_noting_draws(op, args, kwargs)
+        results = written + [t for t in tensors_in(result) if not any(t is w for w in written)]
+        if name == "_local_scalar_dense" and isinstance(result, float) and not result.is_integer():
+            self._items[result] = inputs[0]
+        aliases = bool(results) and not written and all(map(self.memory.holds, results))
+        recast = name == "_to_copy" and results[0].dtype == args[0].dtype
+        moves = aliases or reshapes or recast or name in _COPIES or "empty" in name
+        run: Any = call
+        if drew or name.startswith("as_strided") or name in ("set_", "resize_"):
+            if not drew and self._rebind(results, site):
+                return result
+            run = repeating([t.clone() for t in results])
+        label = str(getattr(op, "overloadpacket", name))
+        step = self.tape.add_step(label, site, inputs, run, results, moves=moves, draws=drew, call=call)
+        for position, (tensor, value) in enumerate(zip(results, step.outputs, strict=True)):
+            if position < len(written) and not reshapes:
+                self.memory.written(tensor, value, site)
+            else:
+                self.memory.bind(tensor, value)
+            if not moves and not value.opaque:
+                value.glimpse = glimpse_of(tensor)
+                heap.made(tensor.nbytes)
+        self._last[site.module] = site
+        return result
+
+    def _take_out(
+        self, op: Any, name: str, args: Any, kwargs: Any, writes: list[torch.Tensor], site: Site
+    ) -> tuple[Call, list[Value], list[torch.Tensor]]:
+        """Return the call without its tensors, their values, and those that it writes to."""
+        inputs: list[Value] = []
+        written: list[torch.Tensor] = []
+        shape_only = name.endswith("_like") or name.startswith("new_")
+
+        def slot(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                if shape_only and not writes:
+                    return Blank(tuple(leaf.shape), leaf.dtype, leaf.device)
+                inputs.append(self.memory.read(leaf, site))
+                first = any(leaf is w for w in writes) and not any(leaf is w for w in written)
+                written.extend([leaf] * first)
+                return Slot(len(inputs) - 1, written=first)
+            if type(leaf) is float and leaf in self._items:
+                inputs.append(self._items[leaf])
+                return Slot(len(inputs) - 1, scalar=True)
+            return leaf
+
+        return Call(op, map_leaves(slot, tuple(args)), map_leaves(slot, kwargs)), inputs, written
+
+    def _rebind(self, results: list[torch.Tensor], site: Site) -> bool:
+        """Ops that address a storage directly are followed through it, where it is known."""
+        if not all(map(self.memory.holds, results)):
+            return False
+        for tensor in results:
+            self.memory.read(tensor, site)
+        return True
+
+    def left(self, module: torch.nn.Module, name: str, entered: int, output: Any) -> None:
+        """Note which values a module returned."""
+        custom = not type(module).__module__.startswith("torch.nn")
+        code = getattr(inspect.getattr_static(module, "forward", None), "__code__", None)
+        start = Site(name, code.co_filename, code.co_firstlineno) if code and custom else Site(name)
+        with _disable_current_modes():
+            for tensor in filter(self.memory.holds, tensors_in(output)):
+                value = self.memory.read(tensor, start)
+                through = value.step is None or value.step.index < entered
+                entry = Return(name, self._last.get(name, start), len(self.tape.steps), through, custom)
+                self.tape.returns.setdefault(value, []).append(entry)
+        if isinstance(module, torch.nn.RNNBase):
+            _mark_inner(self.tape.steps[entered:], module.bidirectional)
+
+
+def record(
+    subject: Subject,
+    sample: Sample,
+    seed: int = 0,
+    function: Callable[..., Any] | None = None,
+    *,
+    whole: bool = False,
+    after: Iterable[Sample] = (),
+) -> Tape:
+    """Run the model, or `function` in its place, on a copy of `sample`. The model's errors pass through.
+
+    With `whole`, no op is recorded, and the model is one step. The calls `after` come first.
+    """
+    sample = trees.copy_sample(sample)
+    with preserved(subject.module, seed), warnings.catch_warnings(action="ignore"):
+        for earlier in after:
+            _run_reference(subject.module, trees.copy_sample(earlier))
+        recorder = _Recorder(subject.module)
+        tape, memory = recorder.tape, recorder.memory
+        for path, leaf in trees.named_inputs(subject, sample):
+            if isinstance(leaf, torch.Tensor):
+                tape.inputs.append(tape.add_value(leaf, data=leaf.detach(), name=path, dynamic=True))
+                memory.bind(leaf, tape.inputs[-1], foreign=True)
+        try:
+            if whole:
+                output = _run_reference(subject.module, trees.copy_sample(sample))
+                results = trees.tensors(output)
+                step = tape.add_step("forward", Site(), tape.inputs, repeating(results), results)
+                for tensor, value in zip(results, step.outputs, strict=True):
+                    memory.bind(tensor, value)
+            else:
+                with recorder.sites.following(lambda: len(tape.steps), recorder.left), recorder:
+                    output = _run_reference(subject.module if function is None else function, sample)
+            for name, leaf in _results(output):
+                tensor = torch.as_tensor(leaf)
+                tape.add_output(name, memory.read(tensor, Site()), tensor, to_numpy(tensor).copy())
+                tape.numbers.update(() if isinstance(leaf, torch.Tensor) else tape.outputs[-1:])
+        finally:
+            memory.restore()
+    return tape
+
+
+def runs(subject: Subject, samples: Iterable[Sample], seed: int) -> Iterator[list[np.ndarray]]:
+    """Call the model on one sample after another, unrecorded, and put it back only after the last."""
+    with preserved(subject.module, seed), warnings.catch_warnings(action="ignore"):
+        for sample in samples:
+            output = _run_reference(subject.module, trees.copy_sample(sample))
+            yield [plain(torch.as_tensor(leaf)).copy() for _, leaf in _results(output)]
+
+
+def _results(output: Any) -> Iterator[tuple[str, Any]]:
+    for position, (path, leaf) in enumerate(trees.leaves(output)):
+        if isinstance(leaf, torch.Tensor | bool | int | float):
+            yield path if path and not path.isdigit() else f"output {position}", leaf
+
+
+def _run_reference(function: Callable[..., Any], sample: Sample) -> Any:
+    # `Sites` looks for the user's line no further up than this frame.
+    return function(*sample.args, **sample.kwargs)
+
+
+def _mark_inner(steps: list[Step], bidirectional: bool) -> None:
+    """Of a recurrent module, ONNX shows each layer's whole output and the last states, and no time step."""
+    own = set(steps)
+    for step in steps[::-1]:
+        # Views pass on whether the module returns them.
+        returned = any(all(u in own and u.moves and not u.inner for u in v.users) for v in step.outputs[:1])
+        whole = step.name in ("cat", "stack") or kinds.is_recurrent(step)
+        step.inner = not (returned or (whole and (step.name == "cat" or not bidirectional)))
+
+
+def _written(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    schema = getattr(op, "_schema", None)
+    if schema is not None and schema.name == "aten::native_batch_norm" and args[5]:
+        return tensors_in(args[3:5])  # in training it updates the running statistics, and does not say so
+    if schema is None or not schema.is_mutable:
+        return []
+    given = {**dict(zip((a.name for a in schema.arguments), args, strict=False)), **kwargs}
+    return tensors_in([given.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write])
+
+
+def _call_noting_draws(op: Any, args: Any, kwargs: Any) -> tuple[Any, bool]:
+    """Call the op, and say whether it drew random numbers; attention is tagged random, and seldom is."""
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
+        return op(*args, **kwargs), False
+
+    def states() -> list[torch.Tensor]:
+        return [
+            torch.get_rng_state(),
+            *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ()),
+        ]
+
+    before = states()
+    result = op(*args, **kwargs)
+    own_generator = any(isinstance(a, torch.Generator) for a in (*args, *kwargs.values()))
+    return result, own_generator or not all(map(torch.equal, before, states()))

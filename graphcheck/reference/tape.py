@@ -1,0 +1,187 @@
+"""The reference run as data, so that any part of it can be run again from other values.
+
+A tape is in single-assignment form: a write in place makes a new value. It holds weights and inputs,
+but no intermediate tensor.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where an op ran."""
+
+    module: str = ""  # innermost, as `named_modules()` spells it
+    file: str | None = None
+    line: int = 0
+
+    @property
+    def source(self) -> str | None:
+        """The place as "resnet.py:93"."""
+        if self.file is None:
+            return None
+        return self.file.replace("\\", "/").rpartition("/")[2] + f":{self.line}"
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """One tensor at one moment of the run."""
+
+    index: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    stride: tuple[int, ...] | None = None  # None unless it fills its memory exactly
+    step: Step | None = None  # None for an input or a weight
+    data: Any = None  # the tensor of an input or a weight
+    name: str = ""  # of an input or a weight
+    dynamic: bool = False  # depends on an input's elements or on a random draw
+    random: bool = False  # depends on a random draw
+    opaque: bool = False  # sparse or not a tensor: replayed, never paired
+    grid: tuple[float, int] | None = None  # the scale and zero point of a quantized tensor
+    glimpse: np.ndarray | None = None  # a sample of its elements in the plain run
+    users: list[Step] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<{self.index} {self.step or self.name} {self.shape}>"
+
+
+@dataclass(eq=False, repr=False)
+class Step:
+    """One op call. `run(tensors, wide)` repeats it; `wide` asks for float64."""
+
+    index: int
+    op: str  # "aten.convolution", or an ONNX op type
+    site: Site
+    inputs: list[Value]
+    run: Callable[[list[Any], bool], list[Any]]
+    outputs: list[Value] = field(default_factory=list)
+    moves: bool = False  # a view or a copy: it computes nothing
+    draws: bool = False  # random; `run` repeats the recorded draw
+    inner: bool = False  # inside a recurrent layer, which ONNX has as one node
+    call: Any = None  # the `calls.Call` of a torch op
+
+    @property
+    def name(self) -> str:
+        """The op without its namespace or in-place mark, in lower case."""
+        return self.op.rpartition(".")[2].strip("_").lower()
+
+    def __repr__(self) -> str:
+        return f"{self.op}@{self.site.module}"
+
+
+@dataclass(frozen=True)
+class Return:
+    """A module handed a value back to its caller."""
+
+    module: str
+    site: Site  # of the last op that it ran itself, or else of its `forward`
+    position: int  # steps recorded so far
+    passed_through: bool  # the value existed before the module was called
+    custom: bool  # not one of torch.nn's own classes, so it may branch
+
+
+@dataclass(eq=False)
+class Tape:
+    """One run of the reference on one sample."""
+
+    steps: list[Step] = field(default_factory=list)
+    values: list[Value] = field(default_factory=list)
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)  # each made by a last step of its own, "output"
+    results: list[np.ndarray] = field(default_factory=list)  # the outputs of the plain run
+    returns: dict[Value, list[Return]] = field(default_factory=dict)
+    numbers: set[Value] = field(default_factory=set)  # outputs that were Python numbers
+
+    def add_value(self, tensor: Any, **fields: Any) -> Value:
+        """Append a value that describes `tensor`."""
+        value = Value(len(self.values), (), torch.bool, torch.device("cpu"), opaque=True, **fields)
+        if isinstance(tensor, torch.Tensor) and not tensor.is_nested:
+            value.shape, value.dtype, value.device = tuple(tensor.shape), tensor.dtype, tensor.device
+            dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta)
+            value.stride = tensor.stride() if dense and is_dense(tensor) else None
+            if tensor.is_quantized and tensor.qscheme() == torch.per_tensor_affine:
+                value.grid = tensor.q_scale(), tensor.q_zero_point()
+            value.opaque = not (dense or value.grid)
+        self.values.append(value)
+        return value
+
+    def add_step(
+        self, op: str, site: Site, inputs: list[Value], run: Any, results: Iterable[Any], **fields: Any
+    ) -> Step:
+        """Append a step, and a value for each of its results."""
+        step = Step(len(self.steps), op, site, inputs, run, **fields)
+        random = step.draws or any(value.random for value in inputs)
+        dynamic = random or any(value.dynamic for value in inputs)
+        step.outputs = [self.add_value(r, step=step, dynamic=dynamic, random=random) for r in results]
+        for value in dict.fromkeys(inputs):
+            value.users.append(step)
+        self.steps.append(step)
+        return step
+
+    def add_output(self, name: str, value: Value, tensor: torch.Tensor, result: np.ndarray) -> None:
+        """Mark `value` as the model's output `name`."""
+        (output,) = self.add_step("output", Site(), [value], lambda xs, _: xs, [tensor], moves=True).outputs
+        output.name = name
+        self.outputs.append(output)
+        self.results.append(result)
+
+    def digest(self) -> str:
+        """A hash of the ops, their arguments and their wiring."""
+        hasher = hashlib.sha256()
+        for step in self.steps:
+            wiring = [(value.index, value.shape, value.dtype) for value in step.inputs]
+            hasher.update(repr((step.op, step.site.module, wiring, step.call)).encode())
+        return hasher.hexdigest()
+
+
+def repeating(results: list[Any]) -> Callable[[list[Any], bool], list[Any]]:
+    """Return the `run` of a step that cannot be computed again, such as a random draw."""
+    return lambda tensors, wide: results
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Say whether the tensor's elements fill a block of memory, each place once."""
+    if tensor.is_contiguous():
+        return True
+    return bool(tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous())
+
+
+def span(targets: Iterable[Value], known: Container[Value]) -> tuple[list[Step], list[Value]]:
+    """Return the steps that lead to `targets` from known values and leaves, and those values."""
+    steps = {value.step for value in targets if value.step}
+    roots: set[Value] = set()
+    pending = list(steps)
+    while pending:
+        for value in pending.pop().inputs:
+            if value.step is None or value in known:
+                roots.add(value)
+            elif value.step not in steps:
+                steps.add(value.step)
+                pending.append(value.step)
+    return sorted(steps, key=lambda s: s.index), sorted(roots, key=lambda v: v.index)
+
+
+def descendants(value: Value) -> set[Value]:
+    """Return every value computed from `value`."""
+    found: set[Value] = set()
+    pending = [value]
+    while pending:
+        for step in pending.pop().users:
+            fresh = [output for output in step.outputs if output not in found]
+            found.update(fresh)
+            pending += fresh
+    return found

@@ -1,0 +1,64 @@
+"""Tells whether two sets of draws follow one distribution. Needs only numpy."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+FALSE_ALARM_RATE = 1e-6  # for each family of tests
+
+
+def departure(ours: np.ndarray, theirs: np.ndarray, blur: float, *, jointly: bool = True) -> str | None:
+    """Say how `theirs` departs from `ours`; each has a row for each run, and a column for each element.
+
+    Every test is on ranks, so it holds for any distribution. Differences under `blur`, relative to an
+    element's size, are drowned in noise first.
+    """
+    runs, sizes = len(ours), np.sqrt(np.square(ours).mean(axis=0))
+    slack = blur * np.maximum(sizes, blur * sizes.max(initial=0) or blur)
+    theirs = theirs - np.clip(np.median(theirs, axis=0) - np.median(ours, axis=0), -slack, slack)
+    ranks = _ranks(
+        np.vstack([ours, theirs]) + slack * np.random.default_rng(0).normal(size=(2 * runs, len(slack)))
+    )
+    means = f"its mean is {theirs.mean():.3g}, and the model's {ours.mean():.3g}"
+    spreads = (
+        f"it varies by {theirs.std(axis=0).mean():.3g}, and the model's by {ours.std(axis=0).mean():.3g}"
+    )
+    tests = [(ranks, means), (np.abs(ranks), spreads)]
+    if jointly and len(slack) > 1:
+        # Half of the runs show in which direction the two sides differ, and the other half tests that.
+        learn, test = ranks[0::2], ranks[1::2]
+        sides = np.repeat([1.0, -1.0], [len(learn) // 2, len(learn) - len(learn) // 2])
+        wide, wider = np.abs(learn) - np.abs(learn).mean(), np.abs(test) - np.abs(test).mean()
+        together = np.square(test @ learn.T) - np.square(test) @ np.square(learn).T
+        tests += [(_ranks(table.mean(axis=1, keepdims=True)), text) for table, text in tests]
+        tests += [
+            (_ranks(test @ (learn.T @ sides)[:, None]), means),
+            (_ranks(wider @ (wide.T @ sides)[:, None]), spreads),
+        ]
+        tests += [
+            (
+                _ranks(together @ sides[:, None]),
+                "its elements vary together otherwise, as when they share a draw",
+            )
+        ]
+    return next((text for table, text in tests if _halves_differ(table)), None)
+
+
+def _ranks(table: np.ndarray) -> np.ndarray:
+    """Rank each column, from -1 to 1. Equal values get their order by chance, not by side."""
+    shuffle = np.random.default_rng(0).permutation(len(table))
+    ranks = np.empty(table.shape)
+    ranks[shuffle] = table[shuffle].argsort(axis=0, kind="stable").argsort(axis=0)
+    return 2 * ranks / (len(table) - 1) - 1
+
+
+def _halves_differ(table: np.ndarray) -> bool:
+    """Compare the first rows' mean with the last rows', in each column. Ranks have a normal tail or less."""
+    first, second = np.array_split(table, 2)
+    with np.errstate(invalid="ignore"):
+        scores = (
+            np.abs(first.mean(axis=0) - second.mean(axis=0)) / table.std(axis=0) * math.sqrt(len(table) / 4)
+        )
+    return bool((scores > math.sqrt(2 * math.log(2 * max(table.shape[1], 1) / FALSE_ALARM_RATE))).any())

@@ -1,0 +1,37 @@
+"""Judges indices by what they select, since two right answers may differ among equal elements."""
+
+from __future__ import annotations
+
+import numpy as np
+
+
+def wrong_selection(
+    source: np.ndarray,
+    expected: np.ndarray,
+    actual: np.ndarray,
+    axis: int,
+    epsilon: float,
+    ordered: bool = True,
+) -> str | None:
+    """Say what is wrong with the `actual` indices along an axis; values within `epsilon` count as equal."""
+    expected, actual = (along(source, indices, axis) for indices in (expected, actual))
+    if ((actual < 0) | (actual >= source.shape[axis])).any():
+        return "an index is out of range"
+    if (np.diff(np.sort(actual, axis=axis), axis=axis) == 0).any():
+        return "an index is repeated"
+    wanted, picked = (np.take_along_axis(source, indices, axis) for indices in (expected, actual))
+    if not ordered:
+        wanted, picked = np.sort(wanted, axis=axis), np.sort(picked, axis=axis)
+    return None if close(wanted, picked, epsilon) else "the indices select other values than torch's"
+
+
+def along(source: np.ndarray, result: np.ndarray, axis: int) -> np.ndarray:
+    """Give a result back the axis that the op removed."""
+    return result if result.ndim == source.ndim else np.expand_dims(result, axis)
+
+
+def close(left: np.ndarray, right: np.ndarray, epsilon: float) -> bool:
+    """Integers must be equal; floats may differ by a relative `epsilon`."""
+    if left.dtype.kind in "biu":
+        return np.array_equal(left, right)
+    return np.allclose(left, right, rtol=epsilon, atol=0, equal_nan=True)

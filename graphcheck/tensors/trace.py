@@ -1,0 +1,70 @@
+"""All that the aligner sees of a candidate: tensors in execution order, read only when needed."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+class Op(enum.Flag):
+    """What an op does, whatever its maker calls it."""
+
+    OTHER = 0
+    REARRANGES = enum.auto()  # keeps every element of its first operand
+    EXPANDS = enum.auto()
+    MEASURES = enum.auto()  # reads only a shape
+    SIZED = enum.auto()  # takes sizes, which an export may freeze
+    CONSTANT = enum.auto()
+    PRODUCT = enum.auto()
+    NORM = enum.auto()
+    AFFINE = enum.auto()  # scales or shifts each element
+    SORTS = enum.auto()
+    BRANCHES = enum.auto()  # holds a graph of its own
+    DRAWS = enum.auto()
+    TRAINING = enum.auto()  # is in training mode
+    QUANTIZED = enum.auto()  # makes, reads or computes with scaled integers
+    QUANTIZES = enum.auto()
+    DEQUANTIZES = enum.auto()
+    SCALED_BIAS = enum.auto()  # keeps its bias at the scale of its operand
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    """One tensor of a tapped graph or of a dump."""
+
+    name: str  # unique in its trace
+    shape: tuple[int, ...]  # of what `read` returns
+    dtype: np.dtype
+    read: Callable[[], np.ndarray]
+    node: str = ""  # the node or op that made it
+    op: str = ""  # that node's type, as its maker spells it
+    # "result", "input" (of the model), "constant" (a weight), "operand" (an op's recorded input),
+    # or "untapped" (only its place in the graph is known)
+    role: str = "result"
+    # Names of the tensors that its node read; None where there is no graph.
+    parents: tuple[str, ...] | None = None
+    # A name from `graphcheck.layouts` if `read` is in device order with the logical shape lost.
+    layout: str | None = None
+    provider: str | None = None
+    kind: Op = Op.OTHER
+
+
+@dataclass
+class Trace:
+    """All tensors of one run."""
+
+    tensors: list[Traced] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)  # names of the model's outputs, where known
+    failed: str | None = None  # the node that refused the sample, and so ended the run
+    module_of: Callable[[str], str | None] = lambda node: None  # as the exporter noted it
+
+    def results(self) -> dict[str, Traced]:
+        """Return the model's outputs, as far as they were computed."""
+        by_name = {item.name: item for item in self.tensors}
+        return {name: by_name[name] for name in self.outputs if name in by_name}
+
+    def discard(self) -> None:
+        """Free what holds the values, which will not be read again."""
