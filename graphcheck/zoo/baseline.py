@@ -9,13 +9,14 @@ import hashlib
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from graphcheck import files
+from graphcheck import files, progress
 from graphcheck.cache_dir import cache_dir
 from graphcheck.errors import InputError, first_line
 from graphcheck.runtime.providers import CPU
@@ -27,6 +28,8 @@ MAX_BYTES = 64 << 20
 NOISE = 1e-5
 
 _VERDICTS = ("pass", "mismatch", "error")
+# What differs between two runs that fail in the same way: paths, and numbers that are no part of a name.
+_INCIDENTAL = re.compile(r"\S*[/\\]\S*|(?<![\w.])-?\d(?:[\w.]|(?<=e)[+-])*")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,15 +40,22 @@ class Known:
     kind: str
     severity: str
     error: float
+    signature: str | None = None  # tells it from other faults of its module; without one it stands for any
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One job's result, without what varies from run to run."""
+    """One job's result, without what varies from run to run.
+
+    A fact that is None is not on record, as in the files of 0.1.0, and is not compared.
+    """
 
     verdict: str
     waiver: str | None = None  # why its failure is accepted
     findings: tuple[Known, ...] = ()
+    wrong_outputs: Mapping[str, float] | None = None  # of a mismatch: each one's error
+    cause: str | None = None  # of an error
+    gaps: tuple[str, ...] | None = None
     layer_error: float = NOISE  # the largest own error of a layer that is within its limit
     output_error: float = NOISE
     aligned: int = 0
@@ -61,23 +71,41 @@ Baseline = dict[Key, Entry]
 def entry_of(key: Key, summary: Mapping[str, Any], zoo: str) -> Entry:
     """Reduce a job's summary to an entry."""
     findings = (
-        Known(next(iter(f["modules"]), ""), f["kind"], f["severity"], _coarse(f["error"]))
+        Known(next(iter(f["modules"]), ""), f["kind"], f["severity"], _coarse(f["error"]), _signature(f))
         for f in summary["findings"]
     )
-    # After a random op an output has no limit in float32, and its error means nothing.
-    outputs = [
-        o["error"] for o in summary["outputs"] if o["limit"] is not None or summary["precision"] != "fp32"
-    ]
+    largest, wrong = NOISE, dict[str, float]()
+    for output in summary["outputs"]:
+        # After a random op an output has no limit in float32, and its error means nothing.
+        measured = output["limit"] is not None or summary["precision"] != "fp32"
+        error = _coarse(output["error"]) if measured else NOISE
+        largest = max(largest, error)
+        if not output["passed"]:
+            wrong[output["name"]] = max(wrong.get(output["name"], NOISE), error)
     return Entry(
         summary["verdict"],
         findings=tuple(findings),
+        wrong_outputs=dict(sorted(wrong.items())) if summary["verdict"] == "mismatch" else None,
+        cause=_gist(summary["error"] or "") if summary["verdict"] == "error" else None,
+        gaps=tuple(sorted({gap["what"] for gap in summary["gaps"]})),
         layer_error=_coarse((summary["worst_layer"] or {}).get("error", 0)),
-        output_error=max(map(_coarse, outputs), default=NOISE),
+        output_error=largest,
         **summary["coverage"],
         cpu_nodes=0 if key.provider == CPU else summary["providers"].get(CPU, 0),
         zoo=zoo,
         environment=summary["environment"],
     )
+
+
+def _signature(finding: Mapping[str, Any]) -> str:
+    """Take the text of the source line, since its number moves with every edit above it."""
+    code = " ".join((finding["code"] or "").partition("#")[0].split())
+    what = finding["op"] or _gist(finding["detail"] or "")
+    return " | ".join(filter(None, (what, finding["stage"], code)))
+
+
+def _gist(message: str) -> str:
+    return _INCIDENTAL.sub("*", message.partition("\n")[0])
 
 
 def _coarse(error: float | str) -> float:
@@ -115,13 +143,17 @@ def _read_entry(row: dict[str, Any], environment: dict[str, str]) -> tuple[Key, 
     if row["verdict"] not in _VERDICTS:
         raise ValueError(f"the verdict of {key} is {row['verdict']!r}")
     findings = (
-        Known(str(f["module"]), f["kind"], f["severity"], _coarse(f["error"]))
+        Known(str(f["module"]), f["kind"], f["severity"], _coarse(f["error"]), f.get("signature"))
         for f in row.get("findings", ())
     )
+    wrong, gaps = row.get("wrong_outputs"), row.get("gaps")
     return key, Entry(
         row["verdict"],
         str(row.get("waiver") or "") or None,
         tuple(findings),
+        wrong_outputs=None if wrong is None else {name: _coarse(error) for name, error in wrong.items()},
+        cause=row.get("cause"),
+        gaps=None if gaps is None else tuple(map(str, gaps)),
         layer_error=_coarse(row.get("layer_error", NOISE)),
         output_error=_coarse(row.get("output_error", NOISE)),
         aligned=int(row.get("aligned", 0)),
@@ -148,9 +180,11 @@ def update(path: Path, change: Callable[[Baseline], Baseline]) -> None:
 def _locked(path: Path) -> Iterator[None]:
     name = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # a read-only cache must not stop the update
+        try:
             cache_dir("locks").mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(cache_dir("locks") / name))
+        except OSError as error:  # a read-only cache must not stop the update
+            progress.step(f"updating {path} without a lock against other shards ({error.strerror})")
         yield
 
 
@@ -164,6 +198,7 @@ def _text(baseline: Baseline) -> str:
     for key, entry in entries:
         own = {} if entry.environment == common else dict(sorted(entry.environment.items()))
         row = {**key._asdict(), **dataclasses.asdict(entry), "environment": own}
+        row["findings"] = tuple({k: v for k, v in f.items() if v is not None} for f in row["findings"])
         rows.append(
             {name: value for name, value in row.items() if name not in unsaid or value != unsaid[name]}
         )

@@ -49,7 +49,7 @@ class Row:
         lines = [*self.reasons, *([f"waived: {self.waiver}"] if self.waiver else [])]
         if self.versions and self.change in ("regressed", "fixed"):
             lines.append(f"changed since the baseline: {', '.join(self.versions)}")
-        return lines
+        return lines + [f"not checked: {gap['what']}: {gap['why']}" for gap in self.summary["gaps"]]
 
 
 def judge(job: Job, summary: Mapping[str, Any], before: Entry | None) -> Row:
@@ -69,7 +69,7 @@ def judge(job: Job, summary: Mapping[str, Any], before: Entry | None) -> Row:
         # A waiver excuses a failure, but not that a failure on record gets worse.
         waiver = job.waiver if failing and before.verdict == "pass" else None
         return Row(job.key, summary, "regressed", not waiver, reasons, waiver, versions)
-    gone = [f"no longer has the finding in {_name(k.module)}" for k in _pair(before, summary)[1]]
+    gone = [f"no longer has the finding in {_name(k.module)}" for k in _pair(before, now, summary)[1]]
     if before.verdict != "pass" and not failing:
         reasons = (gone or ["runs and passes again"]) + stale
         return Row(job.key, summary, "fixed", False, reasons, None, versions)
@@ -113,9 +113,11 @@ def _steadied(entry: Entry, before: Entry) -> Entry:
     if [(f.module, f.kind) for f in findings] == [(f.module, f.kind) for f in before.findings]:
         pairs = zip(findings, before.findings, strict=True)
         findings = tuple(dataclasses.replace(new, error=kept(new.error, old.error)) for new, old in pairs)
+    wrong, recorded = entry.wrong_outputs, before.wrong_outputs or {}
     return dataclasses.replace(
         entry,
         findings=findings,
+        wrong_outputs=wrong and {name: kept(now, recorded.get(name, now)) for name, now in wrong.items()},
         layer_error=kept(entry.layer_error, before.layer_error),
         output_error=kept(entry.output_error, before.output_error),
     )
@@ -125,8 +127,10 @@ def _regressions(before: Entry, now: Entry, summary: Mapping[str, Any]) -> Itera
     if now.verdict == "error":
         if before.verdict != "error":
             yield f"no longer runs: {summary['error']}"
+        elif before.cause not in (None, now.cause):
+            yield f"fails in another way: {summary['error']}\nIt was: {before.cause}"
         return
-    pairs = _pair(before, summary)[0]
+    pairs = _pair(before, now, summary)[0]
     worse = [
         f"new finding: {describe(finding)}" if known is None else f"{describe(finding)}; it was {_was(known)}"
         for (finding, known), current in zip(pairs, now.findings, strict=True)
@@ -136,14 +140,28 @@ def _regressions(before: Entry, now: Entry, summary: Mapping[str, Any]) -> Itera
     ]
     if not worse and now.verdict == "mismatch" and before.verdict != "mismatch":
         worse = _faults(summary)
+    worse = worse or list(_spoilt_outputs(before, now))
     yield from worse
     if before.verdict == "error":
         return
+    if before.gaps is not None:
+        yield from (f"new gap: {what}" for what in now.gaps or () if what not in before.gaps)
     if now.cpu_nodes > before.cpu_nodes:
         where = f", in {', '.join(map(_name, summary['on_cpu'][:3]))}" if summary["on_cpu"] else ""
         yield f"{now.cpu_nodes} nodes fell back to the CPU{where}; it was {before.cpu_nodes}"
     if not worse:  # a finding explains these
         yield from _drift(before, now, summary)
+
+
+def _spoilt_outputs(before: Entry, now: Entry) -> Iterator[str]:
+    """A second fault can lie behind the finding of the first, and show only in the outputs."""
+    if before.wrong_outputs is None or now.wrong_outputs is None:
+        return
+    for name, error in now.wrong_outputs.items():
+        if name not in before.wrong_outputs:
+            yield f"output {name} is now wrong too"
+        elif error > GROWTH * before.wrong_outputs[name]:
+            yield f"the error of output {name} grew from {before.wrong_outputs[name]:.0e} to {error:.0e}"
 
 
 def _drift(before: Entry, now: Entry, summary: Mapping[str, Any]) -> Iterator[str]:
@@ -157,17 +175,23 @@ def _drift(before: Entry, now: Entry, summary: Mapping[str, Any]) -> Iterator[st
         yield f"coverage fell to {now.aligned} of {now.total}; it was {before.aligned} of {before.total}"
 
 
-def _pair(before: Entry, summary: Mapping[str, Any]) -> tuple[list[tuple[Any, Known | None]], list[Known]]:
+def _pair(
+    before: Entry, now: Entry, summary: Mapping[str, Any]
+) -> tuple[list[tuple[Any, Known | None]], list[Known]]:
     """Return each finding with its like on record, and those on record that are left over."""
     left = list(before.findings)
     pairs = []
-    for finding in summary["findings"]:
-        modules = finding["modules"] or [""]
-        alike = (k for module in modules for k in left if (k.module, k.kind) == (module, finding["kind"]))
-        if known := next(alike, None):
+    for finding, current in zip(summary["findings"], now.findings, strict=True):
+        named = (k for module in finding["modules"] or [""] for k in left if k.module == module)
+        if known := next((k for k in named if _stands_for(k, current)), None):
             left.remove(known)
         pairs.append((finding, known))
     return pairs, left
+
+
+def _stands_for(known: Known, current: Known) -> bool:
+    same_place = (known.module, known.signature) == (current.module, current.signature)
+    return known.kind == current.kind and (known.signature is None or same_place)
 
 
 def _faults(summary: Mapping[str, Any]) -> list[str]:
@@ -176,7 +200,10 @@ def _faults(summary: Mapping[str, Any]) -> list[str]:
     outputs = [
         f"output {o['name']} is off by {float(o['error']):.1e}" for o in summary["outputs"] if not o["passed"]
     ]
-    fallback = (outputs or summary["notices"] or ["mismatch"]) if summary["verdict"] == "mismatch" else []
+    unexplained = (
+        ["has gaps, which fail a strict run"] if summary["gaps"] else summary["notices"] or ["mismatch"]
+    )
+    fallback = (outputs or unexplained) if summary["verdict"] == "mismatch" else []
     return [describe(finding) for finding in summary["findings"]] or fallback[:3]
 
 

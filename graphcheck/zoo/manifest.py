@@ -29,7 +29,7 @@ _TYPES = {
 _PROVIDER_KEYS = {"ep_options": _TABLE, "ep_python": _TEXT, "opt_level": _TEXT, "resources": _TABLE}
 _SHARED_KEYS = {
     **_PROVIDER_KEYS,
-    **dict.fromkeys(("providers", "precisions", "tags", "files"), _TEXTS),
+    **dict.fromkeys(("providers", "precisions", "tags", "files", "skip_output"), _TEXTS),
     **dict.fromkeys(("exporter", "inputs", "weights", "onnx", "dump"), _TEXT),
     **dict.fromkeys(("timeout", "rtol", "atol", "max_error"), _NUMBER),
     **dict.fromkeys(("opset", "seed"), _WHOLE),
@@ -37,6 +37,7 @@ _SHARED_KEYS = {
 }
 _MODEL_KEYS = {**_SHARED_KEYS, "model": _TEXT, "name": _TEXT, "waive": _TEXT}
 _CHOICES = ("exporter", "opt_level")
+_NEVER_EMPTY = ("providers", "precisions")
 
 Table = dict[str, Any]
 
@@ -101,7 +102,7 @@ def _is(key: str, value: Any, kind: str) -> bool:
     if type(value) not in _TYPES[kind]:
         return False
     if kind == _TEXTS:
-        return all(isinstance(item, str) for item in value) and (bool(value) or key in ("tags", "files"))
+        return all(isinstance(item, str) for item in value) and (bool(value) or key not in _NEVER_EMPTY)
     if kind == _TABLE:
         allowed = (int, float) if key == "resources" else (int, float, str, bool)
         return all(type(item) in allowed for item in value.values())

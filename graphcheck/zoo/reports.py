@@ -54,9 +54,12 @@ class Run:
         changes = collections.Counter(
             row.change for row in self.rows if row.change != "same" and self.has_baseline
         )
-        waived = {"waived": sum(bool(row.waiver) for row in self.rows)}
+        caveats = {
+            "waived": sum(bool(row.waiver) for row in self.rows),
+            "with gaps": sum(bool(row.summary["gaps"]) for row in self.rows),
+        }
         counts = [
-            ", ".join(f"{n} {word}" for word, n in part.items() if n) for part in (verdicts, changes, waived)
+            ", ".join(f"{n} {word}" for word, n in part.items() if n) for part in (verdicts, changes, caveats)
         ]
         words = (
             {0: "NO REGRESSION", 1: "REGRESSION"}

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from graphcheck.errors import InputError
-from graphcheck.results import Comparison, Coverage, Finding, Layer, Output
+from graphcheck.results import Comparison, Coverage, Finding, Gap, Layer, Output
 from graphcheck.zoo import baseline, changes, reports, shipping
 from graphcheck.zoo.job import summarize
 from graphcheck.zoo.plan import Job, Key, Plan, make_plan
@@ -71,6 +71,79 @@ def test_changes(before, now, change, failed, words):
     row = judged(before, now)
     assert (row.change, row.failed) == (change, failed)
     assert words in "\n".join(row.explanation())
+
+
+ACCEPTED = dataclasses.replace(fault(), stage="translation", code="return gelu(x)")
+NAMES = Finding(
+    [""], None, None, [], "interface", 1.0, 0.0, detail="y_0 and y_1 are swapped (off by 1.2e-03)"
+)
+
+
+def after_accepting(tmp_path, before, now):
+    accept(path := tmp_path / "baseline.json", before)
+    return changes.judge(JOB, now, baseline.read(path)[JOB.key])
+
+
+@pytest.mark.parametrize(
+    ("known", "edit", "change"),
+    [
+        (ACCEPTED, {"op": "aten.mul"}, "regressed"),
+        (ACCEPTED, {"code": "return gelu(gate)"}, "regressed"),
+        (ACCEPTED, {"stage": "kernel"}, "regressed"),
+        (ACCEPTED, {"modules": ["block.fc", "block.act"]}, "regressed"),
+        (ACCEPTED, {"source": "net.py:12", "nodes": ["n7"], "code": "return  gelu(x)  # slow"}, "same"),
+        (NAMES, {"detail": "y_0 and y_2 are swapped (off by 1.2e-03)"}, "regressed"),
+        (NAMES, {"detail": "y_0 and y_1 are swapped (off by 2.5e+00)"}, "same"),
+    ],
+)
+def test_an_accepted_fault_stands_only_for_itself(tmp_path, known, edit, change):
+    assert (
+        after_accepting(tmp_path, result(known), result(dataclasses.replace(known, **edit))).change == change
+    )
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "change"),
+    [(None, 1e-3, "regressed"), (1e-3, 1e-1, "regressed"), (1e-3, 2e-3, "same"), (1e-3, None, "same")],
+)
+def test_an_accepted_wrong_output_does_not_hide_another(tmp_path, before, now, change):
+    def scores_off_by(error):
+        outputs = [Output("boxes", 0, 0.5, 1e-6, False), Output("scores", 0, error or 0, 1e-6, not error)]
+        return summarize(Comparison("mismatch", findings=[fault()], outputs=outputs))
+
+    assert after_accepting(tmp_path, scores_off_by(before), scores_off_by(now)).change == change
+
+
+@pytest.mark.parametrize(
+    ("error", "change"),
+    [("Cannot export aten.foo in /b/net.py after 12 s.", "same"), ("The job died by SIGSEGV.", "regressed")],
+)
+def test_an_accepted_error_does_not_hide_another(tmp_path, error, change):
+    known = "Cannot export aten.foo in /a/net.py after 3 s."
+    summaries = (summarize(Comparison("error", error=text)) for text in (known, error))
+    assert after_accepting(tmp_path, *summaries).change == change
+
+
+GAP = summarize(Comparison("pass", gaps=[Gap("output aux", "the file leaves it out")]))
+
+
+def test_a_new_gap_is_a_regression_and_every_report_shows_a_known_one(tmp_path):
+    assert after_accepting(tmp_path, summarize(Comparison("pass")), GAP).reasons == ["new gap: output aux"]
+    run = reports.Run("zoo", [after_accepting(tmp_path, GAP, GAP)], has_baseline=True)
+    (pages := reports.Pages(str(tmp_path / "index.html"))).write_index(run)
+    assert (run.status, run.headline) == (0, "NO REGRESSION: 1 pass; 1 with gaps")
+    for text in (reports.junit_text(run), reports.markdown_text(run), pages.index.read_text()):
+        assert "not checked: output aux: the file leaves it out" in text
+
+
+def test_an_entry_without_details_keeps_its_meaning_through_another_ones_update(tmp_path):
+    sample = Path(__file__).with_name("data") / "baseline-1.json"
+    (path := tmp_path / "b.json").write_bytes(sample.read_bytes())
+    baseline.update(path, lambda entries: {**entries, Key("other", CPU): baseline.entry_of(JOB.key, GAP, "")})
+    entry = baseline.read(path)[JOB.key]
+    assert entry == baseline.read(sample)[JOB.key]
+    other = dataclasses.replace(ACCEPTED, modules=["block.fc", "block.act"])
+    assert changes.judge(JOB, result(other) | {"gaps": GAP["gaps"]}, entry).change == "same"
 
 
 def test_a_regression_names_the_versions_that_changed():
@@ -164,6 +237,14 @@ def test_a_manifest_is_a_matrix(tmp_path):
         5,
     )
     assert len(plan_of(tmp_path, tags=["big"], given={"providers": ["cpu"]}).selected) == 2
+
+
+def test_a_manifest_names_the_outputs_to_skip(tmp_path):
+    text = """
+    defaults = {skip_output = "aux*"}
+    models = [{model = "a.py"}, {model = "b.py", skip-output = []}]
+    """
+    assert [job.options["skip_output"] for job in plan_of(tmp_path, text).selected] == [["aux*"], []]
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 7])
