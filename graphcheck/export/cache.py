@@ -14,16 +14,17 @@ import shutil
 import time
 import uuid
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from graphcheck.cache_dir import cache_dir
 from graphcheck.errors import InputError
-from graphcheck.loading.sources import digests
+from graphcheck.loading import reading
 
 DEFAULT_MEGABYTES = 4096
 
-_FORMAT = 1
+_FORMAT = 2
 _INDEX = "entry.json"
 _OURS = re.compile(r"[0-9a-f]{64}|partial-[0-9a-f]{32}")
 _ABANDONED_SECONDS = 3600
@@ -48,7 +49,8 @@ def fetch(key: str, destination: Path) -> dict[str, Any] | None:
     entry = folder() / key
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         index = json.loads((entry / _INDEX).read_bytes())
-        if index["format"] != _FORMAT or digests(index["sources"]) != index["sources"]:
+        read = index["read"] if index["format"] == _FORMAT else None
+        if read is None or (reading.digests(read), reading.variables(read)) != (read, index["variables"]):
             return None
         names = {Path(name).name: checksum for name, checksum in index["files"].items()}
         if all(_copy(entry / name, destination / name) == checksum for name, checksum in names.items()):
@@ -58,14 +60,15 @@ def fetch(key: str, destination: Path) -> dict[str, Any] | None:
     return None
 
 
-def store(key: str, files: list[Path], facts: dict[str, Any], sources: set[str]) -> None:
-    """Keep an export, which holds while `sources` stay as they are. A full disk is no failure."""
+def store(key: str, files: list[Path], facts: dict[str, Any], read: Mapping[str, str]) -> None:
+    """Keep an export, which holds while what it `read` keeps those digests. A full disk is no failure."""
     partial = _scratch()
     with contextlib.suppress(OSError):
         try:
             partial.mkdir(parents=True)
             checksums = {file.name: _copy(file, partial / file.name) for file in files}
-            index = {"format": _FORMAT, "files": checksums, "facts": facts, "sources": digests(sources)}
+            index = {"format": _FORMAT, "files": checksums, "facts": facts}
+            index |= {"read": dict(read), "variables": reading.variables(read)}
             (partial / _INDEX).write_text(json.dumps(index), encoding="utf-8")
             _remove(folder() / key)
             partial.rename(folder() / key)

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from graphcheck.export import registered
 from graphcheck.export.fingerprint import Fingerprint
-from graphcheck.loading import sources
+from graphcheck.loading import reading, sources
 from graphcheck.loading.subject import Subject
 
 _PACKAGE = Path(__file__).parents[1]
@@ -22,9 +23,11 @@ def key_of(subject: Subject, settings: Any, trace: str) -> str | None:
     try:
         # The tracer freezes values as well as shapes, so the inputs count whole.
         digest.add([model, [(sample.args, sample.kwargs) for sample in subject.samples], settings, trace])
-    except Exception:  # `Opaque`, or whatever an unusual object raises when it is inspected
+        digest.add(registered.custom_code())
+    except Exception:  # `Opaque`, or whatever an unusual object raises: the model is then exported afresh
         return None
     ours = [str(file) for part in ("export", "loading") for file in (_PACKAGE / part).glob("*.py")]
-    files = sources.digests(digest.files | sources.loaded() | set(ours))
+    users = digest.files | sources.loaded()
+    files = reading.digests(users | set(ours)), reading.variables(users)
     digest.add([files, sources.installed(), sys.version, str(torch.__version__), torch.get_default_dtype()])
     return digest.hexdigest()

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import gc
 import inspect
+import os
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,7 +20,7 @@ from graphcheck.errors import ExportError, GraphcheckError, InputError, first_li
 from graphcheck.export import axes as dynamic
 from graphcheck.export import cache, cache_key, dynamo, legacy
 from graphcheck.export.explaining import explain
-from graphcheck.loading import guard, sources, trees
+from graphcheck.loading import guard, reading, trees
 from graphcheck.loading.quiet import quiet
 from graphcheck.loading.subject import Sample, Subject
 from graphcheck.options import Options
@@ -82,11 +83,13 @@ def _through_cache(subject: Subject, keywords: dict[str, Any], seed: int, path: 
 
         return Exported(path, captured=captured, cached=True, **facts)
     others = set(path.parent.iterdir()) - {path, path.with_name(f"{path.name}.data")}
-    with sources.watching() as loaded:
+    with reading.watching() as reads:
         exported = _export(subject, keywords, seed, path)
     files = sorted(set(path.parent.iterdir()) - others)
     facts = {name: getattr(exported, name) for name in ("exporter", "input_paths", "notices")}
-    cache.store(key, files, facts, loaded)
+    # Native code writes the graph, so reading it back looks like reading an input.
+    own = {os.path.abspath(file) for file in files}
+    cache.store(key, files, facts, {name: d for name, d in reads.digests().items() if name not in own})
     return exported
 
 

@@ -25,6 +25,7 @@ MAX_OBJECTS = 2_000_000
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 _PRINTED = (enum.Enum, np.generic, np.dtype, range, os.PathLike, torch.layout, torch.memory_format)
 _NAMED = (logging.Logger, np.ufunc, torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
+_ONNXSCRIPT_FUNCTIONS = "onnxscript._internal.values"
 _VOLATILE = frozenset({"_original_object_hash"})  # transformers stores `hash(config)`, new in each process
 # What a class holds besides behaviour.
 _BOOKKEEPING = {"__dict__", "__weakref__", "__module__", "__annotations__", "_abc_impl", "__slotnames__"}
@@ -100,8 +101,17 @@ class Fingerprint:
             return [value.__name__]
         if isinstance(value, types.MethodType):
             return [value.__func__, value.__self__]
-        if isinstance(value, staticmethod | classmethod | functools._lru_cache_wrapper):
+        if isinstance(value, functools._lru_cache_wrapper):
+            code = getattr(value.__wrapped__, "__code__", None)
+            if code and is_users(code.co_filename) and value.cache_info().currsize:
+                raise Opaque("a memoized function hides what it has kept")
             return [value.__wrapped__]
+        if isinstance(value, staticmethod | classmethod):
+            return [value.__wrapped__]
+        if type(value).__module__ == _ONNXSCRIPT_FUNCTIONS and hasattr(value, "__wrapped__"):
+            # A compiled one took the values of its globals when it was defined.
+            compiled = hasattr(value, "to_function_proto")
+            return [value.__wrapped__, compiled and value.to_function_proto().SerializeToString()]
         if isinstance(value, property):
             return [value.fget]
         if isinstance(value, functools.cached_property):
@@ -127,7 +137,8 @@ class Fingerprint:
 
     def _class(self, kind: type) -> Iterable[Any]:
         members = {k: v for k, v in vars(kind).items() if k not in _BOOKKEEPING}
-        functions = {k: v for k, v in members.items() if isinstance(v, types.FunctionType)}
+        bare = {k: v.__func__ if isinstance(v, staticmethod | classmethod) else v for k, v in members.items()}
+        functions = {k: v for k, v in bare.items() if isinstance(v, types.FunctionType)}
         if "forward" in functions and not os.path.isfile(functions["forward"].__code__.co_filename):
             raise Opaque(f"{kind.__qualname__} has no source file")
         own = {k: v for k, v in functions.items() if is_users(v.__code__.co_filename)}

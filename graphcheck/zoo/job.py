@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from graphcheck.errors import GraphcheckError
-from graphcheck.loading import sources
+from graphcheck.loading import reading, sources
 from graphcheck.options import Options
 from graphcheck.results import Comparison
 from graphcheck.runtime.providers import CPU
@@ -48,13 +48,14 @@ def warm_up_with_hubs() -> None:
 
 
 def check(payload: dict[str, Any]) -> dict[str, Any]:
-    """Compare one model; return its summary, its page if asked for, and the source files that it loaded."""
+    """Compare one model; return its summary, its page if asked for, and the files that it used."""
     model, options = payload["model"], {**payload["options"], "ep": tuple(payload["options"]["ep"])}
     parcel = payload.get("parcel")
-    if parcel and parcel["root"]:
-        comparison = _compare_shipped(model, options, parcel)
-    else:
-        comparison = _compare(model, options)
+    with reading.watching() as reads:
+        if parcel and parcel["root"]:
+            comparison = _compare_shipped(model, options, parcel)
+        else:
+            comparison = _compare(model, options)
     if comparison.environment:
         comparison.environment.update(_hub_versions())
     page = None
@@ -62,8 +63,8 @@ def check(payload: dict[str, Any]) -> dict[str, Any]:
         from graphcheck.report import html
 
         page = html.render(comparison)
-    loaded = {} if parcel else sources.digests(sources.loaded())
-    return {"summary": summarize(comparison), "page": page, "sources": loaded}
+    read = ({} if parcel else reading.digests(sources.loaded())) | reads.digests()
+    return {"summary": summarize(comparison), "page": page, "read": read, "written": sorted(reads.written)}
 
 
 def _hub_versions() -> dict[str, str]:

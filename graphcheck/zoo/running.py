@@ -72,4 +72,4 @@ def _result(outcome: JobResult) -> Result:
 
 
 def _failure(message: str) -> Result:
-    return {"summary": inside.summarize(Comparison("error", error=message)), "page": None, "sources": {}}
+    return {"summary": inside.summarize(Comparison("error", error=message)), "page": None}

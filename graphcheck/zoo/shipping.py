@@ -17,14 +17,9 @@ from graphcheck.zoo.plan import PATH_OPTIONS, Job
 
 MAX_BYTES = 1 << 30
 
-_DATA_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".npy", ".npz", ".onnx")
 
-
-def files_of(job: Job, *, any_data: bool = True) -> list[Path]:
-    """Return the model's file, what it imports or names beside it, and the files of its options.
-
-    Without `any_data`, a file that the source only names counts if it looks like weights or inputs.
-    """
+def files_of(job: Job) -> list[Path]:
+    """Return the model's file, what it imports or names beside it, and the files of its options."""
     model = specs.file_of(job.model)[0]
     named = [job.options[key] for key in PATH_OPTIONS if key in job.options]
     pending = [
@@ -43,8 +38,7 @@ def files_of(job: Job, *, any_data: bool = True) -> list[Path]:
         elif path.suffix.lower() == ".py" and model:
             modules, texts = mentions(path)
             pending += [model.parent / f"{name}{suffix}" for name in modules for suffix in (".py", "")]
-            beside = (_beside(path.parent, text) for text in texts)
-            pending += [p for p in beside if p and (any_data or p.suffix in _DATA_SUFFIXES)]
+            pending += filter(None, (_beside(path.parent, text) for text in texts))
         elif path.suffix.lower() == ".onnx":
             pending += _external_data(path)
     return sorted(path for path in found if path.is_file())

@@ -13,6 +13,7 @@ from click.testing import CliRunner
 from graphcheck.cli import main
 from graphcheck.jobs import Runner
 from graphcheck.zoo import running
+from graphcheck.zoo.journal import Journal
 from graphcheck.zoo.plan import make_plan
 
 MODELS = Path(__file__).parents[2] / "models"
@@ -127,8 +128,6 @@ def test_life_of_a_baseline(folder):
 
 
 def test_an_interrupted_run_resumes_and_repeats_what_changed(folder, cache, monkeypatch):
-    from graphcheck.zoo.journal import Journal
-
     for name in "abc":
         add(folder, name, first=f"pathlib.Path(__file__).with_name('{name}.ran').touch()")
     save = Journal.save
@@ -147,6 +146,44 @@ def test_an_interrupted_run_resumes_and_repeats_what_changed(folder, cache, monk
     assert (status, column(models, "verdict")) == (1, {"a": "pass", "b": "mismatch", "c": "pass"})
     assert not (folder / "a.ran").exists() and models["a"]["resumed"]
     assert not list((cache / "zoo").iterdir())
+
+
+def test_a_result_is_resumed_only_while_all_that_it_read_is_unchanged(folder, tmp_path, monkeypatch):
+    (outside := tmp_path / "settings").mkdir()
+    safetensors = pytest.importorskip("safetensors.numpy")
+    weights = outside / "hub" / "model.safetensors"
+    weights.parent.mkdir()
+    safetensors.save_file({}, weights)
+    for name in ("config.json", "steady.txt", "hub/config.json"):
+        (outside / name).write_text("1")
+    reading = {
+        "config": "(at / 'config.json').read_text()",
+        "listed": "list(at.glob('*.yaml'))",
+        "missed": "with __import__('contextlib').suppress(OSError): open(at / 'local.ini')",
+        "looked_for": "pathlib.Path(__file__).with_name('override.txt').exists()",
+        "native": "(at / 'hub' / 'config.json').read_text()",
+        "variable": "os.environ.get('NET_WIDTH')",
+        "steady": "(at / 'steady.txt').read_text(); print(1, file=open(at.parent / 'log', 'a'))",
+    }
+    for name, line in reading.items():
+        add(folder, name, first=f"at = pathlib.Path({str(outside)!r})\n{line}")
+    jobs = make_plan(folder, {}).selected
+    journal = Journal(jobs, None)
+    assert not any(map(journal.recall, jobs))
+    with running.make_runner(jobs) as runner:
+        for job, result in running.run(runner, jobs):
+            journal.save(job, result)
+
+    def resumed():
+        return {job.key.name for job in jobs if Journal(jobs, None).recall(job)}
+
+    assert resumed() == set(reading)
+    for file in (outside / "config.json", outside / "a.yaml", outside / "local.ini", folder / "override.txt"):
+        file.write_text("2")
+    safetensors.save_file({}, weights, {"epoch": "2"})
+    monkeypatch.setenv("NET_WIDTH", "16")
+    assert resumed() == {"steady"}
+    journal.discard()
 
 
 def test_a_cluster_that_loses_a_worker_gives_the_serial_results(folder, tmp_path):
