@@ -80,8 +80,10 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if not _watching:
         return
     if event == "open":
-        path, _, flags = arguments
-        reads = not flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL)
+        path, mode, flags = arguments
+        # Folders are opened to make or remove scratch files, and by `os.open` even from another folder.
+        is_input = os.path.isfile(path) if mode is None else not os.path.isdir(path)
+        reads = is_input and not flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL)
         _note(path, reads=reads, writes=bool(flags & (os.O_WRONLY | os.O_RDWR)))
     elif event == "exec":  # an import may open only the compiled file
         name = getattr(arguments[0], "co_filename", "<")

@@ -164,6 +164,7 @@ def test_a_result_is_resumed_only_while_all_that_it_read_is_unchanged(folder, tm
         "native": "(at / 'hub' / 'config.json').read_text()",
         "variable": "os.environ.get('NET_WIDTH')",
         "steady": "(at / 'steady.txt').read_text(); print(1, file=open(at.parent / 'log', 'a'))",
+        "dynamo": "EXPORT_OPTIONS = {}",
     }
     for name, line in reading.items():
         add(folder, name, first=f"at = pathlib.Path({str(outside)!r})\n{line}")
@@ -182,7 +183,7 @@ def test_a_result_is_resumed_only_while_all_that_it_read_is_unchanged(folder, tm
         file.write_text("2")
     safetensors.save_file({}, weights, {"epoch": "2"})
     monkeypatch.setenv("NET_WIDTH", "16")
-    assert resumed() == {"steady"}
+    assert resumed() == {"steady", "dynamo"}
     journal.discard()
 
 
