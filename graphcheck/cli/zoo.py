@@ -11,7 +11,7 @@ import click
 from click.core import ParameterSource
 
 from graphcheck import files
-from graphcheck.cli.common import Outcome, reporting
+from graphcheck.cli.common import EXIT_STATUS, Outcome, reporting
 from graphcheck.cli.flags import flags, to_options
 from graphcheck.errors import InputError
 
@@ -61,7 +61,7 @@ def command(path: str, **arguments: Any) -> Outcome:
         files.write_atomically(target, texts[target](run))
     if pages:
         pages.write_index(run)
-    return Outcome(run.to_dict(), functools.partial(reports.show, run), run.status)
+    return Outcome(run.to_dict(), functools.partial(reports.show, run), EXIT_STATUS[run.verdict])
 
 
 def _check_call(arguments: dict[str, Any]) -> None:

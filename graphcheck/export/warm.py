@@ -1,20 +1,21 @@
-"""Spares the exporter from rebuilding, for every model, a table that never changes."""
+"""Prepares a process that will export many models."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Iterator
-from unittest import mock
+import tempfile
+from pathlib import Path
+
+import torch
+
+from graphcheck.export.exporting import export
+from graphcheck.export.patches import exporter_tables_kept
+from graphcheck.loading.subject import Sample, Subject
+from graphcheck.options import Options
 
 
-@contextlib.contextmanager
-def exporter_tables_kept() -> Iterator[None]:
-    """Build onnxscript's table of translations once in the block. A torch that differs is merely slower."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(ImportError, AttributeError):
-            from torch.onnx._internal.exporter._registration import onnxscript_apis
-
-            table = functools.cache(onnxscript_apis.get_torchlib_ops)
-            stack.enter_context(mock.patch.object(onnxscript_apis, "get_torchlib_ops", table))
-        yield
+def export_once() -> None:
+    """Fill the tables of `exporter_tables_kept`, and import what the exporter imports only on first use."""
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()).eval().requires_grad_(False)
+    subject = Subject("warm-up", [Sample((torch.zeros(n, 2),)) for n in (2, 3)], model)
+    with tempfile.TemporaryDirectory() as folder, exporter_tables_kept():
+        export(subject, Options(), Path(folder))

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import traceback
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-from torch.onnx._internal.exporter import _core
 
 from graphcheck.errors import GraphcheckError, first_line
+from graphcheck.export import patches
 from graphcheck.ops.pack import STEP_PREFIX
 
-_TRANSLATE_NODE = "_handle_call_function_node_with_lowering"
 _STEP = re.compile(rf"{STEP_PREFIX}(\d+)")
 
 
@@ -30,21 +29,20 @@ class Untranslated(BaseException):
 @contextlib.contextmanager
 def translating_on() -> Iterator[None]:
     """Let the exporter go on after a node that it cannot translate, and raise for all of them at the end."""
-    translate = getattr(_core, _TRANSLATE_NODE, None)
     reasons: dict[int, str] = {}
 
-    def tolerant(model: Any, node: torch.fx.Node, *args: Any, **kwargs: Any) -> None:
+    def tolerant(translate: Any, model: Any, node: torch.fx.Node, *args: Any, **kwargs: Any) -> None:
         position = _position(node)
         try:
             if position not in reasons:
-                translate(model, node, *args, **kwargs)  # type: ignore[misc]
+                translate(model, node, *args, **kwargs)
         except Exception as error:
             if position is None:
                 raise
             reasons[position] = _reason(node, error)
 
     try:
-        with mock.patch.object(_core, _TRANSLATE_NODE, tolerant) if translate else contextlib.nullcontext():
+        with patches.node_translation(lambda translate: functools.partial(tolerant, translate)):
             yield
     except GraphcheckError:  # the outputs of a call that was left out are missing
         if not reasons:

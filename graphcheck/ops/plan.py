@@ -7,10 +7,8 @@ import difflib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
 
-from graphcheck.errors import GraphcheckError, InputError
-from graphcheck.ops import tasks
+from graphcheck.errors import InputError
 from graphcheck.ops.model import PLAIN, Group
 from graphcheck.ops.request import FLOATS, Request
 from graphcheck.ops.suites import diopi, generated, model_calls, opinfo, random_ops, replay
@@ -18,15 +16,6 @@ from graphcheck.ops.work import builders_of
 from graphcheck.options import Options
 
 _SAMPLES = {"core": 24, "diopi": 24}  # of each OpInfo, unless the user says otherwise
-
-
-def plan_json(payload: dict[str, Any]) -> dict[str, Any]:
-    """Plan in a job's process, from which an error must come back with its exit status."""
-    try:
-        groups, notices = plan(Request(**payload["request"]), tasks.options_from_json(payload["options"]))
-    except GraphcheckError as error:
-        return {"error": [error.cause, error.next_step], "wrong_input": isinstance(error, InputError)}
-    return {"groups": [dataclasses.asdict(group) for group in groups], "notices": notices}
 
 
 def plan(request: Request, options: Options) -> tuple[list[Group], list[str]]:

@@ -11,9 +11,18 @@ from typing import Any
 from graphcheck.ops import model
 from graphcheck.ops.known import Entry
 from graphcheck.ops.model import Diagnosis, Group, Result, Target
+from graphcheck.results import Gap
+from graphcheck.verdict import Evidence, State, verdict
 
 FORMAT = 1
 STATUSES = ("pass", "mismatch", "unsupported", "error", "known")
+_STATES = {
+    "pass": State.MATCHED,
+    "mismatch": State.WRONG,
+    "unsupported": State.WAIVED,  # an answer, since the run asks what is supported
+    "error": State.UNPROVED,
+    "known": State.WAIVED,
+}
 _LISTED_FAILURES = 10
 # OpInfo is rich in edge cases, so a usable operator may fail on most; but a stray pass proves nothing.
 _PASSING_SHARE = 0.2
@@ -72,8 +81,8 @@ class Row:
         if self.status == "known":
             return min((r for r in self.results if r.known is not None), key=lambda r: (r.size, r.index))
         reasons = model.UNSUPPORTED if self.status == "pass" else _NOT_COMPARED
-        for verdict in (model.MISMATCH, model.RUNTIME_FAILED, *reasons):
-            if found := self.failures(verdict):
+        for outcome in (model.MISMATCH, model.RUNTIME_FAILED, *reasons):
+            if found := self.failures(outcome):
                 return found[0]
         return None
 
@@ -131,10 +140,9 @@ class Run:
 
     @property
     def verdict(self) -> str:
-        statuses = {row.status for row in self.rows}
-        if "mismatch" in statuses or (self.strict and self.fixed):
-            return "mismatch"
-        return "error" if "error" in statuses or self.shortfalls else "pass"
+        states = [_STATES[row.status] for row in self.rows] + [State.UNPROVED for _ in self.shortfalls]
+        stale = (Gap(f"the known failure of {entry.op}", "it no longer fails") for entry in self.fixed)
+        return verdict([Evidence(tuple(states), gaps=tuple(stale))], strict=self.strict)
 
     @property
     def summary(self) -> dict[str, int]:

@@ -13,7 +13,7 @@ from graphcheck import progress
 from graphcheck.errors import InputError, RunError
 from graphcheck.jobs import Runner
 from graphcheck.jobs.runner import PRELOAD
-from graphcheck.ops import repros, sweep, tasks
+from graphcheck.ops import entry, repros, sweep
 from graphcheck.ops.known import Entry
 from graphcheck.ops.model import Group, Target
 from graphcheck.ops.request import Request
@@ -37,7 +37,7 @@ class Machines:
 def with_short_names(options: Options) -> Options:
     """Return the options with each provider named once, in one spelling."""
     resolved = [providers.resolve(name, options.ep_options, options.ep_python) for name in options.ep]
-    names = [p.short if p.short in [entry.short for entry in providers.TABLE] else p.name for p in resolved]
+    names = [p.short if p.short in [known.short for known in providers.TABLE] else p.name for p in resolved]
     return dataclasses.replace(options, ep=tuple(dict.fromkeys(names)))
 
 
@@ -63,7 +63,7 @@ def run(
     with contextlib.ExitStack() as stack:
         runner = stack.enter_context(_runner(request, machines))
         progress.step("loading torch and the providers")
-        facts = _single(runner, tasks.greet_json, dataclasses.asdict(options), machines.resources)
+        facts = _single(runner, entry.greet_json, dataclasses.asdict(options), machines.resources)
         # Only this machine is sure to have the user's files.
         planner = stack.enter_context(_runner(request, Machines())) if machines.scheduler else runner
         groups, notices = _plan(planner, request, options)
@@ -85,14 +85,14 @@ def _runner(request: Request, machines: Machines) -> Runner:
     if request.uses_opinfo:
         preload.append("torch.testing._internal.common_methods_invocations")
     return Runner(
-        jobs=machines.jobs, scheduler=machines.scheduler, preload=preload, warm_up=tasks.warm_up, reuse=True
+        jobs=machines.jobs, scheduler=machines.scheduler, preload=preload, warm_up=entry.warm_up, reuse=True
     )
 
 
 def _plan(runner: Runner, request: Request, options: Options) -> tuple[list[Group], list[str]]:
     progress.step("listing the cases")
     payload = {"request": dataclasses.asdict(request), "options": dataclasses.asdict(options)}
-    plan = _single(runner, tasks.plan_json, payload)
+    plan = _single(runner, entry.plan_json, payload)
     if "error" in plan:
         raise (InputError if plan["wrong_input"] else RunError)(*plan["error"])
     return [Group(**group) for group in plan["groups"]], plan["notices"]

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from graphcheck.errors import GraphcheckError, ProviderError, first_line
 from graphcheck.export import export
+from graphcheck.export.patches import exporter_tables_kept
 from graphcheck.ops import blame, known, model, pack
 from graphcheck.ops.call import Builder
 from graphcheck.ops.judge import Refusal, Trial, result_of
 from graphcheck.ops.model import Group, Result, Target
 from graphcheck.ops.pack import Ready
-from graphcheck.ops.warm import exporter_tables_kept
 from graphcheck.options import Options
 from graphcheck.runtime.client import Workers
 

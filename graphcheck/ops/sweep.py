@@ -10,7 +10,7 @@ from typing import Protocol
 
 from graphcheck import progress
 from graphcheck.jobs import Runner
-from graphcheck.ops import model, tasks
+from graphcheck.ops import entry, model, tasks
 from graphcheck.ops.known import Entry
 from graphcheck.ops.model import Diagnosis, Group, Result, Target
 from graphcheck.ops.rows import Row
@@ -40,7 +40,7 @@ class InJobs:
     def submit(self, task: Task) -> None:
         timeout = self._timeout * (_DIAGNOSIS_TIME if task.action == "diagnose" else 1)
         payload = dataclasses.asdict(task)
-        number = self._runner.submit(tasks.perform_json, payload, timeout=timeout, resources=self._resources)
+        number = self._runner.submit(entry.perform_json, payload, timeout=timeout, resources=self._resources)
         self._tasks[number] = task
 
     def answers(self) -> Iterator[tuple[Task, Answer | str]]:

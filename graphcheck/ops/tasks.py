@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,7 +45,7 @@ def options_from_json(data: dict[str, Any]) -> Options:
 
 
 def answer_from_json(data: Any) -> Answer:
-    """Undo what `perform_json` did to an answer."""
+    """Undo what `entry.perform_json` did to an answer."""
     if isinstance(data, list):
         return [_result(result) for result in data]
     return Diagnosis(**{**data, "result": _result(data["result"])})
@@ -54,32 +53,3 @@ def answer_from_json(data: Any) -> Answer:
 
 def _result(data: dict[str, Any]) -> Result:
     return Result(**{**data, "target": Target(**data["target"])})
-
-
-def perform_json(payload: dict[str, Any]) -> Any:
-    """Perform a task in a job's process."""
-    from graphcheck.ops import work
-
-    answer = work.perform(Task.from_json(payload), work.shared_workers())
-    return list(map(dataclasses.asdict, answer)) if isinstance(answer, list) else dataclasses.asdict(answer)
-
-
-def plan_json(payload: dict[str, Any]) -> Any:
-    """List the groups of a request, in a job's process."""
-    from graphcheck.ops import plan
-
-    return plan.plan_json(payload)
-
-
-def greet_json(payload: dict[str, Any]) -> Any:
-    """Load the providers where the cases will run."""
-    from graphcheck.ops import work
-
-    return work.greet(options_from_json(payload), work.shared_workers())
-
-
-def warm_up() -> None:
-    """Pay for the exporter's first use before a job's clock starts."""
-    from graphcheck.ops import warm
-
-    warm.export_once()

@@ -16,13 +16,13 @@ import torch
 
 from graphcheck import pipeline
 from graphcheck._version import __version__
+from graphcheck.export.patches import exporter_tables_kept
 from graphcheck.ops import known, model, pack, whole_repro
 from graphcheck.ops.call import Builder, Call
 from graphcheck.ops.judge import options_for
 from graphcheck.ops.model import Diagnosis, Group, Result
 from graphcheck.ops.runner import Checker
 from graphcheck.ops.tasks import Answer, Task
-from graphcheck.ops.warm import exporter_tables_kept
 from graphcheck.options import Options
 from graphcheck.results import Finding
 from graphcheck.runtime import providers

@@ -26,17 +26,11 @@ _for_ever = contextlib.ExitStack()
 
 def warm_up() -> None:
     """Do once what each export would repeat: the exporter's late imports, and its tables."""
-    import torch
+    from graphcheck.export import patches, warm
 
-    from graphcheck.export import export
-    from graphcheck.export.warm import exporter_tables_kept
-    from graphcheck.loading.subject import Sample, Subject
-
-    _for_ever.enter_context(exporter_tables_kept())
-    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()).eval().requires_grad_(False)
-    subject = Subject("warm-up", [Sample((torch.zeros(n, 2),)) for n in (2, 3)], model)
-    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(GraphcheckError):
-        export(subject, Options(), Path(folder))
+    _for_ever.enter_context(patches.exporter_tables_kept())
+    with contextlib.suppress(GraphcheckError):  # a model that needs the exporter will say so
+        warm.export_once()
 
 
 def warm_up_with_hubs() -> None:

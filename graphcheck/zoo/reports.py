@@ -12,6 +12,7 @@ from typing import Any
 from graphcheck import files
 from graphcheck.report import junit
 from graphcheck.report.console import printable
+from graphcheck.verdict import Evidence, State, verdict
 from graphcheck.zoo.changes import Row
 from graphcheck.zoo.plan import Key
 
@@ -38,11 +39,15 @@ class Run:
     notices: list[str] = dataclasses.field(default_factory=list)
 
     @property
-    def status(self) -> int:
-        failed = [row for row in self.rows if row.failed]
-        if self.updated or not failed:
-            return 0
-        return 1 if self.has_baseline or any(row.verdict == "mismatch" for row in failed) else 3
+    def verdict(self) -> str:
+        # A shard may be empty, and is then asked nothing.
+        return verdict([Evidence(tuple(map(self._state, self.rows)) or (State.WAIVED,))])
+
+    def _state(self, row: Row) -> State:
+        if self.updated or not row.failed:
+            return State.MATCHED if row.verdict == "pass" else State.WAIVED
+        # Against a baseline, a job that no longer runs is a regression like any other.
+        return State.WRONG if self.has_baseline or row.verdict == "mismatch" else State.UNPROVED
 
     @property
     def by_urgency(self) -> list[Row]:
@@ -61,18 +66,19 @@ class Run:
         counts = [
             ", ".join(f"{n} {word}" for word, n in part.items() if n) for part in (verdicts, changes, caveats)
         ]
-        words = (
-            {0: "NO REGRESSION", 1: "REGRESSION"}
+        judged = "NO REGRESSION" if self.verdict == "pass" else "REGRESSION"
+        word = (
+            f"UPDATED {self.updated}"
+            if self.updated
+            else judged
             if self.has_baseline
-            else {0: "PASS", 1: "MISMATCH", 3: "ERROR"}
+            else self.verdict.upper()
         )
-        word = f"UPDATED {self.updated}" if self.updated else words[self.status]
         return f"{word}: {'; '.join(filter(None, counts)) or 'no job in this shard'}"
 
     def to_dict(self) -> dict[str, Any]:
-        verdict = {0: "pass", 1: "mismatch", 3: "error"}[self.status]
         models = [row.to_dict() for row in self.rows]
-        return {"format": FORMAT, "verdict": verdict, "models": models, "notices": self.notices}
+        return {"format": FORMAT, "verdict": self.verdict, "models": models, "notices": self.notices}
 
 
 def show(run: Run, console: Any) -> None:
@@ -91,7 +97,9 @@ def show(run: Run, console: Any) -> None:
     for notice in run.notices:
         console.print(f"note: {printable(notice)}", soft_wrap=True)
     console.print(
-        f"\n{printable(run.headline)}", style="bold red" if run.status else "bold green", soft_wrap=True
+        f"\n{printable(run.headline)}",
+        style="bold green" if run.verdict == "pass" else "bold red",
+        soft_wrap=True,
     )
 
 

@@ -15,7 +15,7 @@ from torch import nn
 
 from graphcheck.errors import ExportError, InputError
 from graphcheck.export import export
-from graphcheck.export.warm import exporter_tables_kept
+from graphcheck.export.patches import exporter_tables_kept
 from graphcheck.loading import guard, models, trees
 from graphcheck.options import Options
 
@@ -204,3 +204,20 @@ def test_an_exporter_that_dies_is_status_3_with_a_report(tmp_path):
     report = json.loads(done.stdout)
     assert (done.returncode, report["verdict"]) == (3, "error")
     assert "SIGSEGV while exporting with legacy" in report["error"] and "Traceback" not in done.stderr
+
+
+def test_kept_tables_neither_keep_a_custom_translation_nor_miss_a_new_one(monkeypatch):
+    from onnxscript import opset18
+    from torch.onnx._internal.exporter._torchlib import _torchlib_registry as torchlib
+
+    selu = torch.ops.aten.selu.default
+
+    def ops(**options):
+        with exporter_tables_kept():
+            program = torch.onnx.export(torch.nn.SELU().eval(), (torch.ones(2),), verbose=False, **options)
+        return [node.op_type for node in program.model.graph]
+
+    assert [ops(custom_translation_table={selu: lambda x: opset18.Neg(x)}), ops()] == [["Neg"], ["Selu"]]
+    monkeypatch.setattr(torchlib, "_registry", list(torchlib.get_torchlib_ops()))
+    torchlib.onnx_impl(selu, trace_only=True)(lambda x: opset18.Abs(x))
+    assert ops() == ["Abs"]

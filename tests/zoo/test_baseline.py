@@ -131,7 +131,7 @@ def test_a_new_gap_is_a_regression_and_every_report_shows_a_known_one(tmp_path):
     assert after_accepting(tmp_path, summarize(Comparison("pass")), GAP).reasons == ["new gap: output aux"]
     run = reports.Run("zoo", [after_accepting(tmp_path, GAP, GAP)], has_baseline=True)
     (pages := reports.Pages(str(tmp_path / "index.html"))).write_index(run)
-    assert (run.status, run.headline) == (0, "NO REGRESSION: 1 pass; 1 with gaps")
+    assert (run.verdict, run.headline) == ("pass", "NO REGRESSION: 1 pass; 1 with gaps")
     for text in (reports.junit_text(run), reports.markdown_text(run), pages.index.read_text()):
         assert "not checked: output aux: the file leaves it out" in text
 
@@ -144,6 +144,20 @@ def test_an_entry_without_details_keeps_its_meaning_through_another_ones_update(
     assert entry == baseline.read(sample)[JOB.key]
     other = dataclasses.replace(ACCEPTED, modules=["block.fc", "block.act"])
     assert changes.judge(JOB, result(other) | {"gaps": GAP["gaps"]}, entry).change == "same"
+
+
+@pytest.mark.parametrize(
+    ("results", "settings", "expected"),
+    [
+        ([], {}, "pass"),
+        ([result(), CRASH], {}, "error"),
+        ([result(fault()), CRASH], {}, "mismatch"),
+        ([CRASH], {"has_baseline": True}, "mismatch"),
+        ([result(fault()), CRASH], {"has_baseline": True, "updated": "b.json"}, "pass"),
+    ],
+)
+def test_the_verdict_of_a_run(results, settings, expected):
+    assert reports.Run("zoo", [judged(None, each) for each in results], **settings).verdict == expected
 
 
 def test_a_regression_names_the_versions_that_changed():

@@ -6,7 +6,6 @@ packs. After a failure the same search runs again, with real checks from that ex
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -20,14 +19,13 @@ from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import hypothesis
 import torch
 from hypothesis import strategies as st
-from hypothesis.internal.conjecture import providers as generators
 
 from graphcheck.errors import InputError
+from graphcheck.export import patches
 from graphcheck.loading import failures, guard
 from graphcheck.ops import unspecified
 from graphcheck.ops.call import Builder, Call
@@ -190,17 +188,7 @@ def _search(
     decorators: list[Any] = [hypothesis.given(cases()), settings, hypothesis.seed(seed), *extra]
     for decorate in decorators:
         search = decorate(search)
-    return _without_local_constants()(search)
-
-
-@contextlib.contextmanager
-def _without_local_constants() -> Iterator[None]:
-    """Hypothesis mixes in numbers from whichever source files are imported, and those vary by process."""
-    if hasattr(generators, "_get_local_constants"):
-        with mock.patch.object(generators, "_get_local_constants", generators.Constants):
-            yield
-    else:
-        yield
+    return patches.hypothesis_without_local_constants()(search)
 
 
 class _Found(Exception):
