@@ -17,20 +17,38 @@ StrPath = str | os.PathLike[str]
 # Every text file that graphcheck writes carries this near its start: a JSON key, or a comment.
 MARK = "written_by_graphcheck"
 _HEAD_BYTES = 2048
+# Lists the files of a dump that graphcheck wrote. With it, a dump that has lost its manifest is not taken
+# for a plain folder.
+STAMP = ".graphcheck-dump"
+
+
+def head(path: Path) -> bytes:
+    """Return the start of a file that may be about to be replaced."""
+    try:
+        with path.open("rb") as file:
+            return file.read(_HEAD_BYTES)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.", "choose another place.") from error
 
 
 def has_mark(path: Path) -> bool:
     """Say whether graphcheck wrote this file."""
-    with path.open("rb") as file:
-        return MARK.encode() in file.read(_HEAD_BYTES)
+    return MARK.encode() in head(path)
+
+
+def listed_in(folder: Path) -> set[str]:
+    """Return the names of a dump's files that graphcheck wrote; none can lead out of the folder."""
+    if not (folder / STAMP).is_file():
+        return set()
+    return set((folder / STAMP).read_text(errors="replace").splitlines()) & {f.name for f in folder.iterdir()}
 
 
 def check_writable(path: StrPath, ours: Callable[[Path], bool] = has_mark) -> None:
     """Refuse a destination that holds something which graphcheck did not write."""
     target = Path(path)
-    if target.is_dir():
+    if os.path.isdir(target):
         raise InputError(f"{target} is a folder.", "name a file to write.")
-    if target.is_file() and target.stat().st_size and not ours(target):
+    if os.path.isfile(target) and target.stat().st_size and not ours(target):
         raise InputError(
             f"{target} exists, and graphcheck did not write it.", "choose another name, or remove the file."
         )

@@ -13,9 +13,7 @@ from graphcheck.options import PRECISIONS
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-# Lists the files that graphcheck wrote. With it, a dump that has lost its manifest is not taken for a
-# plain folder.
-STAMP = ".graphcheck-dump"
+STAMP = files.STAMP
 STAGING = ".graphcheck-partial"  # the folder that a dump is written to, until it is whole
 SWAPPING = "swapping"  # a file in it, while it replaces the earlier dump
 _ROLES = ("result", "input", "constant", "operand")

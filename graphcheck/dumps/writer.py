@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -82,9 +83,10 @@ def check_destination(folder: Path) -> None:
 @contextlib.contextmanager
 def staged(folder: Path, sides: tuple[str, ...]) -> Iterator[dict[str, Path]]:
     """Yield a scratch folder for each side; they replace the earlier dump only once all are whole."""
-    staging, existed = folder / STAGING, folder.exists()
+    staging = folder / STAGING
     try:
         check_destination(folder)
+        made = [path for path in (folder, *folder.parents) if not path.exists()]
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir(parents=True)
         try:
@@ -93,7 +95,10 @@ def staged(folder: Path, sides: tuple[str, ...]) -> Iterator[dict[str, Path]]:
             for side, target in targets.items():
                 _check_free(staging / side, target)
         except BaseException:
-            shutil.rmtree(staging if existed else folder, ignore_errors=True)
+            shutil.rmtree(staging, ignore_errors=True)
+            for path in made:
+                with contextlib.suppress(OSError):  # something else was put there meanwhile, and stays
+                    path.rmdir()
             raise
         (staging / SWAPPING).touch()  # until it is gone, readers refuse the whole folder
         for old in (*(folder / side for side in SIDES), folder):
@@ -115,18 +120,11 @@ def _is_ours(folder: Path) -> bool:
     return (folder / STAMP).is_file()
 
 
-def _written(folder: Path) -> set[str]:
-    """The names of the files that graphcheck wrote here; none can lead out of the folder."""
-    if not _is_ours(folder):
-        return set()
-    return set((folder / STAMP).read_text(errors="replace").splitlines()) & {f.name for f in folder.iterdir()}
-
-
 def _check_free(source: Path, target: Path) -> None:
     """The user may have put files of their own into an earlier dump."""
-    ours = _written(target)
+    ours = files.listed_in(target)
     for item in source.iterdir():
-        if item.name not in ours and (target / item.name).exists():
+        if item.name not in ours and os.path.lexists(target / item.name):
             raise InputError(
                 f"{target / item.name} was not written by graphcheck.", "name a new or empty folder."
             )
@@ -134,7 +132,7 @@ def _check_free(source: Path, target: Path) -> None:
 
 def _clear(folder: Path, keep_folder: bool) -> None:
     if _is_ours(folder):
-        for name in _written(folder):
+        for name in files.listed_in(folder):
             (folder / name).unlink()
         (folder / STAMP).unlink()
         if not keep_folder and not folder.is_symlink() and not any(folder.iterdir()):
