@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ParamSpec
 
 from graphcheck import files
+from graphcheck.errors import GraphcheckError, first_line
 from graphcheck.files import StrPath
 from graphcheck.options import Options
 from graphcheck.results import Comparison
+
+_Arguments = ParamSpec("_Arguments")
 
 
 @dataclass(frozen=True)
@@ -22,8 +27,9 @@ class Report(Comparison):
 
     def save_html(self, path: StrPath) -> None:
         """Write the report as one self-contained page."""
-        from graphcheck.report import html
+        from graphcheck.report import destinations, html
 
+        destinations.check_report(path)
         files.write_atomically(path, html.render(self))
 
     def __str__(self) -> str:
@@ -32,6 +38,30 @@ class Report(Comparison):
         return terminal.as_text(self)
 
 
+def _reporting(function: Callable[_Arguments, Report]) -> Callable[_Arguments, Report]:
+    """Guard the files that a call writes, and put its error in them, as the command line does."""
+
+    @functools.wraps(function)
+    def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Report:
+        from graphcheck.report.destinations import Destinations
+
+        positional = dict(zip(inspect.signature(function).parameters, args, strict=False))
+        destinations = Destinations(function.__name__, positional | kwargs)
+        try:
+            destinations.check()
+            destinations.retract()
+            return function(*args, **kwargs)
+        except Exception as error:
+            known = isinstance(error, GraphcheckError)
+            for problem in destinations.fail(str(error) if known else first_line(error)):
+                if problem not in str(error):
+                    error.add_note(f"A report was not written: {problem}")
+            raise
+
+    return run
+
+
+@_reporting
 def compare(
     model: Any,
     inputs: Any = None,
@@ -101,7 +131,6 @@ def compare(
         repro=repro,
         pictures=True,
     )
-    saving.check(html, junit)
     with Workers() as workers:
         pipeline.start_workers(options, workers)
         subject = models.from_objects(model, None if in_file else inputs, options)

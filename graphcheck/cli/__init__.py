@@ -15,6 +15,15 @@ class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        words = list(args)
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            from graphcheck.cli.common import refuse
+
+            refuse(error, words)
+
     def invoke(self, ctx: click.Context) -> object:
         words = list(ctx.args)
         try:

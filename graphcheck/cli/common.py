@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -17,6 +16,7 @@ from graphcheck import files, progress
 from graphcheck.cli import supervise
 from graphcheck.errors import GraphcheckError, InputError, RunError, first_line
 from graphcheck.report.console import make_console, printable
+from graphcheck.report.destinations import REPORTS, Destinations, check_report
 from graphcheck.results import Comparison
 
 EXIT_STATUS = {"pass": 0, "mismatch": 1, "error": 3}
@@ -40,11 +40,13 @@ def reporting(function: Callable[..., Outcome]) -> Callable[..., None]:
     @click.option("--debug", is_flag=True, help="Show the traceback of an error.")
     @functools.wraps(function)
     def run(json_path: str | None, debug: bool, **arguments: Any) -> None:
+        command = click.get_current_context().command.name or ""
+        # A listing gives no verdict, so it leaves the pages of the last check alone.
+        given = {**arguments, "html": None, "junit": None} if arguments.get("only_list") else arguments
+        destinations = _destinations(command, {**given, "json": json_path})
         try:
-            if json_path not in (None, "-"):
-                refused, json_path = str(json_path), None
-                files.check_writable(refused)
-                json_path = refused
+            destinations.check()
+            destinations.retract()
             supervise.start()
             # A model file may print; standard output is kept for the result.
             with _showing_progress(), contextlib.redirect_stdout(sys.stderr):
@@ -57,23 +59,38 @@ def reporting(function: Callable[..., Outcome]) -> Callable[..., None]:
         except Exception as error:
             if debug:
                 traceback.print_exception(error)
-            _fail(_explain(error), json_path)
+            _fail(_explain(error), destinations, json_path)
         supervise.leave(outcome.status)
 
     return run
 
 
 def refuse(error: click.UsageError, words: list[str]) -> NoReturn:
-    """Report a command line that does not parse; its `--json` file still gets a report."""
-    named = [after for word, after in itertools.pairwise(words) if word == "--json"]
-    named += [word.removeprefix("--json=") for word in words if word.startswith("--json=")]
+    """Report a command line that does not parse; the reports that it names still get the error."""
+    named: dict[str, Any] = {"others": []}
+    remaining = iter(words)
+    for word in remaining:
+        flag, equals, value = word.partition("=")
+        if flag.startswith("--") and flag[2:] in REPORTS:
+            named[flag[2:]] = value if equals else next(remaining, None)
+        else:
+            named["others"] += [word, value]
     command = error.ctx.command_path if error.ctx else "graphcheck"
-    _fail(InputError(error.format_message(), f"see `{command} --help`."), named[-1] if named else None)
+    failure = InputError(error.format_message(), f"see `{command} --help`.")
+    name = error.ctx.command.name if error.ctx and error.ctx.parent else None
+    _fail(failure, _destinations(name or "", named), named.get("json"))
 
 
-def _fail(failure: GraphcheckError, json_path: str | None) -> NoReturn:
+def _destinations(command: str, arguments: dict[str, Any]) -> Destinations:
+    return Destinations(command, {**arguments, "json": None} if arguments.get("json") == "-" else arguments)
+
+
+def _fail(failure: GraphcheckError, destinations: Destinations, json_path: str | None) -> NoReturn:
     click.echo(f"error: {printable(str(failure), lines=True)}", err=True)
-    with contextlib.suppress(GraphcheckError):
+    for problem in destinations.fail(str(failure)):
+        if problem != failure.cause:
+            click.echo(f"note: a report was not written: {printable(problem)}", err=True)
+    if json_path == "-":
         _write_json(json_path, Comparison("error", error=str(failure)).to_dict())
     supervise.leave(failure.exit_status)
 
@@ -91,7 +108,8 @@ def _explain(error: Exception) -> GraphcheckError:
 def _write_json(path: str | None, document: dict[str, Any]) -> None:
     if path == "-":
         click.echo(files.json_text(document), nl=False)
-    elif path:
+    elif path is not None:
+        check_report(path)  # again, since the command may have written a dump there
         files.write_atomically(path, files.json_text(document))
 
 

@@ -27,7 +27,6 @@ def command(reference: str, candidate: str, html: str | None, junit: str | None,
     from graphcheck.report import saving, terminal
 
     options = dataclasses.replace(to_options(arguments), pictures=html is not None)
-    saving.check(html, junit)
     comparison = diff(open_dump(reference), open_dump(candidate), options)
     saving.save(comparison, html, junit)
     show = functools.partial(terminal.show, comparison)

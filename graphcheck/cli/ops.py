@@ -73,9 +73,6 @@ def command(threads: tuple[int, ...], **arguments: Any) -> Outcome:
         listed = [{"name": g.name, "dtype": g.dtype, "variant": g.variant, "cases": g.count} for g in groups]
         return Outcome({"format": rows.FORMAT, "listed": listed}, lambda console: _list(groups, console))
     pages = [(arguments["html"], report.to_html), (arguments["junit"], report.to_junit)]
-    for path, _ in pages:
-        if path:
-            files.check_writable(path)
     entries = known.load(arguments["known"]) if arguments["known"] else ()
     resources = dict.fromkeys(arguments["resource"], 1.0)
     machines = run.Machines(arguments["jobs"], arguments["timeout"], arguments["scheduler"], resources)

@@ -45,8 +45,6 @@ def command(path: str, **arguments: Any) -> Outcome:
     )
     pages = reports.Pages(arguments["html"]) if arguments["html"] else None
     texts = {arguments["junit"]: reports.junit_text, arguments["markdown"]: reports.markdown_text}
-    for target in filter(None, (*texts, pages.index if pages else None)):
-        files.check_writable(target)
     run = checking.check_zoo(
         chosen,
         baseline_path=Path(arguments["baseline"]) if arguments["baseline"] else None,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import re
 import urllib.parse
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,9 @@ from typing import Any
 from graphcheck import files
 from graphcheck.report import junit
 from graphcheck.report.console import printable
+from graphcheck.report.destinations import index_and_pages
+from graphcheck.report.markdown import literal
+from graphcheck.results import Comparison
 from graphcheck.verdict import Evidence, State, verdict
 from graphcheck.zoo.changes import Row
 from graphcheck.zoo.plan import Key
@@ -127,10 +129,10 @@ def markdown_text(run: Run) -> str:
     def table(rows: list[Row]) -> list[str]:
         cells = (
             (
-                _literal(str(r.key)),
+                literal(str(r.key)),
                 r.verdict,
                 r.change if run.has_baseline else "",
-                "<br>".join(map(_literal, r.explanation())) or _aligned(r),
+                "<br>".join(map(literal, r.explanation())) or _aligned(r),
             )
             for r in rows
         )
@@ -145,9 +147,9 @@ def markdown_text(run: Run) -> str:
     quiet = [row for row in run.rows if not row.explanation()]
     lines = [
         f"<!-- {files.MARK} -->",
-        f"## graphcheck zoo: {_literal(run.name)}",
+        f"## graphcheck zoo: {literal(run.name)}",
         "",
-        f"**{_literal(run.headline)}**",
+        f"**{literal(run.headline)}**",
         "",
     ]
     lines += table(notable) if notable else []
@@ -156,32 +158,31 @@ def markdown_text(run: Run) -> str:
         if quiet
         else []
     )
-    return "\n".join(lines + [f"{_literal(notice)}\n" for notice in run.notices])
-
-
-def _literal(text: str) -> str:
-    """Character references cannot start any Markdown syntax. An underscore inside a word starts none."""
-    markup = r"[\\`*\[\]<>|&~$@#!]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\."
-    return re.sub(markup, lambda match: f"&#{ord(match[0])};", printable(text.replace("\n", " ")))
+    return "\n".join(lines + [f"{literal(notice)}\n" for notice in run.notices])
 
 
 class Pages:
     """The index, and a folder of pages beside it."""
 
     def __init__(self, path: str) -> None:
-        folder = Path(path).is_dir() or path.endswith(("/", "\\"))
-        self.index = Path(path, "index.html") if folder else Path(path)
-        self._folder = self.index.with_name(f"{self.index.stem}_models")
+        self.index, self._folder = index_and_pages(path)
         self._links: dict[Key, str] = {}
 
     def add(self, key: Key, page: str) -> None:
-        name = f"{key.file_name}.html"
-        files.write_atomically(self._folder / name, page)
-        self._links[key] = urllib.parse.quote(f"{self._folder.name}/{name}")
+        files.write_atomically(self._page(key), page)
+        self._links[key] = urllib.parse.quote(f"{self._folder.name}/{self._page(key).name}")
+
+    def _page(self, key: Key) -> Path:
+        return self._folder / f"{key.file_name}.html"
 
     def write_index(self, run: Run) -> None:
         from graphcheck.report import html
 
+        for row in run.rows:
+            if row.key not in self._links and self._page(row.key).exists():  # an earlier run left it
+                self.add(
+                    row.key, html.render(Comparison("error", model=str(row.key), error=row.summary["error"]))
+                )
         environment = {name: v for row in run.rows for name, v in row.summary["environment"].items()}
         page = html.page("zoo/index.html.j2", run=run, links=self._links, environment=environment)
         files.write_atomically(self.index, page)
