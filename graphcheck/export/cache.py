@@ -47,7 +47,7 @@ def bound() -> int:
 def fetch(key: str, destination: Path) -> dict[str, Any] | None:
     """Copy an entry's files into a folder, and return the facts that were stored with them."""
     entry = folder() / key
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # a miss
         index = json.loads((entry / _INDEX).read_bytes())
         read = index["read"] if index["format"] == _FORMAT else None
         if read is None or (reading.digests(read), reading.variables(read)) != (read, index["variables"]):
@@ -92,7 +92,7 @@ def _copy(source: Path, target: Path) -> int:
 
 
 def _remove(entry: Path) -> None:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # it is not there, or another run was first
         shutil.rmtree(entry.rename(_scratch()))
 
 
@@ -100,7 +100,7 @@ def _evict() -> None:
     """Remove the entries that were used longest ago, until the rest fit."""
     entries = []
     for entry in folder().iterdir():
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # another run has removed it
             used = entry.stat().st_mtime
             partial = entry.name.startswith("partial")
             if _OURS.fullmatch(entry.name) and not partial:

@@ -95,7 +95,7 @@ class Cluster:
         tasks = [task for task, _ in list(self._waiting.values())]
         self._waiting.clear()
         if self._client.status == "running":
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # a scheduler that is gone has nothing left to cancel
                 self._client.cancel(tasks)
                 self._client.run(_release, self._run, on_error="ignore")
         self._client.close()

@@ -85,7 +85,7 @@ class Slot:
                 return None
             server = self._server = self._server or self._start()
         assert server.stdin and server.stdout
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # a dead server ends its output, which is reported below
             server.stdin.write(b"!")
             server.stdin.flush()
         clock: _Clock | None = None
@@ -139,7 +139,7 @@ class Slot:
         if server:
             server.wait()
             for pipe in filter(None, (server.stdin, server.stdout)):
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(OSError):  # what is left to flush has no reader
                     pipe.close()
 
     def close(self) -> None:

@@ -21,8 +21,11 @@ _SENTENCES = ("The ferry left the harbour at dawn, and reached the island by noo
 _AUDIO_SAMPLES = 16000
 
 
-def load(spec: str, *, pretrained: bool) -> Subject:
-    """Load `hf:ID`, `timm:NAME` or `torchvision:NAME`; the last two download nothing unless `pretrained`."""
+def load(spec: str, *, pretrained: bool, own_inputs: bool = True) -> Subject:
+    """Load `hf:ID`, `timm:NAME` or `torchvision:NAME`; the last two download nothing unless `pretrained`.
+
+    Without `own_inputs`, the sample that is made only shows how the user's inputs nest.
+    """
     hub, _, name = spec.partition(":")
     if not name:
         raise InputError(f"{spec} names no model.", f"write it as {hub}:NAME.")
@@ -34,9 +37,12 @@ def load(spec: str, *, pretrained: bool) -> Subject:
                 f"{spec} needs {_PACKAGES[hub]}: {first_line(error)}",
                 'run `pip install ".[hub]"` in the clone.',
             ) from error
-        loader = {"hf": _transformers, "timm": _timm, "torchvision": _torchvision}[hub]
-        model, sample = loader(package, name, pretrained)
-    return Subject(spec, [sample] if sample else [], model.eval())
+        about_inputs: list[str] = []
+        if hub == "hf":
+            model, sample = _transformers(package, name, about_inputs)
+        else:
+            model, sample = (_timm if hub == "timm" else _torchvision)(package, name, pretrained)
+    return Subject(spec, [sample] if sample else [], model.eval(), notices=about_inputs if own_inputs else [])
 
 
 @contextlib.contextmanager
@@ -85,7 +91,7 @@ def _torchvision(torchvision: Any, name: str, pretrained: bool) -> tuple[Any, Sa
     return model, Sample((torch.randn(1, 3, *([16] if task == "video" else []), *size),))
 
 
-def _transformers(transformers: Any, name: str, _: bool) -> tuple[Any, Sample | None]:
+def _transformers(transformers: Any, name: str, notices: list[str]) -> tuple[Any, Sample | None]:
     with _fetching(
         f"hf:{name}", InputError, "check the model's id, the network, and for a private one HF_TOKEN."
     ):
@@ -97,30 +103,32 @@ def _transformers(transformers: Any, name: str, _: bool) -> tuple[Any, Sample | 
     for module in model.modules():
         if getattr(getattr(module, "config", None), "use_cache", False):
             module.config.use_cache = False
-    inputs = _transformers_inputs(model, name)
+    inputs = _transformers_inputs(model, name, notices)
     return model, Sample((), inputs) if inputs else None
 
 
-def _token_ids(name: str) -> list[list[int]] | None:
+def _token_ids(name: str, notices: list[str]) -> list[list[int]] | None:
     """Return the tokens of the example sentences, or None if the model comes without a tokenizer."""
     import tokenizers  # AutoTokenizer takes seconds longer
     from transformers.utils import cached_file
 
-    with contextlib.suppress(Exception):
+    try:
         tokenizer = tokenizers.Tokenizer.from_file(cached_file(name, "tokenizer.json"))
         tokenizer.no_padding()
         return [tokenizer.encode(sentence).ids for sentence in _SENTENCES]
-    return None
+    except Exception as error:  # the package raises no narrower class
+        notices.append(f"The tokens are random, since the tokenizer could not be read ({first_line(error)}).")
+        return None
 
 
-def _transformers_inputs(model: Any, name: str) -> dict[str, torch.Tensor]:
+def _transformers_inputs(model: Any, name: str, notices: list[str]) -> dict[str, torch.Tensor]:
     """Make inputs for a text, vision, speech or encoder-decoder model, from its `forward` and config."""
     takes = {parameter.name for parameter in trees.parameters(model)}
     inputs: dict[str, torch.Tensor] = {}
     if "input_ids" in takes and (
         model.main_input_name == "input_ids" or hasattr(model.config, "text_config")
     ):
-        inputs = _text(model.config.get_text_config(), takes, _token_ids(name))
+        inputs = _text(model.config.get_text_config(), takes, _token_ids(name, notices))
     image = (
         getattr(model.config, "vision_config", None) or getattr(model.config, "encoder", None) or model.config
     )

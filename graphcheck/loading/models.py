@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import os
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 
 from graphcheck import progress
-from graphcheck.errors import InputError
+from graphcheck.errors import InputError, first_line
 from graphcheck.loading import data_files, failures, guard, hubs, samples, script, specs, trees
 from graphcheck.loading.quiet import quiet
 from graphcheck.loading.subject import Sample, Subject
@@ -52,7 +51,9 @@ def _load(spec: str, inputs: Any, options: Options) -> Subject:
     path, name = specs.file_of(spec)
     with guard.seeded(options.seed):
         if path is None:
-            return _finish(hubs.load(spec, pretrained=options.weights is None), inputs, options)
+            own_inputs = inputs is None and options.inputs is None
+            subject = hubs.load(spec, pretrained=options.weights is None, own_inputs=own_inputs)
+            return _finish(subject, inputs, options)
         data_files.check_file(path)
         suffix = path.suffix.lower()
         if suffix == ".onnx":
@@ -75,9 +76,14 @@ def _from_script(spec: str, path: Path, name: str | None, inputs: Any, options: 
     subject.export_options = script.export_options(file, path)
     # Beside other inputs, the file's own only show how they nest, so it need not have any.
     replaced = inputs is not None or options.inputs is not None
-    with contextlib.suppress(InputError) if replaced else contextlib.nullcontext():
+    try:
         origin = f"get_inputs() of {path}"
         subject.samples = samples.as_samples(script.call_get_inputs(file, path), subject.module, origin)
+    except InputError as error:
+        if not replaced:
+            raise
+        if "get_inputs" in vars(file):
+            subject.notices.append(f"The given inputs were not fitted to the file's own: {error.cause}")
     return subject
 
 
@@ -86,17 +92,20 @@ def _from_program(name: str, program: Any, options: Options) -> Subject:
         with torch.no_grad():
             for key, value in data_files.read_weights(options.weights, program.state_dict).items():
                 program.state_dict[key].copy_(value)
+    notices = []
     with quiet():
         module = flat = program.module(check_guards=False)
         # With its hierarchy back, a finding can name the module. Not every program allows that.
-        with contextlib.suppress(Exception):
+        try:
             module = torch.export.unflatten(program)
             forward = module.forward
             module.forward = functools.wraps(flat.forward)(lambda *args, **kwargs: forward(*args, **kwargs))
+        except Exception as error:
+            notices.append(f"Findings cannot name the program's modules: {first_line(error)}")
     for part in module.modules():
         part.training = False
     examples = [Sample(*program.example_inputs)] if program.example_inputs else []
-    return Subject(name, examples, module, program)
+    return Subject(name, examples, module, program, notices=notices)
 
 
 def _from_onnx(spec: str, path: Path, inputs: Any, options: Options) -> Subject:

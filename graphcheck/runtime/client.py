@@ -251,7 +251,7 @@ class Session:
     def close(self) -> None:
         """Free the graph's memory; results stay readable."""
         if self._process.alive:
-            with contextlib.suppress(ProviderError):
+            with contextlib.suppress(ProviderError):  # a worker that dies here has freed it too
                 self._request("free the graph", "close")
 
     def _request(self, task: str, method: str, **arguments: Any) -> Any:

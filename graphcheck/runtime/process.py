@@ -124,7 +124,7 @@ class Process:
         self._child.kill()
         self._child.wait()
         for pipe in filter(None, (self._child.stdin, self._child.stdout)):
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # what is left to flush has no reader
                 pipe.close()
         self._release()
 

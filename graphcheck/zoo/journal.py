@@ -31,7 +31,7 @@ class Journal:
         call = [[(job.key, job.model, job.options) for job in jobs], where, os.getcwd(), software]
         self._folder = cache_dir("zoo") / _digest(call)
         self._stamps: dict[str, dict[str, str]] = {}
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # another run may be tidying too
             for folder in self._folder.parent.glob("[0-9a-f]" * 64):
                 if time.time() - folder.stat().st_mtime > KEPT_SECONDS:
                     shutil.rmtree(folder)

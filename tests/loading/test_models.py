@@ -218,6 +218,19 @@ def test_a_saved_program_keeps_its_modules_inputs_and_takes_weights(tmp_path):
         assert subject.module(*subject.samples[0].args).eq(4).all()
 
 
+def test_a_program_that_stays_flat_says_so():
+    program = torch.export.export(torch.nn.Sequential(torch.nn.Linear(2, 2)), (torch.ones(2),))
+    for node in program.graph.nodes:
+        node.meta["nn_module_stack"] = {"damaged": None}
+    assert "cannot name" in models.from_objects(program, None, Options()).notices[0]
+
+
+@pytest.mark.parametrize(("own", "noticed"), [("", False), ("def get_inputs(): 1 / 0", True)])
+def test_a_failing_get_inputs_is_noticed_beside_given_inputs(tmp_path, own, noticed):
+    subject = models.from_objects(write(tmp_path, NET + own) + ":Net", torch.ones(1, 3), Options())
+    assert any("ZeroDivisionError" in notice for notice in subject.notices) == noticed
+
+
 def test_made_up_inputs_fit_an_onnx_model(tmp_path):
     import onnxruntime
 
@@ -276,6 +289,7 @@ def test_a_transformers_model_gets_inputs_that_it_takes(tmp_path, kind, config, 
     kind(kind.config_class(**config)).save_pretrained(tmp_path)
     subject = load(f"hf:{tmp_path}")
     assert list(subject.samples[0].kwargs) == inputs.split()
+    assert any("tokens are random" in notice for notice in subject.notices) == ("input_ids" in inputs.split())
     assert trees.tensors(subject.module(**subject.samples[0].kwargs))[0].isfinite().all()
 
 
