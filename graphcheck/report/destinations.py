@@ -66,13 +66,13 @@ class Destinations:
         return problems
 
     def _check(self, name: str, path: Path) -> None:
-        replaces = _holds if name in _FOLDERS else _same_file
-        if read := next((given for given in self._inputs if replaces(path, given)), None):
-            raise InputError(f"--{name} would replace {read}, an input of this call.", "choose another name.")
         if name in REPORTS:
             check_report(path)
         elif name in _FILES:
             files.check_writable(path)
+        replaces = _holds if name in _FOLDERS else _same_file
+        if read := next((given for given in self._inputs if replaces(path, given)), None):
+            raise InputError(f"--{name} would replace {read}, an input of this call.", "choose another name.")
 
     def _write(self, name: str, path: Path, error: str) -> None:
         self._check(name, path)
