@@ -11,7 +11,7 @@ import click
 from click.core import ParameterSource
 
 from graphcheck import files
-from graphcheck.cli.common import Outcome, reporting
+from graphcheck.cli.common import EXIT_STATUS, Outcome, reporting
 from graphcheck.cli.flags import flags, to_options
 from graphcheck.errors import InputError
 
@@ -45,8 +45,6 @@ def command(path: str, **arguments: Any) -> Outcome:
     )
     pages = reports.Pages(arguments["html"]) if arguments["html"] else None
     texts = {arguments["junit"]: reports.junit_text, arguments["markdown"]: reports.markdown_text}
-    for target in filter(None, (*texts, pages.index if pages else None)):
-        files.check_writable(target)
     run = checking.check_zoo(
         chosen,
         baseline_path=Path(arguments["baseline"]) if arguments["baseline"] else None,
@@ -61,7 +59,7 @@ def command(path: str, **arguments: Any) -> Outcome:
         files.write_atomically(target, texts[target](run))
     if pages:
         pages.write_index(run)
-    return Outcome(run.to_dict(), functools.partial(reports.show, run), run.status)
+    return Outcome(run.to_dict(), functools.partial(reports.show, run), EXIT_STATUS[run.verdict])
 
 
 def _check_call(arguments: dict[str, Any]) -> None:

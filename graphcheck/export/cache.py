@@ -14,16 +14,17 @@ import shutil
 import time
 import uuid
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from graphcheck.cache_dir import cache_dir
 from graphcheck.errors import InputError
-from graphcheck.loading.sources import digests
+from graphcheck.loading import reading
 
 DEFAULT_MEGABYTES = 4096
 
-_FORMAT = 1
+_FORMAT = 2
 _INDEX = "entry.json"
 _OURS = re.compile(r"[0-9a-f]{64}|partial-[0-9a-f]{32}")
 _ABANDONED_SECONDS = 3600
@@ -46,9 +47,10 @@ def bound() -> int:
 def fetch(key: str, destination: Path) -> dict[str, Any] | None:
     """Copy an entry's files into a folder, and return the facts that were stored with them."""
     entry = folder() / key
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # a miss
         index = json.loads((entry / _INDEX).read_bytes())
-        if index["format"] != _FORMAT or digests(index["sources"]) != index["sources"]:
+        read = index["read"] if index["format"] == _FORMAT else None
+        if read is None or (reading.digests(read), reading.variables(read)) != (read, index["variables"]):
             return None
         names = {Path(name).name: checksum for name, checksum in index["files"].items()}
         if all(_copy(entry / name, destination / name) == checksum for name, checksum in names.items()):
@@ -58,14 +60,15 @@ def fetch(key: str, destination: Path) -> dict[str, Any] | None:
     return None
 
 
-def store(key: str, files: list[Path], facts: dict[str, Any], sources: set[str]) -> None:
-    """Keep an export, which holds while `sources` stay as they are. A full disk is no failure."""
+def store(key: str, files: list[Path], facts: dict[str, Any], read: Mapping[str, str]) -> None:
+    """Keep an export, which holds while what it `read` keeps those digests. A full disk is no failure."""
     partial = _scratch()
     with contextlib.suppress(OSError):
         try:
             partial.mkdir(parents=True)
             checksums = {file.name: _copy(file, partial / file.name) for file in files}
-            index = {"format": _FORMAT, "files": checksums, "facts": facts, "sources": digests(sources)}
+            index = {"format": _FORMAT, "files": checksums, "facts": facts}
+            index |= {"read": dict(read), "variables": reading.variables(read)}
             (partial / _INDEX).write_text(json.dumps(index), encoding="utf-8")
             _remove(folder() / key)
             partial.rename(folder() / key)
@@ -89,7 +92,7 @@ def _copy(source: Path, target: Path) -> int:
 
 
 def _remove(entry: Path) -> None:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # it is not there, or another run was first
         shutil.rmtree(entry.rename(_scratch()))
 
 
@@ -97,7 +100,7 @@ def _evict() -> None:
     """Remove the entries that were used longest ago, until the rest fit."""
     entries = []
     for entry in folder().iterdir():
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # another run has removed it
             used = entry.stat().st_mtime
             partial = entry.name.startswith("partial")
             if _OURS.fullmatch(entry.name) and not partial:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from graphcheck.errors import GraphcheckError
-from graphcheck.loading import sources
+from graphcheck.loading import reading, sources
 from graphcheck.options import Options
 from graphcheck.results import Comparison
 from graphcheck.runtime.providers import CPU
@@ -26,17 +26,11 @@ _for_ever = contextlib.ExitStack()
 
 def warm_up() -> None:
     """Do once what each export would repeat: the exporter's late imports, and its tables."""
-    import torch
+    from graphcheck.export import patches, warm
 
-    from graphcheck.export import export
-    from graphcheck.export.warm import exporter_tables_kept
-    from graphcheck.loading.subject import Sample, Subject
-
-    _for_ever.enter_context(exporter_tables_kept())
-    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()).eval().requires_grad_(False)
-    subject = Subject("warm-up", [Sample((torch.zeros(n, 2),)) for n in (2, 3)], model)
-    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(GraphcheckError):
-        export(subject, Options(), Path(folder))
+    _for_ever.enter_context(patches.exporter_tables_kept())
+    with contextlib.suppress(GraphcheckError):  # a model that needs the exporter will say so
+        warm.export_once()
 
 
 def warm_up_with_hubs() -> None:
@@ -48,13 +42,14 @@ def warm_up_with_hubs() -> None:
 
 
 def check(payload: dict[str, Any]) -> dict[str, Any]:
-    """Compare one model; return its summary, its page if asked for, and the source files that it loaded."""
+    """Compare one model; return its summary, its page if asked for, and the files that it used."""
     model, options = payload["model"], {**payload["options"], "ep": tuple(payload["options"]["ep"])}
     parcel = payload.get("parcel")
-    if parcel and parcel["root"]:
-        comparison = _compare_shipped(model, options, parcel)
-    else:
-        comparison = _compare(model, options)
+    with reading.watching() as reads:
+        if parcel and parcel["root"]:
+            comparison = _compare_shipped(model, options, parcel)
+        else:
+            comparison = _compare(model, options)
     if comparison.environment:
         comparison.environment.update(_hub_versions())
     page = None
@@ -62,8 +57,8 @@ def check(payload: dict[str, Any]) -> dict[str, Any]:
         from graphcheck.report import html
 
         page = html.render(comparison)
-    loaded = {} if parcel else sources.digests(sources.loaded())
-    return {"summary": summarize(comparison), "page": page, "sources": loaded}
+    read = ({} if parcel else reading.digests(sources.loaded())) | reads.digests()
+    return {"summary": summarize(comparison), "page": page, "read": read, "written": sorted(reads.written)}
 
 
 def _hub_versions() -> dict[str, str]:

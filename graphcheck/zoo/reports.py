@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import re
 import urllib.parse
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,10 @@ from typing import Any
 from graphcheck import files
 from graphcheck.report import junit
 from graphcheck.report.console import printable
+from graphcheck.report.destinations import index_and_pages
+from graphcheck.report.markdown import literal
+from graphcheck.results import Comparison
+from graphcheck.verdict import Evidence, State, verdict
 from graphcheck.zoo.changes import Row
 from graphcheck.zoo.plan import Key
 
@@ -38,11 +41,15 @@ class Run:
     notices: list[str] = dataclasses.field(default_factory=list)
 
     @property
-    def status(self) -> int:
-        failed = [row for row in self.rows if row.failed]
-        if self.updated or not failed:
-            return 0
-        return 1 if self.has_baseline or any(row.verdict == "mismatch" for row in failed) else 3
+    def verdict(self) -> str:
+        # A shard may be empty, and is then asked nothing.
+        return verdict([Evidence(tuple(map(self._state, self.rows)) or (State.WAIVED,))])
+
+    def _state(self, row: Row) -> State:
+        if self.updated or not row.failed:
+            return State.MATCHED if row.verdict == "pass" else State.WAIVED
+        # Against a baseline, a job that no longer runs is a regression like any other.
+        return State.WRONG if self.has_baseline or row.verdict == "mismatch" else State.UNPROVED
 
     @property
     def by_urgency(self) -> list[Row]:
@@ -54,22 +61,26 @@ class Run:
         changes = collections.Counter(
             row.change for row in self.rows if row.change != "same" and self.has_baseline
         )
-        waived = {"waived": sum(bool(row.waiver) for row in self.rows)}
+        caveats = {
+            "waived": sum(bool(row.waiver) for row in self.rows),
+            "with gaps": sum(bool(row.summary["gaps"]) for row in self.rows),
+        }
         counts = [
-            ", ".join(f"{n} {word}" for word, n in part.items() if n) for part in (verdicts, changes, waived)
+            ", ".join(f"{n} {word}" for word, n in part.items() if n) for part in (verdicts, changes, caveats)
         ]
-        words = (
-            {0: "NO REGRESSION", 1: "REGRESSION"}
+        judged = "NO REGRESSION" if self.verdict == "pass" else "REGRESSION"
+        word = (
+            f"UPDATED {self.updated}"
+            if self.updated
+            else judged
             if self.has_baseline
-            else {0: "PASS", 1: "MISMATCH", 3: "ERROR"}
+            else self.verdict.upper()
         )
-        word = f"UPDATED {self.updated}" if self.updated else words[self.status]
         return f"{word}: {'; '.join(filter(None, counts)) or 'no job in this shard'}"
 
     def to_dict(self) -> dict[str, Any]:
-        verdict = {0: "pass", 1: "mismatch", 3: "error"}[self.status]
         models = [row.to_dict() for row in self.rows]
-        return {"format": FORMAT, "verdict": verdict, "models": models, "notices": self.notices}
+        return {"format": FORMAT, "verdict": self.verdict, "models": models, "notices": self.notices}
 
 
 def show(run: Run, console: Any) -> None:
@@ -88,7 +99,9 @@ def show(run: Run, console: Any) -> None:
     for notice in run.notices:
         console.print(f"note: {printable(notice)}", soft_wrap=True)
     console.print(
-        f"\n{printable(run.headline)}", style="bold red" if run.status else "bold green", soft_wrap=True
+        f"\n{printable(run.headline)}",
+        style="bold green" if run.verdict == "pass" else "bold red",
+        soft_wrap=True,
     )
 
 
@@ -116,10 +129,10 @@ def markdown_text(run: Run) -> str:
     def table(rows: list[Row]) -> list[str]:
         cells = (
             (
-                _literal(str(r.key)),
+                literal(str(r.key)),
                 r.verdict,
                 r.change if run.has_baseline else "",
-                "<br>".join(map(_literal, r.explanation())) or _aligned(r),
+                "<br>".join(map(literal, r.explanation())) or _aligned(r),
             )
             for r in rows
         )
@@ -134,9 +147,9 @@ def markdown_text(run: Run) -> str:
     quiet = [row for row in run.rows if not row.explanation()]
     lines = [
         f"<!-- {files.MARK} -->",
-        f"## graphcheck zoo: {_literal(run.name)}",
+        f"## graphcheck zoo: {literal(run.name)}",
         "",
-        f"**{_literal(run.headline)}**",
+        f"**{literal(run.headline)}**",
         "",
     ]
     lines += table(notable) if notable else []
@@ -145,32 +158,31 @@ def markdown_text(run: Run) -> str:
         if quiet
         else []
     )
-    return "\n".join(lines + [f"{_literal(notice)}\n" for notice in run.notices])
-
-
-def _literal(text: str) -> str:
-    """Character references cannot start any Markdown syntax. An underscore inside a word starts none."""
-    markup = r"[\\`*\[\]<>|&~$@#!]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\."
-    return re.sub(markup, lambda match: f"&#{ord(match[0])};", printable(text.replace("\n", " ")))
+    return "\n".join(lines + [f"{literal(notice)}\n" for notice in run.notices])
 
 
 class Pages:
     """The index, and a folder of pages beside it."""
 
     def __init__(self, path: str) -> None:
-        folder = Path(path).is_dir() or path.endswith(("/", "\\"))
-        self.index = Path(path, "index.html") if folder else Path(path)
-        self._folder = self.index.with_name(f"{self.index.stem}_models")
+        self.index, self._folder = index_and_pages(path)
         self._links: dict[Key, str] = {}
 
     def add(self, key: Key, page: str) -> None:
-        name = f"{key.file_name}.html"
-        files.write_atomically(self._folder / name, page)
-        self._links[key] = urllib.parse.quote(f"{self._folder.name}/{name}")
+        files.write_atomically(self._page(key), page)
+        self._links[key] = urllib.parse.quote(f"{self._folder.name}/{self._page(key).name}")
+
+    def _page(self, key: Key) -> Path:
+        return self._folder / f"{key.file_name}.html"
 
     def write_index(self, run: Run) -> None:
         from graphcheck.report import html
 
+        for row in run.rows:
+            if row.key not in self._links and self._page(row.key).exists():  # an earlier run left it
+                self.add(
+                    row.key, html.render(Comparison("error", model=str(row.key), error=row.summary["error"]))
+                )
         environment = {name: v for row in run.rows for name, v in row.summary["environment"].items()}
         page = html.page("zoo/index.html.j2", run=run, links=self._links, environment=environment)
         files.write_atomically(self.index, page)
