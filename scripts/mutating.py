@@ -244,6 +244,9 @@ def swapped_operands(graph: GraphProto, rng: Random) -> None:
 def dropout_left_on(graph: GraphProto, rng: Random) -> None:
     name, ratio = _pick(rng, _computing(graph)).output[0], np.float32(rng.choice((0.02, 0.1, 0.5)))
     _append(graph, name, "Dropout", ratio, np.True_, seed=rng.getrandbits(16))
+    if rng.random() < 0.7:  # onnxruntime's optimizer deletes a Dropout whose mask nothing reads
+        next(node for node in graph.node if name in node.output).output.append(mask := _fresh(graph))
+        graph.node.append(helper.make_node("Not", [mask], [_fresh(graph)]))
 
 
 @_among(HARMFUL)
