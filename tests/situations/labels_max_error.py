@@ -1,0 +1,33 @@
+"""int8 with --max-error 0.01: the output is class labels, and many are wrong."""
+
+import torch
+from _conversions import export, to_int8
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(16))
+        for layer in self.layers:
+            nn.init.normal_(layer.weight, std=2.5 / 32**0.5)
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x).tanh()
+        return x.sum(-1).gt(0).long()
+
+
+def get_model():
+    torch.manual_seed(0)
+    return Net().eval().requires_grad_(False)
+
+
+def get_inputs():
+    torch.manual_seed(1)
+    return (torch.randn(64, 32),)
+
+
+def write_onnx(path):
+    export(get_model(), get_inputs(), path)
+    to_int8(path, get_inputs())
