@@ -54,17 +54,24 @@ def _plain_kernels() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(backends.mha.set_fastpath_enabled, backends.mha.get_fastpath_enabled())
         backends.mha.set_fastpath_enabled(False)
-        owners = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul)
+        owners = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+        owners += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
         for owner in owners:
             stack.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
         # torch.export reads the older switches, and reading one raises if it disagrees with the newer ones.
-        with contextlib.suppress(RuntimeError):
-            if (precision := torch.get_float32_matmul_precision()) != "highest":
-                stack.callback(torch.set_float32_matmul_precision, precision)
-                torch.set_float32_matmul_precision("highest")
-        with contextlib.suppress(RuntimeError):
-            stack.callback(torch._C._set_cudnn_allow_tf32, torch._C._get_cudnn_allow_tf32())
-            torch._C._set_cudnn_allow_tf32(False)
+        for read, write, plain in (
+            (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"),
+            (torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32, False),
+        ):
+            try:
+                before = read()
+            except RuntimeError:
+                # They disagree already, so this one could not be put back. Nothing is hidden: kernels obey
+                # the newer switches, which are set below, and an export that reads this one fails aloud.
+                continue
+            if before != plain:
+                stack.callback(write, before)
+                write(plain)
         for owner in owners:
             if owner.fp32_precision in ("tf32", "bf16"):
                 owner.fp32_precision = "ieee"

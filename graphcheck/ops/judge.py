@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
@@ -107,15 +106,18 @@ class Trial:
                 found[at] = error
         return found
 
-    def taken_alone(self, workers: Workers, positions: Sequence[int]) -> list[int]:
-        """Return those calls that the provider runs when it is given only their part of the graph."""
+    def otherwise_alone(self, workers: Workers, positions: Sequence[int]) -> list[int]:
+        """Return the calls that do not fall back when the provider gets only their part of the graph."""
         parts = graphs.cut_apart(self._exported.path, [self._spans[at] for at in positions])
-        taken = []
+        found = []
         for at, part in zip(positions, parts, strict=True):
-            with contextlib.suppress(ProviderError), self._open(workers, part) as session:
-                if not self._undone(at, session):
-                    taken.append(at)
-        return taken
+            try:
+                with self._open(workers, part) as session:
+                    if not self._undone(at, session):
+                        found.append(at)
+            except ProviderError:  # a refusal or crash that falling back hid; the call's next run reports it
+                found.append(at)
+        return found
 
     def _open(self, workers: Workers, path: Path) -> Session:
         asserting = any(m.call.kernel or m.call.fused_on(self._target) is not None for m in self._members)

@@ -135,7 +135,7 @@ class Checker:
         fallen = [
             at for at, result in enumerate(results) if result.verdict == model.FELL_BACK and members[1:]
         ]
-        again = trial.taken_alone(self._workers, fallen) if fallen else []
+        again = trial.otherwise_alone(self._workers, fallen) if fallen else []
         return itertools.chain(
             [result for at, result in enumerate(results) if at not in again],
             self._again([members[at] for at in again], [target], whole=len(again) < len(members)),

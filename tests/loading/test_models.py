@@ -1,6 +1,8 @@
 """Every form of MODEL and of inputs, and what bad ones say."""
 
+import contextlib
 import json
+import operator
 import random
 import textwrap
 
@@ -331,6 +333,29 @@ def test_every_guarded_run_starts_alike_and_leaves_no_trace():
     assert (model.training, model.count.item(), model.history, model.last) == (True, 0, [], None)
     assert model.table.weight.equal(table) and torch.get_rng_state().equal(state)
     assert torch.backends.mha.get_fastpath_enabled()
+
+
+@pytest.mark.parametrize(
+    ("switch", "lossy"),
+    [
+        ("cuda.matmul", "tf32"),
+        ("cudnn.conv", "tf32"),
+        ("mkldnn.matmul", "bf16"),
+        ("mkldnn.conv", "bf16"),
+        ("mkldnn.rnn", "bf16"),
+    ],
+)
+def test_a_newer_precision_switch_is_off_in_a_guarded_run_where_the_older_cannot_be_read(switch, lossy):
+    owner = operator.attrgetter(switch)(torch.backends)
+    with contextlib.ExitStack() as stack:
+        for each, precision in ((torch.backends.cudnn.rnn, "ieee"), (owner, lossy)):
+            stack.callback(setattr, each, "fp32_precision", each.fp32_precision)
+            each.fp32_precision = precision
+        with pytest.raises(RuntimeError):
+            torch._C._get_cudnn_allow_tf32()
+        with guard.preserved(None, 0):
+            assert owner.fp32_precision == "ieee"
+        assert owner.fp32_precision == lossy
 
 
 def test_tf32_is_off_in_a_guarded_run_in_a_way_that_torch_export_can_read():
