@@ -16,7 +16,7 @@ ROOMS = [
     "check",
     "align",
     "candidates reference",
-    "graph export preflight",
+    "graph export preflight reproducer",
     "loading",
     "runtime dumps",
     "precision",

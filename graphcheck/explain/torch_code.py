@@ -13,39 +13,32 @@ from graphcheck.reference.calls import Blank, Slot
 from graphcheck.reference.replay import Given, Replay
 from graphcheck.reference.tape import Step, Value, span
 from graphcheck.tensors.convert import to_numpy
-from graphcheck.tensors.metrics import as_real
 
 _MOST_STEPS = 200  # more is a model, and no reproducer
 _LITERALS = (bool, int, float, complex, str, torch.dtype, torch.layout, torch.memory_format)
 _ATEN = re.compile(r"aten\.\w+\.\w+")
-UNAVAILABLE = '    sys.exit("This part of the model cannot be written as torch calls; run without --torch.")'
 
 
 class _Unwritable(Exception):
     """An op or an argument has no literal form."""
 
 
-def function_body(value: Value, given: Given) -> tuple[str, dict[str, np.ndarray]]:
-    """Return the body of `run_torch(data)`, and the arrays that it reads from `data`."""
+def function_body(value: Value, given: Given) -> tuple[str, dict[str, np.ndarray]] | None:
+    """Return the body of `run_torch(data)`, and the arrays that it reads from `data`, if it has one."""
     steps, roots = span([value], given)
     if len(steps) > _MOST_STEPS or any(root.opaque or root.grid for root in roots):
-        return UNAVAILABLE, {}
+        return None
     tensors = zip(roots, Replay(given).get_all(roots), strict=True)
-    arrays = {f"t{root.index}": storable(to_numpy(tensor)) for root, tensor in tensors}
+    arrays = {f"t{root.index}": to_numpy(tensor) for root, tensor in tensors}
     lines = ["import torch", ""]
     lines += [f't{root.index} = torch.from_numpy(data["t{root.index}"]).to({root.dtype})' for root in roots]
     try:
         lines += [_statement(step) for step in steps]
     except _Unwritable:
-        return UNAVAILABLE, {}
+        return None
     result = f"torch.view_as_real(t{value.index})" if value.dtype.is_complex else f"t{value.index}"
     lines.append(f"return {result}{'.double()' * value.dtype.is_floating_point}.numpy()")
     return "\n".join(f"    {line}" if line else "" for line in lines), arrays
-
-
-def storable(array: np.ndarray) -> np.ndarray:
-    """Return an array that numpy alone can load: bfloat16 and the like become float32."""
-    return array if array.dtype.isbuiltin == 1 else as_real(array)
 
 
 def _statement(step: Step) -> str:

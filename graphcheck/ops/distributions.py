@@ -1,6 +1,6 @@
 """Tests of a random operator's draws against torch's own.
 
-This file needs only numpy and scipy, because reproducers carry a copy of it.
+Reproducers carry a copy of this file and of `tensors/distributions.py`, so it imports only that and numpy.
 """
 
 from __future__ import annotations
@@ -10,12 +10,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+
+from graphcheck.tensors.distributions import chance_if_independent, gap, gap_limit
 
 # A correct provider fails one run of all random cases with at most this probability.
-FALSE_ALARM_RATE = 1e-4
+SUITE_FALSE_ALARM_RATE = 1e-4
 MOST_TESTS = 1000
-ALPHA = FALSE_ALARM_RATE / MOST_TESTS
+ALPHA = SUITE_FALSE_ALARM_RATE / MOST_TESTS
 TESTS_PER_COLUMN = 4
 _BINS = 8
 
@@ -55,7 +56,7 @@ def violation(
     for draw in draws:
         if broken := _constraint(law, reference, draw, epsilon):
             return broken
-    failed = (text for p, text in _tests(law, reference, *draws) if not p >= ALPHA)
+    failed = (text for held, text in _tests(law, reference, *draws) if not held)
     return next(failed, None)
 
 
@@ -80,8 +81,8 @@ def _constraint(law: Law, reference: np.ndarray, draw: np.ndarray, epsilon: floa
     return None
 
 
-def _tests(law: Law, *draws: np.ndarray) -> Iterator[tuple[float, str]]:
-    """Yield each test's p-value, with what its failure means."""
+def _tests(law: Law, *draws: np.ndarray) -> Iterator[tuple[bool, str]]:
+    """Yield whether each test held, with what its failure means."""
     for reference, one, two, later in zip(*(_columns(law, draw) for draw in draws), strict=True):
         edges = _edges(law, reference)
         for draw in (one, two):
@@ -92,7 +93,7 @@ def _tests(law: Law, *draws: np.ndarray) -> Iterator[tuple[float, str]]:
             )
         for other, what in ((two, "two draws in one graph"), (later, "two runs")):
             how = "identical" if np.array_equal(one, other) else "not independent"
-            yield _independence(np.digitize(one, edges), np.digitize(other, edges)), f"{what} are {how}"
+            yield _independent(np.digitize(one, edges), np.digitize(other, edges)), f"{what} are {how}"
 
 
 def _columns(law: Law, draw: np.ndarray) -> np.ndarray:
@@ -110,13 +111,12 @@ def _edges(law: Law, reference: np.ndarray) -> np.ndarray:
     return (common[1:] + common[:-1]) / 2
 
 
-def _same_distribution(law: Law, reference: np.ndarray, draw: np.ndarray, edges: np.ndarray) -> float:
+def _same_distribution(law: Law, reference: np.ndarray, draw: np.ndarray, edges: np.ndarray) -> bool:
     if law.discrete or law.levels:
         sides = np.repeat([0, 1], [reference.size, draw.size])
-        return _independence(sides, np.digitize(np.concatenate([reference, draw]), edges))
-    return float(stats.ks_2samp(reference, draw, method="asymp").pvalue)
+        return _independent(sides, np.digitize(np.concatenate([reference, draw]), edges))
+    return gap(reference, draw) <= gap_limit(min(reference.size, draw.size), ALPHA)
 
 
-def _independence(left: np.ndarray, right: np.ndarray) -> float:
-    table = stats.contingency.crosstab(left, right).count
-    return float(stats.chi2_contingency(table).pvalue)
+def _independent(left: np.ndarray, right: np.ndarray) -> bool:
+    return chance_if_independent(left, right) >= ALPHA

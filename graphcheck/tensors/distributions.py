@@ -1,4 +1,4 @@
-"""Tells whether two sets of draws follow one distribution. Needs only numpy."""
+"""Tells whether two sets of draws follow one distribution. Reproducers copy it, so it needs only numpy."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 FALSE_ALARM_RATE = 1e-6  # for each family of tests
+_MOST_POINTS = 1 << 20  # a gap is taken at so many, which misses it by far less than its limit
 
 
 def departure(ours: np.ndarray, theirs: np.ndarray, blur: float, *, jointly: bool = True) -> str | None:
@@ -44,6 +45,43 @@ def departure(ours: np.ndarray, theirs: np.ndarray, blur: float, *, jointly: boo
             )
         ]
     return next((text for table, text in tests if _halves_differ(table)), None)
+
+
+def gap(ours: np.ndarray, theirs: np.ndarray, rtol: float = 0.0, atol: float = 0.0) -> float:
+    """Return the two-sample Kolmogorov-Smirnov statistic of two arrays of independent draws.
+
+    Values that many elements share may differ by `rtol` and `atol`, and would else count as a jump.
+    """
+
+    def lead(first: np.ndarray, second: np.ndarray) -> float:
+        at = np.arange(0, first.size, 1 + first.size // _MOST_POINTS)
+        with np.errstate(invalid="ignore"):
+            reached = np.searchsorted(second, first[at] + rtol * np.abs(first[at]) + atol, "right")
+        return float(((at + 1) / first.size - reached / second.size).max())
+
+    ours, theirs = np.sort(ours, axis=None), np.sort(theirs, axis=None)
+    return max(lead(ours, theirs), lead(theirs, ours), 0.0)
+
+
+def gap_limit(draws: int, rate: float) -> float:
+    """Return the `gap` that two sets of so many draws of one distribution exceed at this `rate`."""
+    return math.sqrt(math.log(2 / rate) / max(draws, 1))
+
+
+def chance_if_independent(left: np.ndarray, right: np.ndarray) -> float:
+    """Return the p-value of Pearson's chi-square test on pairs of labels, which are small whole numbers."""
+    width = int(right.max()) + 1
+    table = np.bincount(left * width + right, minlength=(int(left.max()) + 1) * width).reshape(-1, width)
+    table = table[table.any(axis=1)][:, table.any(axis=0)]
+    freedom = (table.shape[0] - 1) * (table.shape[1] - 1)
+    expected = np.outer(table.sum(axis=1), table.sum(axis=0)) / table.sum()
+    gaps = np.maximum(np.abs(table - expected) - 0.5 * (freedom == 1), 0)  # Yates's correction
+    if not freedom or not (half := float((gaps**2 / expected).sum()) / 2):
+        return 1.0
+    # For whole degrees of freedom, the tail is a finite series.
+    powers = np.arange(freedom % 2 / 2, freedom / 2)
+    series = sum(math.exp(power * math.log(half) - half - math.lgamma(power + 1)) for power in powers)
+    return series + freedom % 2 * math.erfc(math.sqrt(half))
 
 
 def _ranks(table: np.ndarray) -> np.ndarray:

@@ -1,11 +1,13 @@
 """Results that cannot be compared value by value: random ones, and those that torch leaves open."""
 
+import re
 import runpy
 
 import numpy as np
 import pytest
 import torch
 from ops.checking import check_calls, exported_as, run_ops
+from scipy import stats
 
 from graphcheck.ops import distributions, pack, unspecified, whole_repro
 from graphcheck.ops.call import Call, Observed
@@ -13,6 +15,7 @@ from graphcheck.ops.distributions import Law
 from graphcheck.ops.model import Result, Target
 from graphcheck.ops.suites import random_ops
 from graphcheck.options import Options
+from graphcheck.tensors.distributions import chance_if_independent, gap, gap_limit
 
 SIZE = (random_ops.N, 1)
 COIN = Law(0, 1, discrete=True)
@@ -66,6 +69,23 @@ def test_weak_dependence_and_a_repeating_run_are_found():
     assert "two runs are identical" in distributions.violation(Law(), reference, [one, two], [one], 1e-7)
 
 
+@pytest.mark.parametrize("shape", [(1, 3), (2, 2), (2, 3), (2, 4), (8, 8)])
+@pytest.mark.parametrize("shared", [0, 0.1])
+def test_the_chi_square_test_is_scipys(shape, shared):
+    rng = np.random.default_rng(0)
+    left, right = (rng.integers(labels, size=4000) for labels in shape)
+    right = 2 * np.where(rng.random(left.size) < shared, left, right)
+    expected = stats.chi2_contingency(stats.contingency.crosstab(left, right).count).pvalue
+    assert chance_if_independent(left, right) == pytest.approx(expected, rel=1e-9, abs=0)
+
+
+def test_the_kolmogorov_smirnov_gap_and_its_limit_are_scipys():
+    ours, theirs = np.random.default_rng(0).normal(size=(2, random_ops.N)).round(2)
+    assert gap(ours, theirs) == pytest.approx(stats.ks_2samp(ours, theirs, method="asymp").statistic)
+    chance = stats.kstwo.sf(gap_limit(random_ops.N, distributions.ALPHA), random_ops.N // 2)
+    assert 0.95 * distributions.ALPHA < chance <= distributions.ALPHA
+
+
 def test_the_stated_false_alarm_rate_covers_every_test():
     draws = [draw for draws in random_ops.DRAWS.values() for draw in draws]
     columns = sum(max(2, len(draw.rows[0])) for draw in draws)
@@ -104,7 +124,7 @@ def test_a_whole_calls_reproducer_shows_a_fault_and_only_a_fault(workers, tmp_pa
 
         member = pack.prepare(0, exported_as(wrong, call.function, *call.args, rule=call.rule), 0)
         script = whole_repro.write(member, failure, Options(repro=tmp_path / str(status)), workers)
-        assert "import graphcheck" not in script.read_text()
+        assert not re.search("(import|from) (graphcheck|scipy)", script.read_text())
         with pytest.raises(SystemExit, match=str(status)):
             runpy.run_path(script, run_name="__main__")
 
