@@ -102,7 +102,7 @@ def _constant(graph: GraphProto, value: np.ndarray | np.generic) -> str:
     return name
 
 
-def _append(
+def append(
     graph: GraphProto, name: str, op: str, *constants: np.ndarray | np.generic, **attributes: Any
 ) -> None:
     """Pass a tensor through one more node, whose result takes over its name."""
@@ -180,7 +180,7 @@ def one_channel(graph: GraphProto, rng: Random) -> None:
     shape = forms[name]
     axis = rng.randrange(len(shape))
     factors = np.where(_one_of(rng, shape[axis]), rng.choice((0, -1, 1 + rng.choice(_SIZES))), 1)
-    _append(graph, name, "Mul", factors.astype(np.float32).reshape(-1, *[1] * (len(shape) - axis - 1)))
+    append(graph, name, "Mul", factors.astype(np.float32).reshape(-1, *[1] * (len(shape) - axis - 1)))
 
 
 @_among(HARMFUL)
@@ -216,7 +216,7 @@ def inserted_node(graph: GraphProto, rng: Random) -> None:
     size = np.float32(rng.choice(_SIZES))
     steps = [("Relu",), ("Sigmoid",), ("Tanh",), ("Neg",), ("Abs",), ("Softmax",), ("Round",), ("Sqrt",)]
     steps += [("Add", size), ("Mul", np.float32(1 + size)), ("Clip", np.float32(-2), np.float32(2))]
-    _append(graph, _pick(rng, _computing(graph)).output[0], *rng.choice(steps))
+    append(graph, _pick(rng, _computing(graph)).output[0], *rng.choice(steps))
 
 
 @_among(HARMFUL)
@@ -243,7 +243,7 @@ def swapped_operands(graph: GraphProto, rng: Random) -> None:
 @_among(HARMFUL)
 def dropout_left_on(graph: GraphProto, rng: Random) -> None:
     name, ratio = _pick(rng, _computing(graph)).output[0], np.float32(rng.choice((0.02, 0.1, 0.5)))
-    _append(graph, name, "Dropout", ratio, np.True_, seed=rng.getrandbits(16))
+    append(graph, name, "Dropout", ratio, np.True_, seed=rng.getrandbits(16))
     if rng.random() < 0.7:  # onnxruntime's optimizer deletes a Dropout whose mask nothing reads
         next(node for node in graph.node if name in node.output).output.append(mask := _fresh(graph))
         graph.node.append(helper.make_node("Not", [mask], [_fresh(graph)]))
@@ -292,7 +292,7 @@ def reshaped_output(graph: GraphProto, rng: Random) -> None:
     port = rng.choice(graph.output)
     first, last = np.array([0]), np.array([-1])
     steps = [("Transpose",), ("Reshape", last), ("Unsqueeze", first), ("Slice", first, last, last)]
-    _append(graph, port.name, *rng.choice(steps))
+    append(graph, port.name, *rng.choice(steps))
     port.type.tensor_type.ClearField("shape")
 
 
@@ -301,7 +301,7 @@ def recast_output(graph: GraphProto, rng: Random) -> None:
     port = rng.choice(graph.output)
     types = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.INT32, TensorProto.BOOL)
     to = rng.choice([each for each in types if each != port.type.tensor_type.elem_type])
-    _append(graph, port.name, "Cast", to=to)
+    append(graph, port.name, "Cast", to=to)
     port.type.tensor_type.elem_type = to
 
 
@@ -371,7 +371,7 @@ def idle_nodes(graph: GraphProto, rng: Random) -> None:
     ]
     chains += [[("Add", np.float32(0))], [("Mul", np.float32(4)), ("Div", np.float32(4))]]
     for step in rng.choice(chains):
-        _append(graph, name, *step)
+        append(graph, name, *step)
 
 
 @_among(HARMLESS)
@@ -392,10 +392,10 @@ def op_spelled_otherwise(graph: GraphProto, rng: Random) -> None:
         node.input.append(_constant(graph, np.float32(0)))
     elif node.op_type == "Sub":
         node.input.reverse()
-        _append(graph, node.output[0], "Neg")
+        append(graph, node.output[0], "Neg")
     else:
         node.op_type = "LogSoftmax"
-        _append(graph, node.output[0], "Exp")
+        append(graph, node.output[0], "Exp")
 
 
 def _intermediate(graph: GraphProto, rng: Random) -> onnx.ValueInfoProto:
