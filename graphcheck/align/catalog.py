@@ -195,6 +195,13 @@ class Catalog:
                     pending.append(parent)
         return sorted(inside), sorted(roots)
 
+    def scaled(self, index: int) -> int | None:
+        """Return what a tensor becomes if its one reader scales or shifts it by a constant."""
+        if len(readers := self.children[index]) != 1 or Op.AFFINE not in self.items[readers[0]].kind:
+            return None
+        varying = [parent for parent in self.parents[readers[0]] if self.parents[self.family[parent]]]
+        return readers[0] if len(varying) == 1 else None
+
     def kinds(self, index: int) -> list[Op]:
         """Return what the ops of a tensor's span do."""
         return [self.items[inside].kind for inside in self.span(index)[0]]

@@ -91,7 +91,7 @@ class _Search:
         return None
 
     def _loop_end(self) -> Row | None:
-        """An unrolled loop may stop early. Its last result is then that of an earlier call of the same line."""
+        """An unrolled loop may stop early. Its last result is then an earlier one of the same line."""
         shadow, unsettled = self._shadow, self._unsettled()
         ordered = [value for step in shadow.steps for value in step.outputs[:1] if value.dynamic]
         last = {(v.step.site, v.step.op): v for v in ordered if v.step and not v.step.moves}

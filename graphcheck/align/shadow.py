@@ -218,6 +218,9 @@ class Shadow:
         if len(free) < 2 or not ranked[0][0]:
             return ranked
         free.sort(key=lambda pair: difference(array, self.catalog.read(pair[1]), masks=True).l2)
+        if self.tolerance.declared.grid:  # its noise may hide a bias even from the whole
+            later = self.catalog.scaled(free[0][1].index)
+            free.sort(key=lambda pair: pair[1].index != later)
         return [*free, *(pair for pair in ranked if pair not in free)]
 
     def belongs_to_next(self, value: Value, tensor: Any, partner: Partner, gap: float) -> bool:

@@ -71,8 +71,8 @@ def first_wrong_product(shadow: Shadow, row: Row) -> tuple[Value, Partner] | Non
     value = step.outputs[0]
     while len(value.users) == 1 and _is_affine(value.users[0], value):
         value = value.users[0].outputs[0]
-    while len(catalog.children[index]) == 1 and _is_affine_node(catalog, catalog.children[index][0]):
-        index = catalog.children[index][0]
+    while (later := catalog.scaled(index)) is not None:
+        index = later
     shape = value.shape
     fits = shadow.seeks_partner(value) and value is not row.value and catalog.fits(index, shape)
     if fits and same:  # a square matrix looks the same when it is wrongly transposed; its result does not
@@ -96,8 +96,3 @@ def _constant_matrix(catalog: Catalog, index: int) -> int | None:
 def _is_affine(step: Step, operand: Value) -> bool:
     alone = all(value is operand or not value.dynamic for value in step.inputs)
     return alone and any(step.name.endswith(name) for name in _AFFINE_STEPS)
-
-
-def _is_affine_node(catalog: Catalog, index: int) -> bool:
-    varying = [p for p in catalog.parents[index] if catalog.parents[catalog.family[p]]]
-    return Op.AFFINE in catalog.items[index].kind and len(varying) == 1

@@ -11,7 +11,7 @@ from graphcheck.align.alignment import adopted_outputs
 from graphcheck.align.blame import Cause
 from graphcheck.check import deployed, unexplained
 from graphcheck.check.examination import Examination
-from graphcheck.check.judge import TIGHT
+from graphcheck.check.judge import TIGHT, Judge
 from graphcheck.tensors.trace import Trace
 
 
@@ -28,7 +28,7 @@ def examine(seen: Examination) -> Examination:
             return _weighed(
                 seen.but(causes=(dataclasses.replace(first, only_deployed=not trace.failed), *others))
             )
-        seen = deployed.follow(calibrated(seen), trace.results())
+        seen = _after_overflow(deployed.follow(calibrated(seen), trace.results()))
     return _weighed(_misnamed(unexplained.explain(seen)))
 
 
@@ -37,6 +37,16 @@ def calibrated(seen: Examination) -> Examination:
     doubted = [p for p in seen.failing if p in seen.pairs and seen.outputs[p].kind == "value"]
     doubted = [p for p in doubted if not (seen.causes and seen.outputs[p].error > TIGHT)]
     return seen.adding(outputs={p: seen.judge.judge(p, seen.deployed[seen.pairs[p]].read()) for p in doubted})
+
+
+def _after_overflow(seen: Examination) -> Examination:
+    """An overflow that the provider seems to avoid is harmless only if the outputs show no trace of it."""
+    if not any(cause.harmless for cause in seen.causes):
+        return seen
+    tolerance = dataclasses.replace(seen.tolerance, overflows=True)
+    seen = seen.but(tolerance=tolerance, judge=Judge(seen.case, tolerance))
+    passed = [p for p in seen.pairs if seen.outputs[p].passed and seen.outputs[p].kind == "value"]
+    return seen.adding(outputs={p: seen.judge.judge(p, seen.deployed[seen.pairs[p]].read()) for p in passed})
 
 
 def _paired_again(seen: Examination, trace: Trace) -> Examination:

@@ -95,8 +95,9 @@ def _error(candidate: OnnxCandidate, case: Case) -> float:
     steady = [
         (case.tape.results[p], outputs[n].read()) for p, n in pairs.items() if not case.tape.outputs[p].random
     ]
-    errors = (difference(a, b).l2 if a.size == b.size else 1.0 for a, b in steady)
-    return min(max(errors, default=1.0), 1.0)
+    found = [difference(a, b) for a, b in steady if a.size == b.size]
+    comparable = found and len(found) == len(steady) and not any(each.nonfinite for each in found)
+    return min(max(each.l2 for each in found), 1.0) if comparable else 1.0
 
 
 def _agreeing_rows(candidate: OnnxCandidate, case: Case, tolerance: Tolerance) -> int:

@@ -162,8 +162,10 @@ class Judge:
 
     def _approximation(self, part: Part | None, rms: float) -> float:
         """A tiny probability is right if it is right in absolute terms."""
-        if not (rms and part and part.source and kinds.approximated(part.source)):
+        if not (rms and part):
             return 0.0
+        if not (part.source and kinds.approximated(part.source)):  # beside larger ones, it may underflow
+            return FP32.approximation() / rms if part.name and self._budgeted else 0.0
         return limits.approximation(self._tolerance.policy, self._tolerance) / rms
 
     def _cancellation(self, position: int, part: Part) -> float:

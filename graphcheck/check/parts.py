@@ -19,6 +19,7 @@ from graphcheck.tensors.metrics import HUGE, as_real
 _GAP = 16  # numbers this much smaller keep at most four of int8's bits, and weigh under 0.4% in a norm
 _CHANCE = 1e-6  # that so many numbers of one distribution lie below such a gap
 _BAND = 1000  # float32 holds a channel this much smaller than the largest to its own rounding
+_MATERIAL = 0.05  # fewer small channels are the dead ones of a network, which low precision may lose
 _DENSE = 0.5  # a channel that is mostly zeros is one that a ReLU cut off, and not one of another unit
 _LEAST_EXPONENT = -1074  # of a float64
 _MARK = 0.25  # added to each label, so that none equals a fill such as 0 or 1
@@ -113,39 +114,38 @@ def _by_magnitude(expected: np.ndarray, mask: np.ndarray, tight: bool) -> Iterat
     """Split along an axis whose slices differ in size, or else between two groups of elements."""
     with np.errstate(all="ignore"):
         sizes = np.abs(as_real(expected))
-        sizes = np.where(mask & (sizes < HUGE), sizes, 0)
+        sizes = np.where(mask & (sizes < HUGE) & (sizes > 1 / HUGE), sizes, 0)
     for axis in range(sizes.ndim):
         others = tuple(i for i in range(sizes.ndim) if i != axis)
         filled = np.count_nonzero(sizes, axis=others, keepdims=True)
         dense = filled > _DENSE * np.count_nonzero(mask, axis=others, keepdims=True)
         tops = np.where(dense, sizes.max(axis=others, keepdims=True, initial=0), 0)
         each = int(filled[dense].min(initial=sizes.size))
-        if cuts := _cuts(tops, each, _BAND if tight else math.inf):
+        if cuts := _cuts(tops, each, tight, _BAND if tight and each > 1 else math.inf):
             group = np.where(dense, np.digitize(tops, cuts), len(cuts))
-            yield from (piece for k in range(len(cuts) + 1) for piece in _split(sizes, mask & (group == k)))
+            yield from (
+                piece for k in range(len(cuts) + 1) for piece in _split(sizes, mask & (group == k), tight)
+            )
             return
-    yield from _split(sizes, mask)
+    yield from _split(sizes, mask, tight)
 
 
-def _split(sizes: np.ndarray, mask: np.ndarray) -> list[np.ndarray]:
-    cuts = _cuts(sizes[mask], 1, math.inf)
+def _split(sizes: np.ndarray, mask: np.ndarray, tight: bool) -> list[np.ndarray]:
+    cuts = _cuts(sizes[mask], 1, tight, math.inf)
     return [mask & (np.digitize(sizes, cuts) == k) for k in range(len(cuts) + 1)] if cuts else [mask]
 
 
-def _cuts(sizes: np.ndarray, each: int, band: float) -> list[float]:
+def _cuts(sizes: np.ndarray, each: int, tight: bool, band: float) -> list[float]:
     """Return where to cut these sizes, of `each` elements apiece: at a gap, or when they span a `band`."""
     counts = np.bincount(np.frexp(sizes[sizes > 0])[1] - _LEAST_EXPONENT)
-    cuts, above = [], np.flatnonzero(counts)[::-1].tolist()
-    top = above[0] if above else 0
-    for higher, lower in itertools.pairwise(above):
-        gap = (
-            higher - lower
-            if 2.0 ** (higher - lower) >= _GAP
-            else top - lower
-            if 2.0 ** (top - lower) > band
-            else 0
-        )
-        if gap * each * counts[: lower + 1].sum() > -math.log2(_CHANCE) + math.log2(counts.sum()) * (gap > 0):
+    cuts, present = [], np.flatnonzero(counts)[::-1].tolist()
+    top = max(present, default=0)
+    for higher, lower in itertools.pairwise(present):
+        below, gap = counts[: lower + 1].sum(), 2.0 ** (higher - lower) >= _GAP
+        unlikely = (higher - lower) * each * below > math.log2(counts.sum() / _CHANCE)
+        if ((gap and unlikely) or 2.0 ** (top - lower) > band) and (
+            tight or below >= _MATERIAL * counts.sum()
+        ):
             cuts.append(2.0 ** (lower + _LEAST_EXPONENT))
             top = lower
     return cuts[::-1]

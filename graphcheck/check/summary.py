@@ -62,7 +62,7 @@ def summarize(
         cached=bool(exported and exported.cached),
         gaps=list(dict.fromkeys(gap for each in evidence for gap in each.gaps)),
         bindings=list(_bindings(first, graph)),
-        budget=first.tolerance.budget,
+        budget=shown.tolerance.budget,
     )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphcheck.align import blame, hidden
 from graphcheck.align.blame import Cause
-from graphcheck.align.shadow import Shadow
+from graphcheck.align.shadow import Row, Shadow
 from graphcheck.check.examination import Examination
 from graphcheck.check.judge import Judge
 from graphcheck.reference import kinds, sampling
@@ -132,24 +132,30 @@ def _over_budget(seen: Examination, shadow: Shadow, position: int) -> Cause:
     """Name the layer where most of the error enters or, if it gathers by degrees, the one that loses most."""
     output, value = seen.outputs[position], seen.case.tape.outputs[position]
 
-    def over(share: float) -> object:
+    def over(share: float) -> Row | None:
         def spoiled(actual: np.ndarray) -> bool:
             return seen.judge.judge(position, actual, calibrate=False).error > share * output.error
 
         return hidden.spoiling_row(shadow, value, spoiled)
 
-    row = over(1 / 3)
-    sudden = row is not None and row is over(2 / 3)
-    rows = [each for each in shadow.rows.values() if each.value.step and (each is row or not sudden)]
-    worst = max(rows, key=lambda each: each.verdict.error, default=None)
+    row: Row | None
+    overflow = next((c for c in seen.causes if c.harmless and value in reach(seen, c)), None)
+    if overflow and overflow.row and overflow.shadow:
+        shadow, row, where = overflow.shadow, overflow.row, "this is the first result that overflows"
+    elif (start := over(1 / 3)) and start is over(2 / 3):
+        row, where = start, "most of that enters here"
+    else:
+        rows = (each for each in shadow.rows.values() if each.value.step)
+        row = max(rows, key=lambda each: each.verdict.error, default=None)
+        where = "no layer is at fault, and this one loses most"
     asked = seen.tolerance.max_error is not None
     bound = "--max-error" if asked else f"the default budget of {seen.tolerance.policy.name}"
-    where = "most of that enters here" if sudden else "no layer is at fault, and this one loses most"
     detail = (
         f"{output.name} errs by more than {bound}{f' ({output.detail})' if output.detail else ''}; {where}"
     )
-    steps = blame.busy_steps(shadow, worst.value) if worst else []
-    finding = blame.finding_at(
-        steps, "precision" if asked else "budget", output.error, output.limit or 0.0, detail
+    steps, nodes = (
+        (blame.busy_steps(shadow, row.value), blame.nodes_of(shadow, row.partner)) if row else ([], [])
     )
-    return Cause(finding, shadow, row=worst).but(nodes=blame.nodes_of(shadow, worst.partner) if worst else [])
+    kind = "precision" if asked else "budget"
+    finding = blame.finding_at(blame.likeliest_first(steps), kind, output.error, output.limit or 0.0, detail)
+    return Cause(finding, shadow, row=row).but(nodes=nodes)

@@ -27,7 +27,6 @@ def command(model: str, html: str | None, junit: str | None, **arguments: Any) -
     from graphcheck.runtime.client import Workers
 
     options = dataclasses.replace(to_options(arguments), pictures=html is not None)
-    saving.check(html, junit)
     with Workers() as workers:
         dump = preflight.begin(model, options, workers)
         from graphcheck import pipeline

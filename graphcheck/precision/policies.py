@@ -116,7 +116,8 @@ class IntegerGrid(PrecisionPolicy):
         return max(found.l2, metrics.channel_error(expected, actual) / _OVER_OTHER_CHANNELS)
 
     def noise(self, expected: np.ndarray, replayed: np.ndarray) -> float:
-        return metrics.difference(expected, replayed, masks=True).l2
+        found = metrics.difference(expected, replayed, masks=True)
+        return found.l2 if found.nonfinite else self.error(expected, replayed, found)
 
     def limit(self, floor: float, noise: float, rough: bool = False) -> float:
         return min(floor + _OVER_REPLAY * noise, _GRID_CEILING)

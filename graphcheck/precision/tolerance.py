@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 from graphcheck.precision.policies import FP32, PrecisionPolicy, coarsest
 
+# A budget leaves room for providers that round every result. Healthy files on the CPU need a fortieth of it.
+_AFTER_OVERFLOW = 0.1
+
 
 @dataclass(frozen=True)
 class Tolerance:
@@ -20,6 +23,8 @@ class Tolerance:
     rough: bool = False
     # cuDNN and others may convolve by Winograd's method or by FFT, which lose more than a direct sum.
     fast_convolutions: bool = False
+    # Some result overflows when it is tapped, so a small error of the outputs is no longer plain rounding.
+    overflows: bool = False
 
     @property
     def policy(self) -> PrecisionPolicy:
@@ -37,4 +42,6 @@ class Tolerance:
     @property
     def budget(self) -> float | None:
         """For the relative error of each part of an output."""
-        return self.policy.budget if self.max_error is None and not self.fixed else self.max_error
+        if self.max_error is not None or self.fixed or self.policy.budget is None:
+            return self.max_error
+        return round(self.policy.budget * (_AFTER_OVERFLOW if self.overflows else 1), 6)
