@@ -84,6 +84,12 @@ def cause_of(shadow: Shadow, row: Row) -> Cause:
     steps += folded_into(shadow, steps, partner)
     if not row.operand and row.sure and _is_shared(shadow, value, partner):
         steps.sort(key=lambda step: -step.index)  # what fed a dropped step was dropped with it
+    # A line that had a partner in an earlier call, and runs on without one, is a loop that the graph left.
+    lines = {
+        v.step.site for v in shadow.rows if v.step and v.index < value.index and kinds.is_product(v.step)
+    }
+    if kinds.count_products(steps) > sum(Op.PRODUCT in kind for kind in shadow.catalog.kinds(partner.index)):
+        steps.sort(key=lambda step: step.site not in lines)
     if row.operand and value not in shadow.rows and value.step is not None:
         steps = [value.step, *steps]  # a view that the candidate takes otherwise
     sites, op = [step.site for step in steps], steps[0].op if steps else None
@@ -204,12 +210,14 @@ def _gap_holders(shadow: Shadow, value: Value, row: Row) -> list[Site]:
     # A frozen branch lies in a module that let the value through, as does a dropout that was left on.
     drawn = any(Op.DRAWS in kind for kind in shadow.catalog.kinds(row.partner.index))
     through = [entry.site for entry in returns if entry.passed_through and (entry.custom or drawn)]
-    return [*_noted(shadow, row, returns), *deciding[::-1], *through, *[Site()] * (value.step is None)]
+    return [*_noted(shadow, value, row, returns), *deciding[::-1], *through, *[Site()] * (value.step is None)]
 
 
-def _noted(shadow: Shadow, row: Row, returns: list[Return]) -> list[Site]:
+def _noted(shadow: Shadow, value: Value, row: Row, returns: list[Return]) -> list[Site]:
     """Return the module that the exporter noted for the extra nodes, under whatever wrapper was exported."""
-    nodes = nodes_of(shadow, row.operand[1] if row.operand else row.partner)
+    own = shadow.rows[value].partner.index if value in shadow.rows else -1
+    inside = shadow.catalog.span((row.operand[1] if row.operand else row.partner).index)[0]
+    nodes = shadow.catalog.nodes(index for index in inside if index > own)
     noted = next((name for name in map(shadow.catalog.trace.module_of, nodes) if name is not None), None)
     everyone = (entry for entries in shadow.tape.returns.values() for entry in entries)
     sites = [entry.site for entry in (*returns, *everyone) if f".{noted}".endswith(f".{entry.module}")]

@@ -54,6 +54,11 @@ def refused(shadow: Shadow, message: str) -> Cause:
     steps = [step for step in alone if step.outputs[0].dynamic and step.op != "output"]
     if any(item.node == node and Op.SIZED not in item.kind for item in shadow.catalog.items):
         steps = [step for step in steps if not step.moves] or steps
+    # A loop that was unrolled too far fails in a node for which the reference has no step at all.
+    if (noted := node and shadow.catalog.trace.module_of(node)) and not any(
+        s.site.module.startswith(noted) for s in steps
+    ):
+        steps = [step for step in shadow.steps if step.site.module == noted][-1:] + steps
     finding = blame.finding_at(steps[: blame.MOST_MODULES], "shape", math.inf, 0.0, message)
     return Cause(finding, shadow, steps[0].outputs[0] if steps else None).but(nodes=[node] if node else [])
 

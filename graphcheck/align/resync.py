@@ -14,7 +14,7 @@ from graphcheck.align import random_ops, trial, weights
 from graphcheck.align.catalog import Partner
 from graphcheck.align.limits import Verdict
 from graphcheck.align.shadow import ABOUT_EQUAL, Row, Shadow
-from graphcheck.align.suspects import CLOSE, Suspect, explain, suspects_for
+from graphcheck.align.suspects import CLOSE, Suspect, count_products, explain, suspects_for
 from graphcheck.precision import FP32
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Replay, own_value
@@ -174,14 +174,19 @@ class _Search:
         shadow = self._shadow
         if not row.verdict.passed and (earlier := weights.first_wrong_product(shadow, row)):
             row = self._row(earlier[0], Replay(shadow.given).get(earlier[0]), earlier[1])
-        elif not row.verdict.passed and row.kind == "value":
-            if sampling.plain(tensor).shape != row.partner.shape:
-                row = dataclasses.replace(row, kind="shape")
-            elif any(map(kinds.is_discrete, shadow.span(row.value))) and explain(shadow, row, agreeing=True):
+        elif not row.verdict.passed and row.kind != "distribution":
+            resized = sampling.plain(tensor).shape != row.partner.shape
+            row = dataclasses.replace(row, kind="shape" if resized else "value")
+            if (
+                not resized
+                and any(map(kinds.is_discrete, shadow.span(row.value)))
+                and explain(shadow, row, agreeing=True)
+            ):
                 row = dataclasses.replace(row, verdict=Verdict(0.0, row.verdict.limit, True, "flip"))
-            else:
-                row = dataclasses.replace(row, operand=explain(shadow, row))
-                row = self._repaired(*row.operand) or row if row.operand else self._slid(row)
+            elif operand := explain(shadow, row):
+                row = self._repaired(*operand) or dataclasses.replace(row, operand=operand)
+            elif not resized:
+                row = self._slid(row)
         shadow.adopt(row)
         return row
 
@@ -256,6 +261,5 @@ class _Search:
 def _same_products(shadow: Shadow, steps: list[Step], partner: Partner) -> bool:
     """Say whether both sides visibly did the same amount of work, so that a near pair is no accident."""
     theirs = shadow.catalog.kinds(partner.index)
-    ours = sum(kinds.is_product(step) + ("scaled_dot" in step.name) for step in steps)
     visible = shadow.catalog.has_graph and not any(Op.BRANCHES in kind for kind in theirs)
-    return visible and ours == sum(Op.PRODUCT in kind for kind in theirs)
+    return visible and count_products(steps) == sum(Op.PRODUCT in kind for kind in theirs)

@@ -6,6 +6,7 @@ that layer's own. Only agreeing pairs are adopted here; `resync` pairs the ones 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -27,6 +28,7 @@ from graphcheck.tensors.trace import Op, Trace
 NEXT_NODES = 16  # an exporter makes one torch op into fewer nodes than this
 ABOUT_EQUAL = 1.5  # two distances within this factor, taken from samples, cannot be told apart
 SMALLEST_TELLING = 4  # a constant with fewer elements equals some initializer by chance
+_DROPPING = Op.DRAWS | Op.TRAINING
 _WHOLE_READS = 4  # a result, its casts and its quantized copies look alike
 _PEEK_STEPS = 3  # a bias, a norm and an activation are folded into the product before them
 _OVER_FIXED = 10  # samples of a pair within --rtol and --atol may lie this much further apart
@@ -56,6 +58,7 @@ class Shadow:
         self.catalog = Catalog(trace)
         position = self.catalog.position
         self.outputs = {value: position[name] for value, name in outputs.items() if name in position}
+        self._drops = any(item.kind == _DROPPING for item in trace.tensors)
         self.rows: dict[Value, Row] = {}
         self.given: dict[Value, Callable[[], Any]] = {}
         self._roots: dict[Step, frozenset[int]] = {}
@@ -105,6 +108,17 @@ class Shadow:
         self.rows[row.value] = row
         self.given[row.value] = functools.partial(self._stand_in, row)
         self.catalog.claim(row.partner.index, row.value)
+
+    @contextlib.contextmanager
+    def supposing(self, value: Value, partner: Partner) -> Iterator[None]:
+        """Let a value be another of the candidate's tensors, for replays and limits alone."""
+        before = self.given, self._drops
+        self.given = {**self.given, value: functools.partial(self.catalog.tensor, partner, value)}
+        self._drops = False  # that tensor may be the dropped one
+        try:
+            yield
+        finally:
+            self.given, self._drops = before
 
     def _stand_in(self, row: Row) -> Any:
         tensor = self.catalog.tensor(row.partner, row.value)
@@ -263,10 +277,12 @@ class Shadow:
     ) -> Verdict:
         """Measure a value against a partner, with the limit of its span."""
         actual = self.catalog.read(partner)
-        if self.tolerance.fixed:
-            return limits.judge_fixed(array, actual, self.tolerance, masks=True)
         if actual.size != array.size:
             return Verdict(math.inf, 0.0, False)
+        if self._drops and not value.random and _DROPPING in self.catalog.kinds(partner.index):
+            return Verdict(difference(array, actual).error, 0.0, False)  # however little it dropped this time
+        if self.tolerance.fixed:
+            return limits.judge_fixed(array, actual, self.tolerance, masks=True)
         steps = span([value], self.given)[0]
         policy = self._policy(steps, partner)
         # After a fault, values leave the ranges that later layers were calibrated for.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,8 @@ from graphcheck.align import random_ops, trial
 from graphcheck.align.catalog import Catalog, Partner
 from graphcheck.align.shadow import SMALLEST_TELLING, Row, Shadow
 from graphcheck.reference import kinds, sampling
-from graphcheck.reference.replay import Replay
-from graphcheck.reference.tape import Value, span
+from graphcheck.reference.replay import Replay, own_value
+from graphcheck.reference.tape import Step, Value, span
 from graphcheck.tensors.metrics import is_exact
 from graphcheck.tensors.trace import Op
 
@@ -87,7 +88,21 @@ def suspects_for(shadow: Shadow, value: Value, replay: Replay, unsettled: bool) 
     far.sort(key=lambda suspect: suspect.gap > _WILD)
     # Wide limits would confirm that a step was dropped when it is merely wrong.
     rest = [*far, *dropped] if shadow.tolerance.policy.lossy else [*dropped, *far]
-    return [*near[:_FEW], *rest, *others], tensor
+    ordered = [*near[:_FEW], *rest, *others]
+    # In a stack of equal blocks, the next block's result is nearer than a faulty one, and confirmed as well.
+    ours, theirs = count_products(steps), {s: _products(catalog, s.partner) for s in ordered}
+    if ours in theirs.values():
+        ordered.sort(key=lambda suspect: theirs[suspect] > ours)
+    return ordered, tensor
+
+
+def count_products(steps: list[Step]) -> int:
+    """Count them as a graph has them, where attention is two."""
+    return sum(kinds.is_product(step) + ("scaled_dot" in step.name) for step in steps)
+
+
+def _products(catalog: Catalog, partner: Partner) -> int:
+    return sum(Op.PRODUCT in kind for kind in catalog.kinds(partner.index))
 
 
 def _is_folded(value: Value, following: list[Op]) -> bool:
@@ -157,24 +172,27 @@ def explain(shadow: Shadow, row: Row, *, agreeing: bool = False) -> tuple[Value,
             continue
         array = sampling.plain(tensor)
         fitting = [Partner(i, array.shape) for i in pool if catalog.fits(i, array.shape)]
+        fitting += [
+            Partner(i, catalog.items[i].shape)
+            for i in pool
+            if _is_resized(catalog, i, array) and row.kind == "shape"
+        ]
         for partner in fitting[::-1][:_MOST]:
             if (
                 shadow.judge(operand, array, partner, calibrate_below=shadow.gate * agreeing).passed
                 != agreeing
             ):
                 continue
-            result = _with(shadow, operand, partner).get(row.value)
-            if result is None or (found := sampling.plain(result)).shape != row.partner.shape:
-                continue
-            if shadow.judge(row.value, found, row.partner, calibrate_below=shadow.gate).passed:
+            with shadow.supposing(operand, partner):
+                found = own_value(shadow.given, row.value)
+                if found is None or found.shape != row.partner.shape:
+                    continue
+                mended = shadow.judge(
+                    row.value, found, row.partner, calibrate_below=math.inf if agreeing else shadow.gate
+                ).passed
+            if mended:
                 return _earliest(shadow, operand, partner)
     return None
-
-
-def _with(shadow: Shadow, value: Value, partner: Partner) -> Replay:
-    replay = Replay(shadow.given)
-    replay.held[value] = shadow.catalog.tensor(partner, value)
-    return replay
 
 
 def _earliest(shadow: Shadow, operand: Value, partner: Partner) -> tuple[Value, Partner]:
@@ -191,7 +209,8 @@ def _earliest(shadow: Shadow, operand: Value, partner: Partner) -> tuple[Value, 
         for index in catalog.span(partner.index)[0]:
             if catalog.fits(index, array.shape):
                 other = Partner(index, array.shape)
-                result = _with(shadow, source, other).get(operand)
+                with shadow.supposing(source, other):
+                    result = Replay(shadow.given).get(operand)
                 if result is not None and np.array_equal(sampling.plain(result), wanted):
                     operand, partner = source, other
                     break

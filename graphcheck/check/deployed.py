@@ -61,7 +61,8 @@ def _as_deployed(seen: Examination, trace: Trace) -> Examination:
             # An overflow that this provider happens to avoid will show on one that really stores fp16.
             causes.append(cause if cause.harmless else overflow.as_harmless(cause))
     alignment = seen.alignment if causes and tuple(causes) == seen.causes else deployed
-    return seen.but(alignment=alignment, causes=tuple(sorted(causes, key=lambda cause: cause.position)))
+    causes.sort(key=lambda cause: cause.position)
+    return seen.but(alignment=alignment, faithful=deployed, causes=tuple(causes))
 
 
 def _is_much_worse(seen: Examination, position: int, tapped: Output | None) -> bool:

@@ -43,6 +43,7 @@ class Examination:
     refusal: str | None = None  # why the graph did not run on this sample
     written: Alignment | None = None  # that of the graph as it is written
     alignment: Alignment | None = None  # the one to report
+    faithful: Alignment | None = None  # that of the graph as deployed, where its outputs are others
     causes: tuple[Cause, ...] = ()
     notices: tuple[str, ...] = ()
     gaps: tuple[Gap, ...] = ()

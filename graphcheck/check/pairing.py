@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from graphcheck.align.shadow import ABOUT_EQUAL
 from graphcheck.candidates import Outputs
 from graphcheck.graph import names as naming
 from graphcheck.reference import sampling
@@ -17,6 +18,7 @@ from graphcheck.tensors.metrics import is_exact
 
 UNRELATED = 0.5  # further apart than this, one stranger is no likelier than another
 CLEARLY = 4  # times nearer: noise does not make the wrong one of two so much the better
+_ROUNDING = 1e-6  # float32 runs differ by about this, so a smaller distance is no better
 
 
 @dataclass(frozen=True)
@@ -71,10 +73,10 @@ def pair(
 
     def cost(position: int, name: str) -> tuple[float, ...]:
         alike = is_exact(expected[position].dtype) == is_exact(actual[name].dtype)
-        distance = min(gap(position, name), 1.0) / (CLEARLY if named.get(position) == name else 1)
-        # Differences within noise tell nothing, and leave the choice to the name, the form and the order.
         reshaped, moved = actual[name].shape != expected[position].shape, abs(names.index(name) - position)
-        return max(distance, gate), named.get(position) != name, reshaped, not alike, moved
+        # The name counts for much, and the order for a little; among equals, the form decides.
+        credit = CLEARLY if named.get(position) == name else 1 if moved or reshaped else ABOUT_EQUAL
+        return min(max(gap(position, name), _ROUNDING), 1.0) / credit, reshaped, not alike, moved
 
     def possible(position: int, name: str) -> bool:
         fits = gap(position, name) < (UNRELATED if position in skip else math.inf)

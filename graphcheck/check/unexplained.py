@@ -27,17 +27,18 @@ def reach(seen: Examination, cause: Cause) -> set[Value]:
 def explain(seen: Examination) -> Examination:
     """Account for each failing output."""
     assert seen.alignment
-    shadow = seen.alignment.shadow
+    shadow, faithful = seen.alignment.shadow, (seen.faithful or seen.alignment).shadow
     for position in seen.failing:
         value = seen.case.tape.outputs[position]
         if any(value in reach(seen, cause) for cause in seen.causes if not cause.harmless):
             continue
-        if excused := _excused(seen, shadow, position):
+        if excused := _excused(seen, faithful, position):
             seen = excused
         else:
             cause = _cause(seen, shadow, position)
             fused = seen.alignment is not seen.written and cause.value is not None
-            seen = seen.adding(causes=[dataclasses.replace(cause, only_deployed=fused)])
+            others = (other for other in seen.causes if not (other.harmless and other.row is cause.row))
+            seen = seen.but(causes=(*others, dataclasses.replace(cause, only_deployed=fused)))
     return seen
 
 

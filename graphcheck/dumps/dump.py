@@ -142,7 +142,7 @@ class Dump:
             self._dirty = True
             self.notices.append(f"{entry.name} has non-zero padding, which is never compared.")
 
-    def trace(self) -> Trace:
+    def store(self) -> Trace:
         """Return the tensors as the candidate side of a comparison."""
         kept = [entry for entry in self.entries if entry.load and entry.role != "scratch"]
         return Trace([self._stored(entry) for entry in kept], list(self.outputs))

@@ -91,8 +91,10 @@ class Graph:
     def kind(self, node: onnx.NodeProto) -> Op:
         """Return what a node does; its mode and its bodies count too."""
         if node.op_type == "Dropout":
-            mode = self.constant(node.input[2]) if len(node.input) > 2 and node.input[2] else False
-            return Op.DRAWS if mode is None else Op.DRAWS | Op.TRAINING if mode else Op.REARRANGES
+            ratio, mode = (self.constant(name) if name else 0 for name in [*node.input, "", ""][1:3])
+            if mode is None:  # an input decides
+                return Op.DRAWS
+            return Op.DRAWS | Op.TRAINING if mode and (ratio != 0 or not node.input[1]) else Op.REARRANGES
         kind = kind_of(node.op_type)
         if node.op_type == "BatchNormalization" and any(node.output[1:]):  # its running statistics
             return kind | Op.TRAINING

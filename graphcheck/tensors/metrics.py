@@ -181,7 +181,7 @@ def _special(a: np.ndarray, b: np.ndarray, masks: bool) -> tuple[np.ndarray, np.
     same = (a == b) | (np.isnan(a) & np.isnan(b)) | (np.isfinite(a) & (np.abs(a - b) <= 1e-4 * np.abs(a)))
     if masks:
         masked = ((a <= -HUGE) & (b <= MASKED)) | ((b <= -HUGE) & np.isfinite(b) & (a <= MASKED))
-        masked |= (a < -FP16_MAX) & np.isin(b, _FP16_FILLS)
+        masked |= (a < -FP16_MAX) & np.isclose(b[..., None], _FP16_FILLS, rtol=1e-2).any(axis=-1)
         masked |= (a <= MASKED) & (np.abs(a - b) <= -1e-3 * a)  # it would drown the scores beside it
         same, ordinary = same | masked, ordinary & ~masked
     return ordinary, ~ordinary & ~same

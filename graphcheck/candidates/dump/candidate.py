@@ -43,11 +43,11 @@ class DumpCandidate:
 
     def outputs(self, sample: Asked) -> Outputs:
         """Return those that the dump marks; most formats mark none."""
-        return self.dump.trace().results()
+        return self.dump.store().results()
 
     def trace(self, sample: Asked) -> Trace:
         """Give a layout to arrays that name none, where only blocking fits them to the model's tensors."""
-        trace, shapes = self.dump.trace(), {shape for shape in sample.shapes if len(shape) > 1}
+        trace, shapes = self.dump.store(), {shape for shape in sample.shapes if len(shape) > 1}
         unnamed = [] if self.dump.names_layouts else [item for item in trace.tensors if not item.layout]
         fitting = {
             device: {
