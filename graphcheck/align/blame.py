@@ -220,7 +220,10 @@ def _noted(shadow: Shadow, value: Value, row: Row, returns: list[Return]) -> lis
     nodes = shadow.catalog.nodes(index for index in inside if index > own)
     noted = next((name for name in map(shadow.catalog.trace.module_of, nodes) if name is not None), None)
     everyone = (entry for entries in shadow.tape.returns.values() for entry in entries)
-    sites = [entry.site for entry in (*returns, *everyone) if f".{noted}".endswith(f".{entry.module}")]
+    known = (
+        entry for entry in (*returns, *everyone) if entry.custom or not entry.module
+    )  # torch's own add nothing
+    sites = [entry.site for entry in known if f".{noted}".endswith(f".{entry.module}")]
     return [max(sites, key=lambda site: len(site.module))] if sites and noted is not None else []
 
 

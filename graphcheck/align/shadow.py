@@ -279,7 +279,8 @@ class Shadow:
         actual = self.catalog.read(partner)
         if actual.size != array.size:
             return Verdict(math.inf, 0.0, False)
-        if self._drops and not value.random and _DROPPING in self.catalog.kinds(partner.index):
+        fresh = self._drops and not (value.random or self.catalog.claimed(partner.index))
+        if fresh and _DROPPING in self.catalog.kinds(partner.index):
             return Verdict(difference(array, actual).error, 0.0, False)  # however little it dropped this time
         if self.tolerance.fixed:
             return limits.judge_fixed(array, actual, self.tolerance, masks=True)

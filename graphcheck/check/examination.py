@@ -17,7 +17,7 @@ from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.candidates.onnx.taps import Tapped
 from graphcheck.check import draws
 from graphcheck.check.judge import Judge
-from graphcheck.check.pairing import Pairing, pair, skipped
+from graphcheck.check.pairing import Pairing, is_skipped, pair
 from graphcheck.errors import ProviderCrash, ProviderError
 from graphcheck.options import Options
 from graphcheck.precision import POLICIES, Tolerance
@@ -108,7 +108,7 @@ class Examination:
     @property
     def evidence(self) -> Evidence:
         """Account for every output of the reference."""
-        case, states, gaps = self.case, [], [*self.case.gaps, *self.gaps]
+        case, states, gaps = self.case, [], list(self.gaps)
         for position, value in enumerate(case.tape.outputs):
             states.append(state := self._state(position))
             if state is State.LEFT_OUT:
@@ -128,22 +128,25 @@ class Examination:
         if output is None and not self.refusal:
             return State.WAIVED if position in self.skip else State.LEFT_OUT
         if output is None or not output.passed:
-            return State.WAIVED if self.lenient else State.WRONG
+            warned = (
+                self.case.probe and self.causes and all(c.finding.severity != "error" for c in self.causes)
+            )
+            return State.WAIVED if warned else State.WRONG
         if output.kind == "distribution":
             return State.IN_DISTRIBUTION if self.candidate.runs else State.LEFT_OUT
         return State.MATCHED
-
-    @property
-    def lenient(self) -> bool:
-        """Healthy runtimes differ on a degenerate input, and a graph that refuses a probe does so loudly."""
-        return self.case.degenerate or bool(self.case.probe and self.refusal)
 
 
 def begin(case: Case, candidate: Candidate, options: Options, *, shallow: bool = False) -> Examination:
     """Return an examination that has seen nothing yet."""
     tolerance = candidate.tolerance(options, case)
-    skip = skipped(case.tape, options.skip_output)
-    return Examination(case, candidate, tolerance, Judge(case, tolerance, shallow=shallow), skip)
+    skip = {p for p, value in enumerate(case.tape.outputs) if is_skipped(value.name, options.skip_output)}
+    unread = {n: kind for n, kind in case.tape.unread.items() if not is_skipped(n, options.skip_output)}
+    gaps = (
+        Gap(name, f"it is a {kind}, whose contents graphcheck cannot list") for name, kind in unread.items()
+    )
+    seen = Examination(case, candidate, tolerance, Judge(case, tolerance, shallow=shallow), skip)
+    return seen.adding(gaps=[*case.gaps, *gaps])
 
 
 def observe(case: Case, candidate: OnnxCandidate, options: Options, *, shallow: bool = False) -> Examination:

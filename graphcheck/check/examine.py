@@ -94,8 +94,11 @@ def _weighed(seen: Examination) -> Examination:
     unproven = {case.tape.outputs[p] for p in seen.outputs or range(len(case.tape.outputs))} - proven
 
     def weighed(cause: Cause) -> Cause:
+        # Healthy runtimes differ on a degenerate input; a graph that refuses a probe does so loudly; and a
+        # budget is for inputs like those that the file was made for.
+        lenient = case.degenerate or (case.probe and (seen.refusal or cause.finding.kind == "budget"))
         sure = cause.value is None or cause.training or not proven
-        harmful = (sure or unproven & unexplained.reach(seen, cause)) and not (seen.lenient or cause.harmless)
+        harmful = (sure or unproven & unexplained.reach(seen, cause)) and not (lenient or cause.harmless)
         provider = cause.finding.provider or seen.candidate.provider
         return cause.but(
             severity="error" if harmful else "warning", sample=case.index, probe=case.probe, provider=provider

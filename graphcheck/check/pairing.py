@@ -30,11 +30,10 @@ class Pairing:
     reordered: bool = False  # nameless outputs met in another order, where their own would have fitted too
 
 
-def skipped(tape: Tape, patterns: Sequence[str]) -> set[int]:
-    """Return the positions that `--skip-output` names: by a glob, by number, or with all inside them."""
-    names = [(position, value.name) for position, value in enumerate(tape.outputs)]
-    globs = [glob for pattern in patterns for glob in (pattern, f"{pattern}.*", f"output {pattern}")]
-    return {position for position, name in names if any(fnmatch.fnmatchcase(name, glob) for glob in globs)}
+def is_skipped(name: str, patterns: Sequence[str]) -> bool:
+    """`--skip-output` names an output by a glob, by its number, or by what holds it."""
+    globs = (glob for pattern in patterns for glob in (pattern, f"{pattern}.*", f"output {pattern}"))
+    return any(fnmatch.fnmatchcase(name, glob) for glob in globs)
 
 
 def pair(

@@ -135,5 +135,5 @@ def _about(subject: Subject, seen: Examination, coverage: Coverage, options: Opt
             "A fault among the others is placed less exactly, or missed if no output shows it."
         )
     for pattern in options.skip_output:
-        if not pairing.skipped(tape, [pattern]):
+        if not any(pairing.is_skipped(n, [pattern]) for n in (*(v.name for v in tape.outputs), *tape.unread)):
             yield f"--skip-output {pattern} names none of the model's outputs."

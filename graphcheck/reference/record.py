@@ -166,6 +166,10 @@ def record(
                 tensor = torch.as_tensor(leaf)
                 tape.add_output(name, memory.read(tensor, Site()), tensor, to_numpy(tensor).copy())
                 tape.numbers.update(() if isinstance(leaf, torch.Tensor) else tape.outputs[-1:])
+            others = [
+                pair for pair in _named(output) if not (_is_numeric(pair[1]) or isinstance(pair[1], str))
+            ]
+            tape.unread = {name: type(leaf).__name__ for name, leaf in others}
         finally:
             memory.restore()
     return tape
@@ -179,10 +183,18 @@ def runs(subject: Subject, samples: Iterable[Sample], seed: int) -> Iterator[lis
             yield [plain(torch.as_tensor(leaf)).copy() for _, leaf in _results(output)]
 
 
-def _results(output: Any) -> Iterator[tuple[str, Any]]:
+def _named(output: Any) -> Iterator[tuple[str, Any]]:
     for position, (path, leaf) in enumerate(trees.leaves(output)):
-        if isinstance(leaf, torch.Tensor | bool | int | float):
-            yield path if path and not path.isdigit() else f"output {position}", leaf
+        yield path if path and not path.isdigit() else f"output {position}", leaf
+
+
+def _results(output: Any) -> list[tuple[str, Any]]:
+    return [(name, leaf) for name, leaf in _named(output) if _is_numeric(leaf)]
+
+
+def _is_numeric(leaf: Any) -> bool:
+    in_numpy = isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biuf"
+    return in_numpy or isinstance(leaf, torch.Tensor | bool | int | float)
 
 
 def _run_reference(function: Callable[..., Any], sample: Sample) -> Any:

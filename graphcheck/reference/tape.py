@@ -104,7 +104,8 @@ class Tape:
     outputs: list[Value] = field(default_factory=list)  # each made by a last step of its own, "output"
     results: list[np.ndarray] = field(default_factory=list)  # the outputs of the plain run
     returns: dict[Value, list[Return]] = field(default_factory=dict)
-    numbers: set[Value] = field(default_factory=set)  # outputs that were Python numbers
+    numbers: set[Value] = field(default_factory=set)  # outputs that were Python's or numpy's numbers
+    unread: dict[str, str] = field(default_factory=dict)  # outputs that may hide tensors, with their types
 
     def add_value(self, tensor: Any, **fields: Any) -> Value:
         """Append a value that describes `tensor`."""

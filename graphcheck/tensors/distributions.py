@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 FALSE_ALARM_RATE = 1e-6  # for each family of tests
+_NARROW = 4  # deviations of the blur; past that, a shift within it is too small for the ranks to show
 
 
 def departure(ours: np.ndarray, theirs: np.ndarray, blur: float, *, jointly: bool = True) -> str | None:
@@ -17,11 +18,14 @@ def departure(ours: np.ndarray, theirs: np.ndarray, blur: float, *, jointly: boo
     """
     runs, sizes = len(ours), np.sqrt(np.square(ours).mean(axis=0))
     slack = blur * np.maximum(sizes, blur * sizes.max(initial=0) or blur)
-    theirs = theirs - np.clip(np.median(theirs, axis=0) - np.median(ours, axis=0), -slack, slack)
+    shifts = theirs.mean(axis=0) - ours.mean(axis=0)
+    worst = np.abs(shifts / (ours.std(axis=0) + slack)).argmax() if len(slack) else slice(None)
+    means = f"an element's mean is {theirs[:, worst].mean():.3g}, and the model's {ours[:, worst].mean():.3g}"
+    # Only where an element varies little is its shift known well enough to take the accepted part out.
+    theirs = theirs - np.clip(shifts, -slack, slack) * (ours.std(axis=0) < _NARROW * slack)
     ranks = _ranks(
         np.vstack([ours, theirs]) + slack * np.random.default_rng(0).normal(size=(2 * runs, len(slack)))
     )
-    means = f"its mean is {theirs.mean():.3g}, and the model's {ours.mean():.3g}"
     spreads = (
         f"it varies by {theirs.std(axis=0).mean():.3g}, and the model's by {ours.std(axis=0).mean():.3g}"
     )

@@ -40,6 +40,8 @@ def test_a_real_bug_is_one_finding_with_its_stage_and_reproducer(check, name, tm
         truth["stage"],
     )
     assert finding.sample <= truth["failing_samples"][0]  # a calibrated limit may see it sooner
+    row = result.layers[finding.layer]
+    assert (row.modules[0], row.error, row.sample) == (truth["module"], finding.error, finding.sample)
     if finding.stage == "onnx-optimizer":
         assert finding.workaround == "export with optimize=False"
     if finding.stage == "runtime-optimizer":

@@ -51,8 +51,15 @@ def changed(model, name, change):
 
 @pytest.mark.parametrize("sample", CLEAN)
 def test_clean_samples_pass_with_no_flag(sample):
-    status, found = report("compare", TINY, "--dump", SAMPLES / sample, "--strict")
+    status, found = report("compare", TINY, "--dump", SAMPLES / sample)
     assert (status, found["precision"], found["findings"]) == (0, CLEAN[sample], [])
+    gaps = ["the values"] if "statistic" in sample else ["output 0"] if sample == "format1" else []
+    assert [gap["what"] for gap in found["gaps"]] == gaps
+
+
+def test_an_option_that_a_dump_cannot_honour_is_a_gap():
+    status, found = report("compare", TINY, "--dump", SAMPLES / "cann/dump", "--probe", "--strict")
+    assert (status, [gap["what"] for gap in found["gaps"]]) == (1, ["--probe"])
 
 
 def test_the_faulty_cann_sample_is_one_finding_at_its_convolution():

@@ -1,0 +1,100 @@
+"""The aligner and the limits, against traces that are computed here."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from graphcheck.align.alignment import align
+from graphcheck.graph.ops import kind_of
+from graphcheck.precision import FP16, POLICIES, Tolerance
+from graphcheck.tensors.trace import Op, Trace, Traced
+
+X = torch.randn(12, 16, generator=torch.Generator().manual_seed(1))
+
+
+def stack(depth=3):
+    return nn.Sequential(*(layer for _ in range(depth) for layer in (nn.Linear(16, 16), nn.Tanh())))
+
+
+def traced(model, x=X, *, read=lambda x: x, store=lambda x: x, without=()):
+    """Each layer as one node. A product sees `read` of its operand, and a result is kept as `store`."""
+    tensors, parent = [Traced("x", tuple(x.shape), x.numpy().dtype, x.numpy, role="input", parents=())], "x"
+    for number, layer in enumerate(model):
+        op = "Gemm" if isinstance(layer, nn.Linear) else type(layer).__name__
+        x = layer(read(x) if op == "Gemm" else x).detach()
+        if number not in without:
+            array = np.ascontiguousarray(store(x).numpy())
+            facts = {"node": f"n{number}", "op": op, "parents": (parent,), "kind": kind_of(op)}
+            tensors.append(Traced(parent := f"t{number}", array.shape, array.dtype, array.view, **facts))
+    return Trace(tensors, [parent])
+
+
+def aligned(record, model, trace, tolerance=None, x=X):
+    return align(record(model, x).tape, trace, tolerance or Tolerance(), {})
+
+
+def blamed(alignment):
+    return [cause.finding.modules[0] for cause in alignment.causes]
+
+
+def changed(model, index, factor):
+    model = copy.deepcopy(model)
+    model[index].weight.data *= factor
+    return model
+
+
+@pytest.mark.parametrize("store", [lambda x: x, torch.t, torch.flatten], ids=["plain", "transposed", "flat"])
+def test_every_result_finds_its_partner_in_any_form(record, store):
+    alignment = aligned(record, model := stack(), traced(model, store=store))
+    assert ([row.partner.index for row in alignment.rows], alignment.causes) == ([1, 2, 3, 4, 5, 6], ())
+
+
+def test_a_fused_layer_lowers_the_coverage_and_is_no_fault(record):
+    alignment = aligned(record, model := stack(), traced(model, without=[2]))
+    assert (alignment.coverage.aligned, alignment.coverage.total, alignment.causes) == (5, 6, ())
+
+
+@pytest.mark.parametrize("factor", [1.0001, 1.1, -1.0])
+def test_one_fault_is_one_cause_and_later_layers_keep_their_own_error(record, factor):
+    alignment = aligned(record, model := stack(), traced(changed(model, 2, factor)))
+    assert blamed(alignment) == ["2"]
+    assert [row.verdict.error < 1e-6 for row in alignment.rows] == [True, True, False, True, True, True]
+
+
+def test_tf32_is_accepted_in_products_alone(record):
+    model, tf32 = stack(), Tolerance(POLICIES["tf32"])
+    assert not aligned(record, model, traced(model, read=lambda x: x.half().float()), tf32).causes
+    assert aligned(record, model, traced(model, read=lambda x: x.half().float())).causes
+    assert blamed(aligned(record, model, traced(changed(model, 2, 1.02)), tf32)) == ["2"]
+    rounding = copy.deepcopy(model)
+    rounding[3].forward = lambda x: x.tanh().half().float()
+    assert blamed(aligned(record, model, traced(rounding), tf32)) == ["3"]
+    assert not aligned(record, model, traced(rounding), Tolerance(FP16)).causes
+
+
+def test_a_limit_grows_with_the_condition_of_its_layer(record):
+    model = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 16))
+    exact = copy.deepcopy(model)
+    exact[0].forward = lambda x: nn.functional.layer_norm(x.double(), (16,)).float()
+    limits = [aligned(record, model, traced(exact, x), x=x).rows[0].verdict for x in (X, X + 3000)]
+    assert [verdict.passed for verdict in limits] == [True, True]
+    assert limits[1].limit > 50 * limits[0].limit
+
+
+@pytest.mark.parametrize(
+    ("op", "kind"),
+    [
+        ("QLinearConv", Op.PRODUCT | Op.QUANTIZED | Op.SCALED_BIAS),
+        ("DequantizeLinear", Op.QUANTIZED | Op.DEQUANTIZES),
+        ("DynamicQuantizeMatMul", Op.PRODUCT | Op.QUANTIZED),
+        ("Reshape", Op.REARRANGES | Op.SIZED),
+        ("addmm", Op.PRODUCT),
+        ("upsample_linear", Op.OTHER),
+        ("convert_element_type", Op.OTHER),
+    ],
+)
+def test_op_names_become_kinds(op, kind):
+    assert kind_of(op) == kind

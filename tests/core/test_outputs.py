@@ -1,0 +1,130 @@
+"""Outputs are judged part by part, and paired by name before value."""
+
+import numpy as np
+import pytest
+import torch
+from small_models import Lambda
+from torch import nn
+
+from graphcheck.check import pairing
+from graphcheck.check.judge import Judge
+from graphcheck.graph.names import matching
+from graphcheck.precision import FP16, INT8, Tolerance
+from graphcheck.tensors.distributions import departure
+from graphcheck.tensors.trace import Traced
+
+X = torch.randn(8, 10, generator=torch.Generator().manual_seed(1))
+LEGAL = torch.arange(10) > 2
+
+
+def in_place(x):
+    y = x.sigmoid()
+    y[:, :3] *= 1e8
+    return y
+
+
+BESIDE_LARGE = {
+    "cat": lambda x: torch.cat([x[:, :3].sin() * 1e8, x[:, 3:].tanh()], 1),
+    "masked": lambda x: x.tanh().masked_fill(~LEGAL, -1e9),
+    "added-mask": lambda x: x.tanh() + ~LEGAL * -1e9,
+    "channels": lambda x: x * torch.where(LEGAL, 1.0, 1e8),
+    "in-place": in_place,
+}
+
+
+@pytest.mark.parametrize("tolerance", [Tolerance(), Tolerance(FP16), Tolerance(INT8, max_error=0.05)])
+@pytest.mark.parametrize("name", BESIDE_LARGE)
+def test_small_numbers_are_not_lost_beside_large_ones(record, name, tolerance):
+    case = record(Lambda(BESIDE_LARGE[name]), X)
+    judge, actual = Judge(case, tolerance), case.tape.results[0].copy()
+    assert judge.judge(0, actual * np.float32(1 + 2e-7)).passed
+    actual[:, 3:] *= 1.2
+    output = judge.judge(0, actual)
+    assert (output.passed, round(output.error, 3)) == (False, 0.2)
+
+
+def test_padded_positions_do_not_count(record):
+    class Encoder(nn.Module):
+        def forward(self, x, attention_mask):
+            return x.tanh()
+
+    case = record(Encoder(), (X.view(2, 4, 10), torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0]])))
+    judge, actual = Judge(case, Tolerance()), case.tape.results[0].copy()
+    actual[1, 2:] = 0
+    assert judge.judge(0, actual).passed
+    actual[1, 1] = 0
+    assert not judge.judge(0, actual).passed
+
+
+def test_a_tiny_probability_is_held_to_an_absolute_limit(record):
+    case = record(Lambda(lambda x: (x - 18).sigmoid() * x.sigmoid()), X)
+    judge, expected = Judge(case, Tolerance()), case.tape.results[0]
+    assert judge.judge(0, expected + np.float32(6e-8)).passed
+    assert not judge.judge(0, expected + np.float32(1e-5)).passed
+
+
+def test_max_error_binds_the_share_of_wrong_labels(record):
+    case = record(Lambda(lambda x: (x > 0).long()), X)
+    actual = case.tape.results[0].copy()
+    actual[0, :4] ^= 1
+    outputs = [Judge(case, Tolerance(INT8, max_error=most)).judge(0, actual) for most in (0.04, 0.06)]
+    assert [(output.passed, output.error) for output in outputs] == [(False, 0.05), (True, 0.05)]
+
+
+def test_a_sparse_mask_must_keep_its_foreground(record):
+    case = record(Lambda(lambda x: x > 1.5), X)
+    assert not Judge(case, Tolerance(INT8)).judge(0, np.zeros((8, 10), bool)).passed
+
+
+def paired(case, chosen=(), skip=(), **arrays):
+    outputs = {name: Traced(name, a.shape, a.dtype, a.view) for name, a in arrays.items()}
+    return pairing.pair(case.tape, outputs, chosen, ordered=False, skip=skip, gate=1e-3)
+
+
+def test_outputs_pair_by_name_and_a_contradiction_is_kept(record):
+    case = record(Lambda(lambda x: {"start": x.sin(), "end": x.sin() * 1.001}), X)
+    start, end = case.tape.results
+    assert paired(case, ["end", "start"], end=end, start=start) == pairing.Pairing({0: "start", 1: "end"})
+    assert paired(case, ["end", "start"], end=start, start=end).misnamed == {0: "start", 1: "end"}
+    assert paired(case, a=end, b=start) == pairing.Pairing({0: "b", 1: "a"}, reordered=True)
+
+
+def test_an_output_is_left_out_only_if_the_file_has_no_stranger(record):
+    case = record(Lambda(lambda x: (x.sin().cos(), x.sum(1))), X)
+    first, inner = case.tape.results[0], X.sin().numpy()
+    assert paired(case, a=first, b=inner).names == {0: "a"}
+    assert paired(case, a=first, b=X.sum(0).numpy()).names == {0: "a", 1: "b"}
+    assert paired(case, skip={1}, a=first, b=X.sum(0).numpy()).names == {0: "a"}
+
+
+def test_names_match_however_they_are_spelled():
+    ours = ["inputIds", "past.decoder.0.key", "past.encoder.0.key", "batch.mask", "hidden.0", "output 1"]
+    theirs = ["input_ids", "past.0.decoder.key", "mask", "present.0", "output1"]
+    assert matching(ours, theirs) == dict(zip(theirs[:3], ["inputIds", ours[1], "batch.mask"], strict=True))
+
+
+DEPARTURES = {
+    "mean": lambda draws: draws + 0.2,
+    "one-element": lambda draws: draws + (np.arange(32) == 5),
+    "spread": lambda draws: draws * 1.2,
+    "shared": lambda draws: np.tile(draws[:, :16], 2),
+}
+
+
+@pytest.mark.parametrize("name", DEPARTURES)
+def test_another_distribution_is_told(name):
+    ours, theirs = np.random.default_rng(0).normal(size=(2, 512, 32))
+    assert departure(ours, DEPARTURES[name](theirs), 1e-3)
+
+
+@pytest.mark.parametrize("runs", [64, 512])
+def test_one_distribution_is_never_told_apart(runs):
+    rng = np.random.default_rng(0)
+    draws = [
+        rng.standard_cauchy,
+        rng.exponential,
+        lambda size: rng.random(size).round(),
+        lambda size: np.ones(size),
+    ]
+    for draw in draws * 5:
+        assert departure(draw(size=(runs, 40)), draw(size=(runs, 40)) * (1 + 1e-6), 1e-3) is None
