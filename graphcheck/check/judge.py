@@ -73,8 +73,11 @@ class Judge:
             found = whole if ours.size == expected.size else difference(ours, theirs, masks=self._budgeted)
             error, limit, passed = self._part(position, part, (ours, theirs), found, calibrate)
             detail = f"error {error:.1e} in {part.name}, limit {limit:.1e}"
-            judged.append(output(error, limit, passed, detail=detail if part.name and not passed else None))
-        return max(judged, key=lambda each: (not each.passed, each.error / (each.limit or FP32.epsilon)))
+            # Where all agree to rounding, the largest part speaks for the output; else the worst does.
+            rank = found.rms if passed and not self._budgeted else error / (limit or FP32.epsilon)
+            each = output(error, limit, passed, detail=detail if part.name and not passed else None)
+            judged.append((not passed, rank, each))
+        return max(judged, key=lambda entry: entry[:2])[2]
 
     def _parts_of(self, position: int, expected: np.ndarray) -> list[Part]:
         if position not in self._parts:
