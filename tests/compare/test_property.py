@@ -19,6 +19,13 @@ def test_compare_agrees_with_a_plain_run_of_both_sides(workers, tmp_path):
     assert min(judged.count("changed"), judged.count("same")) >= len(trials) / 5
 
 
+@pytest.mark.xfail(strict=True, reason="outputs of different shapes are paired by value, with no gap")
+@pytest.mark.parametrize("seed", [66, 163, 287])
+def test_an_output_in_another_place_does_not_pass(workers, tmp_path, seed):
+    trial = mutating.trial(seed, workers, tmp_path)
+    assert (trial.truth, trial.outcome in mutating.FAILURES) == ("changed", False)
+
+
 @pytest.mark.parametrize(("factor", "truth"), [(1, "same"), (1.0001, "undecided"), (1.02, "changed")])
 def test_the_oracle_sees_the_smallest_part_of_an_output(save, factor, truth):
     original = next(
