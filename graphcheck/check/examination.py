@@ -89,9 +89,8 @@ class Examination:
 
     def paired(self, results: list[np.ndarray] | None = None) -> Pairing:
         """Pair the deployed graph's outputs with the reference's, or with `results` in their place."""
-        graph, gate = self.onnx, self.tolerance.policy.gate
-        how: dict[str, Any] = {"ordered": bool(graph.source.exported), "skip": self.skip, "gate": gate}
-        return pair(self.case.tape, self.deployed, graph.chosen_names, results=results, **how)
+        tape, chosen, ordered = self.case.tape, self.onnx.chosen_names, bool(self.onnx.source.exported)
+        return pair(tape, self.deployed, chosen, ordered=ordered, skip=self.skip, results=results)
 
     def align(self, trace: Trace, *, as_written: bool) -> Alignment:
         """Run the shadow run against some tapping of the graph."""

@@ -47,16 +47,16 @@ def _selection(dim_at: int, call: Call, seen: Observed) -> str | None:
     dim = _argument(call, dim_at, "dim", -1)
     dim = -1 if dim is None else dim
     expected, actual = (ties.along(source, side[-1], dim) for side in (seen.expected, seen.actual))
-    if wrong := ties.wrong_selection(
-        source, expected, actual, dim, seen.epsilon, _argument(call, 4, "sorted", True)
-    ):
+    if wrong := ties.invalid(source, actual, dim):
         return wrong
     wanted, picked = (np.take_along_axis(source, indices, dim) for indices in (expected, actual))
     if call.kwargs.get("stable") and not np.array_equal(expected[wanted == picked], actual[wanted == picked]):
         return "the sort is stable, and equal elements changed their order"
     if len(seen.actual) > 1 and not _close(picked, ties.along(source, seen.actual[0], dim), seen.epsilon):
         return "the values are not the input's at the returned indices"
-    return None
+    return ties.wrong_selection(
+        source, expected, actual, dim, seen.epsilon, _argument(call, 4, "sorted", True)
+    )
 
 
 def _adjoint(matrix: np.ndarray) -> np.ndarray:

@@ -15,14 +15,19 @@ def wrong_selection(
 ) -> str | None:
     """Say what is wrong with the `actual` indices along an axis; values within `epsilon` count as equal."""
     expected, actual = (along(source, indices, axis) for indices in (expected, actual))
-    if ((actual < 0) | (actual >= source.shape[axis])).any():
-        return "an index is out of range"
-    if (np.diff(np.sort(actual, axis=axis), axis=axis) == 0).any():
-        return "an index is repeated"
+    if wrong := invalid(source, actual, axis):
+        return wrong
     wanted, picked = (np.take_along_axis(source, indices, axis) for indices in (expected, actual))
     if not ordered:
         wanted, picked = np.sort(wanted, axis=axis), np.sort(picked, axis=axis)
     return None if close(wanted, picked, epsilon) else "the indices select other values than torch's"
+
+
+def invalid(source: np.ndarray, indices: np.ndarray, axis: int) -> str | None:
+    """Say why these indices are no selection at all."""
+    if ((indices < 0) | (indices >= source.shape[axis])).any():
+        return "an index is out of range"
+    return "an index is repeated" if (np.diff(np.sort(indices, axis=axis), axis=axis) == 0).any() else None
 
 
 def along(source: np.ndarray, result: np.ndarray, axis: int) -> np.ndarray:

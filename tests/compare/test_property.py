@@ -19,7 +19,6 @@ def test_compare_agrees_with_a_plain_run_of_both_sides(workers, tmp_path):
     assert min(judged.count("changed"), judged.count("same")) >= len(trials) / 5
 
 
-@pytest.mark.xfail(strict=True, reason="outputs of different shapes are paired by value, with no gap")
 @pytest.mark.parametrize("seed", [66, 163, 287])
 def test_an_output_in_another_place_does_not_pass(workers, tmp_path, seed):
     trial = mutating.trial(seed, workers, tmp_path)

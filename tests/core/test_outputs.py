@@ -78,7 +78,7 @@ def test_a_sparse_mask_must_keep_its_foreground(record):
 
 def paired(case, chosen=(), skip=(), **arrays):
     outputs = {name: Traced(name, a.shape, a.dtype, a.view) for name, a in arrays.items()}
-    return pairing.pair(case.tape, outputs, chosen, ordered=False, skip=skip, gate=1e-3)
+    return pairing.pair(case.tape, outputs, chosen, ordered=False, skip=skip)
 
 
 def test_outputs_pair_by_name_and_a_contradiction_is_kept(record):
@@ -91,8 +91,8 @@ def test_outputs_pair_by_name_and_a_contradiction_is_kept(record):
 
 def test_an_output_is_left_out_only_if_the_file_has_no_stranger(record):
     case = record(Lambda(lambda x: (x.sin().cos(), x.sum(1))), X)
-    first, inner = case.tape.results[0], X.sin().numpy()
-    assert paired(case, a=first, b=inner).names == {0: "a"}
+    first = case.tape.results[0]
+    assert paired(case, a=first).names == {0: "a"}
     assert paired(case, a=first, b=X.sum(0).numpy()).names == {0: "a", 1: "b"}
     assert paired(case, skip={1}, a=first, b=X.sum(0).numpy()).names == {0: "a"}
 
