@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 from collections.abc import Iterator
 
 import numpy as np
@@ -136,14 +137,15 @@ def _unpaired_outputs(shadow: Shadow, dump: Dump, aligned: set[str]) -> dict[int
 
 
 def _may_be(shadow: Shadow, name: str, output: Value, marked: bool) -> bool:
-    """A tensor of another size is the output too, if one layer was left to run and one axis differs."""
-    index = shadow.catalog.position[name]
-    shape = shadow.catalog.items[index].shape
-    resized = len(shape) == len(output.shape) and [
-        a for a, b in zip(shape, output.shape, strict=True) if a != b
-    ]
-    last = resized and len(resized) == 1 and resized != [1] and kinds.count_products(shadow.span(output)) <= 1
-    return shadow.catalog.fits(index, output.shape) or marked or bool(last)
+    """So may a tensor that fits nothing else, if one layer was left to run and only one axis differs."""
+    catalog, steps = shadow.catalog, shadow.span(output)
+    index = catalog.position[name]
+    if marked or catalog.fits(index, output.shape):
+        return True
+    shape, others = catalog.items[index].shape, (v for step in steps for v in (*step.inputs, *step.outputs))
+    resized = len(shape) == len(output.shape) and sum(map(operator.ne, shape, output.shape)) == 1
+    last = resized and kinds.count_products(steps) <= 1
+    return last and not any(catalog.fits(index, value.shape) for value in others if value.dynamic)
 
 
 def _check_share(alignment: Alignment, dump: Dump, aligned: set[str]) -> tuple[tuple[Cause, ...], list[str]]:
