@@ -94,7 +94,7 @@ def _measure(shadow: Shadow, row: Row, partner: Partner) -> _Measured:
         error = difference(before, after, masks=True).l2
         rounded = sampling.plain(noise.Lossy(INT8).enter(row.value, tensor))
         limit = INT8.limit(_FLOOR, _OVER_OWN_RANGE * INT8.noise(before, rounded))
-    levels = np.unique(after.ravel()[:: (after.size >> 16) | 1])
+    levels = np.unique(after.ravel()[:: (after.size // _LEAST_SIZE**2) | 1])
     width = max(float(before.max()), 0.0) - min(float(before.min()), 0.0)
     telling = after.size >= _LEAST_SIZE and 0 < width < math.inf and not kinds.is_unit(row.value.step)
     step = float(np.diff(levels).min()) if telling and 1 < levels.size <= INT8.levels + 1 else 0.0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,16 @@ TIGHT = 0.02  # a float32 limit or noise past this comes from a flip or from can
 _OVER_SHAKEN = 4  # a step is shaken by its usual error, and its worst is a few times that
 _FEW = 16  # elements: their norm is itself a matter of chance, and so is that of their noise
 _SEEDS_FOR_FEW = range(2, 10, 2)  # that all of these shakes happen to cancel is then unlikely enough
+
+
+class _Piece(NamedTuple):
+    """One part of one output, on both sides."""
+
+    position: int
+    part: Part
+    ours: np.ndarray
+    theirs: np.ndarray
+    found: Difference
 
 
 class Judge:
@@ -71,7 +81,7 @@ class Judge:
         for part in self._parts_of(position, expected) if whole.error else [Part(slice(None), None)]:
             ours, theirs = expected.ravel()[part.where], actual.ravel()[part.where]
             found = whole if ours.size == expected.size else difference(ours, theirs, masks=self._budgeted)
-            error, limit, passed = self._part(position, part, (ours, theirs), found, calibrate)
+            error, limit, passed = self._measured(_Piece(position, part, ours, theirs, found), calibrate)
             detail = f"error {error:.1e} in {part.name}, limit {limit:.1e}"
             # Where all agree to rounding, the largest part speaks for the output; else the worst does.
             rank = found.rms if passed and not self._budgeted else error / (limit or FP32.epsilon)
@@ -91,20 +101,14 @@ class Judge:
         narrowed = self._tolerance.declared.lossy and not is_exact(expected) and actual.itemsize == 2
         return expected == actual or value in self._tape.numbers or (narrowed and not is_exact(actual))
 
-    def _part(
-        self,
-        position: int,
-        part: Part,
-        arrays: tuple[np.ndarray, np.ndarray],
-        found: Difference,
-        calibrate: bool,
-    ) -> tuple[float, float, bool]:
-        tolerance, (ours, theirs) = self._tolerance, arrays
+    def _measured(self, piece: _Piece, calibrate: bool) -> tuple[float, float, bool]:
+        """Return the error, the limit or budget, and whether the one is within the other."""
+        tolerance, (position, part, ours, theirs, found) = self._tolerance, piece
         labels = is_exact(ours.dtype) and not _is_rounded(self._tape.outputs[position])
         spent = float(np.mean(ours != theirs)) if labels and found.error else found.l2
         most = tolerance.max_error
         if not self._budgeted:
-            error, limit, passed = self._part_in_limits(position, part, arrays, found, calibrate)
+            error, limit, passed = self._in_limits(piece, calibrate)
             return (
                 (spent, most, False)
                 if passed and most is not None and spent > most
@@ -120,22 +124,16 @@ class Judge:
             budget += self._approximation(part, found.rms)
         return spent, float(budget), spent <= budget
 
-    def _part_in_limits(
-        self,
-        position: int,
-        part: Part,
-        arrays: tuple[np.ndarray, np.ndarray],
-        found: Difference,
-        calibrate: bool,
-    ) -> tuple[float, float, bool]:
+    def _in_limits(self, piece: _Piece, calibrate: bool) -> tuple[float, float, bool]:
+        position, part, ours, theirs, found = piece
         if self._tolerance.fixed:
-            verdict = limits.judge_fixed(*arrays, self._tolerance, masks=False)
+            verdict = limits.judge_fixed(ours, theirs, self._tolerance, masks=False)
             return found.error, verdict.limit, verdict.passed
-        limit = 0.0 if is_exact(arrays[0].dtype) else self.floor(position, part, found.rms)
+        limit = 0.0 if is_exact(ours.dtype) else self.floor(position, part, found.rms)
         if 0 < limit < found.error and calibrate:
             # With no op that jumps, large noise is cancellation, and a real limit.
             smooth = self._tolerance.policy.lossy or not any(map(kinds.is_discrete, self._steps(position)))
-            for factor, moved in self._noises(position, part, arrays[0].size):
+            for factor, moved in self._noises(position, part, ours.size):
                 limit = max(limit, factor * moved * (smooth or moved < TIGHT))
                 if found.error <= limit:
                     break
@@ -148,7 +146,7 @@ class Judge:
         noisiest = [max(steps, key=kinds.rounding_steps)] if len(steps) > 1 else []
         noisiest += [step for step in steps if "conv" in step.name][: tolerance.fast_convolutions]
         last = [part.source] if part and part.source else steps[-1:]
-        # Each step adds its usual error, as noise adds up.
+        # Each step adds its usual error, as noise adds up: two roundings in float32, or the mean size of one.
         depth = math.sqrt(len(steps)) * max(2 * FP32.epsilon, policy.epsilon / 4 * (not policy.grid))
         own = limits.floor([*noisiest, *last], policy, rms, tolerance)
         return max(own, self._approximation(part, rms)) + depth

@@ -18,6 +18,8 @@ from graphcheck.reference.tape import Step, Value, descendants, span
 from graphcheck.results import Gap
 from graphcheck.tensors.metrics import difference
 
+_SUDDEN = 1 / 3  # a layer that takes an error from this share of its last size to twice that is its source
+
 
 def reach(seen: Examination, cause: Cause) -> set[Value]:
     """Return the values that a fault can spoil."""
@@ -143,7 +145,7 @@ def _over_budget(seen: Examination, shadow: Shadow, position: int) -> Cause:
     overflow = next((c for c in seen.causes if c.harmless and value in reach(seen, c)), None)
     if overflow and overflow.row and overflow.shadow:
         shadow, row, where = overflow.shadow, overflow.row, "this is the first result that overflows"
-    elif (start := over(1 / 3)) and start is over(2 / 3):
+    elif (start := over(_SUDDEN)) and start is over(2 * _SUDDEN):
         row, where = start, "most of that enters here"
     else:
         rows = (each for each in shadow.rows.values() if each.value.step)

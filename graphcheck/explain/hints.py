@@ -17,6 +17,7 @@ from graphcheck.tensors.metrics import HUGE, MASKED, as_real, difference
 _FEWEST = 4  # a pattern in fewer elements may be chance
 _CLEARLY = 8  # a pattern must leave this much less of the difference than there was
 _FEW_CHANNELS, _FEW_SHARE = 8, 0.25  # more do not fit a line, and are no longer "only"
+_LIKE_FP16 = (FP16.epsilon / 100, FP16.epsilon * 3)  # what rounded weights do to a result, diluted or not
 _WIDEST_BORDER = 3  # the padding of a kernel of seven
 
 
@@ -149,7 +150,7 @@ def _channels(pair: _Pair) -> str | None:
 
 def _border(pair: _Pair) -> str | None:
     spatial = pair.a.shape[2:]
-    if not pair.spatial or min(spatial) < 5:
+    if not pair.spatial:
         return None
     for width in range(1, min(_WIDEST_BORDER + 1, (min(spatial) - 1) // 2)):
         inner = pair.wrong[(slice(None),) * 2 + (slice(width, -width),) * len(spatial)]
@@ -178,7 +179,7 @@ _PATTERNS: tuple[Callable[[_Pair], str | None], ...] = (
 def _from_graph(cause: Cause) -> str | None:
     """Look at the span's own weights, which show a rounding that its result hides."""
     shadow = cause.shadow
-    rounding = FP16.epsilon / 100 < cause.finding.error < FP16.floor(steps=4, terms=64)
+    rounding = _LIKE_FP16[0] < cause.finding.error < _LIKE_FP16[1]
     if not (shadow and cause.partner and cause.value and rounding):
         return None
     leaves = (leaf for step in blame.busy_steps(shadow, cause.value) for leaf in leaves_of(step))

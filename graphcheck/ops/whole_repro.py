@@ -15,6 +15,7 @@ from graphcheck.ops.judge import feeds_of
 from graphcheck.ops.model import Result
 from graphcheck.ops.pack import Ready, subject_of
 from graphcheck.options import Options
+from graphcheck.precision import POLICIES
 from graphcheck.runtime import providers
 from graphcheck.runtime.client import Workers
 from graphcheck.tensors import distributions as statistics
@@ -33,7 +34,7 @@ def write(member: Ready, failure: Result, options: Options, workers: Workers) ->
     expected = to_numpy(member.expected[position])
     judge = None
     if law := member.call.rule and getattr(member.call.rule.violation, "law", None):
-        coarse = provider.precision != "fp32" or expected.dtype == np.float16
+        coarse = POLICIES[provider.precision].lossy or expected.dtype == np.float16
         judge = _by_law(law, float(np.finfo(np.float16 if coarse else np.float32).eps))
     example = reproducer.Example(
         as_real(expected) if expected.dtype.kind == "c" else expected,

@@ -17,7 +17,8 @@ from graphcheck.tensors import metrics
 _OVER_REPLAY = 4
 # What a provider adds that sums in 16 bits and reads activations from tables, as measured on QNN's HTP.
 _ROUGH_EPSILONS, _ROUGH_FACTOR = 10, 3
-_MOST_SUM_EPSILONS = 8  # kernels sum in blocks, so the error of a 16-bit sum stops growing with its length
+# A long sum is allowed one rounding for each block of terms, added up as noise, and this many at most.
+_BLOCK_TERMS, _MOST_SUM_EPSILONS = 256, 8
 _FP16_SUBNORMAL = 2.0**-14
 _GRID_FLOOR = 0.02  # rounding a bell-shaped tensor to 255 steps costs 0.01, and a layer rounds twice
 _GRID_CEILING = 0.45  # a halved scale errs by 0.5, and must never pass
@@ -82,7 +83,7 @@ class NarrowFloat(PrecisionPolicy):
 
     def floor(self, steps: int, terms: int, rough: bool = False) -> float:
         # Two operands and the result are rounded by half a step each; further steps add up as noise does.
-        epsilons = 1.5 + math.sqrt(steps) / 2 + min(math.sqrt(terms) / 16, _MOST_SUM_EPSILONS)
+        epsilons = 1.5 + math.sqrt(steps) / 2 + min(math.sqrt(terms / _BLOCK_TERMS), _MOST_SUM_EPSILONS)
         return self.epsilon * (epsilons + _ROUGH_EPSILONS * rough)
 
     def error(self, expected: np.ndarray, actual: np.ndarray, found: metrics.Difference) -> float:

@@ -11,6 +11,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from graphcheck.precision import POLICIES
 from graphcheck.report.console import printable
 from graphcheck.results import Comparison, Finding
 
@@ -150,7 +151,7 @@ def _summary(comparison: Comparison) -> Iterator[tuple[str, str]]:
         yield "coverage", f"{comparison.coverage.aligned} of {comparison.coverage.total} results aligned"
     if len(comparison.providers) > 1 and not comparison.sweep:
         yield "nodes", ", ".join(f"{count} on {name}" for name, count in comparison.providers.items())
-    if comparison.precision != "fp32" and not comparison.findings:
+    if POLICIES[comparison.precision].lossy and not comparison.findings:
         for rank, layer in enumerate(sorted(comparison.layers, key=lambda row: -row.error)[:_RANKED_LAYERS]):
             yield (
                 "" if rank else "own error",

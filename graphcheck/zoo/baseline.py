@@ -19,6 +19,7 @@ import filelock
 from graphcheck import files, progress
 from graphcheck.cache_dir import cache_dir
 from graphcheck.errors import InputError, first_line
+from graphcheck.precision import POLICIES
 from graphcheck.runtime.providers import CPU
 from graphcheck.zoo.plan import Key
 
@@ -77,7 +78,7 @@ def entry_of(key: Key, summary: Mapping[str, Any], zoo: str) -> Entry:
     largest, wrong = NOISE, dict[str, float]()
     for output in summary["outputs"]:
         # After a random op an output has no limit in float32, and its error means nothing.
-        measured = output["limit"] is not None or summary["precision"] != "fp32"
+        measured = output["limit"] is not None or POLICIES[summary["precision"]].lossy
         error = _coarse(output["error"]) if measured else NOISE
         largest = max(largest, error)
         if not output["passed"]:

@@ -24,6 +24,7 @@ from graphcheck.tensors.trace import Op, Trace, Traced
 # onnxruntime keeps every tapped value alive, so a larger graph is cut into windows of about this size.
 WINDOW_BYTES = 192 << 20
 _WINDOW_WEIGHT_BYTES = 512 << 20  # a session holds a packed copy of each weight
+_VALUES_PER_RESULT = 4  # a graph holds up to so many times the bytes of torch's results
 _LARGEST_CONSTANT = 1 << 20  # results computed from larger weights alone are not worth a copy
 _FAILED_NODE = re.compile(r"Name:'(.*?)' Status|Node \((.*?)\) Op \(")
 
@@ -91,9 +92,9 @@ class Tapping:
 
     def _windows(self, names: list[str], sizes: Collection[int]) -> Iterator[list[str]]:
         graph, ranked = self.graph, sorted(sizes)
-        # A graph has a few values for each result of torch; one outlier, such as the logits, is let through.
+        # One outlier, such as the logits, is let through.
         each = 0 if sum(ranked) * 2 <= WINDOW_BYTES else max(ranked[-2:][0], 1)
-        each = min(each, 4 * sum(ranked) // max(len(names), 1) + 1)
+        each = min(each, _VALUES_PER_RESULT * sum(ranked) // max(len(names), 1) + 1)
         window: list[str] = []
         activations = weights = 0
         for name in names:
