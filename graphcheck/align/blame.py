@@ -88,7 +88,7 @@ def cause_of(shadow: Shadow, row: Row) -> Cause:
     lines = {
         v.step.site for v in shadow.rows if v.step and v.index < value.index and kinds.is_product(v.step)
     }
-    if kinds.count_products(steps) > sum(Op.PRODUCT in kind for kind in shadow.catalog.kinds(partner.index)):
+    if kinds.count_products(steps) > shadow.catalog.products(partner.index):
         steps.sort(key=lambda step: step.site not in lines)
     if row.operand and value not in shadow.rows and value.step is not None:
         steps = [value.step, *steps]  # a view that the candidate takes otherwise

@@ -206,6 +206,10 @@ class Catalog:
         """Return what the ops of a tensor's span do."""
         return [self.items[inside].kind for inside in self.span(index)[0]]
 
+    def products(self, index: int) -> int:
+        """Count those in a tensor's span."""
+        return sum(Op.PRODUCT in kind for kind in self.kinds(index))
+
     def nodes(self, indices: Iterable[int]) -> list[str]:
         """Name the nodes that made these tensors; those that only rearrange are left out if others remain."""
         items = [self.items[index] for index in indices if self.items[index].node]

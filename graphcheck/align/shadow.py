@@ -172,7 +172,7 @@ class Shadow:
         roots = self.roots(value)
         if value.dynamic and all(self.catalog.claimed(partner.index) for _, partner in found):
             found += self.catalog.transposed(array, self.catalog.frontier(roots)[:NEXT_NODES], self.gate)
-        ranked = self._ranked(found, roots)[:_WHOLE_READS]
+        ranked = self._ranked(self._in_turn(found, value), roots)[:_WHOLE_READS]
         if self.gate > FP32.gate:
             ranked = self._by_whole_error(ranked, array)
         for gap, partner in ranked:
@@ -206,6 +206,16 @@ class Shadow:
                 if verdict.passed:
                     return Row(value, Partner(index, array.shape), verdict)
         return None
+
+    def _in_turn(self, found: list[Found], value: Value) -> list[Found]:
+        """In a loop, noise may bring another call's result nearer. Keep those of the call that comes next."""
+        if len(found) < 2 or self.gate <= FP32.gate or not self.catalog.has_graph:
+            return found
+        ours = kinds.count_products(self.span(value))
+        following = set(self.catalog.frontier(self.roots(value)) if ours else ())
+        depths = {pair: self.catalog.products(pair[1].index) for pair in found if pair[1].index in following}
+        least = min((depth for depth in depths.values() if depth >= ours), default=None)
+        return found if least is None else [pair for pair, depth in depths.items() if depth <= least]
 
     def _ranked(self, found: list[Found], roots: frozenset[int]) -> list[Found]:
         """Order look-alikes: the nearest first; among equals, the next one in the graph."""

@@ -67,9 +67,8 @@ def suspects_for(shadow: Shadow, value: Value, replay: Replay, unsettled: bool) 
         found = catalog.lookalikes(array, CLOSE, constants=True)
         return [Suspect(p, gap, True) for gap, p in found if not catalog.claimed(p.index)][:_FEW], tensor
     if not is_exact(array.dtype) and not drawn:
-        front, skipped = (
-            [i for i in some if not is_exact(catalog.items[i].dtype)] for some in (front, skipped)
-        )
+        front = [i for i in front if not is_exact(catalog.items[i].dtype)]
+    skipped = [i for i in skipped if is_exact(catalog.items[i].dtype) == is_exact(array.dtype)]
     fitting = _one_of_each(catalog, [i for i in front if catalog.fits(i, array.shape)], array.shape)
     suspects = [_measured(catalog, array, index) for index in fitting[: _FEW * _MOST]]
     near = sorted((s for s in suspects if s.near), key=lambda s: s.gap)
@@ -90,7 +89,7 @@ def suspects_for(shadow: Shadow, value: Value, replay: Replay, unsettled: bool) 
     rest = [*far, *dropped] if shadow.tolerance.policy.lossy else [*dropped, *far]
     ordered = [*near[:_FEW], *rest, *others]
     # In a stack of equal blocks, the next block's result is nearer than a faulty one, and confirmed as well.
-    ours, theirs = count_products(steps), {s: _products(catalog, s.partner) for s in ordered}
+    ours, theirs = count_products(steps), {s: catalog.products(s.partner.index) for s in ordered}
     if ours in theirs.values():
         ordered.sort(key=lambda suspect: theirs[suspect] > ours)
     return ordered, tensor
@@ -99,10 +98,6 @@ def suspects_for(shadow: Shadow, value: Value, replay: Replay, unsettled: bool) 
 def count_products(steps: list[Step]) -> int:
     """Count them as a graph has them, where attention is two."""
     return sum(kinds.is_product(step) + ("scaled_dot" in step.name) for step in steps)
-
-
-def _products(catalog: Catalog, partner: Partner) -> int:
-    return sum(Op.PRODUCT in kind for kind in catalog.kinds(partner.index))
 
 
 def _is_folded(value: Value, following: list[Op]) -> bool:

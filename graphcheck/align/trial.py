@@ -17,6 +17,7 @@ from graphcheck.reference.tape import Value, span
 # A right pair is borne out within one block of a network, which holds fewer steps and products than these.
 MOST_STEPS, MOST_PRODUCTS = 64, 4
 _MUCH_BETTER = 3  # noise alone does not shrink an error by so much
+_ROUNDING = kinds.ELEMENTWISE_EPSILONS * FP32.epsilon  # below it, an error may vanish by chance
 _FEWEST_EXACT = 8  # a smaller mask agrees with another by chance once in a few hundred
 
 
@@ -96,7 +97,7 @@ def _change(shadow: Shadow, row: Row, tensor: Any) -> int:
     error = shadow.judge(row.value, array, row.partner).error
     if error > max(row.verdict.limit, row.verdict.error):
         return -1
-    return int(row.verdict.error > FP32.gate and error < row.verdict.error / _MUCH_BETTER)
+    return int(row.verdict.error > _ROUNDING and error < row.verdict.error / _MUCH_BETTER)
 
 
 def _agrees_anew(shadow: Shadow, value: Value, tensor: Any, cause: Row) -> bool:

@@ -10,13 +10,15 @@ from graphcheck.align import blame, overflow, wholesale
 from graphcheck.align.blame import Cause
 from graphcheck.candidates import Outputs
 from graphcheck.check.examination import Examination
+from graphcheck.check.judge import Judge
 from graphcheck.check.merging import same_fault
 from graphcheck.errors import ProviderError
+from graphcheck.precision import INT8
 from graphcheck.reference import kinds
 from graphcheck.reference.tape import span
 from graphcheck.results import Gap, Output
 from graphcheck.tensors.metrics import difference, is_exact
-from graphcheck.tensors.trace import Trace
+from graphcheck.tensors.trace import Op, Trace
 
 _MUCH_WORSE = 3  # fusing changes where a run rounds, which gives another error of the same size
 _NOTICEABLE = 1.2  # a smaller rise of an error is not worth a word
@@ -34,9 +36,9 @@ def follow(seen: Examination, tapped: Outputs) -> Examination:
         )
         seen = seen.adding(notices=[notice])
     floats = [p for p in theirs if theirs[p].kind == seen.outputs[p].kind == "value"]
-    if seen.tolerance.declared.grid and target.saturates and floats and set(parted) <= set(floats):
-        worst = max(floats, key=lambda p: seen.outputs[p].error - theirs[p].error)
-        return _saturated(seen, seen.outputs[worst], theirs[worst])
+    measured = bool(floats) and set(parted) <= set(floats)
+    if measured and seen.tolerance.declared.grid and target.saturates:
+        return _saturated(seen, {p: theirs[p] for p in floats})
     detail = "much worse as deployed than with its layers tapped"
     seen = seen.adding(
         outputs={p: dataclasses.replace(o, passed=False, detail=detail) for p, o in worse.items()}
@@ -45,9 +47,27 @@ def follow(seen: Examination, tapped: Outputs) -> Examination:
         return seen
     progress.step("comparing the layers of the graph as deployed")
     try:
-        return _as_deployed(seen, _trace(seen, parted))
+        found = _as_deployed(seen, _trace(seen, parted))
     except ProviderError as error:
         return seen.adding(gaps=[Gap("the layers of the graph as deployed", error.cause)])
+    if not (measured and seen.case.quantizes and _is_integer_product(found) and target.cpu_saturates):
+        return found
+    # The model's own integer products were exact, and this CPU's are not: that is a loss as any int8 file's.
+    tolerance = dataclasses.replace(seen.tolerance, declared=INT8)
+    seen = seen.but(tolerance=tolerance, judge=Judge(seen.case, tolerance))
+    ours, theirs = seen.judged(seen.deployed), seen.judged(tapped)
+    return _saturated(
+        seen.adding(outputs={p: ours[p] for p in floats}), {p: theirs[p] for p in floats}, always=True
+    )
+
+
+def _is_integer_product(seen: Examination) -> bool:
+    """Say whether the first fault that only the deployed graph has lies in one."""
+    cause = next((cause for cause in seen.causes if cause.only_deployed), None)
+    spanned = (
+        cause.shadow.catalog.kinds(cause.partner.index) if cause and cause.shadow and cause.partner else []
+    )
+    return any(Op.PRODUCT | Op.QUANTIZED in kind for kind in spanned)
 
 
 def _as_deployed(seen: Examination, trace: Trace) -> Examination:
@@ -93,8 +113,11 @@ def _shift(seen: Examination, position: int, other: Outputs) -> float:
     return difference(other[name].read(), seen.deployed[name].read()).error
 
 
-def _saturated(seen: Examination, ours: Output, exact: Output) -> Examination:
+def _saturated(seen: Examination, tapped: dict[int, Output], *, always: bool = False) -> Examination:
     """Report what saturating int8 products cost: a finding where that is much, and half of the budget."""
+    ours, exact = max(
+        ((seen.outputs[p], o) for p, o in tapped.items()), key=lambda two: two[0].error - two[1].error
+    )
     said = (
         f"this CPU has no VNNI, so products with int8 weights saturate: {ours.name} errs by "
         f"{ours.error:.1e}, and by {exact.error:.1e} with exact products. "
@@ -113,7 +136,7 @@ def _saturated(seen: Examination, ours: Output, exact: Output) -> Examination:
         )
         cause = Cause(finding, seen.alignment.shadow, row=row, only_deployed=True)
         return seen.but(causes=(cause, *seen.causes))
-    noticed = ours.error > _NOTICEABLE * exact.error and not seen.case.index
+    noticed = always or (ours.error > _NOTICEABLE * exact.error and not seen.case.index)
     return seen.adding(notices=[f"{said[0].upper()}{said[1:]}."] * noticed)
 
 

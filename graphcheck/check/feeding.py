@@ -32,6 +32,10 @@ class Fed:
     gaps: tuple[Gap, ...] = ()
 
 
+def distinct_inputs(case: Case) -> int:
+    return len({hash(array.tobytes()) for array in case.inputs.values()}) if len(case.inputs) > 1 else 1
+
+
 def settle(candidate: OnnxCandidate, case: Case, tolerance: Tolerance) -> Fed:
     """Feed the graph as a user would, by name and else in order, unless only another way gives its values."""
     graph, exported = candidate.source.graph, candidate.source.exported
@@ -56,7 +60,7 @@ def settle(candidate: OnnxCandidate, case: Case, tolerance: Tolerance) -> Fed:
         finding = blame.finding_at(
             [], "interface", math.inf, 0.0, f"the input names contradict the values: {fed}"
         )
-        return Fed(candidate.fed(way), (Cause(finding),), tuple(gaps))
+        return Fed(candidate.fed(way), (Cause(finding).but(sample=case.index),), tuple(gaps))
     if way != usual:
         gaps.append(Gap("the order of the inputs", f"they agree only in another one: {fed}"))
     elif way not in honest:

@@ -28,7 +28,9 @@ def examine_all(
             return [examine(dumped.observe(reference, candidate, options))]
         assert isinstance(candidate, OnnxCandidate)
         first = reference.cases[0]
-        fed = feeding.settle(candidate, first, candidate.tolerance(options, first))
+        # Two inputs that are equal, as empty states are, cannot show which is which.
+        telling = max(reference.cases, key=feeding.distinct_inputs)
+        fed = feeding.settle(candidate, telling, candidate.tolerance(options, telling))
         observed = [observe(case, fed.candidate, options, shallow=shallow) for case in reference.cases]
         if shallow:
             return observed

@@ -73,14 +73,15 @@ def _excused(seen: Examination, shadow: Shadow, position: int) -> Examination | 
     if reason is None:
         return None
     passed = dataclasses.replace(output, passed=True, limit=None, detail=f"differs by {reason}")
-    notice = f"On {seen.case.label}, {output.name} differs by {reason}; every layer agrees."
+    how = f", with {output.detail}" if output.kind == "shape" else ""
+    notice = f"On {seen.case.label}, {output.name} differs by {reason}{how}; every layer agrees."
     return seen.adding(outputs={position: passed}, notices=[notice], gaps=gaps)
 
 
 def _choices(shadow: Shadow, output: Value) -> dict[Value, Step]:
     """Return each row before an output that holds a choice, from the first that came out otherwise."""
     before = {value for step in span([output], ())[0] for value in step.outputs}
-    rows = sorted((value for value in before & shadow.rows.keys() if value.dynamic), key=lambda v: v.index)
+    rows = sorted(before & shadow.rows.keys(), key=lambda value: value.index)
     steps = {value: next(filter(kinds.is_discrete, shadow.span(value)), None) for value in rows}
     choices = [value for value in rows if steps[value]]
     for first, ours in enumerate(Replay().get_all(choices)):

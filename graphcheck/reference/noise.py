@@ -52,7 +52,9 @@ class Shaken(Arithmetic):
 
     def enter(self, value: Value, tensor: Any) -> Any:
         rounded = self._rounded and value.step is not None
-        return self._shake(tensor, self._amount(None), rounded) if value.dynamic else tensor
+        # A weight may sit on a tie of its quantizer, which one side divides and the other multiplies.
+        moves = value.dynamic or any("quantize" in user.name for user in value.users)
+        return self._shake(tensor, self._amount(None), rounded) if moves else tensor
 
     def run(self, step: Step, tensors: list[Any]) -> list[Any]:
         results = step.run(tensors, False)

@@ -152,7 +152,10 @@ def _summary(comparison: Comparison) -> Iterator[tuple[str, str]]:
     if len(comparison.providers) > 1 and not comparison.sweep:
         yield "nodes", ", ".join(f"{count} on {name}" for name, count in comparison.providers.items())
     if POLICIES[comparison.precision].lossy and not comparison.findings:
-        for rank, layer in enumerate(sorted(comparison.layers, key=lambda row: -row.error)[:_RANKED_LAYERS]):
+        # The row of a random draw holds a test statistic, and no loss.
+        drawn = any(output.kind == "distribution" for output in comparison.outputs)
+        losing = [layer for layer in comparison.layers if not drawn or layer.inherited is not None]
+        for rank, layer in enumerate(sorted(losing, key=lambda row: -row.error)[:_RANKED_LAYERS]):
             yield (
                 "" if rank else "own error",
                 f"{layer.error:.1e}  {', '.join(layer.modules[:3]) or layer.value}",
@@ -160,9 +163,11 @@ def _summary(comparison: Comparison) -> Iterator[tuple[str, str]]:
     if comparison.cached:
         yield "note", "The export came from the cache; --no-cache exports afresh."
     if comparison.budget is not None:
+        raised = any((output.limit or 0) > comparison.budget for output in comparison.outputs)
+        wider = ", and more for values near zero" * (raised and POLICIES[comparison.precision].lossy)
         yield (
             "budget",
-            f"{comparison.budget:g} for the relative error of each part of an output; --max-error sets it",
+            f"{comparison.budget:g} for each output part's relative error{wider}; --max-error sets it",
         )
     for gap in comparison.gaps[:_LISTED_GAPS]:
         yield "not checked", f"{gap.what}: {gap.why}"

@@ -63,6 +63,24 @@ def test_one_draw_shared_between_two_outputs_fails(check, exported):
     assert not all(output.passed for output in check(model, ROWS, exported(shared, ROWS)).outputs)
 
 
+class Residual(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+
+    def forward(self, x):
+        return x + 0.1 * self.step(x)
+
+
+class Beside(nn.Module):
+    def __init__(self, activation):
+        super().__init__()
+        self.activation = activation
+
+    def forward(self, y):
+        return torch.cat([y * 640, self.activation(y - 2)], 1)
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -94,6 +112,48 @@ def test_near_ties_that_int8_flips_are_silent(check, exported, save, choose):
     quantization.quantize_dynamic(path, path, weight_type=quantization.QuantType.QUInt8)
     result = check(model, x, path, strict=True)
     assert (result.verdict, result.outputs[0].error > 0) == ("pass", True)
+
+
+def test_an_int8_loop_whose_calls_look_alike_is_silent(check, exported, save):
+    step = sandwich(nn.Tanh())
+    step.append(nn.Linear(step[2].out_features, 6))
+    model = nn.Sequential(*[Residual(step)] * 8)
+    path = save(exported(model, ROWS * 100))
+    quantization.quantize_dynamic(path, path, weight_type=quantization.QuantType.QUInt8)
+    assert check(model, ROWS * 100, path, strict=True, depth="layers").verdict == "pass"
+
+
+def test_a_wrong_activation_beside_large_boxes_is_found_within_the_budget(check, exported):
+    def detector(activation):
+        return nn.Sequential(layer, Beside(activation))
+
+    layer = nn.Linear(6, 8)
+    result = check(
+        detector(nn.Sigmoid()), ROWS * 3, exported(detector(nn.Hardsigmoid()), ROWS * 3), precision="bf16"
+    )
+    assert blamed(result) == ["1.activation"]
+
+
+def test_swapped_input_names_show_on_the_sample_that_tells_them_apart(check, exported):
+    class Difference(nn.Module):
+        def forward(self, a, b):
+            return (a - 2 * b).tanh()
+
+    graph = exported(Difference(), ROWS, ROWS.sin(), input_names=["b", "a"])
+    (finding,) = check(Difference(), [(ROWS, ROWS), (ROWS, ROWS.sin())], graph).findings
+    assert (finding.kind, finding.sample) == ("interface", 1)
+
+
+def test_a_weight_on_its_quantizers_tie_is_silent(check):
+    class Rounded(nn.Linear):
+        def forward(self, x):
+            zeros = torch.zeros(self.out_features, dtype=torch.int32)
+            return x @ torch.fake_quantize_per_channel_affine(self.weight, self.scales, zeros, 0, -128, 127).T
+
+    model = Rounded(6, 256)
+    model.scales = model.weight.detach().abs().amax(1) / 127.5
+    result = check(model, ROWS, exporter="legacy", strict=True, depth="layers")
+    assert (result.verdict, result.outputs[0].error > 1e-5) == ("pass", True)
 
 
 def test_a_finding_points_at_its_row_on_the_probe_that_failed(check):

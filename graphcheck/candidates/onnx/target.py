@@ -116,8 +116,11 @@ class Target:
     @functools.cached_property
     def saturates(self) -> bool:
         """Whether this graph's int8 weights meet a CPU whose products with them saturate."""
-        possible = self.worker.name == CPU and saturation.has_signed_weights(self.graph)
-        return possible and saturation.saturates(self.worker, self.scratch)
+        return saturation.has_signed_weights(self.graph) and self.cpu_saturates
+
+    @functools.cached_property
+    def cpu_saturates(self) -> bool:
+        return self.worker.name == CPU and saturation.saturates(self.worker, self.scratch)
 
     @functools.cached_property
     def _exact(self) -> Graph:
