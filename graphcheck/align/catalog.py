@@ -181,6 +181,14 @@ class Catalog:
                     heapq.heappush(heap, (child < latest, child))
         return sorted(found, key=lambda index: (index < latest, index))
 
+    def depths(self, roots: Iterable[int]) -> dict[int, int]:
+        """Return for each tensor of the frontier how many products in a row lead to it."""
+        depths: dict[int, int] = {}
+        for index in sorted(self.frontier(roots)):
+            before = max((depths.get(parent, 0) for parent in self.parents[index]), default=0)
+            depths[index] = before + (Op.PRODUCT in self.items[index].kind)
+        return depths
+
     def span(self, index: int) -> tuple[list[int], list[int]]:
         """Return the tensors that lead to one from claimed tensors and weights, and those."""
         inside, roots, pending = {index}, set(), [index]

@@ -172,7 +172,7 @@ class Shadow:
         roots = self.roots(value)
         if value.dynamic and all(self.catalog.claimed(partner.index) for _, partner in found):
             found += self.catalog.transposed(array, self.catalog.frontier(roots)[:NEXT_NODES], self.gate)
-        ranked = self._ranked(self._in_turn(found, value), roots)[:_WHOLE_READS]
+        ranked = self._ranked(self._in_turn(found, value, array.shape), roots)[:_WHOLE_READS]
         if self.gate > FP32.gate:
             ranked = self._by_whole_error(ranked, array)
         for gap, partner in ranked:
@@ -207,15 +207,30 @@ class Shadow:
                     return Row(value, Partner(index, array.shape), verdict)
         return None
 
-    def _in_turn(self, found: list[Found], value: Value) -> list[Found]:
-        """In a loop, noise may bring another call's result nearer. Keep those of the call that comes next."""
-        if len(found) < 2 or self.gate <= FP32.gate or not self.catalog.has_graph:
+    def _in_turn(self, found: list[Found], value: Value, shape: tuple[int, ...]) -> list[Found]:
+        """Equal blocks and a loop's calls give results that look alike. Keep those whose turn it is."""
+        catalog, roots = self.catalog, self.roots(value)
+        if len(found) < 2 or not catalog.has_graph:
             return found
-        ours = kinds.count_products(self.span(value))
-        following = set(self.catalog.frontier(self.roots(value)) if ours else ())
-        depths = {pair: self.catalog.products(pair[1].index) for pair in found if pair[1].index in following}
-        least = min((depth for depth in depths.values() if depth >= ours), default=None)
-        return found if least is None else [pair for pair, depth in depths.items() if depth <= least]
+        ours, depths = kinds.count_products(self.span(value)), catalog.depths(roots)
+        if not any(depth == ours and catalog.fits(index, shape) for index, depth in depths.items()):
+            return found
+
+        def turn(index: int) -> float:
+            if catalog.family[index] in roots or (not catalog.claimed(index) and index not in depths):
+                return ours if index < max(depths) else math.inf
+            if index in depths:
+                return max(depths[index], ours)
+            # The graph may compute once what the reference computes twice.
+            return (
+                ours
+                if any(self.roots(holder) == roots for holder in catalog.claims[catalog.family[index]])
+                else -1
+            )
+
+        turns = [turn(partner.index) for _, partner in found]
+        alone = len(set(turns)) == 1 and -1 not in turns  # a step that the graph makes of several products
+        return [pair for pair, each in zip(found, turns, strict=True) if alone or each == ours]
 
     def _ranked(self, found: list[Found], roots: frozenset[int]) -> list[Found]:
         """Order look-alikes: the nearest first; among equals, the next one in the graph."""

@@ -90,9 +90,17 @@ class Block(nn.Module):
         return self.norm(x + 0.1 * self.linear(x).tanh())
 
 
+class Settling(Block):
+    """A stack of these reaches a fixed point, after which every block gives the same result."""
+
+    def forward(self, x):
+        return self.linear(x).tanh()
+
+
+@pytest.mark.parametrize("kind", [Block, Settling])
 @pytest.mark.parametrize("factor", [-1, 1.03])
-def test_a_fault_among_a_hundred_identical_blocks_is_found_in_its_own(check, exported, factor):
-    block = Block()
+def test_a_fault_among_a_hundred_identical_blocks_is_found_in_its_own(check, exported, kind, factor):
+    block = kind()
     model = nn.Sequential(*(copy.deepcopy(block) for _ in range(100)))
     faulty = copy.deepcopy(model)
     faulty[57].linear.weight.data *= factor
