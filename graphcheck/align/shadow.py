@@ -217,7 +217,9 @@ class Shadow:
             return found
 
         def turn(index: int) -> float:
-            if catalog.family[index] in roots or (not catalog.claimed(index) and index not in depths):
+            if catalog.family[index] in roots:  # a step that changed nothing
+                return -1 if ours else 0
+            if not catalog.claimed(index) and index not in depths:
                 return ours if index < max(depths) else math.inf
             if index in depths:
                 return max(depths[index], ours)
