@@ -88,6 +88,11 @@ def compare(
     junit: StrPath | None = None,
     repro: StrPath | None = None,
     skip_output: str | Sequence[str] = (),
+    module: str | None = None,
+    steps: int | None = None,
+    samples: int | None = None,
+    metric: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] = (),
+    arg: Mapping[str, Any] | None = None,
 ) -> Report:
     """Compare a model with its ONNX export, a given file or a dump, layer by layer.
 
@@ -132,6 +137,11 @@ def compare(
         repro=repro,
         pictures=True,
         skip_output=(skip_output,) if isinstance(skip_output, str) else tuple(skip_output),
+        module=module,
+        steps=steps,
+        samples=samples,
+        metric=(metric,) if isinstance(metric, str) or callable(metric) else tuple(metric),
+        arg=dict(arg or {}),
     )
     with Workers() as workers:
         pipeline.start_workers(options, workers)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from graphcheck.errors import InputError
 from graphcheck.files import StrPath
@@ -40,6 +41,11 @@ class Options:
     threads: int | None = None  # onnxruntime's intra-op threads
     pictures: bool = False  # gather what the report page draws
     skip_output: Sequence[str] = ()  # globs of outputs that the candidate leaves out on purpose
+    module: str | None = None  # the one submodule that the file holds
+    steps: int | None = None  # calls of a model that carries a cache or state
+    samples: int | None = None  # at most so many
+    metric: Sequence[str | Callable[..., Any]] = ()
+    arg: Mapping[str, Any] = field(default_factory=dict)  # for the constructor of a MODEL
 
     def __post_init__(self) -> None:
         choices = {"opt_level": OPT_LEVELS, "exporter": (None, *EXPORTERS), "precision": PRECISIONS}
@@ -51,6 +57,9 @@ class Options:
             value = getattr(self, name)
             if value is not None and not 0 <= value < math.inf:
                 raise InputError(f"{name} cannot be {value}.", "give a finite number, zero or more.")
+        for name in ("steps", "samples"):
+            if (count := getattr(self, name)) is not None and count < 1:
+                raise InputError(f"{name} cannot be {count}.", "give a whole number, 1 or more.")
         if not 0 <= self.seed < 2**32:
             raise InputError(f"seed cannot be {self.seed}.", "give a number from 0 to 4294967295.")
         if not self.ep:

@@ -94,14 +94,15 @@ class _Job:
 
     def against(self, candidate: Candidate) -> Comparison:
         reference, options = self.reference, self.options
-        examined = examine_all(reference, candidate, options, shallow=self.depth == "outputs")
+        checked = examine_all(reference, candidate, options, shallow=self.depth == "outputs")
         on_cpu, gaps = self._cross_check(candidate)
-        examined[0] = examined[0].adding(gaps=gaps)
-        evidence = [seen.evidence for seen in (*examined, *on_cpu)]
+        examined = [checked.examined[0].adding(gaps=gaps), *checked.examined[1:]]
+        evidence = [*(seen.evidence for seen in (*examined, *on_cpu)), *checked.evidence]
         ladder = Ladder(reference, options, self.workers, self.scratch) if self.depth == "stages" else None
         causes, notices = diagnosis.explain([*on_cpu, *examined], ladder, options)
         examined[0] = examined[0].adding(notices=notices)
-        return summary.summarize(reference.subject, examined, evidence, causes, options)
+        checked = dataclasses.replace(checked, examined=examined, evidence=evidence)
+        return summary.summarize(reference.subject, checked, causes, options)
 
     def attempt(self, candidate: Candidate) -> Comparison:
         """In a sweep, one provider's failure does not cost the others' results."""
@@ -116,9 +117,9 @@ class _Job:
             return [], []
         if self.depth == "outputs" or not POLICIES[candidate.target.worker.provider.precision].lossy:
             return [], []
-        options = dataclasses.replace(self.options, precision="auto")
+        options = dataclasses.replace(self.options, precision="auto", metric=())
         try:
             cpu = candidate.source.on(self.workers.get(providers.resolve("cpu")), options, self.scratch)
-            return examine_all(self.reference, cpu, options), []
+            return examine_all(self.reference, cpu, options).examined, []
         except ProviderError as error:
             return [], [Gap("the graph in float32, where a small fault would show", error.cause)]

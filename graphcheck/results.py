@@ -43,6 +43,8 @@ class Finding:
     probe: str | None = None  # the derived input that showed it
     repro: str | None = None  # path of the standalone script
     layer: int | None = None  # the position of the row that shows it, among the report's layers
+    step: int | None = None  # the first call that shows it, of a model that carries a cache; 0 is the prompt
+    file: str | None = None  # the one of a folder's files that shows it
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,28 @@ class Binding:
     role: str  # input or output
     model: str | None  # None for an input that got its usual default
     graph: str
+    file: str | None = None  # of a folder
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One sample's value of a metric."""
+
+    sample: int
+    name: str  # its file's, or else "sample 3"
+    value: float
+
+
+@dataclass(frozen=True)
+class Metric:
+    """How well one output agrees with the reference's, over all samples."""
+
+    name: str
+    output: str
+    value: float
+    bound: float | None = None
+    passed: bool = True
+    worst: list[Scored] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -92,6 +116,8 @@ class Layer:
     nodes: list[str] = field(default_factory=list)  # those of its span, on the other side
     sample: int = 0
     probe: str | None = None
+    step: int | None = None
+    file: str | None = None
 
 
 @dataclass(frozen=True)
@@ -106,6 +132,8 @@ class Output:
     kind: str = "value"
     detail: str | None = None
     provider: str | None = None
+    step: int | None = None
+    file: str | None = None
 
 
 @dataclass(frozen=True)
@@ -137,6 +165,7 @@ class Comparison:
     gaps: list[Gap] = field(default_factory=list)
     bindings: list[Binding] = field(default_factory=list, repr=False)
     budget: float | None = None  # for each output's relative error: `--max-error`, or the precision's default
+    metrics: list[Metric] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as strict JSON data."""

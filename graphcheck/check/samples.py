@@ -12,6 +12,7 @@ from graphcheck.candidates import Candidate
 from graphcheck.candidates.dump.candidate import DumpCandidate
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.check import dumped, feeding, probes, state
+from graphcheck.check.checked import Checked
 from graphcheck.check.examination import Examination, observe
 from graphcheck.check.examine import calibrated, examine
 from graphcheck.options import Options
@@ -20,12 +21,12 @@ from graphcheck.reference.model import Reference
 
 def examine_all(
     reference: Reference, candidate: Candidate, options: Options, *, shallow: bool = False
-) -> list[Examination]:
+) -> Checked:
     """Return an examination for each sample and probe. A `shallow` one looks at the outputs alone."""
     progress.step(f"running on {candidate.provider}" if candidate.runs else f"reading {candidate.label}")
     with contextlib.closing(candidate):
         if isinstance(candidate, DumpCandidate):
-            return [examine(dumped.observe(reference, candidate, options))]
+            return Checked([examine(dumped.observe(reference, candidate, options))])
         assert isinstance(candidate, OnnxCandidate)
         first = reference.cases[0]
         # Two inputs that are equal, as empty states are, cannot show which is which.
@@ -33,7 +34,7 @@ def examine_all(
         fed = feeding.settle(candidate, telling, candidate.tolerance(options, telling))
         observed = [observe(case, fed.candidate, options, shallow=shallow) for case in reference.cases]
         if shallow:
-            return observed
+            return Checked(observed)
         candidate.close()  # the taps need the memory
         examined = [_examined(seen, keep=seen is observed[0]) for seen in observed]
         examined += _probed(reference, examined[0], options) if options.probe else ()
@@ -41,7 +42,7 @@ def examine_all(
     whole = [*fed.causes, *([found] if isinstance(found, Cause) else ())]
     gaps = [*fed.gaps, *([] if found is None or isinstance(found, Cause) else [found])]
     causes = [cause.but(provider=candidate.provider) for cause in whole]
-    return [examined[0].adding(causes=causes, gaps=gaps), *examined[1:]]
+    return Checked([examined[0].adding(causes=causes, gaps=gaps), *examined[1:]])
 
 
 def _probed(reference: Reference, first: Examination, options: Options) -> Iterator[Examination]:

@@ -11,27 +11,23 @@ from graphcheck.align.alignment import layer_of
 from graphcheck.align.blame import Cause
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.check import pairing
+from graphcheck.check.checked import Checked
 from graphcheck.check.examination import Examination
 from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
 from graphcheck.precision import coarsest
 from graphcheck.reference import kinds
 from graphcheck.results import Binding, Comparison, Coverage, Finding, Layer
-from graphcheck.verdict import Evidence, verdict
+from graphcheck.verdict import verdict
 from graphcheck.versions import environment
 
 _LOW_COVERAGE = 0.5  # folding leaves up to a third of a healthy network's results without a partner
 _MOST_NOTICES = 8  # of samples, which tend to repeat each other
 
 
-def summarize(
-    subject: Subject,
-    examined: list[Examination],
-    evidence: list[Evidence],
-    causes: Sequence[Cause],
-    options: Options,
-) -> Comparison:
-    """Summarize one candidate. The verdict comes from the `evidence` alone; the `causes` only explain it."""
+def summarize(subject: Subject, checked: Checked, causes: Sequence[Cause], options: Options) -> Comparison:
+    """Summarize one candidate. The verdict comes from all its evidence alone; `causes` only explain it."""
+    examined, evidence = checked.examined, checked.evidence
     first, samples = examined[0], [seen for seen in examined if seen.case.probe is None]
     candidate, shown = first.candidate, next((seen for seen in samples if seen.causes), first)
     graph = candidate if isinstance(candidate, OnnxCandidate) else None
@@ -40,17 +36,16 @@ def summarize(
     coverage = shown.alignment.coverage if shown.alignment else Coverage()
     notices = [*subject.notices, *candidate.notices, *_about(subject, first, coverage, options)]
     notices += [notice for seen in samples for notice in seen.notices][:_MOST_NOTICES]
+    notices += checked.notices
+    outputs = [*(o for seen in samples for o in seen.outputs.values()), *checked.outputs]
+    outputs.sort(key=lambda output: (output.sample, output.step or 0))
     notices += [f"{len(examined) - len(samples)} probes ran."] * (len(examined) > len(samples))
     return Comparison(
         verdict(evidence, strict=options.strict),
         _precision(first),
         findings,
         layers,
-        [
-            dataclasses.replace(o, provider=candidate.provider)
-            for seen in samples
-            for o in seen.outputs.values()
-        ],
+        [dataclasses.replace(output, provider=candidate.provider) for output in outputs],
         coverage,
         placement,
         environment(
@@ -63,6 +58,7 @@ def summarize(
         gaps=list(dict.fromkeys(gap for each in evidence for gap in each.gaps)),
         bindings=list(_bindings(first, graph)),
         budget=shown.tolerance.budget,
+        metrics=checked.metrics,
     )
 
 

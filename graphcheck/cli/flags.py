@@ -17,7 +17,16 @@ def _choice(values: tuple[str, ...]) -> click.Choice:
 
 
 FLAGS: dict[str, Callable[[Any], Any]] = {
-    "onnx": click.option("--onnx", metavar="FILE", help="Check this file in place of exporting."),
+    "onnx": click.option(
+        "--onnx", metavar="PATH", help="Check this file, folder or hf:REPO/PATH in place of exporting."
+    ),
+    "module": click.option("--module", metavar="NAME", help="The file holds only this submodule."),
+    "steps": click.option(
+        "--steps",
+        type=int,
+        metavar="N",
+        help="Calls of a model with a cache or state: the prompt, then steps.",
+    ),
     "dump": click.option(
         "--dump", metavar="DIR", help="Check a device's dump in place of running onnxruntime."
     ),
@@ -37,6 +46,16 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
         "--inputs",
         metavar="FILE",
         help=".npz, .npy, .pt, .safetensors, Polygraphy JSON or an ONNX test-data folder.",
+    ),
+    "samples": click.option("--samples", type=int, metavar="N", help="Use at most N samples."),
+    "metric": click.option(
+        "--metric",
+        metavar="NAME[>=X]",
+        multiple=True,
+        help="Agreement over all samples: top1, top5, cosine, kl, snr, iou or boxes.",
+    ),
+    "arg": click.option(
+        "--arg", metavar="KEY=VALUE", multiple=True, help="An argument for the model's constructor."
     ),
     "weights": click.option("--weights", metavar="FILE", help="A state dict to load (.pt, .safetensors)."),
     "seed": click.option("--seed", type=int, metavar="N", help="Seed of the random generators (default 0)."),

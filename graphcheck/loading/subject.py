@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from graphcheck.results import Gap
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,7 @@ class Sample:
 
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
+    name: str = field(default="", compare=False)  # of the file, or the line, that it was made from
 
 
 @dataclass
@@ -26,3 +30,10 @@ class Subject:
     onnx: Path | None = None  # the reference file of `model.onnx`; samples are then kwargs by input name
     export_options: dict[str, Any] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    # Starts a pass over the samples that follow `samples`; an item that cannot be read is a gap.
+    more: Callable[[], Iterator[Sample | Gap]] | None = None
+    total: int | None = None  # of all samples, where it is known without reading them
+    gaps: list[Gap] = field(default_factory=list)  # unreadable items before the last of `samples`
+    to_onnx_inputs: Callable[..., Any] | None = None
+    state: dict[str, str] = field(default_factory=dict)  # the graph's output -> its input at the next step
+    prefix: str = ""  # the name of `module` in the whole model, where it is only a part
