@@ -71,7 +71,11 @@ def suspects_for(shadow: Shadow, value: Value, replay: Replay, unsettled: bool) 
     skipped = [i for i in skipped if is_exact(catalog.items[i].dtype) == is_exact(array.dtype)]
     fitting = _one_of_each(catalog, [i for i in front if catalog.fits(i, array.shape)], array.shape)
     suspects = [_measured(catalog, array, index) for index in fitting[: _FEW * _MOST]]
-    near = sorted((s for s in suspects if s.near), key=lambda s: s.gap)
+    # In a stack of equal blocks, a later block's result is nearer than a faulty one, and confirmed as well.
+    ours, depths = count_products(steps), catalog.depths(roots) if len(suspects) > _FEW else {}
+    near = sorted(
+        (s for s in suspects if s.near), key=lambda s: (depths.get(s.partner.index, 0) > ours, s.gap)
+    )
     deep = kinds.count_products(steps) > trial.MOST_PRODUCTS
     # A dump's order is all that is known of its graph, so there only the next few tensors are tried.
     most = (0 if deep else _MOST) if catalog.has_graph else _FEW * unsettled
@@ -88,8 +92,7 @@ def suspects_for(shadow: Shadow, value: Value, replay: Replay, unsettled: bool) 
     # Wide limits would confirm that a step was dropped when it is merely wrong.
     rest = [*far, *dropped] if shadow.tolerance.policy.lossy else [*dropped, *far]
     ordered = [*near[:_FEW], *rest, *others]
-    # In a stack of equal blocks, the next block's result is nearer than a faulty one, and confirmed as well.
-    ours, theirs = count_products(steps), {s: catalog.products(s.partner.index) for s in ordered}
+    theirs = {s: catalog.products(s.partner.index) for s in ordered}
     if ours in theirs.values():
         ordered.sort(key=lambda suspect: theirs[suspect] > ours)
     return ordered, tensor
