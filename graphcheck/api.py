@@ -93,6 +93,9 @@ def compare(
     samples: int | None = None,
     metric: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] = (),
     arg: Mapping[str, Any] | None = None,
+    state: Mapping[str, str] | None = None,
+    to_onnx_inputs: Callable[..., Any] | None = None,
+    preprocess: Callable[[Any], Any] | None = None,
 ) -> Report:
     """Compare a model with its ONNX export, a given file or a dump, layer by layer.
 
@@ -102,6 +105,7 @@ def compare(
         model: A `torch.nn.Module`, or a MODEL as the command line spells it.
         inputs: A sample (a tensor, a tuple of arguments or a dict of keywords), a list of samples, or a file.
         export_options: Keywords for `torch.onnx.export`, as `EXPORT_OPTIONS` in a model file.
+        state, to_onnx_inputs, preprocess: As `STATE` and the functions of these names in a model file.
         The others are the options of `graphcheck compare`.
 
     Raises:
@@ -110,7 +114,7 @@ def compare(
     import os
 
     from graphcheck import pipeline
-    from graphcheck.loading import models
+    from graphcheck.loading import hooks, models
     from graphcheck.report import saving
     from graphcheck.runtime.client import Workers
 
@@ -145,7 +149,11 @@ def compare(
     )
     with Workers() as workers:
         pipeline.start_workers(options, workers)
+        names = {"STATE": state, "to_onnx_inputs": to_onnx_inputs, "preprocess": preprocess}
+        given = hooks.read(names, "the call")
         subject = models.from_objects(model, None if in_file else inputs, options)
+        subject.state = given.state or subject.state
+        subject.to_onnx_inputs = given.to_onnx_inputs or subject.to_onnx_inputs
         subject.export_options = {**subject.export_options, **(export_options or {})}
         report = Report(**vars(pipeline.compare(subject, options, workers=workers)))
     saving.save(report, html, junit)

@@ -33,7 +33,8 @@ def open_dump(options: Options) -> Dump | None:
 
 def begin(spec: str, options: Options, workers: Workers) -> Dump | None:
     """Refuse a missing file or a broken dump at once, and start the workers."""
-    for path in (specs.file_of(spec)[0], options.onnx, options.inputs, options.weights):
+    onnx = None if specs.on_hub(options.onnx or "") else options.onnx
+    for path in (specs.file_of(spec)[0], onnx, options.inputs, options.weights):
         if path is not None and not Path(path).exists():
             raise InputError(f"{path} does not exist.", "check the path.")
     start_workers(options, workers)

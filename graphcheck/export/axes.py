@@ -15,7 +15,7 @@ Axes = dict[str, dict[int, str]]  # input path -> axis -> its name
 
 def from_samples(subject: Subject) -> Axes:
     """Return the axes whose size differs between samples; those that vary together share a name."""
-    samples = [dict(trees.named_inputs(subject, sample)) for sample in subject.samples]
+    samples = [dict(trees.named_inputs(subject, sample)) for sample in (*subject.samples, *subject.unlike)]
     names: dict[tuple[int, ...], str] = {}
     found: Axes = {}
     for path, first in samples[0].items():

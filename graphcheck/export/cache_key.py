@@ -22,7 +22,8 @@ def key_of(subject: Subject, settings: Any, trace: str) -> str | None:
     model = subject.module if program is None else (str(program), program.state_dict, program.constants)
     try:
         # The tracer freezes values as well as shapes, so the inputs count whole.
-        digest.add([model, [(sample.args, sample.kwargs) for sample in subject.samples], settings, trace])
+        samples = [(sample.args, sample.kwargs) for sample in (*subject.samples, *subject.unlike)]
+        digest.add([model, samples, settings, trace])
         digest.add(registered.custom_code())
     except Exception:  # `Opaque`, or whatever an unusual object raises: the model is then exported afresh
         return None

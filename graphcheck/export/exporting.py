@@ -163,7 +163,7 @@ def _export(subject: Subject, keywords: dict[str, Any], seed: int, path: Path) -
     if subject.program is None and any(p.requires_grad for p in subject.module.parameters()):
         attempts.append((0, False))
     for index, gradients in attempts:
-        sample = trees.copy_sample(subject.samples[index])
+        sample = trees.copy_sample([*subject.samples, *subject.unlike][index])
         # Keywords go in the order of `forward`, which is the order of input_names and dynamic_shapes.
         sample = Sample(sample.args, dict(trees.arguments(subject.module, sample)[len(sample.args) :]))
         try:
@@ -201,7 +201,8 @@ def _samples_to_try(subject: Subject, axes: dynamic.Axes | None) -> list[int]:
         named = [(axes.get(path, ()), leaf) for path, leaf in trees.named_inputs(subject, sample) if axes]
         return all(leaf.shape[axis] > 1 for dims, leaf in named for axis in dims if axis < leaf.ndim)
 
-    return sorted({0, next((index for index, sample in enumerate(subject.samples) if roomy(sample)), 0)})
+    known = [*subject.samples, *subject.unlike]
+    return sorted({0, next((index for index, sample in enumerate(known) if roomy(sample)), 0)})
 
 
 def _notices(path: Path, keywords: dict[str, Any], index: int, gradients: bool) -> list[str]:

@@ -27,24 +27,53 @@ def preserved(module: Any, seed: int) -> Iterator[None]:
         yield
 
 
+class Randomness:
+    """The state of Python's, numpy's and torch's generators, as it is now."""
+
+    def __init__(self) -> None:
+        self._save()
+
+    def _save(self) -> None:
+        self._python, self._numpy = random.getstate(), np.random.get_state()
+        self._torch = [(generator, generator.get_state()) for generator in _torch_generators()]
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        for generator, state in self._torch:
+            generator.set_state(state)
+
+    def copy(self) -> Randomness:
+        return copy.copy(self)
+
+    @contextlib.contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Draw from this state in the block, which moves it on; then put the caller's back."""
+        callers = Randomness()
+        self.restore()
+        try:
+            yield
+        finally:
+            self._save()
+            callers.restore()
+
+
+def _torch_generators() -> list[torch.Generator]:
+    return [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
+
+
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed Python's, numpy's and torch's generators for the block."""
-    generators = [torch.default_generator]
-    if torch.cuda.is_initialized():
-        generators += torch.cuda.default_generators
-    python, numpy, states = random.getstate(), np.random.get_state(), [g.get_state() for g in generators]
+    callers = Randomness()
     try:
         random.seed(seed)
         np.random.seed(seed)
-        for generator in generators:
+        for generator in _torch_generators():
             generator.manual_seed(seed)
         yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
+        callers.restore()
 
 
 @contextlib.contextmanager

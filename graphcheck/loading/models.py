@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 
 from graphcheck import progress
 from graphcheck.errors import InputError, first_line
-from graphcheck.loading import data_files, failures, guard, hubs, samples, script, specs, trees
+from graphcheck.loading import data_files, failures, guard, hooks, hubs, samples, script, specs, stream, trees
 from graphcheck.loading.quiet import quiet
 from graphcheck.loading.subject import Sample, Subject
 from graphcheck.options import Options
@@ -73,12 +73,19 @@ def _load(spec: str, inputs: Any, options: Options) -> Subject:
 def _from_script(spec: str, path: Path, name: str | None, inputs: Any, options: Options) -> Subject:
     file = script.run_file(path)
     subject = Subject(spec, [], script.build_model(file, path, name))
-    subject.export_options = script.export_options(file, path)
+    own = hooks.read(vars(file), str(path))
+    subject.export_options, subject.state = own.export_options, own.state
+    subject.to_onnx_inputs = own.to_onnx_inputs
     # Beside other inputs, the file's own only show how they nest, so it need not have any.
     replaced = inputs is not None or options.inputs is not None
     try:
         origin = f"get_inputs() of {path}"
-        subject.samples = samples.as_samples(script.call_get_inputs(file, path), subject.module, origin)
+        found = script.call_get_inputs(file, path)
+        if isinstance(found, Iterator):
+            _stream(subject, lambda: script.call_get_inputs(file, path), origin, options)
+            subject.more = None if replaced else subject.more
+        else:
+            subject.samples = samples.as_samples(found, subject.module, origin)
     except InputError as error:
         if not replaced:
             raise
@@ -130,7 +137,10 @@ def _from_onnx(spec: str, path: Path, inputs: Any, options: Options) -> Subject:
 
 def _finish(subject: Subject, inputs: Any, options: Options) -> Subject:
     _unwrap(subject)
-    if inputs is not None:
+    if isinstance(inputs, Iterator):
+        once = iter([inputs])
+        _stream(subject, lambda: next(once, ()), "inputs", options)
+    elif inputs is not None:
         subject.samples = samples.as_samples(inputs, subject.module, "inputs")
     if options.inputs is not None:
         subject.samples = samples.fit_all(
@@ -140,6 +150,7 @@ def _finish(subject: Subject, inputs: Any, options: Options) -> Subject:
         raise InputError(
             f"There are no inputs for {subject.name}.", "give some, for example with --inputs FILE."
         )
+    subject.samples = subject.samples[: options.samples]
     if any(module.training for module in subject.module.modules()):
         subject.notices.append("The model was in training mode; it was checked in eval mode.")
     if _is_lazy(subject.module):
@@ -151,6 +162,14 @@ def _finish(subject: Subject, inputs: Any, options: Options) -> Subject:
         with failures.blamed_on(f"Loading {options.weights}", "give this model's checkpoint."):
             subject.module.load_state_dict(state, strict=False)
     return subject
+
+
+def _stream(subject: Subject, make: Callable[[], Any], origin: str, options: Options) -> None:
+    def start() -> Iterator[Sample]:
+        return (samples.as_samples(item, subject.module, origin)[0] for item in make())
+
+    exporting = options.onnx is None and options.dump is None
+    stream.attach(subject, stream.Source(origin, start), options.samples, exporting=exporting)
 
 
 def _unwrap(subject: Subject) -> None:

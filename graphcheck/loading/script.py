@@ -105,16 +105,4 @@ def call_get_inputs(script: types.ModuleType, path: Path) -> Any:
     if "get_inputs" not in vars(script):
         raise InputError(f"{path} defines no get_inputs().", "define it, or give --inputs FILE.")
     with blamed_on(f"get_inputs() of {path.name}"):
-        inputs = script.get_inputs()
-        return list(inputs) if inspect.isgenerator(inputs) else inputs
-
-
-def export_options(script: types.ModuleType, path: Path) -> dict[str, Any]:
-    """Return the file's `EXPORT_OPTIONS`."""
-    options = vars(script).get("EXPORT_OPTIONS") or {}
-    if not isinstance(options, Mapping):
-        raise InputError(
-            f"EXPORT_OPTIONS of {path} is a {type(options).__name__}.",
-            "make it a dict of keywords for torch.onnx.export.",
-        )
-    return dict(options)
+        return script.get_inputs()

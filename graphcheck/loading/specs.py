@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
+
+from graphcheck.files import StrPath
 
 HUBS = ("hf", "timm", "torchvision")
 
@@ -15,3 +18,8 @@ def file_of(spec: str) -> tuple[Path | None, str | None]:
     if before.lower().endswith(".py"):
         return Path(before), name or None
     return Path(spec), None
+
+
+def on_hub(path: StrPath) -> bool:
+    """Say whether `--onnx` names something on the Hugging Face hub."""
+    return os.fspath(path).startswith("hf:")

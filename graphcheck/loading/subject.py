@@ -34,6 +34,7 @@ class Subject:
     more: Callable[[], Iterator[Sample | Gap]] | None = None
     total: int | None = None  # of all samples, where it is known without reading them
     gaps: list[Gap] = field(default_factory=list)  # unreadable items before the last of `samples`
+    unlike: list[Sample] = field(default_factory=list)  # of `more`, some with other shapes, for the export
     to_onnx_inputs: Callable[..., Any] | None = None
     state: dict[str, str] = field(default_factory=dict)  # the graph's output -> its input at the next step
     prefix: str = ""  # the name of `module` in the whole model, where it is only a part
