@@ -38,12 +38,12 @@ class _Recorder(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # torch.cond compiles its branches even in eager mode
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, prefix: str) -> None:
         super().__init__()
         self.tape = Tape()
-        weights = itertools.chain(model.named_parameters(), model.named_buffers())
+        weights = itertools.chain(model.named_parameters(prefix), model.named_buffers(prefix))
         self.memory = Memory(self.tape, {id(tensor): name for name, tensor in weights})
-        self.sites = Sites(model)
+        self.sites = Sites(model, prefix)
         self._items: dict[float, Value] = {}
         self._last: dict[str, Site] = {}
 
@@ -146,7 +146,7 @@ def record(
     with preserved(subject.module, seed), warnings.catch_warnings(action="ignore"):
         for earlier in after:
             _run_reference(subject.module, trees.copy_sample(earlier))
-        recorder = _Recorder(subject.module)
+        recorder = _Recorder(subject.module, subject.prefix)
         tape, memory = recorder.tape, recorder.memory
         for path, leaf in trees.named_inputs(subject, sample):
             if isinstance(leaf, torch.Tensor):

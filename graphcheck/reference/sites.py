@@ -25,8 +25,8 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 class Sites:
     """The module stack of a running model."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._names = {id(module): name for name, module in model.named_modules()}
+    def __init__(self, model: torch.nn.Module, prefix: str = "") -> None:
+        self._names = {id(module): name for name, module in model.named_modules(prefix=prefix)}
         self._thread = threading.get_ident()
         self._stack: list[tuple[str, int]] = []  # a module, and the caller's mark from when it began
 
