@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from graphcheck.align import limits
-from graphcheck.check.parts import Part, parts_of
-from graphcheck.precision import FP32, Tolerance, coarsest
+from graphcheck.check.parts import Part, origins_of, parts_of
+from graphcheck.precision import FP32, PrecisionPolicy, Tolerance, coarsest
 from graphcheck.reference import kinds, noise, sampling
 from graphcheck.reference.model import Case
 from graphcheck.reference.replay import Arithmetic, Given, Replay
@@ -34,6 +34,24 @@ class _Piece(NamedTuple):
     ours: np.ndarray
     theirs: np.ndarray
     found: Difference
+
+
+class Rounding(NamedTuple):
+    """What the steps before an output may lose."""
+
+    noisiest: list[Step]
+    last: list[Step]
+    policy: PrecisionPolicy
+    depth: float
+
+    @classmethod
+    def of(cls, steps: list[Step], tolerance: Tolerance) -> Rounding:
+        policy = coarsest(tolerance.policy, kinds.policy_of(steps))
+        noisiest = [max(steps, key=kinds.rounding_steps)] if len(steps) > 1 else []
+        noisiest += [step for step in steps if "conv" in step.name][: tolerance.fast_convolutions]
+        # Each step adds its usual error, as noise adds up: two roundings in float32, or the mean size of one.
+        depth = math.sqrt(len(steps)) * max(2 * FP32.epsilon, policy.epsilon / 4 * (not policy.grid))
+        return cls(noisiest, steps[-1:], policy, depth)
 
 
 class Judge:
@@ -92,7 +110,8 @@ class Judge:
     def _parts_of(self, position: int, expected: np.ndarray) -> list[Part]:
         if position not in self._parts:
             value, tight = self._tape.outputs[position], not self._tolerance.policy.lossy
-            parts = parts_of(value, expected, self._case.inputs, self._given, tight=tight)
+            origins = origins_of(value, expected.shape, self._given)
+            parts = parts_of(origins, expected, self._case.inputs, tight=tight)
             # One operator's results are of one kind, and are held to the limit of the whole.
             self._parts[position] = [Part(slice(None), parts[0].source)] if self._shallow else parts
         return self._parts[position]
@@ -141,15 +160,13 @@ class Judge:
 
     def floor(self, position: int, part: Part | None = None, rms: float = 0.0) -> float:
         """The limit of the noisiest step before an output, and a little for its depth."""
-        steps, tolerance = self._steps(position), self._tolerance
-        policy = coarsest(tolerance.policy, kinds.policy_of(steps))
-        noisiest = [max(steps, key=kinds.rounding_steps)] if len(steps) > 1 else []
-        noisiest += [step for step in steps if "conv" in step.name][: tolerance.fast_convolutions]
-        last = [part.source] if part and part.source else steps[-1:]
-        # Each step adds its usual error, as noise adds up: two roundings in float32, or the mean size of one.
-        depth = math.sqrt(len(steps)) * max(2 * FP32.epsilon, policy.epsilon / 4 * (not policy.grid))
-        own = limits.floor([*noisiest, *last], policy, rms, tolerance)
+        noisiest, last, policy, depth = self._rounding(position)
+        last = [part.source] if part and part.source else last
+        own = limits.floor([*noisiest, *last], policy, rms, self._tolerance)
         return max(own, self._approximation(part, rms)) + depth
+
+    def _rounding(self, position: int) -> Rounding:
+        return Rounding.of(self._steps(position), self._tolerance)
 
     def is_chaotic(self, position: int, error: float) -> bool:
         """Say whether rounding noise alone moves an output about this far."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ import torch
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Given, Replay
 from graphcheck.reference.tape import Step, Value, span
-from graphcheck.tensors.metrics import HUGE, as_real
+from graphcheck.tensors.metrics import HUGE, as_real, is_exact
 
 _GAP = 16  # numbers this much smaller keep at most four of int8's bits, and weigh under 0.4% in a norm
 _CHANCE = 1e-6  # that so many numbers of one distribution lie below such a gap
@@ -34,14 +34,22 @@ class Part:
     name: str = ""  # empty for the whole
 
 
+class Origin(NamedTuple):
+    """The elements of an output that one source line computed."""
+
+    mask: Any  # True for all of them
+    value: Value | None  # None for a fill
+    name: str = ""
+
+
 def parts_of(
-    value: Value, expected: np.ndarray, inputs: Mapping[str, np.ndarray], given: Given, *, tight: bool
+    origins: Iterable[Origin], expected: np.ndarray, inputs: Mapping[str, np.ndarray], *, tight: bool
 ) -> list[Part]:
     """Return the parts that the tape shows, each split again where magnitudes differ; `tight` for float32."""
-    counted, parts = _unpadded(expected.shape, inputs), []
-    for mask, source, name in _by_origin(value, expected.shape, given):
-        mask = mask & counted
-        scaled = value.dtype.is_floating_point and not kinds.is_unit(source)
+    counted, parts = unpadded(expected.shape, inputs), []
+    for mask, made, name in origins:
+        mask, source = mask & counted, made.step if made else None
+        scaled = not is_exact(expected.dtype) and not kinds.is_unit(source)
         pieces = list(_by_magnitude(expected, mask, tight)) if scaled else [mask]
         for piece in filter(np.any, pieces):
             top = f"its values up to {np.abs(as_real(expected)[piece]).max():.2g}" if len(pieces) > 1 else ""
@@ -49,7 +57,7 @@ def parts_of(
     return parts or [Part(slice(None), None)]
 
 
-def _unpadded(shape: tuple[int, ...], inputs: Mapping[str, np.ndarray]) -> np.ndarray:
+def unpadded(shape: tuple[int, ...], inputs: Mapping[str, np.ndarray]) -> np.ndarray:
     """Nobody reads the positions that an attention mask pads. A decoder's positions are not the mask's."""
     masks = [array for path, array in inputs.items() if path.endswith("attention_mask")]
     decodes = any("decoder" in path for path in inputs)
@@ -62,19 +70,25 @@ def _unpadded(shape: tuple[int, ...], inputs: Mapping[str, np.ndarray]) -> np.nd
     return np.broadcast_to(kept.reshape(kept.shape + (1,) * (len(shape) - 2)), shape)
 
 
-def _by_origin(value: Value, shape: tuple[int, ...], given: Given) -> Iterator[tuple[Any, Step | None, str]]:
-    """Replay the steps that only arrange the output, with a label in place of each tensor that they take."""
-    origins: list[Value] = []
+def arrangement(value: Value) -> tuple[list[Step], list[Value]]:
+    """Return the last steps before an output, which only arrange it, and the tensors that they start from."""
+    steps, origins = [], []
     pending, seen = [value], {value}
     while pending:
         step = (made := pending.pop()).step
         operands = {v for v in step.inputs if v.dtype.is_floating_point} if step else set()
         if step and operands and kinds.arranges(step):
+            steps.append(step)
             pending += operands - seen
             seen |= operands
         else:
             origins.append(made)
-    origins.sort(key=lambda origin: origin.index)
+    return steps, sorted(origins, key=lambda origin: origin.index)
+
+
+def origins_of(value: Value, shape: tuple[int, ...], given: Given) -> Iterator[Origin]:
+    """Replay the steps that only arrange the output, with a label in place of each tensor that they take."""
+    origins = arrangement(value)[1]
     if value.dtype.is_floating_point and any(map(kinds.joins, span([value], origins)[0])):
         # The calls of one line, as in a loop over time, are one part.
         places = [(origin.step.site, origin.step.op) if origin.step else origin for origin in origins]
@@ -85,10 +99,10 @@ def _by_origin(value: Value, shape: tuple[int, ...], given: Given) -> Iterator[t
             for label in sources:
                 step = sources[label].step
                 where = f"{step.op} in {step.site.module or 'the model'}" if step else sources[label].name
-                yield labels == label, step, f"its part from {where}"
-            yield ~np.isin(labels, list(sources)), None, "its fill"
+                yield Origin(labels == label, sources[label], f"its part from {where}")
+            yield Origin(~np.isin(labels, list(sources)), None, "its fill")
             return
-    yield True, origins[-1].step, ""
+    yield Origin(True, origins[-1])
 
 
 def _labels(value: Value, numbers: Mapping[Value, float], given: Given) -> np.ndarray | None:
