@@ -75,6 +75,16 @@ class Scored:
 
 
 @dataclass(frozen=True)
+class Cost:
+    """What one layer's own error does to an output."""
+
+    modules: list[str]
+    nodes: list[str]
+    error: float  # its own
+    effect: float  # the output's relative error, if no other layer lost anything
+
+
+@dataclass(frozen=True)
 class Metric:
     """How well one output agrees with the reference's, over all samples."""
 
@@ -84,6 +94,10 @@ class Metric:
     bound: float | None = None
     passed: bool = True
     worst: list[Scored] = field(default_factory=list)
+    at_most: bool = False  # the bound is an upper one
+    rows: int = 0  # that the value is the mean of
+    layers: list[Cost] = field(default_factory=list)  # those that cost most, on the worst examined sample
+    provider: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,113 @@
+"""What each `--metric` measures, on which outputs, and how samples add up."""
+
+import math
+import types
+
+import numpy as np
+import pytest
+
+from graphcheck.check.checked import Checked
+from graphcheck.check.measures import Measures
+from graphcheck.errors import InputError
+from graphcheck.options import Options
+from graphcheck.tensors.agreement import MEASURES, Pair
+
+LOGITS = np.arange(24, dtype=np.float32).reshape(3, 8) % 7
+BOXES = np.array([[0, 0, 10, 10], [20, 20, 30, 30], [50, 50, 60, 70]], np.float32)
+
+
+def rows(name, expected, actual, *beside):
+    with np.errstate(all="ignore"):
+        return MEASURES[name].rows(Pair(expected, actual, np.ones(expected.shape, bool), beside)).tolist()
+
+
+def test_top_classes():
+    actual = LOGITS.copy()
+    actual[0, 0], actual[1] = 9, -actual[1]
+    assert rows("top1", LOGITS, actual) == [0, 0, 1]
+    assert rows("top5", LOGITS, actual) == [1, 0, 1]
+    assert rows("top5", LOGITS[:1], np.zeros((1, 8), "f4")) == [0]
+    assert rows("top1", LOGITS, LOGITS * np.nan) == [0, 0, 0]
+
+
+def test_kl_is_the_same_for_logits_and_probabilities():
+    p, q = np.array([[0.5, 0.5, 0]]), np.array([[0.25, 0.75, 0]])
+    truth = pytest.approx([0.5 * math.log(2) + 0.5 * math.log(2 / 3)])
+    with np.errstate(divide="ignore"):
+        assert rows("kl", p, q) == truth
+        assert rows("kl", np.log(p) + 3, np.log(q) - 1) == truth
+
+
+def test_cosine_and_snr_leave_masks_out():
+    expected = np.array([[3, 4, -np.inf, -1e9], [0, 0, 0, 0]])
+    assert rows("cosine", expected, expected[:, [1, 0, 2, 3]]) == pytest.approx([24 / 25, 1])
+    assert rows("snr", expected, expected * 1.1) == pytest.approx([20, 200])
+
+
+def test_iou_of_masks():
+    mask = np.array([[[1, 1], [0, 0]], [[0, 0], [0, 0]]], bool)
+    other = mask & np.array([True, False])
+    assert rows("iou", mask, other) == [0.5, 1]
+    logits = [np.stack([~m, m], 1).astype("f4") for m in (mask, other)]
+    assert rows("iou", *logits) == [0.5, 1]
+
+
+def test_boxes_may_differ_in_order_and_number():
+    actual = BOXES[[1, 0]] + np.float32([0, 0, 0, 10])
+    assert rows("boxes", BOXES, actual) == [0.8]
+    assert rows("iou", BOXES, actual) == pytest.approx([1 / 3])
+    assert rows("boxes", BOXES, actual, (np.array([1, 2, 3]), np.array([2, 9]))) == [0.4]
+    assert rows("boxes", BOXES[:0], BOXES[:0]) + rows("boxes", BOXES[:0], BOXES) == [1, 0]
+
+
+class Unexamined(types.SimpleNamespace):
+    outputs, failing, alignment = {}, (), None
+
+    def adding(self, **_):
+        return self
+
+
+def metrics(measures):
+    tolerance = types.SimpleNamespace(policy=types.SimpleNamespace(lossy=False))
+    seen = Unexamined(tolerance=tolerance, candidate=types.SimpleNamespace(provider=None))
+    return measures.concluded(Checked([seen])).metrics
+
+
+def test_rows_and_steps_count_singly_and_padding_does_not():
+    measures, logits = Measures(Options(metric=["top1"])), LOGITS[None]
+    outputs = {"hidden": (logits, -logits), "logits": (logits, logits * np.float32([[1], [-1], [-1]]))}
+    measures.add(0, "a.txt", outputs, {"attention_mask": np.array([[1, 1, 0]])})
+    for sign in (1, -1, -1, -1):
+        measures.add(1, "", {"logits": (LOGITS[:1], sign * LOGITS[:1])}, {})
+    (metric,) = metrics(measures)
+    assert (metric.output, metric.value, metric.rows) == ("logits", 2 / 6, 6)
+    assert [(each.name, each.value) for each in metric.worst] == [("sample 1", 0.25), ("a.txt", 0.5)]
+
+
+def test_a_function_shows_which_end_is_its_worst():
+    def gap(expected, actual):
+        return np.abs(expected - actual)[:, 0].max()
+
+    measures = Measures(Options(metric=[gap]))
+    for index in range(50):
+        measures.add(index, "", {"y": (LOGITS, LOGITS + index), "flat": (LOGITS[0], LOGITS[0])}, {})
+    (metric,) = metrics(measures)
+    assert (metric.name, metric.value, [each.sample for each in metric.worst]) == (
+        "gap",
+        24.5,
+        [49, 48, 47, 46, 45],
+    )
+
+
+@pytest.mark.parametrize("metric", ["top2", "top1>0.9", "top1>=high", "kl<=nan", ">=1", "", 3])
+def test_a_misspelled_metric_is_refused(metric):
+    with pytest.raises(InputError, match="metric"):
+        Measures(Options(metric=[metric]))
+
+
+@pytest.mark.parametrize("metric", ["boxes", "top1:other"])
+def test_a_metric_that_fits_no_output_is_refused(metric):
+    measures = Measures(Options(metric=[metric]))
+    measures.add(0, "", {"y": (LOGITS, LOGITS)}, {})
+    with pytest.raises(InputError, match=r"(?s)fits no output.*y float32 \[3, 8\]"):
+        measures.require_fit()
