@@ -12,7 +12,7 @@ from graphcheck.files import StrPath
 
 OPT_LEVELS = ("none", "basic", "extended", "all")
 EXPORTERS = ("dynamo", "legacy")
-PRECISIONS = ("auto", "fp32", "tf32", "fp16", "bf16", "int8")
+PRECISIONS = ("auto", "fp32", "tf32", "fp16", "bf16", "int8", "fp8", "int4")
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from graphcheck.align import blame, overflow, quantized, resync, weights, wholesale
+from graphcheck.align import blame, overflow, quantized, repeats, resync, weights, wholesale
 from graphcheck.align.blame import Cause
 from graphcheck.align.shadow import Row, Shadow
 from graphcheck.precision import Tolerance
@@ -133,15 +133,28 @@ def _causes(shadow: Shadow) -> tuple[Cause, ...]:
             tables = [s.inputs[0] for s in steps if s.name == "embedding" and s.inputs[0].step is None]
             marks.update(tables, filter(None, map(weights.matrix_of, steps)))
         # An output that nothing else explains is no news once an earlier break could not be mended.
-        repeats = not row.sure and any(set(finding.modules) & set(c.finding.modules) for c in causes)
-        if not marks & seen and not repeats:
+        known = not row.sure and any(set(finding.modules) & set(c.finding.modules) for c in causes)
+        if not marks & seen and not known:
             causes.append(cause)
         seen |= marks
+    causes = [*causes, *_wrong_weights(shadow)]
+    causes = repeats.once(causes)
     if shadow.tolerance.declared.largest < math.inf and not spoiled:
         causes += overflow.latent(shadow)
     if shadow.tolerance.declared.grid and not shadow.tolerance.fixed:
         causes = quantized.with_scales(shadow, causes)
     return tuple(sorted(causes, key=lambda cause: cause.position))
+
+
+def _wrong_weights(shadow: Shadow) -> Iterator[Cause]:
+    wrong = [
+        weight for weight in shadow.weights if not (weight.match.verdict.passed or shadow.tolerance.fixed)
+    ]
+    rows = {step: row for row in shadow.rows.values() for step in shadow.span(row.value)} if wrong else {}
+    for weight in wrong:
+        verdict, row = weight.match.verdict, rows.get(weight.step)
+        finding = blame.finding_at([weight.step], "value", verdict.error, verdict.limit, weight.match.detail)
+        yield Cause(finding, shadow, weight.step.outputs[0], row=row).but(nodes=[weight.match.stored.node])
 
 
 def _reads_nonfinite(shadow: Shadow, row: Row) -> bool:

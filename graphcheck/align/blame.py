@@ -35,6 +35,7 @@ class Cause:
     harmless: bool = False  # the graph as deployed was seen not to have it
     only_deployed: bool = False  # the graph as it is written does not have it
     training: bool = False  # a node in training mode, which only some optimizers take out
+    also: tuple[Value, ...] = ()  # where the same fault shows again
 
     @property
     def position(self) -> int:
@@ -195,7 +196,14 @@ def likeliest_first(steps: list[Step], sure: bool = True) -> list[Step]:
     """Order a span's steps by how likely each is to hold its fault."""
     if not sure:  # the first step that found no partner is where the chain broke
         return sorted(steps, key=lambda step: (not step.outputs[0].dynamic, step.index))
-    return sorted(steps, key=lambda step: (not kinds.is_product(step), not leaves_of(step), -step.index))
+    return sorted(
+        steps,
+        key=lambda step: (
+            not (kinds.is_product(step) and step.outputs[0].dynamic),
+            not leaves_of(step),
+            -step.index,
+        ),
+    )
 
 
 def _gap_holders(shadow: Shadow, value: Value, row: Row) -> list[Site]:

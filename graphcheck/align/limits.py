@@ -106,9 +106,8 @@ class Span:
         # A jump would pass for bad conditioning, so flips are excused one by one.
         limit, smooth = least, not any(map(kinds.is_discrete, self.steps))
         if self.policy.lossy:
-            limit = self.policy.limit(
-                least, self._noise(noise.Lossy(self.policy), expected), self._tolerance.rough
-            )
+            rounding = noise.Lossy(self.policy, stored={root for root in self._given if not root.dynamic})
+            limit = self.policy.limit(least, self._noise(rounding, expected), self._tolerance.rough)
         elif smooth:
             condition = self._noise(noise.Shaken(lambda _: _SHAKE, last=self.value.step), expected) / _SHAKE
             # Shaken operands do not show the order of a sum, and the floor allows for a condition of two.

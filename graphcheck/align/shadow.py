@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from graphcheck.align import limits
+from graphcheck.align import limits, stored
 from graphcheck.align.catalog import Catalog, Found, Partner
 from graphcheck.align.limits import Span, Verdict
 from graphcheck.precision import FP32, INT8, PrecisionPolicy, Tolerance, coarsest, of_dtype
@@ -71,6 +71,8 @@ class Shadow:
         self.gate = coarsest(tolerance.policy, kinds.policy_of(self.steps), *gridded).gate
         widest = _OVER_FIXED * max(tolerance.rtol or 0, tolerance.atol or 0)
         self.gate = min(max(self.gate, widest), INT8.gate)
+        self.weights = stored.matched(self.steps, trace.stored)
+        self.given |= stored.given(self.weights)
         for value in tape.inputs:
             self._pair_input(value)
 
@@ -329,7 +331,7 @@ class Shadow:
                 [self.catalog.items[i] for i in some] for some in self.catalog.span(partner.index)
             )
             shown += map(of_dtype, {item.dtype for item in (*inside, *roots)})
-            shown += [declared] * (declared.grid and any(Op.QUANTIZED in item.kind for item in inside))
+            shown += [declared] * bool(declared.bits and any(Op.QUANTIZED in item.kind for item in inside))
         return coarsest(*shown)
 
 

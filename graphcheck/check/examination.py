@@ -95,7 +95,7 @@ class Examination:
     def align(self, trace: Trace, *, as_written: bool) -> Alignment:
         """Run the shadow run against some tapping of the graph."""
         tolerance, lossy = self.tolerance, POLICIES[self.onnx.target.worker.provider.precision].lossy
-        if not as_written and not tolerance.declared.grid:  # the optimizer drops the casts that showed it
+        if not as_written and not tolerance.declared.bits:  # the optimizer drops the casts that showed it
             tolerance = dataclasses.replace(tolerance, everywhere=tolerance.policy)
         foreign = as_written and self.onnx.source.foreign
         return align(self.case.tape, trace, tolerance, self.pairs, lossy=lossy, foreign=foreign)

@@ -23,7 +23,12 @@ _SUDDEN = 1 / 3  # a layer that takes an error from this share of its last size 
 
 def reach(seen: Examination, cause: Cause) -> set[Value]:
     """Return the values that a fault can spoil."""
-    return {cause.value, *descendants(cause.value)} if cause.value else set(seen.case.tape.outputs)
+    if cause.value is None:
+        return set(seen.case.tape.outputs)
+    spoiled: set[Value] = set()
+    for value in (cause.value, *cause.also):
+        spoiled |= set() if value in spoiled else {value, *descendants(value)}
+    return spoiled
 
 
 def explain(seen: Examination) -> Examination:

@@ -10,10 +10,16 @@ import numpy as np
 from onnx import TensorProto
 
 from graphcheck.graph.file import Graph
-from graphcheck.precision import BF16, FP16, FP32, PrecisionPolicy
+from graphcheck.precision import BF16, FP8, FP16, FP32, INT4, INT8, PrecisionPolicy, coarsest
 from graphcheck.tensors.trace import Op
 
 _FLOATS = {TensorProto.FLOAT: FP32, TensorProto.FLOAT16: FP16, TensorProto.BFLOAT16: BF16}
+_GRIDS = {
+    number: FP8 if name.startswith("FLOAT8") else INT4
+    for name, number in TensorProto.DataType.items()
+    if name.startswith(("FLOAT8E4", "FLOAT8E5", "FLOAT4", "INT4", "UINT4", "INT2", "UINT2"))
+}
+_PACKING = ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized")  # several weights to a byte
 _MATRIX_VOTES = 4  # converters leave norms and biases in float32, and a layer has up to three of those
 # These hand integers on with their scale.
 _KEEP_SCALE = frozenset(
@@ -25,12 +31,32 @@ _SCALE_AT = {"QuantizeLinear": 1, "QLinearConcat": 0, "QGemm": 7}
 _SCALE_AT |= dict.fromkeys(("QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"), 6)
 
 
+def quantized_policy(graph: Graph) -> PrecisionPolicy | None:
+    """Return the coarsest grid of a quantized graph."""
+    if not is_quantized(graph):
+        return None
+    shown = [_GRIDS.get(tensor.data_type, FP32) for tensor in graph.weights.values()]
+    for node in graph.every_node():
+        if node.op_type in _PACKING:
+            bits = next((each.i for each in node.attribute if each.name == "bits"), INT4.bits)
+            shown.append(INT8 if bits == INT8.bits else INT4)
+    return coarsest(INT8, *shown)
+
+
+def rounds_to_integers(graph: Graph) -> bool:
+    """Say whether activations are integers too, so that their noise is what a layer's limit allows for."""
+    nodes = (node for node in graph.every_node() if Op.QUANTIZED in graph.kind(node))
+    other = any(node.op_type not in (*_PACKING, "DequantizeLinear") for node in nodes)
+    return other and quantized_policy(graph) is INT8
+
+
 def is_quantized(graph: Graph) -> bool:
     """Say whether weights are integers, or most products read rounded data; a stray pair is neither."""
-    kinds = [(graph.kind(node), node) for node in graph.nodes]
+    kinds = [(graph.kind(node), node) for node in graph.every_node()]
     for kind, node in kinds:
-        rounds_data = kind & (Op.QUANTIZES | Op.DEQUANTIZES) and node.input[0] in graph.varying
-        if Op.QUANTIZED in kind and not rounds_data:
+        fixed = node.input and (node.input[0] in graph.weights or node.input[0] in graph.producer)
+        data = not fixed or node.input[0] in graph.varying  # what a branch computes counts as data
+        if Op.QUANTIZED in kind and not (kind & (Op.QUANTIZES | Op.DEQUANTIZES) and data):
             return True
     pairs, products = (sum(op in kind for kind, _ in kinds) for op in (Op.QUANTIZES, Op.PRODUCT))
     return pairs > max(1, products / 2)

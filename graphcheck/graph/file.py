@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import graphlib
 import math
@@ -63,6 +64,14 @@ class Graph:
         self.reads = {node.name: list(reads(node)) for node in nodes}
         self.producer = {name: node for node in nodes for name in node.output if name}
         self.nodes = self.needed(self.outputs, ())
+        vars(self).pop("varying", None)
+
+    def every_node(self) -> Iterator[onnx.NodeProto]:
+        """Yield the nodes, and those of their branches and bodies."""
+        pending = collections.deque(self.nodes)
+        while pending:
+            yield (node := pending.popleft())
+            pending += (inner for body in bodies(node) for inner in body.node)
 
     @functools.cached_property
     def varying(self) -> set[str]:

@@ -22,7 +22,7 @@ _PATTERNS = {
     Op.SORTS: r"^TopK$",
     Op.BRANCHES: r"^(If|Loop|Scan)$",
     Op.DRAWS: r"^(Random|Bernoulli|Multinomial|Dropout)",
-    Op.QUANTIZED: r"[Qq]uantize|Integer|^QLinear|^QGemm|^QAttention|NBits|^QEmbed",
+    Op.QUANTIZED: r"[Qq]uantize|Integer|^QLinear|^QGemm|^QAttention|NBits|Bnb4|^QEmbed",
     Op.QUANTIZES: r"^QuantizeLinear$",
     Op.DEQUANTIZES: r"^DequantizeLinear$",
     Op.SCALED_BIAS: r"^(QLinear|QGemm)",

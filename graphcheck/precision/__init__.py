@@ -2,8 +2,10 @@
 
 from graphcheck.precision.policies import (
     BF16,
+    FP8,
     FP16,
     FP32,
+    INT4,
     INT8,
     POLICIES,
     PrecisionPolicy,
@@ -12,4 +14,16 @@ from graphcheck.precision.policies import (
 )
 from graphcheck.precision.tolerance import Tolerance
 
-__all__ = ["BF16", "FP16", "FP32", "INT8", "POLICIES", "PrecisionPolicy", "Tolerance", "coarsest", "of_dtype"]
+__all__ = [
+    "BF16",
+    "FP8",
+    "FP16",
+    "FP32",
+    "INT4",
+    "INT8",
+    "POLICIES",
+    "PrecisionPolicy",
+    "Tolerance",
+    "coarsest",
+    "of_dtype",
+]

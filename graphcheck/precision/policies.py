@@ -15,6 +15,7 @@ from graphcheck.tensors import metrics
 
 # One replay is one draw of the noise, and a runtime also rounds inside the steps that it splits up.
 _OVER_REPLAY = 4
+_OVER_MANY = 2  # where the replay rounds as coarsely as any such runtime, and thousands of errors average out
 # What a provider adds that sums in 16 bits and reads activations from tables, as measured on QNN's HTP.
 _ROUGH_EPSILONS, _ROUGH_FACTOR = 10, 3
 # A long sum is allowed one rounding for each block of terms, added up as noise, and this many at most.
@@ -49,6 +50,7 @@ class PrecisionPolicy:
     lossy = False
     grid = False  # integers with a scale, whose error is absolute and whose range clips
     levels = 0  # the steps of that grid
+    bits = 0  # of a quantized number; only the layers that have a quantized op get such a policy's limits
 
     def floor(self, steps: int, terms: int, rough: bool = False) -> float:
         """What a span of so many steps, with a sum of so many terms, loses beyond float32."""
@@ -102,7 +104,7 @@ class IntegerGrid(PrecisionPolicy):
     """The grid comes from the reference's ranges, since a graph's own scales would excuse themselves."""
 
     lossy = grid = True
-    levels = 255
+    bits, levels = 8, 255
 
     def floor(self, steps: int, terms: int, rough: bool = False) -> float:
         return _GRID_FLOOR
@@ -133,12 +135,52 @@ class IntegerGrid(PrecisionPolicy):
         return ((kept / step).round() * step).where(ordinary, tensor) if step else tensor
 
 
+class ScaledFloat(IntegerGrid):
+    """Eight-bit floats. Their range is calibrated and clips as a grid's does, and their error is relative."""
+
+    def floor(self, steps: int, terms: int, rough: bool = False) -> float:
+        return self.epsilon / 2  # e4m3 loses a fifth of it in each rounding, and e5m2 two fifths
+
+    def limit(self, floor: float, noise: float, rough: bool = False) -> float:
+        return min(floor + _OVER_MANY * noise, _GRID_CEILING)
+
+    def round(self, tensor: Any, signs: Any, *, weight: bool = False, unit: bool = False) -> Any:
+        moved = tensor + tensor * signs() * (self.epsilon / 4)
+        return tensor if weight and tensor.dim() < 2 else moved.where(tensor.abs() < metrics.HUGE, tensor)
+
+
+class WeightGrid(PrecisionPolicy):
+    """Weights in a few bits, and activations in float, which a kernel may round to 8 bits block by block."""
+
+    lossy, bits = True, 4
+
+    def floor(self, steps: int, terms: int, rough: bool = False) -> float:
+        return _GRID_FLOOR
+
+    def approximation(self) -> float:
+        return FP32.approximation()
+
+    def limit(self, floor: float, noise: float, rough: bool = False) -> float:
+        return min(floor + _OVER_MANY * noise, _GRID_CEILING)
+
+    def round(self, tensor: Any, signs: Any, *, weight: bool = False, unit: bool = False) -> Any:
+        if not tensor.numel() or tensor.dim() < 1 + weight:
+            return tensor
+        ordinary = tensor.abs() < metrics.HUGE
+        kept = tensor.where(ordinary, 0)
+        step = kept.abs().amax(-1, keepdim=True) / (2 ** ((self.bits if weight else INT8.bits) - 1) - 1)
+        return ((kept / step).round() * step).where(ordinary & (step > 0), tensor)
+
+
 FP32 = PrecisionPolicy("fp32", 2.0**-23, 1e-3, None, Drift(3e-5, 10.0, 1e-2))
 TF32 = NarrowFloat("tf32", 2.0**-10, 0.05, 0.05, Drift(5e-3, 4.0, 0.1), products_only=True)
 FP16 = NarrowFloat("fp16", 2.0**-10, 0.05, 0.05, Drift(5e-3, 4.0, 0.1), "float16", largest=metrics.FP16_MAX)
 BF16 = NarrowFloat("bf16", 2.0**-7, 0.2, 0.15, Drift(4e-2, 4.0, 0.5), "bfloat16")
 INT8 = IntegerGrid("int8", 2.0**-6, 0.6, 0.3, Drift(0.2, 3.0, 0.7))
-POLICIES = {policy.name: policy for policy in (FP32, TF32, FP16, BF16, INT8)}  # each loses more than the last
+FP8 = ScaledFloat("fp8", 2.0**-3, 0.6, 0.3, Drift(0.2, 3.0, 0.7))
+INT4 = WeightGrid("int4", 2.0**-6, 0.05, 0.6, Drift(0.3, 3.0, 0.7))
+# Each loses more than the last.
+POLICIES = {policy.name: policy for policy in (FP32, TF32, FP16, BF16, INT8, FP8, INT4)}
 _RANK = {name: rank for rank, name in enumerate(POLICIES)}
 _OF_DTYPE = {policy.dtype: policy for policy in POLICIES.values()}
 

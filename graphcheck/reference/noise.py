@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -74,10 +74,14 @@ class Shaken(Arithmetic):
 class Lossy(Arithmetic):
     """Loses what a healthy runtime of some precision would, in weights, inputs and results."""
 
-    def __init__(self, policy: PrecisionPolicy) -> None:
+    def __init__(self, policy: PrecisionPolicy, stored: Container[Value] = ()) -> None:
+        """The `stored` constants are the candidate's own, so a grid has had its way with them already."""
         self._policy, self._generator = policy, torch.Generator().manual_seed(0)
+        self._stored = stored if policy.bits else ()
 
     def enter(self, value: Value, tensor: Any) -> Any:
+        if value in self._stored:
+            return tensor
         return self._round(tensor, weight=not value.dynamic, unit=kinds.is_unit(value.step))
 
     def run(self, step: Step, tensors: list[Any]) -> list[Any]:

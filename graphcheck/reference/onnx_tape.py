@@ -13,6 +13,7 @@ import torch
 from onnx import helper
 
 from graphcheck.errors import RunError, first_line
+from graphcheck.graph import unrolling
 from graphcheck.graph.file import Graph
 from graphcheck.graph.names import module_of
 from graphcheck.reference.sampling import glimpse_of
@@ -26,13 +27,22 @@ _MOVES = Op.REARRANGES | Op.EXPANDS | Op.CONSTANT | Op.MEASURES
 
 def record(graph: Graph, feeds: Mapping[str, np.ndarray]) -> Tape:
     """Run a graph node by node."""
+    runner = _Runner(graph)
+    flat = unrolling.unrolled(graph, lambda asking, _: _results(_recorded(asking, feeds, runner)))
+    return _recorded(flat, feeds, runner)
+
+
+def _results(tape: Tape) -> dict[str, np.ndarray]:
+    return {value.name: result for value, result in zip(tape.outputs, tape.results, strict=True)}
+
+
+def _recorded(graph: Graph, feeds: Mapping[str, np.ndarray], runner: _Runner) -> Tape:
     tape, known, held = Tape(), dict[str, Value](), dict[str, Any]()
     for name, array in feeds.items():
         held[name] = to_torch(array)
         known[name] = tape.add_value(held[name], data=held[name], name=name, dynamic=True)
         tape.inputs.append(known[name])
     last_read = {name: node.name for node in graph.nodes for name in graph.reads[node.name]}
-    runner = _Runner(graph)
     for node in graph.needed(graph.outputs, feeds):
         names = list(dict.fromkeys(graph.reads[node.name]))
         for name in names:

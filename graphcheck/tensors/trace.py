@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -52,6 +52,20 @@ class Traced:
     kind: Op = Op.OTHER
 
 
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """A weight that is kept in a few bits, as a matrix whose rows are cut into blocks with a scale each."""
+
+    name: str
+    node: str  # the first that reads it
+    shape: tuple[int, int]
+    read: Callable[[slice], np.ndarray]  # some rows, as the numbers that they stand for
+    bits: int
+    block: int  # 0 where the whole has one scale
+    epsilon: float = 0.0  # the relative step of a small float
+    gathered: bool = False  # rows are looked up in it, as in an embedding
+
+
 @dataclass
 class Trace:
     """All tensors of one run."""
@@ -60,6 +74,7 @@ class Trace:
     outputs: list[str] = field(default_factory=list)  # names of the model's outputs, where known
     failed: str | None = None  # the node that refused the sample, and so ended the run
     module_of: Callable[[str], str | None] = lambda node: None  # as the exporter noted it
+    stored: Sequence[Stored] = ()
 
     def results(self) -> dict[str, Traced]:
         """Return the model's outputs, as far as they were computed."""

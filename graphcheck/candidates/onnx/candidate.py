@@ -18,7 +18,7 @@ from graphcheck.graph import arithmetic
 from graphcheck.graph.file import Graph
 from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
-from graphcheck.precision import FP32, INT8, POLICIES, Tolerance, coarsest
+from graphcheck.precision import FP32, POLICIES, Tolerance, coarsest
 from graphcheck.runtime.client import Worker
 from graphcheck.runtime.providers import CPU
 
@@ -103,8 +103,9 @@ class OnnxCandidate:
     def tolerance(self, options: Options, sample: Asked) -> Tolerance:
         """Combine what the user accepts, what the graph declares and what the provider documents."""
         graph, provider = self.source.graph, self.target.worker.provider
-        own = arithmetic.is_quantized(graph) and not sample.quantizes
-        declared = INT8 if own else arithmetic.float_policy(graph)
+        declared = (not sample.quantizes and arithmetic.quantized_policy(graph)) or arithmetic.float_policy(
+            graph
+        )
         everywhere = documented = POLICIES[provider.precision]
         if (asked := POLICIES.get(options.precision)) and not (asked is declared and asked.lossy):
             everywhere, declared = asked, declared if coarsest(declared, asked) is asked else FP32

@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from graphcheck.candidates.onnx import fused
 from graphcheck.errors import ProviderCrash, ProviderError
 from graphcheck.graph import arithmetic
 from graphcheck.graph import names as naming
@@ -151,19 +152,23 @@ class Tapping:
             )
             tensors.append(Traced(name, tuple(tensor.dims), dtype, read, role="constant", parents=()))
         scales, blocked = arithmetic.dequantizers(graph), _blocked(graph)
+        known = {item.name: item for item in tensors}
         for node in graph.nodes:
+            start, inner = len(tensors), list(fused.inside(node, known, self.placed.get(node.name)))
+            tensors += inner
             for name in filter(None, node.output):
-                for stored in self._describe(node, name):
+                for stored in self._describe(node, name, inner):
                     if name in scales and stored.role == "result" and name not in graph.outputs:
                         stored = _dequantized(stored, scales[name])
                     tensors.append(_unblocked(stored, block()) if name in blocked else stored)
+            known.update((item.name, item) for item in tensors[start:])
         outputs = [*self.outputs(), *(name for name in graph.outputs if name in self.feeds)]
         return Tapped(tensors, outputs, self.failed, self._module_of, tapping=self)
 
     def _module_of(self, name: str) -> str | None:
         return (node := self.graph.node(name)) and naming.module_of(node)
 
-    def _describe(self, node: onnx.NodeProto, name: str) -> Iterator[Traced]:
+    def _describe(self, node: onnx.NodeProto, name: str, inner: list[Traced]) -> Iterator[Traced]:
         value, kind = self.values.get(name), self.graph.kind(node)
         facts: dict[str, Any] = {
             "node": node.name,
@@ -172,7 +177,9 @@ class Tapping:
         }
         # A further result, such as Dropout's mask, is no rearranged operand.
         facts["kind"] = kind if name == node.output[0] else kind & ~Op.REARRANGES
-        facts["parents"] = tuple(self.graph.reads[node.name])
+        used = {parent for item in inner for parent in item.parents or ()}
+        direct = (read for read in self.graph.reads[node.name] if read not in used)
+        facts["parents"] = (*(item.name for item in inner), *direct)
         if not isinstance(value, TensorFile):
             yield Traced(name, (0,), np.dtype(bool), functools.partial(np.zeros, 0), role="untapped", **facts)
         if isinstance(value, TensorFile) or name in self.graph.outputs:

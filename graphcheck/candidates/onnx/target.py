@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -13,10 +14,12 @@ import numpy as np
 
 from graphcheck.candidates import Outputs
 from graphcheck.candidates.onnx import saturation, taps
-from graphcheck.errors import ProviderError
+from graphcheck.errors import ProviderCrash, ProviderError
+from graphcheck.graph import arithmetic, stored, unrolling
 from graphcheck.graph.file import Graph
 from graphcheck.runtime.client import Session, TensorFile, Worker
 from graphcheck.runtime.providers import CPU
+from graphcheck.tensors.trace import Stored
 
 Feeds = Mapping[str, np.ndarray]
 _MOST_SPARSE_RUNS = 48  # each compiles the graph again; this halves the taps five times
@@ -77,16 +80,18 @@ class Target:
     def tap(self, feeds: Feeds, sizes: Collection[int] = ()) -> taps.Tapped:
         """Tap the graph as it is written."""
         try:
-            tapping = self._tapping(self._exact, feeds).tap_all(sizes)
+            graph = self._unrolled(self.graph, feeds)
+            exact = saturation.with_unsigned_weights(graph) if self.saturates else graph
+            tapping = self._tapping(exact, feeds).tap_all(sizes)
         except ProviderError:
             if not self.worker.provider.compiles:
                 raise
             return self.tap_sparingly(feeds, lambda _: True)
-        return tapping.trace(lambda: self._block)
+        return self._trace(tapping)
 
     def tap_optimized(self, feeds: Feeds, sizes: Collection[int] = ()) -> taps.Tapped:
         """Tap the graph that onnxruntime's optimizer makes of it; a tap on the original stops a fusion."""
-        return self._tapping(self._optimized, feeds).tap_all(sizes).trace(lambda: self._block)
+        return self._trace(self._tapping(self._unrolled(self._optimized, feeds), feeds).tap_all(sizes))
 
     def tap_sparingly(self, feeds: Feeds, faithful: Callable[[Outputs], bool]) -> taps.Tapped:
         """For a compiler: tap few values at a time, and keep those of runs whose outputs stay `faithful`."""
@@ -106,7 +111,25 @@ class Target:
                 tapping.values = values | tapping.values
             elif len(group) > 1:
                 groups += [group[: len(group) // 2], group[len(group) // 2 :]]
-        return tapping.trace(lambda: self._block)
+        return self._trace(tapping)
+
+    def _trace(self, tapping: taps.Tapping) -> taps.Tapped:
+        return dataclasses.replace(tapping.trace(lambda: self._block), stored=self._stored)
+
+    def _unrolled(self, graph: Graph, feeds: Feeds) -> Graph:
+        def evaluate(asking: Graph, names: list[str]) -> dict[str, np.ndarray]:
+            return {name: value.read() for name, value in self._tapping(asking, feeds).run(names).items()}
+
+        try:
+            return unrolling.unrolled(graph, evaluate)
+        except ProviderCrash:
+            raise
+        except ProviderError:  # a node before a branch refuses the sample, and tapping names it
+            return graph
+
+    @functools.cached_property
+    def _stored(self) -> list[Stored]:
+        return [] if arithmetic.rounds_to_integers(self.graph) else stored.weights_of(self.graph)
 
     def _tapping(self, graph: Graph, feeds: Feeds) -> taps.Tapping:
         # A compiler needs the constant folding of the deployed level before it takes most nodes.
@@ -121,10 +144,6 @@ class Target:
     @functools.cached_property
     def cpu_saturates(self) -> bool:
         return self.worker.name == CPU and saturation.saturates(self.worker, self.scratch)
-
-    @functools.cached_property
-    def _exact(self) -> Graph:
-        return saturation.with_unsigned_weights(self.graph) if self.saturates else self.graph
 
     @functools.cached_property
     def _optimized(self) -> Graph:
