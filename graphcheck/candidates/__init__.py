@@ -7,6 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
+from graphcheck.loading.subject import Sample
 from graphcheck.options import Options
 from graphcheck.precision import Tolerance
 from graphcheck.tensors.trace import Trace
@@ -30,6 +31,8 @@ class Asked(Protocol):
 
     @property
     def label(self) -> str: ...
+    @property
+    def sample(self) -> Sample: ...
     @property
     def inputs(self) -> Mapping[str, np.ndarray]: ...  # by the model's own paths
     @property

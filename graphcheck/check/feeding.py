@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass
+
+import numpy as np
 
 from graphcheck.align import blame, resync
 from graphcheck.align.blame import Cause
 from graphcheck.align.shadow import Shadow
-from graphcheck.candidates.onnx import feeds
+from graphcheck.candidates.onnx import converting, feeds
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.check import pairing
 from graphcheck.check.judge import TIGHT
 from graphcheck.errors import InputError, ProviderCrash, ProviderError
+from graphcheck.loading.subject import Subject
 from graphcheck.precision import FP32, Tolerance
 from graphcheck.reference.model import Case
 from graphcheck.reference.tape import span
@@ -36,10 +40,12 @@ def distinct_inputs(case: Case) -> int:
     return len({hash(array.tobytes()) for array in case.inputs.values()}) if len(case.inputs) > 1 else 1
 
 
-def settle(candidate: OnnxCandidate, case: Case, tolerance: Tolerance) -> Fed:
+def settle(candidate: OnnxCandidate, case: Case, tolerance: Tolerance, subject: Subject | None = None) -> Fed:
     """Feed the graph as a user would, by name and else in order, unless only another way gives its values."""
     graph, exported = candidate.source.graph, candidate.source.exported
     named = feeds.by_name(graph, case.inputs)
+    if not exported and (converted := _converted(candidate, case, tolerance, subject)) is not None:
+        return Fed(candidate.fed(converted), (), tuple(_frozen(case, converted.read)))
     if exported:
         ways = honest = [exported.input_paths]
         usual = exported.input_paths | named
@@ -48,11 +54,7 @@ def settle(candidate: OnnxCandidate, case: Case, tolerance: Tolerance) -> Fed:
         others = feeds.ways(graph, case.inputs, {}) if named else []
         usual, ways = honest[0], [*honest, *(way for way in others if way not in honest)]
     way = ways[0] if ways == [usual] else _best(candidate, case, tolerance, [usual, *ways], honest)
-    live = span(case.tape.outputs, ())[1]
-    frozen = [v.name for v in case.tape.inputs if v in live and v.name not in way.values()]
-    gaps = [
-        Gap(f"the input {name}", "the model reads it, and the graph has no input for it") for name in frozen
-    ]
+    gaps = _frozen(case, way.values())
     fed = ", ".join(
         f"the graph's {name} takes the model's {way[name]}" for name in way if way[name] != usual.get(name)
     )
@@ -68,6 +70,36 @@ def settle(candidate: OnnxCandidate, case: Case, tolerance: Tolerance) -> Fed:
             Gap("the names of the inputs", "they contradict the export, and this sample does not show it")
         )
     return Fed(candidate.fed(way if way in honest or not exported else honest[0]), (), tuple(gaps))
+
+
+def _frozen(case: Case, fed: Container[str]) -> list[Gap]:
+    live, why = span(case.tape.outputs, ())[1], "the model reads it, and the graph has no input for it"
+    return [Gap(f"the input {v.name}", why) for v in case.tape.inputs if v in live and v.name not in fed]
+
+
+def _converted(
+    candidate: OnnxCandidate, case: Case, tolerance: Tolerance, subject: Subject | None
+) -> converting.Converted | None:
+    """Return the way to a file that takes other inputs than the model."""
+    graph = candidate.source.graph
+    if not (subject and subject.to_onnx_inputs and candidate.source.foreign):
+        plain = feeds.possible_ways(graph, case.inputs, feeds.by_name(graph, case.inputs))
+        return None if plain else converting.by_shapes(graph, case)
+    way = converting.by_hook(graph, subject, case)
+    exact = not (tolerance.budgeted or tolerance.fixed)
+    for path, whole in converting.rounded(way, case).items() if exact else ():
+        if _loses(case.inputs[path], whole):
+            raise InputError(
+                f"to_onnx_inputs rounds {path} of {case.label}, so the two sides get different values.",
+                "give samples that it converts without loss, such as whole numbers / 255.",
+            )
+    return way
+
+
+def _loses(array: np.ndarray, whole: np.ndarray) -> bool:
+    """Say whether an input holds more distinct values than its whole numbers can stand for."""
+    ours, theirs = ([np.unique(each).size for each in converting.channels(a)] for a in (array, whole))
+    return array.size == whole.size and len(ours) == len(theirs) and sum(ours) > sum(theirs)
 
 
 def _best(

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from graphcheck.candidates.onnx import converting
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.errors import GraphcheckError
 from graphcheck.loading import trees
 from graphcheck.reference.model import Case, Reference
-from graphcheck.tensors.convert import to_torch
+from graphcheck.tensors.convert import to_numpy, to_torch
 from graphcheck.tensors.metrics import as_real
 
 _MOST_GROUPS = 8  # of axes: batch, height, width and time, each by name and by size
@@ -38,6 +39,7 @@ def cases(
 ) -> Iterator[Case]:
     """Yield a case for each probe that changes the first sample, and that the reference itself accepts."""
     generator = torch.Generator().manual_seed(reference.seed)
+    rounded = converting.rounded(candidate.way, first)
     seen = {_fingerprint(first.inputs)}
     for probe in (*_sizes(candidate, first, generator), *_values(generator)):
 
@@ -45,7 +47,8 @@ def cases(
             tensor = to_torch(leaf) if isinstance(leaf, np.ndarray) else leaf
             if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or not tensor.numel():
                 return leaf
-            return probe.change(path, tensor.detach().clone()).to(tensor.device, tensor.dtype)
+            changed = probe.change(path, tensor.detach().clone())
+            return (_snapped(changed, first.inputs[path]) if path in rounded else changed).to(tensor)
 
         try:
             case = reference.run(trees.map_inputs(change, reference.subject, first.sample), first.index)
@@ -57,6 +60,15 @@ def cases(
             broken = not all(np.isfinite(as_real(result)).all() for result in case.tape.results)
             degenerate = probe.degenerate or broken or (low_precision and not probe.in_range)
             yield dataclasses.replace(case, probe=probe.name, degenerate=degenerate)
+
+
+def _snapped(tensor: torch.Tensor, sample: np.ndarray) -> torch.Tensor:
+    """Keep to the sample's own values, which are known to reach a uint8 file without loss."""
+    array = to_numpy(tensor).copy()
+    own, new = converting.channels(sample), converting.channels(array)
+    for values, channel in zip(map(np.unique, own), new, strict=False):
+        channel[...] = values[np.searchsorted(values, channel).clip(max=len(values) - 1)]
+    return to_torch(array)
 
 
 def _fingerprint(inputs: dict[str, np.ndarray]) -> int:

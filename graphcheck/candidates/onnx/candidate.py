@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from graphcheck.candidates import Asked, Outputs
-from graphcheck.candidates.onnx import feeds, taps
+from graphcheck.candidates.onnx import converting, feeds, taps
 from graphcheck.candidates.onnx.target import Target
 from graphcheck.errors import InputError
 from graphcheck.graph import arithmetic
@@ -82,6 +82,7 @@ class OnnxCandidate:
         exported, placement = self.source.exported, self.target.placement
         unfed = (port.name for port in self.source.graph.inputs if port.name not in self.way)
         said = [f"The file's input {name} got its usual default." for name in unfed]
+        said += self.way.notices if isinstance(self.way, converting.Converted) else ()
         if elsewhere := sum(count for name, count in placement.items() if name != self.provider):
             said += [
                 f"{self.provider} left {elsewhere} of {sum(placement.values())} nodes to another provider."
@@ -98,7 +99,10 @@ class OnnxCandidate:
         return dataclasses.replace(self, way=way)
 
     def feeds(self, sample: Asked) -> dict[str, np.ndarray]:
-        return feeds.feed(self.source.graph, self.way, sample.inputs, sample.label)
+        way, inputs = self.way, sample.inputs
+        if isinstance(self.way, converting.Converted):
+            way, inputs = {name: name for name in way}, self.way.convert(sample)
+        return feeds.feed(self.source.graph, way, inputs, sample.label)
 
     def tolerance(self, options: Options, sample: Asked) -> Tolerance:
         """Combine what the user accepts, what the graph declares and what the provider documents."""
@@ -123,7 +127,10 @@ class OnnxCandidate:
             taps.discard(outputs)
 
     def trace(self, sample: Asked) -> taps.Tapped:
-        return self.target.tap(self.feeds(sample), sample.sizes)
+        trace = self.target.tap(self.feeds(sample), sample.sizes)
+        if isinstance(self.way, converting.Converted):
+            converting.with_origins(trace, self.way, sample.inputs)
+        return trace
 
     def close(self) -> None:
         self.target.close()

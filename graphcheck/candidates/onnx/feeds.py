@@ -29,12 +29,25 @@ def by_name(graph: Graph, inputs: Inputs) -> Way:
     return names.matching(inputs, (port.name for port in graph.inputs))
 
 
-def ways(graph: Graph, inputs: Inputs, settled: Way) -> list[Way]:
+def ways(graph: Graph, inputs: Inputs, settled: Way, giver: str = "The model gets") -> list[Way]:
+    """Return the `possible_ways`; that there is none is the user's error."""
+    if found := possible_ways(graph, inputs, settled):
+        return found
+    given = ", ".join(f"{path} {array.dtype} {list(array.shape)}" for path, array in inputs.items())
+    raise InputError(
+        f"The inputs of {graph.path} are not this model's.\n"
+        f"  The file takes: {', '.join(map(str, graph.inputs))}\n  {giver}: {given}",
+        "check that the file was exported from this model, with inputs of these shapes. Where it takes "
+        "others, such as a uint8 image, let to_onnx_inputs(*sample) in the model file return them.",
+    )
+
+
+def possible_ways(graph: Graph, inputs: Inputs, settled: Way) -> list[Way]:
     """Return the ways to feed a graph beside the `settled` inputs: by type and shape, in order first."""
     named = {
         p.name: settled[p.name]
         for p in graph.inputs
-        if p.name in settled and _fits(p, inputs[settled[p.name]])
+        if p.name in settled and fits(p, inputs[settled[p.name]])
     }
     ports = [port for port in graph.inputs if port.name not in named]
     free = [path for path in inputs if path not in named.values()]
@@ -44,12 +57,7 @@ def ways(graph: Graph, inputs: Inputs, settled: Way) -> list[Way]:
         listed = [{**named, **way} for way in itertools.islice(found, MOST_WAYS)]
         if listed and (listed[0] or not graph.inputs):
             return listed
-    given = ", ".join(f"{path} {array.dtype} {list(array.shape)}" for path, array in inputs.items())
-    raise InputError(
-        f"The inputs of {graph.path} are not this model's.\n"
-        f"  The file takes: {', '.join(map(str, graph.inputs))}\n  The model gets: {given}",
-        "check that the file was exported from this model, with inputs of these shapes.",
-    )
+    return []
 
 
 def feed(graph: Graph, way: Way, inputs: Inputs, label: str) -> dict[str, np.ndarray]:
@@ -61,7 +69,7 @@ def feed(graph: Graph, way: Way, inputs: Inputs, label: str) -> dict[str, np.nda
         else:
             like = next((a for a in inputs.values() if a.dtype.kind == "i" and a.ndim == 2), None)
             array = None if like is None else _DEFAULTS[port.name](like.shape).astype(np.int64)
-        if array is None or not _fits(port, array):
+        if array is None or not fits(port, array):
             found = "nothing" if array is None else f"{array.dtype} {list(array.shape)}"
             raise InputError(
                 f"{label.capitalize()} does not fit the graph's input {port}: it has {found}.",
@@ -78,12 +86,13 @@ def _assignments(
     if not ports:
         yield {}
     for path in free if ports and len(ports) <= len(free) else ():
-        if next(steps) < _MOST_STEPS and _fits(ports[0], inputs[path], strict):
+        if next(steps) < _MOST_STEPS and fits(ports[0], inputs[path], strict):
             for rest in _assignments(ports[1:], [p for p in free if p != path], inputs, strict, steps):
                 yield {ports[0].name: path, **rest}
 
 
-def _fits(port: Port, array: np.ndarray, strict: bool = False) -> bool:
+def fits(port: Port, array: np.ndarray, strict: bool = False) -> bool:
+    """Say whether an input of a graph can take an array; `strict` asks for its very dtype."""
     if port.dtype is None:
         return False
     other = port.dtype != array.dtype and array.ndim > 0
