@@ -31,7 +31,7 @@ def examine_all(
         first = reference.cases[0]
         # Two inputs that are equal, as empty states are, cannot show which is which.
         telling = max(reference.cases, key=feeding.distinct_inputs)
-        fed = feeding.settle(candidate, telling, candidate.tolerance(options, telling))
+        fed = feeding.settle(candidate, telling, candidate.tolerance(options, telling), reference.subject)
         observed = [observe(case, fed.candidate, options, shallow=shallow) for case in reference.cases]
         if shallow:
             return Checked(observed)

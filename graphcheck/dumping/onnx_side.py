@@ -43,7 +43,7 @@ def write(
         progress.step(f"dumping the onnx side on {worker.name}")
         with contextlib.closing(source.on(worker, options, Path(folder))) as unfed:
             tolerance, target = unfed.tolerance(options, case), unfed.target
-            candidate = feeding.settle(unfed, case, tolerance).candidate
+            candidate = feeding.settle(unfed, case, tolerance, subject).candidate
             feeds = candidate.feeds(case)
             target.open(feeds)  # refuses a provider that takes no node
             target.close()
