@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 
 def start_workers(options: Options, workers: Workers) -> list[Worker]:
     """Return a worker for each provider that the options name; they load while torch works."""
+    if options.metric:
+        from graphcheck.tensors import asked
+
+        asked.parse(options.metric)  # a misspelling is refused before the export
     names = () if options.dump is not None else options.ep
     chosen = dict.fromkeys(providers.resolve(name, options.ep_options, options.ep_python) for name in names)
     return [workers.get(provider) for provider in chosen]

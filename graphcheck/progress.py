@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import sys
+import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
+_REDRAW_SECONDS = 0.1
 _listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
 
 
@@ -23,3 +27,31 @@ def listening(listener: Callable[[str], None] | None) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
+
+
+@contextlib.contextmanager
+def counting(total: int | None, done: int = 0) -> Iterator[Callable[[], None]]:
+    """Yield a function to call after each sample. It draws a bar if somebody listens, on a terminal."""
+    if not (_listener.get() and sys.stderr.isatty()):
+        yield lambda: None
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    console, drawn = Console(stderr=True), -math.inf
+    clock = bars.TimeRemainingColumn() if total else bars.TimeElapsedColumn()
+    bar = bars.Progress("samples", bars.BarColumn(), bars.MofNCompleteColumn(), clock, console=console)
+    task = bar.add_task("", total=total, completed=done)
+
+    def advance() -> None:
+        nonlocal drawn
+        bar.advance(task)
+        if time.monotonic() - drawn >= _REDRAW_SECONDS:
+            # It shares one line with the steps, so rich only renders it, and runs no display of its own.
+            with console.capture() as capture:
+                console.print(bar.get_renderable())
+            sys.stderr.write(f"\r\x1b[K{capture.get().rstrip()}\r")
+            sys.stderr.flush()
+            drawn = time.monotonic()
+
+    yield advance

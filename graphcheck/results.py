@@ -45,6 +45,7 @@ class Finding:
     layer: int | None = None  # the position of the row that shows it, among the report's layers
     step: int | None = None  # the first call that shows it, of a model that carries a cache; 0 is the prompt
     file: str | None = None  # the one of a folder's files that shows it
+    sample_name: str | None = None  # of the file, or the line, that the sample was made from
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,8 @@ class Output:
     provider: str | None = None
     step: int | None = None
     file: str | None = None
+    sample_name: str | None = None
+    count: int = 1  # in a long stream, the samples that are not listed, and of which this is the worst
 
 
 @dataclass(frozen=True)

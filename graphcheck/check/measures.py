@@ -13,8 +13,7 @@ import numpy as np
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause
 from graphcheck.align.shadow import Row
-from graphcheck.check import asked, costs, pairing, parts
-from graphcheck.check.asked import Asked
+from graphcheck.check import costs, pairing, parts
 from graphcheck.check.checked import Checked
 from graphcheck.check.examination import Examination
 from graphcheck.errors import InputError, first_line
@@ -22,10 +21,13 @@ from graphcheck.options import Options
 from graphcheck.precision import Tolerance
 from graphcheck.reference import sampling
 from graphcheck.results import Cost, Gap, Metric, Output, Scored
+from graphcheck.tensors import asked
 from graphcheck.tensors.agreement import Fit, Pair
+from graphcheck.tensors.asked import Asked
 from graphcheck.verdict import Evidence, State
 
 _WORST = 5  # samples that are named for each metric
+_EXAMINED = 3  # worst samples of different metrics; each keeps its taps on disk
 _LISTED_OUTPUTS = 8
 _REPLACED = "held to the bound of --metric, in place of the default budget"
 
@@ -100,6 +102,14 @@ class Measures:
                 with np.errstate(all="ignore"):
                     self._measure(each, output, pair, index, name or f"sample {index}")
 
+    def add_examined(self, seen: Examination) -> None:
+        """The same for a sample that has a tape."""
+        case, paired = seen.case, seen.pairs.items() if self else ()
+        pairs = {
+            case.tape.outputs[p].name: (case.tape.results[p], seen.deployed[n].read()) for p, n in paired
+        }
+        self.add(case.index, case.sample.name, pairs, case.inputs)
+
     def _measure(self, each: Asked, output: str, pair: Pair, index: int, name: str) -> None:
         tallies, fit = self._tallies[each], each.measure.fit(output, pair.expected)
         if each.output is not None:
@@ -136,9 +146,11 @@ class Measures:
 
     @property
     def worst(self) -> list[int]:
-        """The worst sample of each metric so far."""
+        """The worst sample so far of each of the first metrics, whose layers say what they cost."""
         tallies = (tally for each in self._tallies.values() for tally in each.values())
-        return list(dict.fromkeys(scored.sample for tally in tallies for scored in tally.worst[:1]))
+        return list(dict.fromkeys(scored.sample for tally in tallies for scored in tally.worst[:1]))[
+            :_EXAMINED
+        ]
 
     def excused(self, output: Output, tolerance: Tolerance) -> Output:
         """At low precision, the user's bound replaces the default budget of the outputs that it measures.
@@ -255,5 +267,6 @@ def _cause(unmet: list[Metric], seen: Examination, found: list[tuple[Row, Cost]]
         modules=modules or [""],
         nodes=found[0][1].nodes if found else [],
         sample=seen.case.index,
+        sample_name=seen.case.sample.name or None,
         provider=seen.candidate.provider,
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator
 
 from graphcheck import progress
@@ -15,34 +16,107 @@ from graphcheck.check import dumped, feeding, probes, state
 from graphcheck.check.checked import Checked
 from graphcheck.check.examination import Examination, observe
 from graphcheck.check.examine import calibrated, examine
+from graphcheck.check.measures import Measures
+from graphcheck.check.streaming import Item, Stream, copied, fitting, released
+from graphcheck.errors import InputError
 from graphcheck.options import Options
-from graphcheck.reference.model import Reference
+from graphcheck.reference.model import SHORT_LIST, Case, Reference
+from graphcheck.results import Gap
 
 
 def examine_all(
     reference: Reference, candidate: Candidate, options: Options, *, shallow: bool = False
 ) -> Checked:
-    """Return an examination for each sample and probe. A `shallow` one looks at the outputs alone."""
+    """Check each sample and probe. A `shallow` check looks at the outputs alone."""
     progress.step(f"running on {candidate.provider}" if candidate.runs else f"reading {candidate.label}")
+    measures = Measures(options)
     with contextlib.closing(candidate):
         if isinstance(candidate, DumpCandidate):
-            return Checked([examine(dumped.observe(reference, candidate, options))])
-        assert isinstance(candidate, OnnxCandidate)
-        first = reference.cases[0]
-        # Two inputs that are equal, as empty states are, cannot show which is which.
-        telling = max(reference.cases, key=feeding.distinct_inputs)
-        fed = feeding.settle(candidate, telling, candidate.tolerance(options, telling), reference.subject)
-        observed = [observe(case, fed.candidate, options, shallow=shallow) for case in reference.cases]
-        if shallow:
-            return Checked(observed)
-        candidate.close()  # the taps need the memory
-        examined = [_examined(seen, keep=seen is observed[0]) for seen in observed]
-        examined += _probed(reference, examined[0], options) if options.probe else ()
-    found = state.carried(reference, first) if reference.graph is None else None
+            seen = dumped.observe(reference, candidate, options)
+            measures.add_examined(seen)
+            checked = Checked([examine(measures.lenient(seen)).adding(gaps=_not_dumped(reference, options))])
+        else:
+            assert isinstance(candidate, OnnxCandidate)
+            checked = _on_graph(reference, candidate, options, measures, shallow)
+    checked = dataclasses.replace(checked, examined=[*map(_named, checked.examined)])
+    return measures.concluded(checked)
+
+
+def _on_graph(
+    reference: Reference, candidate: OnnxCandidate, options: Options, measures: Measures, shallow: bool
+) -> Checked:
+    others = reference.others()
+    ahead = [*map(_own, itertools.islice(others, None if shallow else SHORT_LIST))]
+    short = shallow or len(reference.cases) + len(ahead) <= SHORT_LIST
+    telling = _telling(reference, ahead)
+    fed = feeding.settle(candidate, telling, candidate.tolerance(options, telling), reference.subject)
+    observed = [observe(case, fed.candidate, options, shallow=shallow) for case in reference.cases]
+    gaps = [*reference.subject.gaps]
+    for item in ahead if short else ():
+        if isinstance(case := item if isinstance(item, Gap) else fitting(reference, observed[0], *item), Gap):
+            gaps.append(case)
+        else:
+            observed.append(observe(case, fed.candidate, options, shallow=shallow))
+    if shallow:
+        return Checked([observed[0].adding(gaps=gaps), *observed[1:]])
+    for seen in observed:
+        measures.add_examined(seen)
+    measures.require_fit()
+    candidate.close()  # the taps need the memory
+    kept = {0, *measures.worst}
+    checked = Checked([_examined(measures.lenient(seen), keep=seen.case.index in kept) for seen in observed])
+    if not short:
+        checked = Stream(reference, checked.examined, options, measures).through(_drained(ahead, others))
+    first, *rest = checked.examined
+    rest += _probed(reference, first, options) if options.probe else ()
+    found = state.carried(reference, first.case) if reference.graph is None else None
     whole = [*fed.causes, *([found] if isinstance(found, Cause) else ())]
-    gaps = [*fed.gaps, *([] if found is None or isinstance(found, Cause) else [found])]
+    gaps += [*fed.gaps, *([] if found is None or isinstance(found, Cause) else [found])]
     causes = [cause.but(provider=candidate.provider) for cause in whole]
-    return Checked([examined[0].adding(causes=causes, gaps=gaps), *examined[1:]])
+    return dataclasses.replace(checked, examined=[first.adding(causes=causes, gaps=gaps), *rest])
+
+
+def _own(item: Item) -> Item:
+    return item if isinstance(item, Gap) else (item[0], copied(item[1]))
+
+
+def _drained(ahead: list[Item], others: Iterator[Item]) -> Iterator[Item]:
+    while ahead:
+        yield ahead.pop(0)
+    yield from others
+
+
+def _telling(reference: Reference, ahead: list[Item]) -> Case:
+    """Two inputs that are equal, as empty states are, cannot show which is which."""
+    best = max(reference.cases, key=feeding.distinct_inputs)
+    for index, sample in (item for item in ahead if not isinstance(item, Gap)):
+        if feeding.distinct_inputs(best) >= len(best.inputs):
+            break
+        other = dataclasses.replace(best, inputs=reference.inputs(sample))
+        alike = [array.shape for array in other.inputs.values()] == [a.shape for a in best.inputs.values()]
+        if alike and feeding.distinct_inputs(other) > feeding.distinct_inputs(best):
+            with contextlib.suppress(InputError):  # it is named as a gap when its turn comes
+                best = reference.run(sample, index)
+    return best
+
+
+def _not_dumped(reference: Reference, options: Options) -> list[Gap]:
+    """A dump holds one run, of one sample."""
+    subject, why = reference.subject, "a dump holds one run of the model"
+    asked = {"--samples": (options.samples or 1) > 1, "--steps": (options.steps or 1) > 1}
+    gaps = [Gap(option, why) for option, given in asked.items() if given]
+    if not asked["--samples"] and subject.more and next(subject.more(), None):
+        gaps.append(Gap("the other samples", why))
+    return [*subject.gaps, *gaps]
+
+
+def _named(seen: Examination) -> Examination:
+    """Reports call a sample by its file's name."""
+    if not (name := seen.case.sample.name) or seen.case.probe:
+        return seen
+    causes = (c.but(sample_name=name) if c.finding.sample == seen.case.index else c for c in seen.causes)
+    outputs = {p: dataclasses.replace(output, sample_name=name) for p, output in seen.outputs.items()}
+    return seen.but(causes=tuple(causes), outputs=outputs)
 
 
 def _probed(reference: Reference, first: Examination, options: Options) -> Iterator[Examination]:
@@ -57,6 +131,4 @@ def _probed(reference: Reference, first: Examination, options: Options) -> Itera
 def _examined(seen: Examination, *, keep: bool = False) -> Examination:
     """The taps of a clean run are not looked at again, and many samples would fill the disk."""
     seen = examine(seen)
-    if not (keep or seen.causes):
-        seen.tapped.discard()
-    return seen
+    return seen if keep or seen.causes else released(seen)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -28,19 +28,27 @@ Inputs = Mapping[str, np.ndarray]
 
 
 def screened(
+    like: Examination, results: list[np.ndarray], deployed: Outputs, inputs: Inputs, index: int
+) -> dict[int, Output] | None:
+    """Return the verdict on each output that `like` paired, if all pass; None if any fails or is in doubt.
+
+    `like` must have had the same `inputs` by name, so a prompt does not vouch for a step with a cache.
+    """
+    outputs = at_floors(like, results, deployed, inputs, index)
+    return outputs if outputs and all(output.passed for output in outputs.values()) else None
+
+
+def at_floors(
     like: Examination,
     results: list[np.ndarray],
     deployed: Outputs,
     inputs: Inputs,
     index: int,
-    *,
     aside: Collection[int] = (),
-    excused: Callable[[Output], Output] = lambda output: output,
 ) -> dict[int, Output] | None:
-    """Return the verdict on each output that `like` paired, if all pass; None if any fails or is in doubt.
+    """The same with the outputs that fail, which a measured limit or a near tie may yet excuse.
 
-    `like` must have had the same `inputs` by name, so a prompt does not vouch for a step with a cache.
-    The outputs `aside` are not judged, and `excused` may pass one that failed.
+    Those `aside` are not judged.
     """
     if like.refusal or like.pairing.misnamed or not like.pairs or like.outputs.keys() != like.pairs.keys():
         return None
@@ -54,9 +62,7 @@ def screened(
         if not screen.knows(position):
             return None
         output = screen.judge(position, deployed[like.pairs[position]].read(), calibrate=False)
-        outputs[position] = excused(dataclasses.replace(output, sample=index))
-        if not outputs[position].passed:
-            return None
+        outputs[position] = dataclasses.replace(output, sample=index)
     return outputs
 
 

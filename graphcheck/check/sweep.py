@@ -30,6 +30,7 @@ def joined(results: dict[str, Comparison]) -> Comparison:
         findings=list(findings.values()),
         layers=layers,
         outputs=[output for result in ran.values() for output in result.outputs],
+        metrics=[metric for result in ran.values() for metric in result.metrics],
         providers={
             name: r.providers.get(name, max(r.providers.values(), default=0)) for name, r in ran.items()
         },

@@ -22,6 +22,13 @@ from graphcheck.reference.tape import Tape
 from graphcheck.results import Gap
 from graphcheck.tensors.trace import Op
 
+# So many samples are all examined layer by layer, which costs several plain runs each; more of them stream.
+SHORT_LIST = 16
+
+
+def label_of(sample: Sample, index: int) -> str:
+    return f"sample {index} ({sample.name})" if sample.name else f"sample {index}"
+
 
 @dataclass(frozen=True, eq=False)
 class Case:
@@ -38,7 +45,7 @@ class Case:
 
     @property
     def label(self) -> str:
-        return f"probe '{self.probe}'" if self.probe else f"sample {self.index}"
+        return f"probe '{self.probe}'" if self.probe else label_of(self.sample, self.index)
 
     @property
     def sizes(self) -> list[int]:
@@ -68,18 +75,47 @@ class Reference:
 
     @functools.cached_property
     def cases(self) -> list[Case]:
-        """One for each of the subject's samples."""
+        """One for each sample of a short list; of a long one or a stream, for the first."""
         progress.step("running the reference")
-        return [self.run(sample, index) for index, sample in enumerate(self.subject.samples)]
+        samples = self.subject.samples
+        taped = samples if len(samples) <= SHORT_LIST else samples[:1]
+        return [self.run(sample, index) for index, sample in enumerate(taped)]
 
-    def run(self, sample: Sample, index: int, *, after: Sequence[Sample] = ()) -> Case:
-        """Record one sample, `after` other calls; the model's own refusal is an `InputError`."""
-        subject, inputs = self.subject, {}
-        for path, leaf in trees.named_inputs(subject, sample):
+    def others(self) -> Iterator[tuple[int, Sample] | Gap]:
+        """Start a pass over the samples that have no case, with their numbers."""
+        subject, numbers = self.subject, itertools.count(len(self.cases))
+        for item in itertools.chain(
+            subject.samples[len(self.cases) :], subject.more() if subject.more else ()
+        ):
+            yield item if isinstance(item, Gap) else (next(numbers), item)
+
+    def inputs(self, sample: Sample) -> dict[str, np.ndarray]:
+        """Return a sample's tensors and numbers by their paths."""
+        inputs = {}
+        for path, leaf in trees.named_inputs(self.subject, sample):
             if isinstance(leaf, torch.Tensor):
                 inputs[path] = sampling.plain(leaf)
             elif isinstance(leaf, np.ndarray | bool | int | float):
                 inputs[path] = sampling.plain_array(np.asarray(leaf))
+        return inputs
+
+    def plain(self, sample: Sample) -> list[np.ndarray]:
+        """Return the outputs that `run` would record, without a tape. The model's own errors pass through."""
+        if self.graph:
+            return self._whole(self.inputs(sample))
+        (results,) = record.runs(self.subject, [sample], self.seed)
+        return results
+
+    @functools.cached_property
+    def _whole(self) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
+        from graphcheck.reference import onnx_tape
+
+        assert self.graph
+        return onnx_tape.whole(self.graph)
+
+    def run(self, sample: Sample, index: int, *, after: Sequence[Sample] = ()) -> Case:
+        """Record one sample, `after` other calls; the model's own refusal is an `InputError`."""
+        subject, inputs = self.subject, self.inputs(sample)
         if self.graph:
             from graphcheck.reference import onnx_tape  # imports onnxruntime
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -77,9 +77,15 @@ def _recorded(graph: Graph, feeds: Mapping[str, np.ndarray], runner: _Runner) ->
 
 def runs(graph: Graph, feeds: Mapping[str, np.ndarray], count: int) -> Iterator[list[np.ndarray]]:
     """Run the whole graph again and again, for its random draws."""
-    session = onnxruntime.InferenceSession(graph.path, _plain_options(), providers=["CPUExecutionProvider"])
+    run = whole(graph)
     for _ in range(count):
-        yield [result for result in session.run(None, feeds) if isinstance(result, np.ndarray)]
+        yield run(feeds)
+
+
+def whole(graph: Graph) -> Callable[[Mapping[str, np.ndarray]], list[np.ndarray]]:
+    """Return a function that runs the graph in one piece, with the kernels that `record` uses."""
+    session = onnxruntime.InferenceSession(graph.path, _plain_options(), providers=["CPUExecutionProvider"])
+    return lambda feeds: [result for result in session.run(None, feeds) if isinstance(result, np.ndarray)]
 
 
 def _plain_options() -> onnxruntime.SessionOptions:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
 from graphcheck.files import MARK
+from graphcheck.report import wording
 from graphcheck.report.console import printable
 from graphcheck.results import Comparison, Finding
 
@@ -59,7 +61,7 @@ def render(suite_name: str, cases: Sequence[Case]) -> str:
 
 
 def cases_of(comparison: Comparison) -> list[Case]:
-    """Return a case for each finding and gap, or one for the verdict where the findings do not carry it."""
+    """Return a case for each finding, gap and metric, and one for the verdict where none carries it."""
     model, failed = comparison.model, comparison.verdict == "mismatch"
     # Warnings and gaps fail only under --strict, which shows as a mismatch with no error among the findings.
     strict = failed and all(finding.severity != "error" for finding in comparison.findings)
@@ -77,6 +79,12 @@ def cases_of(comparison: Comparison) -> list[Case]:
         aligned = f"{comparison.coverage.aligned} of {comparison.coverage.total} results aligned"
         lines = [comparison.error or f"{comparison.verdict}: {aligned}", *comparison.notices]
         cases.append(Case("compare", comparison.verdict, "\n".join(lines), model))
+    for metric in comparison.metrics:
+        name = f"{metric.name} of {metric.output} {wording.bound(metric)}".strip()
+        name += f" on {metric.provider}" * bool(comparison.sweep)
+        details = ("worst", wording.worst(metric)), ("cost most", wording.costs(metric))
+        lines = [wording.measured(metric), *(f"{label}: {text}" for label, text in details if text)]
+        cases.append(Case(name, "pass" if metric.passed else "mismatch", "\n".join(lines), model))
     return cases
 
 
@@ -89,6 +97,7 @@ def _describe(finding: Finding) -> str:
         "stage": finding.stage,
         "provider": finding.provider,
         "probe": finding.probe,
+        "on": wording.occasion(dataclasses.replace(finding, probe=None)),
         "detail": finding.detail,
         "hint": finding.hint,
         "workaround": finding.workaround,

@@ -12,13 +12,15 @@ from rich.table import Table
 from rich.text import Text
 
 from graphcheck.precision import POLICIES
+from graphcheck.report import wording
 from graphcheck.report.console import printable
-from graphcheck.results import Comparison, Finding
+from graphcheck.results import Comparison, Finding, Output
 
 _STYLES = {"pass": "bold green", "mismatch": "bold red", "error": "bold red", "warning": "bold yellow"}
 _FULL_FINDINGS = 3  # more would not fit one screen, so the rest get a line each
 _LISTED_FINDINGS = 6
 _LISTED_GAPS = 6
+_LISTED_METRICS = 8
 _NODES = 4
 _RANKED_LAYERS = 3
 _STAGES = {
@@ -103,14 +105,11 @@ def _facts(finding: Finding, comparison: Comparison) -> Iterator[tuple[str, str]
         more = f" and {len(finding.nodes) - _NODES} more" if len(finding.nodes) > _NODES else ""
         ran = f"  (on {finding.provider})" if finding.provider and len(comparison.providers) > 1 else ""
         yield "nodes", ", ".join(finding.nodes[:_NODES]) + more + ran
-    on = (
-        f" on probe '{finding.probe}'"
-        if finding.probe
-        else f" on sample {finding.sample}"
-        if finding.sample
-        else ""
-    )
-    yield "error", _error(finding) + on + (f": {finding.detail}" if finding.detail else "")
+    on = f" on {where}" if (where := wording.occasion(finding)) else ""
+    if wording.is_unmet_bound(finding, comparison.metrics):
+        yield "metric", f"{finding.detail}{on}"
+    else:
+        yield "error", _error(finding) + on + (f": {finding.detail}" if finding.detail else "")
     if worst := finding.worst:
         yield "worst", f"{list(worst.index)} is {worst.actual:.8g}, reference {worst.expected:.8g}"
     if finding.stage:
@@ -135,23 +134,18 @@ def _summary(comparison: Comparison) -> Iterator[tuple[str, str]]:
         took = f"{row['precision']}, {row['nodes'].get(row['provider'], nodes)} of {nodes} nodes"
         yield row["verdict"], f"{row['provider']}: {'could not run' if row['error'] else took}"
     if comparison.outputs:
-        worst = max(
-            comparison.outputs, key=lambda o: (not o.passed, o.error / o.limit if o.limit else o.error)
-        )
-        failing = sum(not output.passed for output in comparison.outputs)
-        limit = f", limit {worst.limit:.1e}" if worst.limit else ""
-        figure = worst.detail or f"error {worst.error:.1e}{limit}"
-        share = (
-            f"{failing} of {len(comparison.outputs)} differ"
-            if failing
-            else f"{len(comparison.outputs)} compared"
-        )
-        yield "outputs", f"{share}; worst is {worst.name}: {figure}"
+        yield "outputs", _outputs(comparison.outputs)
+    for metric in comparison.metrics[:_LISTED_METRICS]:
+        yield metric.name, wording.measured(metric) + f" on {metric.provider}" * bool(comparison.sweep)
+        details = ("worst", wording.worst(metric)), ("cost most", wording.costs(metric))
+        yield from (("", f"{label}: {text}") for label, text in details if text)
+    if unlisted := comparison.metrics[_LISTED_METRICS:]:
+        yield "metrics", f"{len(unlisted)} more; --json and --html list them all"
     if comparison.coverage.total:
         yield "coverage", f"{comparison.coverage.aligned} of {comparison.coverage.total} results aligned"
     if len(comparison.providers) > 1 and not comparison.sweep:
         yield "nodes", ", ".join(f"{count} on {name}" for name, count in comparison.providers.items())
-    if POLICIES[comparison.precision].lossy and not comparison.findings:
+    if POLICIES[comparison.precision].lossy and not (comparison.findings or comparison.metrics):
         # The row of a random draw holds a test statistic, and no loss.
         drawn = any(output.kind == "distribution" for output in comparison.outputs)
         losing = [layer for layer in comparison.layers if not drawn or layer.inherited is not None]
@@ -165,6 +159,8 @@ def _summary(comparison: Comparison) -> Iterator[tuple[str, str]]:
     if comparison.budget is not None:
         raised = any((output.limit or 0) > comparison.budget for output in comparison.outputs)
         wider = ", and more for values near zero" * (raised and POLICIES[comparison.precision].lossy)
+        bounded = any(metric.bound is not None for metric in comparison.metrics)
+        wider += ", unless the default yields to a metric's bound" * bounded
         yield (
             "budget",
             f"{comparison.budget:g} for each output part's relative error{wider}; --max-error sets it",
@@ -177,12 +173,26 @@ def _summary(comparison: Comparison) -> Iterator[tuple[str, str]]:
     yield from (("error", line) for line in (comparison.error or "").splitlines())
 
 
+def _outputs(outputs: list[Output]) -> str:
+    worst = max(outputs, key=lambda o: (not o.passed, o.error / o.limit if o.limit else o.error))
+    total, failing = sum(o.count for o in outputs), sum(o.count for o in outputs if not o.passed)
+    share = f"{failing} of {total} differ" if failing else f"{total} compared"
+    if (steps := len({output.step for output in outputs} - {None})) > 1:
+        first = min((o.step for o in outputs if not o.passed and o.step is not None), default=None)
+        share += f" over {steps} steps" + f", from step {first} on" * (first is not None)
+    where = wording.occasion(worst)
+    figure = worst.detail or f"error {worst.error:.1e}" + f", limit {worst.limit or 0:.1e}" * bool(
+        worst.limit
+    )
+    return f"{share}; worst is {worst.name}{f' on {where}' * bool(where)}: {figure}"
+
+
 def _grid(console: Console, rows: list[tuple[str, str]], indent: int) -> None:
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="dim", no_wrap=True)
     grid.add_column(overflow="fold")
     for label, text in rows:
-        grid.add_row(Text(label), Text(printable(text)))
+        grid.add_row(Text(printable(label)), Text(printable(text)))
     for line in console.render_lines(Padding.indent(grid, indent), pad=False):
         trimmed = Text.assemble(*((segment.text, segment.style or "") for segment in line))
         trimmed.rstrip()

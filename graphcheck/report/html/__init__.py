@@ -10,6 +10,7 @@ import jinja2
 
 from graphcheck._version import __version__
 from graphcheck.files import MARK
+from graphcheck.report import wording
 from graphcheck.report.console import printable
 from graphcheck.report.html import layers
 from graphcheck.results import Comparison
@@ -45,7 +46,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"mark": MARK, "version": __version__}
+    environment.globals |= {"mark": MARK, "version": __version__, "wording": wording}
     environment.filters["sci"] = _scientific
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment
