@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -103,7 +104,8 @@ def compare(
 
     Args:
         model: A `torch.nn.Module`, or a MODEL as the command line spells it.
-        inputs: A sample (a tensor, a tuple of arguments or a dict of keywords), a list of samples, or a file.
+        inputs: A sample (a tensor, a tuple of arguments or a dict of keywords), a list of samples,
+            any other iterable of them such as a DataLoader, or a path as for `--inputs`.
         export_options: Keywords for `torch.onnx.export`, as `EXPORT_OPTIONS` in a model file.
         state, to_onnx_inputs, preprocess: As `STATE` and the functions of these names in a model file.
         The others are the options of `graphcheck compare`.
@@ -150,10 +152,8 @@ def compare(
     with Workers() as workers:
         pipeline.start_workers(options, workers)
         names = {"STATE": state, "to_onnx_inputs": to_onnx_inputs, "preprocess": preprocess}
-        given = hooks.read(names, "the call")
-        subject = models.from_objects(model, None if in_file else inputs, options)
-        subject.state = given.state or subject.state
-        subject.to_onnx_inputs = given.to_onnx_inputs or subject.to_onnx_inputs
+        given = dataclasses.replace(hooks.read(names, "the call"), origin="")
+        subject = models.from_objects(model, None if in_file else inputs, options, given)
         subject.export_options = {**subject.export_options, **(export_options or {})}
         report = Report(**vars(pipeline.compare(subject, options, workers=workers)))
     saving.save(report, html, junit)

@@ -38,7 +38,8 @@ def open_dump(options: Options) -> Dump | None:
 def begin(spec: str, options: Options, workers: Workers) -> Dump | None:
     """Refuse a missing file or a broken dump at once, and start the workers."""
     onnx = None if specs.on_hub(options.onnx or "") else options.onnx
-    for path in (specs.file_of(spec)[0], onnx, options.inputs, options.weights):
+    weights = options.weights and specs.weights_of(options.weights)[0]
+    for path in (specs.file_of(spec)[0], onnx, options.inputs, weights):
         if path is not None and not Path(path).exists():
             raise InputError(f"{path} does not exist.", "check the path.")
     start_workers(options, workers)

@@ -19,8 +19,8 @@ from graphcheck.cli.flags import FLAGS, flags, to_options
 def command(model: str, html: str | None, junit: str | None, **arguments: Any) -> Outcome:
     """Name the layer of MODEL that converted wrongly.
 
-    MODEL is model.py (with get_model and get_inputs), model.py:Name, hf:ID, timm:NAME, torchvision:NAME,
-    model.pt2 or model.onnx.
+    MODEL is model.py (with get_model and get_inputs), model.py:Name, package.module:Name, hf:ID, timm:NAME,
+    torchvision:NAME, model.pt2 or model.onnx.
     """
     from graphcheck import preflight
     from graphcheck.report import saving, terminal

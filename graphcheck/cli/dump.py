@@ -34,6 +34,7 @@ from graphcheck.report.console import printable
     "exporter",
     "opset",
     "inputs",
+    "arg",
     "weights",
     "seed",
     "no_cache",

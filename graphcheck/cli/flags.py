@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,8 @@ import click
 
 from graphcheck.errors import InputError
 from graphcheck.options import EXPORTERS, OPT_LEVELS, PRECISIONS, Options
+
+_SPELLINGS = {"true": "True", "false": "False", "null": "None"}  # as JSON, YAML and TOML have them
 
 
 def _choice(values: tuple[str, ...]) -> click.Choice:
@@ -44,8 +47,8 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
     "opset": click.option("--opset", type=int, metavar="N", help="The ONNX opset to export."),
     "inputs": click.option(
         "--inputs",
-        metavar="FILE",
-        help=".npz, .npy, .pt, .safetensors, Polygraphy JSON or an ONNX test-data folder.",
+        metavar="PATH",
+        help="A file of arrays, an image, a .wav, a .txt with one text a line, or a folder of such files.",
     ),
     "samples": click.option("--samples", type=int, metavar="N", help="Use at most N samples."),
     "metric": click.option(
@@ -57,7 +60,9 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
     "arg": click.option(
         "--arg", metavar="KEY=VALUE", multiple=True, help="An argument for the model's constructor."
     ),
-    "weights": click.option("--weights", metavar="FILE", help="A state dict to load (.pt, .safetensors)."),
+    "weights": click.option(
+        "--weights", metavar="FILE[:KEY]", help="A state dict or a training checkpoint to load."
+    ),
     "seed": click.option("--seed", type=int, metavar="N", help="Seed of the random generators (default 0)."),
     "precision": click.option(
         "--precision", type=_choice(PRECISIONS), help="The arithmetic that you accept (default auto)."
@@ -99,8 +104,25 @@ def to_options(arguments: dict[str, Any]) -> Options:
     """Build `Options` from a command's arguments; those of other names are passed over."""
     known = {field.name for field in dataclasses.fields(Options)}
     given = {name: value for name, value in arguments.items() if name in known and value not in (None, ())}
-    pairs = given.pop("ep_options", ())
-    if wrong := [pair for pair in pairs if "=" not in pair]:
-        raise InputError(f"--ep-option {wrong[0]} has no value.", "write it as KEY=VALUE.")
-    ep_options = dict(pair.split("=", 1) for pair in pairs)
-    return Options(**given, ep_options=ep_options, cache=not arguments.get("no_cache"))
+    given["ep_options"] = _pairs("--ep-option", given.get("ep_options", ()))
+    given["arg"] = {
+        key.strip(): _literal(text) for key, text in _pairs("--arg", given.get("arg", ())).items()
+    }
+    return Options(**given, cache=not arguments.get("no_cache"))
+
+
+def _pairs(flag: str, pairs: tuple[str, ...]) -> dict[str, str]:
+    for pair in pairs:
+        if "=" not in pair or pair.startswith("="):
+            raise InputError(
+                f"{flag} {pair} has no {'key' if '=' in pair else 'value'}.", "write it as KEY=VALUE."
+            )
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+def _literal(text: str) -> Any:
+    """Read a Python literal. As text, "false" would count as true."""
+    try:
+        return ast.literal_eval(_SPELLINGS.get(text.lower(), text))
+    except (ValueError, SyntaxError, TypeError):  # it is a word, such as relu
+        return text

@@ -57,8 +57,10 @@ def dump(spec: str, options: Options, request: Request) -> dict[str, Any]:
     if len(options.ep) > 1:
         raise InputError("A dump holds one provider's run.", "give one --ep.")
     notices, sides = list(subject.notices), []
-    if len(subject.samples) > 1:
-        notices.append(f"The first of {len(subject.samples)} samples was dumped.")
+    if len(subject.samples) > 1 or subject.more:
+        count = subject.total if subject.more else len(subject.samples)
+        notices.append(f"The first of {count or 'the'} samples was dumped.")
+    notices += [f"Passed over {gap.what}: {gap.why}" for gap in subject.gaps]
     with staged(request.folder, request.sides) as folders:
         for side, folder in folders.items():
             writer = Writer(folder, request.layout, request.values)

@@ -23,7 +23,7 @@ def key_of(subject: Subject, settings: Any, trace: str) -> str | None:
     try:
         # The tracer freezes values as well as shapes, so the inputs count whole.
         samples = [(sample.args, sample.kwargs) for sample in (*subject.samples, *subject.unlike)]
-        digest.add([model, samples, settings, trace])
+        digest.add([model, samples, subject.arg, settings, trace])
         digest.add(registered.custom_code())
     except Exception:  # `Opaque`, or whatever an unusual object raises: the model is then exported afresh
         return None

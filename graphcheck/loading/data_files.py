@@ -1,4 +1,4 @@
-"""Reads `--inputs` and `--weights`. These are data, so nothing in them is ever run."""
+"""Reads files of tensors. These are data, so nothing in them is ever run."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import pickle
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,7 @@ from graphcheck.files import StrPath
 from graphcheck.tensors.convert import to_torch
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
-_NESTED_UNDER = ("state_dict", "model_state_dict", "model")  # where training scripts put the weights
-_WRAPPERS = ("module.", "_orig_mod.", "model.")  # what DataParallel, torch.compile and Lightning prepend
+_SUFFIXES = (*_TORCH_SUFFIXES, ".json", ".npy", ".npz", ".safetensors")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +38,13 @@ def named(pairs: Any, *, ordered: bool = False) -> Named:
     return Named([str(name) for name, _ in pairs], tensors, ordered)
 
 
+def holds_tensors(path: Path) -> bool:
+    """Say whether this is one of the files, or an ONNX test-data folder, that `read_inputs` is for."""
+    if path.is_dir():
+        return any(path.glob("test_data_set_*")) or any(path.glob("input_*.pb"))
+    return path.suffix.lower() in _SUFFIXES
+
+
 def read_inputs(file: StrPath) -> Any:
     """Return a list of `Named`, or from a `.pt` file whatever `get_inputs()` might return."""
     path = Path(file)
@@ -48,7 +54,7 @@ def read_inputs(file: StrPath) -> Any:
     check_file(path)
     suffix = path.suffix.lower()
     if suffix in _TORCH_SUFFIXES:
-        return _read_torch(path)
+        return read_torch(path)
     if suffix == ".json":
         return [named(feed.items(), ordered=True) for feed in polygraphy.read_inputs(path)]
     if suffix == ".npy":
@@ -56,10 +62,11 @@ def read_inputs(file: StrPath) -> Any:
     if suffix == ".npz":
         return [named(_read_npz(path))]
     if suffix == ".safetensors":
-        return [named(_read_safetensors(path).items())]
+        return [named(read_safetensors(path).items())]
     raise InputError(
         f"{path} is no known kind of input file.",
-        "give .npz, .npy, .pt, .safetensors, Polygraphy's .json, or a test_data_set_N folder.",
+        "give .npz, .npy, .pt, .safetensors, Polygraphy's .json, an image, .wav, .txt or a folder; "
+        "for another kind, define preprocess(item) in a model file.",
     )
 
 
@@ -95,14 +102,16 @@ def _read_npz(path: Path) -> list[tuple[str, np.ndarray]]:
         ]
 
 
-def _read_safetensors(path: Path) -> dict[str, torch.Tensor]:
+def read_safetensors(path: Path) -> dict[str, torch.Tensor]:
+    """Return the tensors of a safetensors file."""
     import safetensors.torch
 
     with reading(path, "a safetensors file"):
         return safetensors.torch.load_file(path)
 
 
-def _read_torch(path: Path) -> Any:
+def read_torch(path: Path) -> Any:
+    """Return what `torch.save` wrote, if that is only tensors and plain values."""
     with reading(path, "a file from torch.save"):
         try:
             return torch.load(path, map_location="cpu", weights_only=True)
@@ -111,33 +120,3 @@ def _read_torch(path: Path) -> Any:
                 f"{path} holds more than tensors, or is not from torch.save; such a pickle could run code.",
                 "save plain tensors, such as model.state_dict().",
             ) from error
-
-
-def read_weights(file: StrPath, own: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a state dict that fits the state dict `own`."""
-    path = Path(file)
-    check_file(path)
-    state = _read_safetensors(path) if path.suffix.lower() == ".safetensors" else _read_torch(path)
-    if not isinstance(state, Mapping):
-        raise InputError(f"{path} holds a {type(state).__name__}.", "save the model's state_dict().")
-    state = next((state[key] for key in _NESTED_UNDER if isinstance(state.get(key), Mapping)), state)
-    state = {str(name): value for name, value in state.items()}
-    for prefix in _WRAPPERS:
-        if not state.keys() & own.keys() and all(name.startswith(prefix) for name in state):
-            state = {name.removeprefix(prefix): value for name, value in state.items()}
-    tied = {id(own[name]) for name in state.keys() & own.keys()}  # safetensors stores a shared tensor once
-    faults = {
-        "missing": [k for k in own if id(own[k]) not in tied and not k.endswith("num_batches_tracked")],
-        "unknown": [k for k in state if k not in own],
-        "of another shape": [k for k in state if k in own and _shape(state[k]) != _shape(own[k])],
-    }
-    if found := [f"{len(keys)} {fault}, such as {keys[0]}" for fault, keys in faults.items() if keys]:
-        raise InputError(
-            f"The weights in {path} do not fit the model: {'; '.join(found)}.",
-            "give this model's checkpoint.",
-        )
-    return state
-
-
-def _shape(value: Any) -> Any:
-    return getattr(value, "shape", None)

@@ -25,6 +25,16 @@ def users_line(error: BaseException) -> str:
     return "".join(f"\n  {Path(f.filename).name}:{f.lineno}: {(f.line or '')[:200]}" for f in frames[-1:])
 
 
+def reason(error: Exception) -> str:
+    """Say on one line why an item could not be read."""
+    if isinstance(error, GraphcheckError):
+        return error.cause
+    # A loader's worker sends its whole traceback as the message.
+    lines = str(error).strip().splitlines()
+    said = lines[-1] if "Original Traceback" in str(error) else first_line(error)
+    return said + (f" ({line.strip()})" if (line := users_line(error)) else "")
+
+
 @contextlib.contextmanager
 def blamed_on(what: str, next_step: str = "fix the model file, and run again.") -> Iterator[None]:
     """Report whatever the block raises as bad input."""

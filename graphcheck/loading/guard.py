@@ -27,6 +27,11 @@ def preserved(module: Any, seed: int) -> Iterator[None]:
         yield
 
 
+def is_lazy(module: torch.nn.Module) -> bool:
+    """Say whether a model makes some of its weights in its first run."""
+    return any(map(torch.nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
+
+
 class Randomness:
     """The state of Python's, numpy's and torch's generators, as it is now."""
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from graphcheck.errors import InputError
@@ -16,26 +17,34 @@ _FUNCTIONS = ("get_inputs", "preprocess", "to_onnx_inputs")
 class Hooks:
     """The user's functions and tables, checked."""
 
+    origin: str = ""  # the file or module
     get_inputs: Callable[[], Any] | None = None
     preprocess: Callable[[Any], Any] | None = None
     to_onnx_inputs: Callable[..., Any] | None = None
     state: dict[str, str] = field(default_factory=dict)
     export_options: dict[str, Any] = field(default_factory=dict)
 
+    def over(self, others: Hooks) -> Hooks:
+        """Return `others`, with whatever is defined here in place of theirs."""
+        return replace(
+            others, **{k: v for k, v in vars(self).items() if k != "origin" and v not in (None, {})}
+        )
+
 
 def read(names: Mapping[str, Any], origin: str) -> Hooks:
     """Take the hooks from a namespace that spells them as a model file does."""
-    for name in _FUNCTIONS:
-        if names.get(name) is not None and not callable(names[name]):
-            raise InputError(f"{name} of {origin} is a {type(names[name]).__name__}.", "make it a function.")
+    # `import preprocess` defines no hook.
+    functions = {name: None if inspect.ismodule(names.get(name)) else names.get(name) for name in _FUNCTIONS}
+    for name, function in functions.items():
+        if function is not None and not callable(function):
+            raise InputError(f"{name} of {origin} is a {type(function).__name__}.", "make it a function.")
     options = names.get("EXPORT_OPTIONS") or {}
     if not isinstance(options, Mapping):
         raise InputError(
             f"EXPORT_OPTIONS of {origin} is a {type(options).__name__}.",
             "make it a dict of keywords for torch.onnx.export.",
         )
-    functions = {name: names.get(name) for name in _FUNCTIONS}
-    return Hooks(**functions, state=_state(names.get("STATE"), origin), export_options=dict(options))
+    return Hooks(origin, **functions, state=_state(names.get("STATE"), origin), export_options=dict(options))
 
 
 def _state(state: Any, origin: str) -> dict[str, str]:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import functools
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from graphcheck.errors import InputError, RunError, first_line
-from graphcheck.loading import trees
+from graphcheck.loading import processors, prompts, trees
 from graphcheck.loading.quiet import quiet
 from graphcheck.loading.subject import Sample, Subject
 
@@ -21,7 +22,7 @@ _SENTENCES = ("The ferry left the harbour at dawn, and reached the island by noo
 _AUDIO_SAMPLES = 16000
 
 
-def load(spec: str, *, pretrained: bool, own_inputs: bool = True) -> Subject:
+def load(spec: str, *, arg: Mapping[str, Any], pretrained: bool, own_inputs: bool = True) -> Subject:
     """Load `hf:ID`, `timm:NAME` or `torchvision:NAME`; the last two download nothing unless `pretrained`.
 
     Without `own_inputs`, the sample that is made only shows how the user's inputs nest.
@@ -37,19 +38,26 @@ def load(spec: str, *, pretrained: bool, own_inputs: bool = True) -> Subject:
                 f"{spec} needs {_PACKAGES[hub]}: {first_line(error)}",
                 'run `pip install ".[hub]"` in the clone.',
             ) from error
-        about_inputs: list[str] = []
         if hub == "hf":
-            model, sample = _transformers(package, name, about_inputs)
+            subject = _transformers(package, name, arg)
         else:
-            model, sample = (_timm if hub == "timm" else _torchvision)(package, name, pretrained)
-    return Subject(spec, [sample] if sample else [], model.eval(), notices=about_inputs if own_inputs else [])
+            subject = (_timm if hub == "timm" else _torchvision)(package, name, arg, pretrained)
+    subject.name = spec
+    subject.module.eval()
+    if not own_inputs:
+        subject.notices.clear()  # all are about the sample
+    return subject
 
 
 @contextlib.contextmanager
-def _fetching(spec: str, failure: type[InputError | RunError], next_step: str) -> Iterator[None]:
+def _fetching(
+    spec: str, arg: Mapping[str, Any], failure: type[InputError | RunError], next_step: str
+) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if arg and isinstance(error, TypeError | ValueError | AssertionError):
+            failure, next_step = InputError, "check --arg against the model's constructor."
         raise failure(f"Cannot load {spec}: {first_line(error)}", next_step) from error
 
 
@@ -58,17 +66,24 @@ def _unknown(hub: str, name: str, known: list[str]) -> InputError:
     return InputError(f"{hub} has no model {name}.", f"try {close}." if close else "check the name.")
 
 
-def _timm(timm: Any, name: str, pretrained: bool) -> tuple[Any, Sample]:
+def _timm(timm: Any, name: str, arg: Mapping[str, Any], pretrained: bool) -> Subject:
     if ":" not in name:  # not hf-hub:ID or local-dir:PATH
         known = timm.list_pretrained() if "." in name else timm.list_models()
         if name not in known:
             raise _unknown("timm", name, known)
-    with _fetching(f"timm:{name}", RunError, "check the network, or give the weights with --weights FILE."):
-        model = timm.create_model(name, pretrained=pretrained)
-    return model, Sample((torch.randn(1, *model.pretrained_cfg.get("input_size", (3, 224, 224))),))
+    with _fetching(
+        f"timm:{name}", arg, RunError, "check the network, or give the weights with --weights FILE."
+    ):
+        model = timm.create_model(name, **{"pretrained": pretrained, **arg})
+    channels, *size = model.pretrained_cfg.get("input_size", (3, 224, 224))
+    size = arg.get("img_size") or size
+    sides = size if isinstance(size, list | tuple) else (size, size)
+    subject = Subject(name, [Sample((torch.randn(1, arg.get("in_chans", channels), *sides),))], model)
+    subject.processor = processors.of_timm
+    return subject
 
 
-def _torchvision(torchvision: Any, name: str, pretrained: bool) -> tuple[Any, Sample]:
+def _torchvision(torchvision: Any, name: str, arg: Mapping[str, Any], pretrained: bool) -> Subject:
     models, name = torchvision.models, name.lower()
     if name not in models.list_models():
         raise _unknown("torchvision", name, models.list_models())
@@ -79,32 +94,38 @@ def _torchvision(torchvision: Any, name: str, pretrained: bool) -> tuple[Any, Sa
     task = builder.__module__.split(".")[2]
     keywords = {"weights_backbone": None} if task in ("detection", "segmentation") else {}
     with _fetching(
-        f"torchvision:{name}", RunError, "check the network, or give the weights with --weights FILE."
+        f"torchvision:{name}", arg, RunError, "check the network, or give the weights with --weights FILE."
     ):
-        model = builder(weights=weights if pretrained else None, **keywords)
+        model = builder(**{"weights": weights if pretrained else None, **keywords, **arg})
     crop = getattr(weights.transforms(), "crop_size", None) if weights else None
     size = (list(crop or (224,)) * 2)[:2]
     if task == "detection":
-        return model, Sample(([torch.rand(3, 320, 320)],))
-    if task == "optical_flow":
-        return model, Sample((torch.randn(1, 3, 128, 128), torch.randn(1, 3, 128, 128)))
-    return model, Sample((torch.randn(1, 3, *([16] if task == "video" else []), *size),))
+        sample = Sample(([torch.rand(3, 320, 320)],))
+    elif task == "optical_flow":
+        sample = Sample((torch.randn(1, 3, 128, 128), torch.randn(1, 3, 128, 128)))
+    else:
+        sample = Sample((torch.randn(1, 3, *([16] if task == "video" else []), *size),))
+    subject = Subject(name, [sample], model)
+    subject.processor = functools.partial(processors.of_torchvision, weights=weights, task=task)
+    return subject
 
 
-def _transformers(transformers: Any, name: str, notices: list[str]) -> tuple[Any, Sample | None]:
+def _transformers(transformers: Any, name: str, arg: Mapping[str, Any]) -> Subject:
     with _fetching(
-        f"hf:{name}", InputError, "check the model's id, the network, and for a private one HF_TOKEN."
+        f"hf:{name}", arg, InputError, "check the model's id, the network, and for a private one HF_TOKEN."
     ):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         named = getattr(transformers, (config.architectures or [""])[0], None)
         kind = named if hasattr(named, "from_pretrained") else transformers.AutoModel
         # onnxruntime's CPU kernels are float32, whatever the checkpoint was stored as.
-        model = kind.from_pretrained(name, trust_remote_code=False).float()  # type: ignore[union-attr]
+        model = kind.from_pretrained(name, trust_remote_code=False, **arg).float()  # type: ignore[union-attr]
     for module in model.modules():
         if getattr(getattr(module, "config", None), "use_cache", False):
             module.config.use_cache = False
-    inputs = _transformers_inputs(model, name, notices)
-    return model, Sample((), inputs) if inputs else None
+    subject = Subject(name, [], model, processor=functools.partial(processors.of_transformers, name=name))
+    if inputs := _transformers_inputs(model, name, subject.notices):
+        subject.samples = [Sample((), inputs)]
+    return subject
 
 
 def _token_ids(name: str, notices: list[str]) -> list[list[int]] | None:
@@ -149,8 +170,10 @@ def _transformers_inputs(model: Any, name: str, notices: list[str]) -> dict[str,
     ):
         decoder = getattr(model.config, "decoder", model.config)
         ids = torch.randint(decoder.vocab_size, (len(next(iter(inputs.values()))), 6))
-        ids[:, 0] = min(getattr(model.config, "decoder_start_token_id", None) or 0, decoder.vocab_size - 1)
-        inputs["decoder_input_ids"] = ids
+        start = prompts.decoder_start(model)
+        ids[:, 0] = start[0]
+        # One token alone would leave the decoder's attention untried.
+        inputs["decoder_input_ids"] = torch.tensor([start] * len(ids)) if len(start) > 1 else ids
     return inputs
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import os
-from collections.abc import Callable, Iterator
+import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,9 @@ import torch
 
 from graphcheck import progress
 from graphcheck.errors import InputError, first_line
-from graphcheck.loading import data_files, failures, guard, hooks, hubs, samples, script, specs, stream, trees
+from graphcheck.loading import checkpoints, data_files, failures, guard, hooks, hubs, script, specs, trees
+from graphcheck.loading.hooks import Hooks
+from graphcheck.loading.inputs import supply
 from graphcheck.loading.quiet import quiet
 from graphcheck.loading.subject import Sample, Subject
 from graphcheck.options import Options
@@ -22,84 +26,95 @@ from graphcheck.options import Options
 def load(spec: str, options: Options) -> Subject:
     """Load a MODEL as the command line spells it."""
     progress.step(f"loading {spec}")
-    return _load(spec, None, options)
+    return _load(spec, None, options, Hooks())
 
 
-def from_objects(model: Any, inputs: Any, options: Options) -> Subject:
+def from_objects(model: Any, inputs: Any, options: Options, given: Hooks | None = None) -> Subject:
     """Wrap the model and inputs of the Python API, and leave both as they are.
 
     The model is a module, an exported program, a function, or a MODEL as the command line spells it.
+    Hooks that are `given` take the place of a model file's own.
     """
+    given = given or Hooks()
     if isinstance(model, str | os.PathLike):
-        return _load(os.fspath(model), inputs, options)
+        return _load(os.fspath(model), inputs, options, given)
+    if options.arg:
+        raise script.built_already("the given model")
     if not isinstance(model, torch.nn.Module) and hasattr(model, "graph_signature"):
         subject = _from_program(
             type(model).__name__, copy.deepcopy(model) if options.weights else model, options
         )
     elif isinstance(model, torch.nn.Module):
-        own = copy.deepcopy(model) if options.weights is not None or _is_lazy(model) else model
+        own = copy.deepcopy(model) if options.weights is not None or guard.is_lazy(model) else model
         subject = Subject(type(model).__name__, [], own)
     elif callable(model) and not isinstance(model, type):
         subject = Subject(getattr(model, "__name__", "function"), [], _Function(model))
     else:
         raise InputError(f"The model is a {type(model).__name__}.", "pass an instance of torch.nn.Module.")
     with guard.seeded(options.seed):
-        return _finish(subject, inputs, options)
+        return _finish(subject, inputs, options, given)
 
 
-def _load(spec: str, inputs: Any, options: Options) -> Subject:
+def _load(spec: str, inputs: Any, options: Options, given: Hooks) -> Subject:
     path, name = specs.file_of(spec)
     with guard.seeded(options.seed):
+        if module := specs.module_of(spec):
+            subject, own = _from_code(spec, script.import_module(module), module, name, options)
+            return _finish(subject, inputs, options, given.over(own))
         if path is None:
             own_inputs = inputs is None and options.inputs is None
-            subject = hubs.load(spec, pretrained=options.weights is None, own_inputs=own_inputs)
-            return _finish(subject, inputs, options)
+            subject = hubs.load(
+                spec, arg=options.arg, pretrained=options.weights is None, own_inputs=own_inputs
+            )
+            return _finish(subject, inputs, options, given)
         data_files.check_file(path)
         suffix = path.suffix.lower()
+        if options.arg and suffix in (".onnx", ".pt2"):
+            raise script.built_already(str(path))
         if suffix == ".onnx":
-            return _from_onnx(spec, path, inputs, options)
+            return _from_onnx(spec, path, inputs, options, given)
         if suffix == ".pt2":
             with data_files.reading(path, "a saved exported program"), quiet(), path.open("rb") as file:
                 program = torch.export.load(file)
-            return _finish(_from_program(spec, program, options), inputs, options)
+            return _finish(_from_program(spec, program, options), inputs, options, given)
         if suffix == ".py":
-            return _finish(_from_script(spec, path, name, inputs, options), inputs, options)
-    advice = "give a .py, .pt2 or .onnx file, or hf:ID, timm:NAME or torchvision:NAME."
-    if suffix in (".pt", ".pth", ".safetensors"):
+            subject, own = _from_code(spec, script.run_file(path), str(path), name, options)
+            return _finish(subject, inputs, options, given.over(own))
+    advice = "give a .py, .pt2 or .onnx file, package.module:Name, hf:ID, timm:NAME or torchvision:NAME."
+    if suffix in (".pt", ".pth", ".ckpt", ".tar", ".safetensors"):
         advice = f"write a model.py that builds the model, and add --weights {path}."
     raise InputError(f"{path} is no known kind of model.", advice)
 
 
-def _from_script(spec: str, path: Path, name: str | None, inputs: Any, options: Options) -> Subject:
-    file = script.run_file(path)
-    subject = Subject(spec, [], script.build_model(file, path, name))
-    own = hooks.read(vars(file), str(path))
-    subject.export_options, subject.state = own.export_options, own.state
-    subject.to_onnx_inputs = own.to_onnx_inputs
-    # Beside other inputs, the file's own only show how they nest, so it need not have any.
-    replaced = inputs is not None or options.inputs is not None
-    try:
-        origin = f"get_inputs() of {path}"
-        found = script.call_get_inputs(file, path)
-        if isinstance(found, Iterator):
-            _stream(subject, lambda: script.call_get_inputs(file, path), origin, options)
-            subject.more = None if replaced else subject.more
-        else:
-            subject.samples = samples.as_samples(found, subject.module, origin)
-    except InputError as error:
-        if not replaced:
-            raise
-        if "get_inputs" in vars(file):
-            subject.notices.append(f"The given inputs were not fitted to the file's own: {error.cause}")
-    return subject
+def _from_code(
+    spec: str, code: types.ModuleType, origin: str, name: str | None, options: Options
+) -> tuple[Subject, Hooks]:
+    subject = Subject(spec, [])
+
+    def saved(factory: Any) -> dict[str, Any]:
+        """Build a LightningModule as its own `load_from_checkpoint` would."""
+        if options.weights is None or not hasattr(factory, "load_from_checkpoint"):
+            return {}
+        takes = inspect.signature(factory).parameters
+        open_ended = any(p.kind is p.VAR_KEYWORD for p in takes.values())
+        found = checkpoints.hyper_parameters(options.weights)
+        found = {k: v for k, v in found.items() if (k in takes or open_ended) and k not in options.arg}
+        if found:
+            subject.notices.append(
+                f"The model got {', '.join(found)} from the checkpoint's hyper_parameters."
+            )
+        return found
+
+    subject.module = script.build_model(code, origin, name, options.arg, saved)
+    return subject, hooks.read(vars(code), origin)
 
 
 def _from_program(name: str, program: Any, options: Options) -> Subject:
+    notices: list[str] = []
     if options.weights is not None:
         with torch.no_grad():
-            for key, value in data_files.read_weights(options.weights, program.state_dict).items():
+            for key, value in checkpoints.read_weights(options.weights, program.state_dict, notices).items():
                 program.state_dict[key].copy_(value)
-    notices = []
     with quiet():
         module = flat = program.module(check_guards=False)
         # With its hierarchy back, a finding can name the module. Not every program allows that.
@@ -115,61 +130,47 @@ def _from_program(name: str, program: Any, options: Options) -> Subject:
     return Subject(name, examples, module, program, notices=notices)
 
 
-def _from_onnx(spec: str, path: Path, inputs: Any, options: Options) -> Subject:
+def _from_onnx(spec: str, path: Path, inputs: Any, options: Options, given: Hooks) -> Subject:
     from graphcheck.loading import onnx_inputs
 
     if options.weights is not None:
         raise InputError(f"--weights needs a torch model, and {path} is ONNX.", "leave --weights out.")
     model = onnx_inputs.read_model(path)
-    subject = Subject(spec, [onnx_inputs.placeholder(model, path)], onnx=path)
+    subject = Subject(spec, [], onnx=path, to_onnx_inputs=given.to_onnx_inputs, state=given.state)
     if inputs is None and options.inputs is None:
         subject.samples = [onnx_inputs.make_up(model, path)]
         made = failures.describe(subject, subject.samples[0])
         subject.notices.append(f"The inputs were made up ({made}); give real ones with --inputs.")
         return subject
-    origin = "inputs" if options.inputs is None else str(options.inputs)
-    found = inputs if options.inputs is None else data_files.read_inputs(options.inputs)
-    subject.samples = samples.fit_all(subject, found, origin)
-    for sample in subject.samples:
-        onnx_inputs.check_fit(model, path, sample, origin)
+    declared = onnx_inputs.interface(model, path)
+    subject.samples = [onnx_inputs.placeholder(model, path)]
+    supply(subject, inputs, given, options, functools.partial(onnx_inputs.check_fit, declared, path))
     return subject
 
 
-def _finish(subject: Subject, inputs: Any, options: Options) -> Subject:
+def _finish(subject: Subject, inputs: Any, options: Options, own: Hooks) -> Subject:
     _unwrap(subject)
-    if isinstance(inputs, Iterator):
-        once = iter([inputs])
-        _stream(subject, lambda: next(once, ()), "inputs", options)
-    elif inputs is not None:
-        subject.samples = samples.as_samples(inputs, subject.module, "inputs")
-    if options.inputs is not None:
-        subject.samples = samples.fit_all(
-            subject, data_files.read_inputs(options.inputs), str(options.inputs)
-        )
+    subject.export_options, subject.state = dict(own.export_options), own.state
+    subject.to_onnx_inputs, subject.arg = own.to_onnx_inputs, dict(options.arg)
+    supply(subject, inputs, own, options)
     if not subject.samples:
+        if own.origin and inputs is None and options.inputs is None:
+            raise InputError(f"{own.origin} defines no get_inputs().", "define it, or give --inputs FILE.")
         raise InputError(
             f"There are no inputs for {subject.name}.", "give some, for example with --inputs FILE."
         )
-    subject.samples = subject.samples[: options.samples]
     if any(module.training for module in subject.module.modules()):
         subject.notices.append("The model was in training mode; it was checked in eval mode.")
-    if _is_lazy(subject.module):
+    if guard.is_lazy(subject.module):
         sample = trees.copy_sample(subject.samples[0])
         with failures.blamed_on(subject.name), torch.no_grad():
             subject.module.eval()(*sample.args, **sample.kwargs)
     if options.weights is not None and subject.program is None:
-        state = data_files.read_weights(options.weights, subject.module.state_dict(keep_vars=True))
+        weights = subject.module.state_dict(keep_vars=True)
+        state = checkpoints.read_weights(options.weights, weights, subject.notices)
         with failures.blamed_on(f"Loading {options.weights}", "give this model's checkpoint."):
             subject.module.load_state_dict(state, strict=False)
     return subject
-
-
-def _stream(subject: Subject, make: Callable[[], Any], origin: str, options: Options) -> None:
-    def start() -> Iterator[Sample]:
-        return (samples.as_samples(item, subject.module, origin)[0] for item in make())
-
-    exporting = options.onnx is None and options.dump is None
-    stream.attach(subject, stream.Source(origin, start), options.samples, exporting=exporting)
 
 
 def _unwrap(subject: Subject) -> None:
@@ -178,10 +179,6 @@ def _unwrap(subject: Subject) -> None:
     while (wrapper := type(subject.module).__name__) in inner:
         subject.module = getattr(subject.module, inner[wrapper])
         subject.notices.append(f"The model was taken out of its {wrapper}.")
-
-
-def _is_lazy(module: torch.nn.Module) -> bool:
-    return any(map(torch.nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
 
 
 class _Function(torch.nn.Module):

@@ -50,14 +50,21 @@ def fed_inputs(model: onnx.ModelProto, path: Path) -> list[onnx.ValueInfoProto]:
     return inputs
 
 
+def interface(model: onnx.ModelProto, path: Path) -> list[onnx.ValueInfoProto]:
+    """Return a copy of the inputs as they are declared, which holds on to none of the model."""
+    return [onnx.ValueInfoProto.FromString(value.SerializeToString()) for value in fed_inputs(model, path)]
+
+
 def placeholder(model: onnx.ModelProto, path: Path) -> Sample:
-    """Return empty tensors with the inputs' names and dtypes."""
-    return Sample((), {value.name: to_torch(np.zeros(0, _dtype(value))) for value in fed_inputs(model, path)})
+    """Return tensors that take no memory, with the inputs' names, dtypes and likely shapes."""
+    inputs = interface(model, path)
+    shapes = _likely_shapes(model, inputs)
+    return Sample((), {v.name: to_torch(np.zeros((), _dtype(v))).expand(shapes[v.name]) for v in inputs})
 
 
-def check_fit(model: onnx.ModelProto, path: Path, sample: Sample, origin: str) -> None:
+def check_fit(inputs: list[onnx.ValueInfoProto], path: Path, sample: Sample, origin: str) -> None:
     """Refuse inputs of a dtype or size that the graph does not declare."""
-    for value in fed_inputs(model, path):
+    for value in inputs:
         tensor = sample.kwargs.get(value.name)
         if not isinstance(tensor, torch.Tensor):
             raise InputError(f"{origin} has no tensor for input {value.name} of {path}.", "add one.")
@@ -76,12 +83,8 @@ def check_fit(model: onnx.ModelProto, path: Path, sample: Sample, origin: str) -
 
 def make_up(model: onnx.ModelProto, path: Path) -> Sample:
     """Draw one sample from numpy's global generator. The model loses its weights."""
-    inputs = [onnx.ValueInfoProto.FromString(v.SerializeToString()) for v in fed_inputs(model, path)]
-    choices = [_shapes(inputs, *sizes) for sizes in _SIZES]
-    shapes = choices[0]
-    if shapes != choices[1]:
-        _drop_weights(model)
-        shapes = next((choice for choice in choices if _infers(model, choice)), shapes)
+    inputs = interface(model, path)
+    shapes = _likely_shapes(model, inputs)
     if sum(map(math.prod, shapes.values())) > MAX_ELEMENTS:
         raise InputError(f"The inputs of {path} have over {MAX_ELEMENTS} elements.", "give --inputs FILE.")
     uses = _Uses(model.graph)
@@ -89,6 +92,14 @@ def make_up(model: onnx.ModelProto, path: Path) -> Sample:
     return Sample(
         (), {v.name: to_torch(np.array(_values(v, shapes[v.name], uses, length), _dtype(v))) for v in inputs}
     )
+
+
+def _likely_shapes(model: onnx.ModelProto, inputs: list[onnx.ValueInfoProto]) -> Shapes:
+    choices = [_shapes(inputs, *sizes) for sizes in _SIZES]
+    if choices[0] == choices[1]:
+        return choices[0]
+    _drop_weights(model)
+    return next((choice for choice in choices if _infers(model, choice)), choices[0])
 
 
 def _dtype(value: onnx.ValueInfoProto) -> np.dtype:

@@ -30,8 +30,8 @@ def as_samples(inputs: Any, module: Any, origin: str) -> list[Sample]:
         readings.insert(0 if several else 1, [_as_sample(item) for item in inputs])
     if hasattr(inputs, "_fields"):
         readings.append([Sample((inputs,))])
-    chosen = next((r for r in readings if all(_binds(module, sample) for sample in r)), readings[0])
-    return [trees.map_leaves(_as_tensor, sample) if _has_arrays(sample) else sample for sample in chosen]
+    chosen = next((r for r in readings if all(binds(module, sample) for sample in r)), readings[0])
+    return list(map(with_tensors, chosen))
 
 
 def _as_sample(item: Any) -> Sample:
@@ -40,7 +40,8 @@ def _as_sample(item: Any) -> Sample:
     return Sample(tuple(item) if isinstance(item, tuple | list) else (item,))
 
 
-def _binds(module: Any, sample: Sample) -> bool:
+def binds(module: Any, sample: Sample) -> bool:
+    """Say whether the signature of `forward` admits a sample."""
     try:
         inspect.Signature(trees.parameters(module)).bind(*sample.args, **sample.kwargs)
     except TypeError:
@@ -48,8 +49,10 @@ def _binds(module: Any, sample: Sample) -> bool:
     return True
 
 
-def _has_arrays(sample: Sample) -> bool:
-    return any(isinstance(leaf, np.ndarray) for _, leaf in trees.leaves(sample))
+def with_tensors(sample: Sample) -> Sample:
+    """Return a sample with tensors in place of its arrays."""
+    has_arrays = any(isinstance(leaf, np.ndarray) for _, leaf in trees.leaves(sample))
+    return trees.map_leaves(_as_tensor, sample) if has_arrays else sample
 
 
 def _as_tensor(leaf: Any) -> Any:
@@ -113,7 +116,7 @@ def _places(subject: Subject, given: Named, slots: list[str], names: list[str], 
         p in (None, q) for p, q in zip(places, by_position, strict=True)
     ):
         pairs = ", ".join(f"{name} as {place}" for name, place in zip(given.names, by_position, strict=True))
-        _note(subject, f"The inputs of {origin} were taken by position: {pairs}.")
+        note(subject, f"The inputs of {origin} were taken by position: {pairs}.")
         return by_position
     raise _misfit(given, slots or names, origin)
 
@@ -126,6 +129,22 @@ def _misfit(given: Named, wanted: list[str], origin: str) -> InputError:
     )
 
 
+def conformed(subject: Subject, sample: Sample, origin: str) -> Sample:
+    """Return a sample on the model's device, and in its dtype where numpy's default crept in."""
+    label = f"An input from {origin}"
+    return trees.map_tensors(lambda tensor: _conformed(subject, tensor, None, label), with_tensors(sample))
+
+
+def batched_like(subject: Subject, sample: Sample, origin: str) -> Sample:
+    """Give a sample the batch axis that the subject's own has, if each of its tensors lacks just that."""
+    own = dict(trees.named_inputs(subject, subject.samples[0])) if subject.samples else {}
+    tensors = [pair for pair in trees.named_inputs(subject, sample) if isinstance(pair[1], torch.Tensor)]
+    if not all(getattr(own.get(path), "ndim", None) == tensor.ndim + 1 for path, tensor in tensors):
+        return sample
+    note(subject, f"In each item of {origin}, a batch axis was added.")
+    return trees.map_tensors(lambda tensor: tensor[None], sample)
+
+
 def _conformed(subject: Subject, tensor: torch.Tensor, like: torch.Tensor | None, label: str) -> torch.Tensor:
     """Move a tensor to the model's device, and out of numpy's default dtypes where the model has others."""
     weight = None if subject.module is None else next(subject.module.parameters(), None)
@@ -135,11 +154,12 @@ def _conformed(subject: Subject, tensor: torch.Tensor, like: torch.Tensor | None
     narrow = tensor.dtype == torch.float64 and model.is_floating_point()
     integers = like is not None and {tensor.dtype, like.dtype} == {torch.int32, torch.int64}
     if tensor.dtype != model.dtype and (narrow or (integers and tensor.equal(tensor.int().to(tensor.dtype)))):
-        _note(subject, f"{label} is {dtype_name(tensor.dtype)}; it was cast to {dtype_name(model.dtype)}.")
+        note(subject, f"{label} is {dtype_name(tensor.dtype)}; it was cast to {dtype_name(model.dtype)}.")
         tensor = tensor.to(model.dtype)
     return tensor.to(model.device)
 
 
-def _note(subject: Subject, notice: str) -> None:
+def note(subject: Subject, notice: str) -> None:
+    """Add a notice once, however many samples give cause for it."""
     if notice not in subject.notices:
         subject.notices.append(notice)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import torch
 
-from graphcheck.errors import InputError
-from graphcheck.loading import guard, trees
+from graphcheck.errors import InputError, RunError
+from graphcheck.loading import failures, guard, samples, trees
 from graphcheck.loading.subject import Sample, Subject
 from graphcheck.results import Gap
 
@@ -22,14 +22,23 @@ AHEAD_BYTES = 32 << 20
 Item = Sample | Gap
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Source:
     """Where samples come from."""
 
     origin: str  # for messages
     start: Callable[[], Iterator[Item] | None]  # begins a pass; None where a source can be read only once
     total: int | None = None
-    ragged: bool = False  # its last batch may be smaller than the others
+
+
+def attempt(name: str, read: Callable[[], Sample]) -> Item:
+    """Return an item's sample, or the gap that it leaves."""
+    try:
+        return read()
+    except RunError:  # no fault of this item's
+        raise
+    except Exception as error:
+        return Gap(name, failures.reason(error))
 
 
 def attach(subject: Subject, source: Source, limit: int | None, *, exporting: bool) -> None:
@@ -37,12 +46,19 @@ def attach(subject: Subject, source: Source, limit: int | None, *, exporting: bo
     stream = _Stream(source, limit)
     subject.samples, subject.gaps = [stream.first], stream.gaps
     subject.total = source.total if source.total is None or limit is None else min(source.total, limit)
-    if 1 in (subject.total, limit):
+    if limit == 1 or source.total == len(stream.gaps) + 1:
         subject.total = 1
-        return
-    subject.more = stream.rest
-    if exporting:
-        subject.unlike = _unlike(subject, stream.ahead(), ragged=source.ragged)
+    elif exporting:
+        subject.unlike = _unlike(stream.first, stream.ahead())
+        exported = dataclasses.replace(subject)
+
+        def more() -> Iterator[Item]:
+            fixed = not any(map(subject.export_options.get, ("dynamic_shapes", "dynamic_axes")))
+            return _for_export(exported, stream.rest()) if fixed else stream.rest()
+
+        subject.more = more
+    else:
+        subject.more = stream.rest
 
 
 class _Stream:
@@ -93,29 +109,63 @@ class _Stream:
 
     def _pass(self) -> Iterator[Item]:
         """The source draws from generators of its own, whatever is drawn between two samples."""
-        randomness, count, samples = self._seed.copy(), 0, 0
+        randomness, count, good = self._seed.copy(), 0, 0
         with randomness.resumed():
             items = self._source.start()
-        while items is not None and samples != self._limit:
+        while items is not None and good != self._limit:
             with randomness.resumed():
                 item = next(items, None)
             if item is None:
                 return
-            count, samples = count + 1, samples + isinstance(item, Sample)
+            count, good = count + 1, good + isinstance(item, Sample)
             self._longest = max(self._longest, count)
             yield item
 
 
-def _unlike(subject: Subject, later: Iterator[Sample], *, ragged: bool) -> list[Sample]:
-    def shapes(sample: Sample) -> tuple[torch.Size, ...]:
-        return tuple(tensor.shape for tensor in trees.tensors(sample))
-
-    first = subject.samples[0]
-    found = {shapes(first): first}
-    for sample in later:
-        found.setdefault(shapes(sample), sample)
-    batch = next((len(tensor) for tensor in trees.tensors(first) if tensor.ndim), 0)
-    if ragged and batch > 1:
-        short = trees.map_tensors(lambda t: t[:-1] if t.ndim and len(t) == batch else t, first)
-        found.setdefault(shapes(short), short)
+def _unlike(first: Sample, later: Iterator[Sample]) -> list[Sample]:
+    found: dict[tuple[torch.Size, ...], Sample] = {}
+    for sample in itertools.chain([first], later):
+        found.setdefault(tuple(tensor.shape for tensor in trees.tensors(sample)), sample)
     return list(found.values())[1:]
+
+
+def _for_export(subject: Subject, items: Iterator[Item]) -> Iterator[Item]:
+    """Hold later samples to the sizes that the export took for fixed, having seen no others."""
+    seen = [_sizes(subject, sample) for sample in (*subject.samples, *subject.unlike)]
+    fixed = {axis: size for axis, size in seen[0].items() if all(s.get(axis, size) == size for s in seen)}
+    index = 0
+    for item in items:
+        if isinstance(item, Gap):
+            yield item
+            continue
+        index += 1
+        sizes = _sizes(subject, item)
+        other = [axis for axis, size in fixed.items() if sizes.get(axis, size) != size]
+        if not other:
+            yield item
+        elif all(axis[1] == 0 and 0 < sizes[axis] < fixed[axis] for axis in other):
+            samples.note(
+                subject, "A short batch was filled with its own rows, to the size that was exported."
+            )
+            yield _filled(subject, item, {path: fixed[path, 0] for path, _ in other})
+        else:
+            path, axis = other[0]
+            yield Gap(
+                item.name or f"sample {index}",
+                f"axis {axis} of {path} has size {sizes[path, axis]}, but was exported as the first "
+                f"samples have it, {fixed[path, axis]}; name the dynamic axes in EXPORT_OPTIONS",
+            )
+
+
+def _sizes(subject: Subject, sample: Sample) -> dict[tuple[str, int], int]:
+    named = (
+        (path, leaf) for path, leaf in trees.named_inputs(subject, sample) if isinstance(leaf, torch.Tensor)
+    )
+    return {(path, axis): size for path, leaf in named for axis, size in enumerate(leaf.shape)}
+
+
+def _filled(subject: Subject, sample: Sample, rows: dict[str, int]) -> Sample:
+    def fill(path: str, leaf: torch.Tensor) -> torch.Tensor:
+        return leaf[torch.arange(rows[path]) % len(leaf)] if path in rows else leaf
+
+    return dataclasses.replace(trees.map_inputs(fill, subject, sample), name=sample.name)

@@ -9,6 +9,8 @@ from typing import Any
 
 from graphcheck.results import Gap
 
+Preprocess = Callable[[Any], Any]  # from a file's path or a line of text, to a sample
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -35,6 +37,8 @@ class Subject:
     total: int | None = None  # of all samples, where it is known without reading them
     gaps: list[Gap] = field(default_factory=list)  # unreadable items before the last of `samples`
     unlike: list[Sample] = field(default_factory=list)  # of `more`, some with other shapes, for the export
+    processor: Callable[[Subject, str], Preprocess] | None = None  # a hub model's own, for a kind of item
+    arg: dict[str, Any] = field(default_factory=dict)  # what its constructor was given
     to_onnx_inputs: Callable[..., Any] | None = None
     state: dict[str, str] = field(default_factory=dict)  # the graph's output -> its input at the next step
     prefix: str = ""  # the name of `module` in the whole model, where it is only a part

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,7 @@ from graphcheck.ops.request import Request
 from graphcheck.ops.suites import operators, replay
 from graphcheck.ops.suites.recorded import Record
 from graphcheck.options import Options
+from graphcheck.results import Gap
 from graphcheck.tensors.convert import to_numpy
 
 # A larger tensor is drawn from its range, so that a large model's calls still fit in memory.
@@ -81,7 +83,11 @@ def groups(request: Request, options: Options) -> tuple[list[Group], list[str]]:
     if subject.module is None:
         raise InputError(f"{subject.name} holds no torch operators.", "give --from a torch model.")
     recorder = _Recorder()
-    for sample in subject.samples:
+    unread = list(subject.gaps)
+    for sample in itertools.chain(subject.samples, subject.more() if subject.more else ()):
+        if isinstance(sample, Gap):
+            unread.append(sample)
+            continue
         copy = trees.copy_sample(sample)
         try:
             with guard.preserved(subject.module, options.seed), recorder:
@@ -93,7 +99,7 @@ def groups(request: Request, options: Options) -> tuple[list[Group], list[str]]:
         for (op, _), entries in sorted(recorder.calls.items())
         for group in replay.groups_of(op, op, list(entries.values()), request, None)
     ]
-    notices = list(subject.notices)
+    notices = [*subject.notices, *(f"Passed over {gap.what}: {gap.why}" for gap in unread)]
     if recorder.unknown:
         notices.append(
             f"These are no known torch operators, and were left out: {', '.join(sorted(recorder.unknown))}."

@@ -1,0 +1,175 @@
+"""Gives a subject its samples: those of `--inputs`, of the API's caller, or of `get_inputs()`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from graphcheck.errors import InputError
+from graphcheck.loading import (
+    batches,
+    data_files,
+    failures,
+    guard,
+    items,
+    iterables,
+    processors,
+    samples,
+    stream,
+)
+from graphcheck.loading.hooks import Hooks
+from graphcheck.loading.subject import Preprocess, Sample, Subject
+from graphcheck.options import Options
+from graphcheck.results import Gap
+
+Check = Callable[[Sample, str], None]  # refuses a sample, of this origin, that an ONNX reference cannot take
+
+
+def supply(subject: Subject, given: Any, hooks: Hooks, options: Options, check: Check | None = None) -> None:
+    """Replace the subject's own sample, which until then shows how the model's inputs nest."""
+    replaced = given is not None or options.inputs is not None
+    if hooks.get_inputs:
+        try:
+            _own_inputs(subject, hooks, dataclasses.replace(options, samples=1) if replaced else options)
+        except InputError as error:
+            if not replaced:
+                raise
+            subject.notices.append(f"The given inputs were not fitted to the file's own: {error.cause}")
+    if replaced:
+        subject.gaps, subject.total = [], None
+    if options.inputs is not None:
+        _Supplier(subject, hooks, options, str(options.inputs), check).from_path(Path(options.inputs))
+    elif given is not None:
+        _Supplier(subject, hooks, options, "inputs", check).from_objects(given, None)
+    subject.samples = subject.samples[: options.samples]
+
+
+def _own_inputs(subject: Subject, hooks: Hooks, options: Options) -> None:
+    origin, before = f"get_inputs() of {hooks.origin}", guard.Randomness()
+
+    def call() -> Any:
+        with failures.blamed_on(f"get_inputs() of {Path(hooks.origin).name}"):
+            return hooks.get_inputs and hooks.get_inputs()
+
+    def again() -> Any:
+        with before.copy().resumed():
+            return call()
+
+    _Supplier(subject, hooks, options, origin, None).from_objects(call(), again)
+
+
+class _Supplier:
+    def __init__(
+        self, subject: Subject, hooks: Hooks, options: Options, origin: str, check: Check | None
+    ) -> None:
+        self._subject, self._options, self._origin, self._check = subject, options, origin, check
+        self._pattern = dataclasses.replace(
+            subject
+        )  # it keeps the subject's own sample, and shares its notices
+        self._own_preprocess = hooks.preprocess
+        self._makers: dict[str, Callable[[Any], Sample]] = {}
+
+    def from_objects(self, found: Any, again: Callable[[], Any] | None) -> None:
+        pattern, origin = self._pattern, self._origin
+        if iterables.is_stream(found):
+            self._attach(iterables.source(found, again, self._reader(found), origin))
+        elif isinstance(found, list) and found and all(map(self._is_raw, found)):
+            self._attach(iterables.source(found, None, self._reader(found), origin))
+        elif pattern.module is None:
+            self._subject.samples = self._fitted(found)
+        else:
+            listed = samples.as_samples(found, pattern.module, origin)
+            several = isinstance(found, list) and all(isinstance(i, tuple | list | Mapping) for i in found)
+            if several and len(listed) == len(found) and not samples.binds(pattern.module, listed[0]):
+                listed = list(map(batches.Reader(pattern, origin, labelled=True), found))
+            self._subject.samples = listed
+
+    def from_path(self, path: Path) -> None:
+        kind = items.kind_of(path)
+        raw = kind in (items.IMAGE, items.SOUND, items.TEXT) or self._own_preprocess is not None
+        if data_files.holds_tensors(path) or not (raw or path.is_dir()):
+            self._subject.samples = self._fitted(data_files.read_inputs(path))
+            return
+        listing = items.listing(path, any_kind=self._own_preprocess is not None)
+        if listing.notice:
+            self._subject.notices.append(listing.notice)
+        make = self._maker(listing.kind)
+
+        def start() -> Iterator[stream.Item]:
+            for entry in listing.entries():
+                if isinstance(entry, Gap):
+                    yield entry
+                else:
+                    yield stream.attempt(entry[0], functools.partial(_named, make, *entry))
+
+        self._attach(stream.Source(self._origin, start, listing.total))
+
+    def _attach(self, source: stream.Source) -> None:
+        options, subject = self._options, self._subject
+        exporting = options.onnx is None and options.dump is None and subject.module is not None
+        stream.attach(subject, source, options.samples, exporting=exporting and subject.program is None)
+
+    def _fitted(self, found: Any) -> list[Sample]:
+        fitted = samples.fit_all(self._pattern, found, self._origin)
+        if self._check:
+            for sample in fitted:
+                self._check(sample, self._origin)
+        return fitted
+
+    def _settled(self, sample: Sample, *, conform: bool) -> Sample:
+        if self._pattern.module is None:
+            return self._fitted(sample.args or sample.kwargs)[0]
+        return samples.conformed(self._pattern, sample, self._origin) if conform else sample
+
+    def _is_raw(self, item: Any) -> bool:
+        """A path or a text is for `preprocess`, where there is one."""
+        return isinstance(item, str | os.PathLike) and bool(self._own_preprocess or self._pattern.processor)
+
+    def _reader(self, found: Any) -> Callable[[Any], Sample]:
+        single = iterables.holds_single_items(found)
+        labelled = single or isinstance(found, DataLoader)
+        reader = batches.Reader(self._pattern, self._origin, labelled=labelled, single=single)
+
+        def read(item: Any) -> Sample:
+            if not self._is_raw(item):
+                return self._settled(reader(item), conform=labelled)
+            if isinstance(item, str):
+                return self._maker(items.TEXT)(item)
+            return _named(self._maker(items.kind_of(Path(item))), os.fspath(item), Path(item))
+
+        return read
+
+    def _maker(self, kind: str) -> Callable[[Any], Sample]:
+        """Return what makes a sample of a file or a line of this kind."""
+        if kind not in self._makers:
+            preprocess = self._own_preprocess
+            if preprocess is None and kind == items.ARRAY:
+                return self._from_arrays
+            origin = "preprocess()" if preprocess else self._origin
+            self._makers[kind] = functools.partial(
+                self._processed, preprocess or self._processor(kind), batches.Reader(self._pattern, origin)
+            )
+        return self._makers[kind]
+
+    def _processor(self, kind: str) -> Preprocess:
+        return (self._pattern.processor or processors.plain)(self._pattern, kind)
+
+    def _processed(self, preprocess: Preprocess, reader: batches.Reader, item: Any) -> Sample:
+        return self._settled(reader(preprocess(item)), conform=True)
+
+    def _from_arrays(self, path: Path) -> Sample:
+        fitted = samples.fit_all(self._pattern, data_files.read_inputs(path), self._origin)
+        if len(fitted) > 1:
+            raise InputError(f"It holds {len(fitted)} samples, and a folder's files hold one each.")
+        sample = samples.batched_like(self._pattern, fitted[0], self._origin)
+        return self._settled(sample, conform=False)
+
+
+def _named(make: Callable[[Any], Sample], name: str, item: Any) -> Sample:
+    return dataclasses.replace(make(item), name=name)
