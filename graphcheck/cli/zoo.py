@@ -16,7 +16,7 @@ from graphcheck.cli.flags import flags, to_options
 from graphcheck.errors import InputError
 
 _SHARED = ["ep", "ep_options", "ep_python", "opt_level", "exporter", "opset", "seed", "precision"]
-_SHARED += ["rtol", "atol", "max_error", "probe", "strict"]
+_SHARED += ["rtol", "atol", "max_error", "probe", "strict", "samples", "steps", "metric"]
 
 
 @click.command("zoo")

@@ -57,6 +57,7 @@ class Entry:
     wrong_outputs: Mapping[str, float] | None = None  # of a mismatch: each one's error
     cause: str | None = None  # of an error
     gaps: tuple[str, ...] | None = None
+    unmet: tuple[str, ...] = ()  # the metrics that miss their bound
     layer_error: float = NOISE  # the largest own error of a layer that is within its limit
     output_error: float = NOISE
     aligned: int = 0
@@ -89,6 +90,7 @@ def entry_of(key: Key, summary: Mapping[str, Any], zoo: str) -> Entry:
         wrong_outputs=dict(sorted(wrong.items())) if summary["verdict"] == "mismatch" else None,
         cause=_gist(summary["error"] or "") if summary["verdict"] == "error" else None,
         gaps=tuple(sorted({gap["what"] for gap in summary["gaps"]})),
+        unmet=tuple(sorted(unmet_metrics(summary))),
         layer_error=_coarse((summary["worst_layer"] or {}).get("error", 0)),
         output_error=largest,
         **summary["coverage"],
@@ -96,6 +98,12 @@ def entry_of(key: Key, summary: Mapping[str, Any], zoo: str) -> Entry:
         zoo=zoo,
         environment=summary["environment"],
     )
+
+
+def unmet_metrics(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the metrics that miss their bound, under their names in a baseline."""
+    missed = (metric for metric in summary["metrics"] if not metric["passed"])
+    return {f"{m['name']} of {m['output']}, bound {float(m['bound']):g}": m for m in missed}
 
 
 def _signature(finding: Mapping[str, Any]) -> str:
@@ -155,6 +163,7 @@ def _read_entry(row: dict[str, Any], environment: dict[str, str]) -> tuple[Key, 
         wrong_outputs=None if wrong is None else {name: _coarse(error) for name, error in wrong.items()},
         cause=row.get("cause"),
         gaps=None if gaps is None else tuple(map(str, gaps)),
+        unmet=tuple(map(str, row.get("unmet", ()))),
         layer_error=_coarse(row.get("layer_error", NOISE)),
         output_error=_coarse(row.get("output_error", NOISE)),
         aligned=int(row.get("aligned", 0)),

@@ -141,6 +141,7 @@ def _regressions(before: Entry, now: Entry, summary: Mapping[str, Any]) -> Itera
     if not worse and now.verdict == "mismatch" and before.verdict != "mismatch":
         worse = _faults(summary)
     worse = worse or list(_spoilt_outputs(before, now))
+    worse += [line for line in _unmet(summary, before.unmet) if line not in worse]
     yield from worse
     if before.verdict == "error":
         return
@@ -204,7 +205,15 @@ def _faults(summary: Mapping[str, Any]) -> list[str]:
         ["has gaps, which fail a strict run"] if summary["gaps"] else summary["notices"] or ["mismatch"]
     )
     fallback = (outputs or unexplained) if summary["verdict"] == "mismatch" else []
-    return [describe(finding) for finding in summary["findings"]] or fallback[:3]
+    return [*map(describe, summary["findings"]), *_unmet(summary)] or fallback[:3]
+
+
+def _unmet(summary: Mapping[str, Any], accepted: tuple[str, ...] = ()) -> list[str]:
+    return [
+        f"{m['name']} of {m['output']} is {float(m['value']):.4g}, against a bound of {float(m['bound']):g}"
+        for name, m in baseline.unmet_metrics(summary).items()
+        if name not in accepted
+    ]
 
 
 def describe(finding: Mapping[str, Any]) -> str:

@@ -44,12 +44,12 @@ def warm_up_with_hubs() -> None:
 def check(payload: dict[str, Any]) -> dict[str, Any]:
     """Compare one model; return its summary, its page if asked for, and the files that it used."""
     model, options = payload["model"], {**payload["options"], "ep": tuple(payload["options"]["ep"])}
-    parcel = payload.get("parcel")
+    parcel, folder = payload.get("parcel"), payload.get("folder")
     with reading.watching() as reads:
         if parcel and parcel["root"]:
-            comparison = _compare_shipped(model, options, parcel)
+            comparison = _compare_shipped(model, options, folder, parcel)
         else:
-            comparison = _compare(model, options)
+            comparison = _compare(model, options, folder)
     if comparison.environment:
         comparison.environment.update(_hub_versions())
     page = None
@@ -70,16 +70,19 @@ def _hub_versions() -> dict[str, str]:
     return versions
 
 
-def _compare(model: str, options: dict[str, Any]) -> Comparison:
+def _compare(model: str, options: dict[str, Any], folder: str | None) -> Comparison:
     from graphcheck import pipeline
 
     try:
-        return pipeline.check(model, Options(**options))
+        with contextlib.chdir(folder) if folder else contextlib.nullcontext():
+            return pipeline.check(model, Options(**options))
     except GraphcheckError as error:
         return Comparison("error", model=model, error=str(error))
 
 
-def _compare_shipped(model: str, options: dict[str, Any], parcel: dict[str, Any]) -> Comparison:
+def _compare_shipped(
+    model: str, options: dict[str, Any], folder: str | None, parcel: dict[str, Any]
+) -> Comparison:
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         shipping.unpack(parcel, Path(scratch))
         there, here = parcel["root"], os.path.join(scratch, "")
@@ -89,7 +92,9 @@ def _compare_shipped(model: str, options: dict[str, Any], parcel: dict[str, Any]
 
         paths = {key: moved(options[key]) for key in PATH_OPTIONS if key in options}
         # The files have new paths each time, so the cache could never hit.
-        comparison = _compare(moved(model), {**options, **paths, "cache": False})
+        comparison = _compare(
+            moved(model), {**options, **paths, "cache": False}, folder and moved(os.path.join(folder, ""))
+        )
     return dataclasses.replace(
         comparison,
         model=model,

@@ -28,7 +28,7 @@ class Journal:
     def __init__(self, jobs: list[Job], where: str | None) -> None:
         software = [sources.installed(), sys.version, __version__]
         # A model may name a file by a relative path.
-        call = [[(job.key, job.model, job.options) for job in jobs], where, os.getcwd(), software]
+        call = [[(job.key, job.model, job.options, job.folder) for job in jobs], where, os.getcwd(), software]
         self._folder = cache_dir("zoo") / _digest(call)
         self._stamps: dict[str, dict[str, str]] = {}
         with contextlib.suppress(OSError):  # another run may be tidying too

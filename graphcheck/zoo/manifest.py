@@ -29,11 +29,12 @@ _TYPES = {
 _PROVIDER_KEYS = {"ep_options": _TABLE, "ep_python": _TEXT, "opt_level": _TEXT, "resources": _TABLE}
 _SHARED_KEYS = {
     **_PROVIDER_KEYS,
-    **dict.fromkeys(("providers", "precisions", "tags", "files", "skip_output"), _TEXTS),
-    **dict.fromkeys(("exporter", "inputs", "weights", "onnx", "dump"), _TEXT),
+    **dict.fromkeys(("providers", "precisions", "tags", "files", "skip_output", "metric"), _TEXTS),
+    **dict.fromkeys(("exporter", "inputs", "weights", "onnx", "dump", "module"), _TEXT),
     **dict.fromkeys(("timeout", "rtol", "atol", "max_error"), _NUMBER),
-    **dict.fromkeys(("opset", "seed"), _WHOLE),
+    **dict.fromkeys(("opset", "seed", "steps", "samples"), _WHOLE),
     **dict.fromkeys(("probe", "strict"), _SWITCH),
+    "arg": _TABLE,
 }
 _MODEL_KEYS = {**_SHARED_KEYS, "model": _TEXT, "name": _TEXT, "waive": _TEXT}
 _CHOICES = ("exporter", "opt_level")
@@ -62,7 +63,8 @@ def read(path: Path) -> tuple[list[Table], dict[str, Table]]:
         entry = _table(table, _MODEL_KEYS, path, f"model {number}")
         if "model" not in entry:
             raise InputError(f"Model {number} of {path} names no model.", 'add model = "FILE.py".')
-        entries.append(defaults | entry)
+        arg = defaults.get("arg", {}) | entry.get("arg", {})
+        entries.append(defaults | entry | ({"arg": arg} if arg else {}))
     return entries, {
         providers.resolve(name).name: _table(table, _PROVIDER_KEYS, path, f"[providers.{name}]")
         for name, table in devices.items()
@@ -103,10 +105,19 @@ def _is(key: str, value: Any, kind: str) -> bool:
         return False
     if kind == _TEXTS:
         return all(isinstance(item, str) for item in value) and (bool(value) or key not in _NEVER_EMPTY)
+    if key == "arg":
+        return _is_json(value)
     if kind == _TABLE:
         allowed = (int, float) if key == "resources" else (int, float, str, bool)
         return all(type(item) in allowed for item in value.values())
     return kind != _TEXT or bool(value.strip())
+
+
+def _is_json(value: Any) -> bool:
+    """A job crosses to its process as JSON, which has no dates."""
+    if isinstance(value, dict | list):
+        return all(map(_is_json, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str | int | float)
 
 
 def _normalized(key: str, value: Any, folder: Path) -> Any:
@@ -115,7 +126,7 @@ def _normalized(key: str, value: Any, folder: Path) -> Any:
         return [_located(item, folder) if key == "files" else item.strip().lower() for item in value]
     if key in _CHOICES:
         return value.strip().lower()
-    if key == "model" and specs.file_of(value)[0] is None:
+    if (key == "model" and specs.file_of(value)[0] is None) or (key == "onnx" and specs.on_hub(value)):
         return value
     if key in ("model", "inputs", "weights", "onnx", "dump") or (key == "ep_python" and "/" in value):
         return _located(value, folder)

@@ -56,6 +56,7 @@ class Job:
     files: tuple[str, ...] = ()  # what else the model reads
     resources: Mapping[str, float] = dataclasses.field(default_factory=dict)
     waiver: str | None = None
+    folder: str | None = None  # that a `package.module:Name` is imported from, unless it is installed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,7 +150,7 @@ def _jobs(entry: dict[str, Any], devices: Mapping[str, Mapping[str, Any]], origi
     if not 0 < timeout < math.inf:
         raise InputError(f"The time limit of {name} cannot be {timeout}.", "give a number of seconds.")
     fields = {field.name for field in dataclasses.fields(Options)}
-    jobs = {}
+    jobs, folder = {}, _folder_of(entry["model"], origin.parent)
     for ep, precision in itertools.product(
         entry.get("providers", ["cpu"]), entry.get("precisions", ["auto"])
     ):
@@ -168,5 +169,13 @@ def _jobs(entry: dict[str, Any], devices: Mapping[str, Mapping[str, Any]], origi
             options["repro"] = os.path.join(options["repro"], key.file_name)
         resources = {**device.get("resources", {}), **entry.get("resources", {})}
         tags, files = tuple(entry.get("tags", ())), tuple(entry.get("files", ()))
-        jobs[key] = Job(key, entry["model"], options, timeout, tags, files, resources, entry.get("waive"))
+        jobs[key] = Job(
+            key, entry["model"], options, timeout, tags, files, resources, entry.get("waive"), folder
+        )
     return list(jobs.values())
+
+
+def _folder_of(model: str, manifest_folder: Path) -> str | None:
+    top = (specs.module_of(model) or "").partition(".")[0]
+    places = (manifest_folder, Path.cwd()) if top else ()
+    return next((str(p) for p in places if (p / top).is_dir() or (p / f"{top}.py").is_file()), None)

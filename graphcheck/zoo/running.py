@@ -35,6 +35,8 @@ def make_runner(jobs: list[Job], *, parallel: int = 1, scheduler: str | None = N
 
 def _uses_hubs(job: Job) -> bool:
     file = specs.file_of(job.model)[0]
+    if module := specs.module_of(job.model):
+        return module.partition(".")[0] in inside.HUB_PACKAGES
     return file is None or (file.suffix == ".py" and bool(shipping.mentions(file)[0] & inside.HUB_PACKAGES))
 
 
@@ -52,7 +54,7 @@ def run(runner: Runner, jobs: list[Job], *, ship: bool = False) -> Iterator[tupl
                 yield job, _failure(str(error))
                 continue
             size = sum(map(len, parcel["contents"].values())) if parcel else 0
-            payload = {"model": job.model, "options": job.options, "parcel": parcel}
+            payload = {"model": job.model, "options": job.options, "parcel": parcel, "folder": job.folder}
             running[runner.submit(inside.check, payload, timeout=job.timeout, resources=job.resources)] = (
                 job,
                 size,

@@ -12,20 +12,17 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from graphcheck.errors import InputError
-from graphcheck.loading import specs
+from graphcheck.loading import external_data, specs
 from graphcheck.zoo.plan import PATH_OPTIONS, Job
 
 MAX_BYTES = 1 << 30
 
 
 def files_of(job: Job) -> list[Path]:
-    """Return the model's file, what it imports or names beside it, and the files of its options."""
+    """Return the model's code, what it imports or names beside it, and the files of its options."""
     model = specs.file_of(job.model)[0]
-    named = [job.options[key] for key in PATH_OPTIONS if key in job.options]
-    pending = [
-        Path(p) for p in (*named, *(p for pattern in job.files for p in glob.glob(pattern, recursive=True)))
-    ]
-    pending += [model] if model else []
+    imports_from = model.parent if model else job.folder and Path(job.folder)
+    pending = _named(job)
     found: set[Path] = set()
     while pending:
         path = pending.pop()
@@ -33,15 +30,29 @@ def files_of(job: Job) -> list[Path]:
             continue
         found.add(path)
         if path.is_dir():
+            above = {folder.resolve() for folder in (path, *path.parents)}  # a link may lead back up
             inside = (p for p in path.iterdir() if not p.name.startswith((".", "__pycache__")))
-            pending += [p for p in inside if not (p.is_symlink() and p.is_dir())]
-        elif path.suffix.lower() == ".py" and model:
+            pending += [p for p in inside if not (p.is_symlink() and p.resolve() in above)]
+        elif path.suffix.lower() == ".py" and imports_from:
             modules, texts = mentions(path)
-            pending += [model.parent / f"{name}{suffix}" for name in modules for suffix in (".py", "")]
+            pending += [imports_from / f"{name}{suffix}" for name in modules for suffix in (".py", "")]
             pending += filter(None, (_beside(path.parent, text) for text in texts))
         elif path.suffix.lower() == ".onnx":
             pending += _external_data(path)
     return sorted(path for path in found if path.is_file())
+
+
+def _named(job: Job) -> list[Path]:
+    """Return the files and folders that a job itself names."""
+    paths = {key: job.options[key] for key in PATH_OPTIONS if key in job.options}
+    if "weights" in paths:
+        paths["weights"] = specs.weights_of(paths["weights"])[0]
+    named = [*paths.values(), *(p for pattern in job.files for p in glob.glob(pattern, recursive=True))]
+    named.append(specs.file_of(job.model)[0])
+    if job.folder:
+        top = job.model.partition(":")[0].partition(".")[0]
+        named += [Path(job.folder, top), Path(job.folder, f"{top}.py")]
+    return [Path(path) for path in named if path and os.path.exists(path)]
 
 
 def mentions(file: Path) -> tuple[set[str], set[str]]:
@@ -67,13 +78,8 @@ def _beside(folder: Path, text: str) -> Path | None:
 
 
 def _external_data(path: Path) -> Iterator[Path]:
-    import onnx
-
     with contextlib.suppress(Exception):  # the job will report a damaged file
-        model = onnx.load(path, load_external_data=False)
-        for tensor in onnx.external_data_helper._get_all_tensors(model):
-            locations = (_beside(path.parent, e.value) for e in tensor.external_data if e.key == "location")
-            yield from filter(None, locations)
+        yield from filter(None, (_beside(path.parent, name) for name in external_data.locations(path)))
 
 
 def pack(job: Job) -> dict[str, Any]:
@@ -84,7 +90,7 @@ def pack(job: Job) -> dict[str, Any]:
             f"The files of {job.key.name} take {size >> 20} MB, and a job can carry {MAX_BYTES >> 20} MB.",
             "have its model file fetch the weights on the worker.",
         )
-    root = Path(os.path.commonpath([file.parent for file in files])) if files else None
+    root = Path(os.path.commonpath([path.parent for path in (*files, *_named(job))])) if files else None
     contents = {
         f.relative_to(root or "").as_posix(): base64.b64encode(f.read_bytes()).decode() for f in files
     }
