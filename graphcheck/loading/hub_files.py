@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import json
 import os
 import posixpath
 import shutil
@@ -18,7 +19,8 @@ from graphcheck.errors import GraphcheckError, InputError, RunError, first_line
 from graphcheck.files import StrPath
 from graphcheck.loading import external_data, specs
 
-_CONFIGS = ("config.json", "genai_config.json")
+_GENAI_CONFIG = "genai_config.json"
+_CONFIGS = ("config.json", _GENAI_CONFIG)
 _USUAL_FOLDER = "onnx"  # where optimum and transformers.js put a repository's graphs
 # A repository holds each graph in a dozen precisions. Of each role, the first set that it has whole is taken.
 _ROLES = (
@@ -120,11 +122,21 @@ class _Repo:
         return root / result
 
 
+def _listed_graphs(repo: _Repo, folder: str) -> list[str]:
+    """Return the graphs that onnxruntime-genai's configuration names."""
+    config = posixpath.join(folder, _GENAI_CONFIG)
+    parts = json.loads(repo.fetch(config).read_bytes()).get("model", {}) if config in repo.files else {}
+    names = (part.get("filename") for part in parts.values() if isinstance(part, dict))
+    return [path for name in names if name and (path := posixpath.join(folder, name)) in repo.files]
+
+
 def _graphs_in(repo: _Repo, path: str) -> list[str]:
     graphs = sorted(name for name in repo.files if name.lower().endswith(".onnx"))
     inside = [name for name in graphs if not path or name.startswith(f"{path}/")]
     for folder in (path, posixpath.join(path, _USUAL_FOLDER)):
         names = {posixpath.basename(name) for name in inside if posixpath.dirname(name) == folder}
+        if listed := _listed_graphs(repo, folder):
+            return listed
         roles = [next((one for one in sets if names.issuperset(one)), ()) for sets in _ROLES]
         chosen = [name for role in roles for name in role]
         if _WHOLE_MODEL in names and not all(roles):

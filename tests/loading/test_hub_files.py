@@ -64,6 +64,15 @@ def test_a_folder_gives_the_plain_graph_of_each_role(publish, path, stems, taken
     assert {file.name for file in folder.iterdir()} == expected and len(fetched) == len(expected)
 
 
+def test_a_genai_folder_gives_the_graphs_that_it_names(publish, tmp_path):
+    publish("decoder decoder_fp16")
+    (tmp_path / "repo/onnx/genai_config.json").write_text(
+        '{"model": {"decoder": {"filename": "decoder.onnx"}}}'
+    )
+    names = sorted(file.name for file in hub_files.local("hf:owner/name").iterdir())
+    assert names == ["config.json", "decoder.data", "decoder.onnx", "genai_config.json"]
+
+
 def test_a_file_loads_with_its_external_data_and_stays_out_of_the_folder(publish):
     publish("model model_q4")
     assert onnx.load(hub_files.local("hf:owner/name/onnx/model_q4.onnx")).graph.initializer[0].raw_data
