@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -33,10 +33,20 @@ class Reader:
     """Settles once, for each form of item, what of it goes where. The subject's own sample is the pattern."""
 
     def __init__(
-        self, subject: Subject, origin: str, *, labelled: bool = False, single: bool = False
+        self,
+        subject: Subject,
+        origin: str,
+        *,
+        labelled: bool = False,
+        single: bool = False,
+        cast: bool = True,
     ) -> None:
-        """Items are `labelled` if they were made for training, and `single` if they are no batches yet."""
+        """Items are `labelled` if they were made for training, and `single` if they are no batches yet.
+
+        With `cast`, they are moved to the model's device and out of float64.
+        """
         self._subject, self._origin, self._labelled, self._single = subject, origin, labelled, single
+        self._cast = cast
         self._declared = {p.name: p for p in trees.parameters(subject.module)}
         self._chosen: dict[Any, _Reading] = {}
 
@@ -46,7 +56,11 @@ class Reader:
         form = _form(item)
         if form not in self._chosen:
             self._chosen[form] = self._choose(item)
-        return samples.with_tensors(self._chosen[form].make(item))
+        return self._sample(self._chosen[form], item, self._subject)
+
+    def _sample(self, reading: _Reading, item: Any, subject: Subject) -> Sample:
+        sample = samples.with_tensors(reading.make(item))
+        return samples.conformed(subject, sample, self._origin) if self._cast else sample
 
     def _choose(self, item: Any) -> _Reading:
         readings = [reading for reading in self._readings(item) if self._binds(reading.make(item))]
@@ -137,7 +151,7 @@ class Reader:
         module, failure = self._subject.module, None
         for reading in () if module is None or guard.is_lazy(module) else readings:
             try:
-                sample = trees.copy_sample(samples.conformed(self._subject, reading.make(item), self._origin))
+                sample = trees.copy_sample(self._sample(reading, item, replace(self._subject, notices=[])))
                 with guard.preserved(module, 0):
                     module(*sample.args, **sample.kwargs)
             except Exception as error:

@@ -52,11 +52,18 @@ def read_weights(spec: StrPath, own: Table, notices: list[str]) -> dict[str, Any
     return weights
 
 
-def hyper_parameters(spec: StrPath) -> dict[str, Any]:
-    """Return those of the constructor's arguments in a Lightning checkpoint that are plain values."""
+def hyper_parameters(spec: StrPath, wanted: Callable[[str], bool], notices: list[str]) -> dict[str, Any]:
+    """Return the wanted arguments of the constructor in a Lightning checkpoint, if they are plain values."""
     content = as_mapping(_open(specs.weights_of(spec)[0])[0]) or {}
     saved = as_mapping(content.get("hyper_parameters")) or {}
-    return {name: value for name, value in saved.items() if _is_plain(value)}
+    plain = {name: value for name, value in saved.items() if wanted(name) and _is_plain(value)}
+    if plain:
+        notices.append(f"The model got {', '.join(plain)} from the checkpoint's hyper_parameters.")
+    if objects := [name for name in saved if wanted(name) and name not in plain]:
+        notices.append(
+            f"These hyper_parameters are pickled objects, and were not read: {', '.join(objects)}."
+        )
+    return plain
 
 
 def _is_plain(value: Any) -> bool:

@@ -122,10 +122,9 @@ class _Supplier:
                 self._check(sample, self._origin)
         return fitted
 
-    def _settled(self, sample: Sample, *, conform: bool) -> Sample:
-        if self._pattern.module is None:
-            return self._fitted(sample.args or sample.kwargs)[0]
-        return samples.conformed(self._pattern, sample, self._origin) if conform else sample
+    def _settled(self, sample: Sample) -> Sample:
+        """An ONNX reference takes its inputs by name."""
+        return self._fitted(sample.args or sample.kwargs)[0] if self._pattern.module is None else sample
 
     def _is_raw(self, item: Any) -> bool:
         """A path or a text is for `preprocess`, where there is one."""
@@ -134,11 +133,11 @@ class _Supplier:
     def _reader(self, found: Any) -> Callable[[Any], Sample]:
         single = iterables.holds_single_items(found)
         labelled = single or isinstance(found, DataLoader)
-        reader = batches.Reader(self._pattern, self._origin, labelled=labelled, single=single)
+        reader = batches.Reader(self._pattern, self._origin, labelled=labelled, single=single, cast=labelled)
 
         def read(item: Any) -> Sample:
             if not self._is_raw(item):
-                return self._settled(reader(item), conform=labelled)
+                return self._settled(reader(item))
             if isinstance(item, str):
                 return self._maker(items.TEXT)(item)
             return _named(self._maker(items.kind_of(Path(item))), os.fspath(item), Path(item))
@@ -161,14 +160,14 @@ class _Supplier:
         return (self._pattern.processor or processors.plain)(self._pattern, kind)
 
     def _processed(self, preprocess: Preprocess, reader: batches.Reader, item: Any) -> Sample:
-        return self._settled(reader(preprocess(item)), conform=True)
+        return self._settled(reader(preprocess(item)))
 
     def _from_arrays(self, path: Path) -> Sample:
         fitted = samples.fit_all(self._pattern, data_files.read_inputs(path), self._origin)
         if len(fitted) > 1:
             raise InputError(f"It holds {len(fitted)} samples, and a folder's files hold one each.")
         sample = samples.batched_like(self._pattern, fitted[0], self._origin)
-        return self._settled(sample, conform=False)
+        return self._settled(sample)
 
 
 def _named(make: Callable[[Any], Sample], name: str, item: Any) -> Sample:

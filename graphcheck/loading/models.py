@@ -97,13 +97,11 @@ def _from_code(
             return {}
         takes = inspect.signature(factory).parameters
         open_ended = any(p.kind is p.VAR_KEYWORD for p in takes.values())
-        found = checkpoints.hyper_parameters(options.weights)
-        found = {k: v for k, v in found.items() if (k in takes or open_ended) and k not in options.arg}
-        if found:
-            subject.notices.append(
-                f"The model got {', '.join(found)} from the checkpoint's hyper_parameters."
-            )
-        return found
+        return checkpoints.hyper_parameters(
+            options.weights,
+            lambda key: (open_ended or key in takes) and key not in options.arg,
+            subject.notices,
+        )
 
     subject.module = script.build_model(code, origin, name, options.arg, saved)
     return subject, hooks.read(vars(code), origin)

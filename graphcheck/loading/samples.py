@@ -132,7 +132,7 @@ def _misfit(given: Named, wanted: list[str], origin: str) -> InputError:
 def conformed(subject: Subject, sample: Sample, origin: str) -> Sample:
     """Return a sample on the model's device, and in its dtype where numpy's default crept in."""
     label = f"An input from {origin}"
-    return trees.map_tensors(lambda tensor: _conformed(subject, tensor, None, label), with_tensors(sample))
+    return trees.map_tensors(lambda tensor: _conformed(subject, tensor, None, label), sample)
 
 
 def batched_like(subject: Subject, sample: Sample, origin: str) -> Sample:
