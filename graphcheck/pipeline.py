@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from graphcheck.candidates import Candidate
-from graphcheck.candidates.onnx.candidate import OnnxCandidate, Source
-from graphcheck.check import summary, sweep
+from graphcheck.candidates.onnx.candidate import Source
+from graphcheck.candidates.onnx.folder import Deployment, Files, files_of
+from graphcheck.check import scripts, summary, sweep
+from graphcheck.check.checked import Checked
 from graphcheck.check.examination import Examination
 from graphcheck.check.samples import examine_all
+from graphcheck.check.stepping import examine_steps
 from graphcheck.errors import ProviderError
 from graphcheck.explain import diagnosis
 from graphcheck.explain.stages import Ladder
-from graphcheck.loading import models
+from graphcheck.loading import hub_files, models
 from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
 from graphcheck.precision import POLICIES
 from graphcheck.preflight import open_dump, start_workers
+from graphcheck.reference import submodule
 from graphcheck.reference.model import Reference
 from graphcheck.results import Comparison, Gap
 from graphcheck.runtime import providers
@@ -57,6 +62,8 @@ def compare(
         contextlib.nullcontext(workers) if workers else Workers() as pool,
         tempfile.TemporaryDirectory(prefix="graphcheck-", ignore_cleanup_errors=True) as folder,
     ):
+        if options.module:
+            subject = submodule.part_of(subject, options.module, options.seed)
         job = _Job(Reference(subject, options.seed, Path(folder)), options, pool, Path(folder), depth)
         if (dump := dump or open_dump(options)) and not dump.has_values:
             from graphcheck import dumping
@@ -76,25 +83,43 @@ class _Job:
     scratch: Path
     depth: str
 
-    def candidates(self, exported: Exported | None, dump: Dump | None) -> dict[str, Candidate]:
+    def candidates(self, exported: Exported | None, dump: Dump | None) -> dict[str, Candidate | Deployment]:
         reference, options, scratch = self.reference, self.options, self.scratch
         if dump:
             from graphcheck.candidates.dump.candidate import DumpCandidate
 
             return {"dump": DumpCandidate(dump, str(options.dump))}
-        chosen, first = start_workers(options, self.workers), reference.cases[0]
+        chosen = start_workers(options, self.workers)
         if len(chosen) == 1:
             chosen[0].check()  # before the export, which is slow
+        obtain = functools.partial(Source.obtain, reference.subject, reference.graph, options)
         if exported:
-            source = Source.of_export(exported, scratch)
+            sources = Files(None, source := Source.of_export(exported, scratch), source)
+        elif options.onnx is None:
+            tape = reference.cases[0].tape
+            sources = Files(None, source := obtain(tape.digest() if options.cache else "", scratch), source)
         else:
-            digest = first.tape.digest() if options.cache and options.onnx is None else ""
-            source = Source.obtain(reference.subject, reference.graph, options, digest, scratch)
-        return {worker.provider.name: source.on(worker, options, scratch) for worker in chosen}
+            sources = files_of(hub_files.local(options.onnx)).map(functools.partial(obtain, "", scratch))
+        on = functools.partial(Source.on, options=options, scratch=scratch)
+        return {each.provider.name: sources.map(functools.partial(on, worker=each)) for each in chosen}
 
-    def against(self, candidate: Candidate) -> Comparison:
+    def check(self, candidate: Candidate | Deployment, options: Options) -> Checked:
+        reference, shallow = self.reference, self.depth == "outputs"
+        if not isinstance(candidate, Files):
+            return examine_all(reference, candidate, options)
+        with contextlib.ExitStack() as stack:
+            for part in candidate.parts:
+                stack.callback(part.close)
+            if not shallow and (planned := scripts.plan(reference, candidate, options)):
+                checked = examine_steps(reference, planned, options)
+            else:
+                checked = examine_all(reference, candidate.step, options, shallow=shallow)
+        unchecked = [f"The folder's other files were not checked: {', '.join(candidate.others)}."]
+        return dataclasses.replace(checked, notices=[*checked.notices, *unchecked * bool(candidate.others)])
+
+    def against(self, candidate: Candidate | Deployment) -> Comparison:
         reference, options = self.reference, self.options
-        checked = examine_all(reference, candidate, options, shallow=self.depth == "outputs")
+        checked = self.check(candidate, options)
         on_cpu, gaps = self._cross_check(candidate)
         examined = [checked.examined[0].adding(gaps=gaps), *checked.examined[1:]]
         evidence = [*(seen.evidence for seen in (*examined, *on_cpu)), *checked.evidence]
@@ -104,22 +129,24 @@ class _Job:
         checked = dataclasses.replace(checked, examined=examined, evidence=evidence)
         return summary.summarize(reference.subject, checked, causes, options)
 
-    def attempt(self, candidate: Candidate) -> Comparison:
+    def attempt(self, candidate: Candidate | Deployment) -> Comparison:
         """In a sweep, one provider's failure does not cost the others' results."""
         try:
             return self.against(candidate)
         except ProviderError as error:
             return Comparison("error", model=self.reference.subject.name, error=str(error))
 
-    def _cross_check(self, candidate: Candidate) -> tuple[list[Examination], list[Gap]]:
+    def _cross_check(self, files: Candidate | Deployment) -> tuple[list[Examination], list[Gap]]:
         """A lossy provider's limits would hide a small fault of the graph, such as a wrong epsilon."""
-        if not isinstance(candidate, OnnxCandidate) or candidate.source.graph is self.reference.graph:
+        if not isinstance(files, Files) or files.step.source.graph is self.reference.graph:
             return [], []
-        if self.depth == "outputs" or not POLICIES[candidate.target.worker.provider.precision].lossy:
+        if self.depth == "outputs" or not POLICIES[files.step.target.worker.provider.precision].lossy:
             return [], []
         options = dataclasses.replace(self.options, precision="auto", metric=())
         try:
-            cpu = candidate.source.on(self.workers.get(providers.resolve("cpu")), options, self.scratch)
-            return examine_all(self.reference, cpu, options).examined, []
+            cpu = self.workers.get(providers.resolve("cpu"))
+            return self.check(
+                files.map(lambda part: part.source.on(cpu, options, self.scratch)), options
+            ).examined, []
         except ProviderError as error:
             return [], [Gap("the graph in float32, where a small fault would show", error.cause)]

@@ -29,7 +29,7 @@ def once(causes: list[Cause]) -> list[Cause]:
 
 def _shared(cause: Cause) -> set[object]:
     """What two causes share if they are one: their nodes, a weight, or two operands that changed places."""
-    marks: set[object] = {tuple(cause.finding.nodes)} - {()}
+    marks: set[object] = {tuple(cause.finding.nodes)} if cause.finding.nodes else set()
     shadow, row = cause.shadow, cause.row
     if shadow and row and row.operand:
         own = [shadow.rows[row.operand[0]].partner] if row.operand[0] in shadow.rows else []

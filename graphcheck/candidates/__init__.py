@@ -26,8 +26,8 @@ class Tensor(Protocol):
 Outputs = Mapping[str, Tensor]
 
 
-class Asked(Protocol):
-    """A sample, with what the reference's run suggests about the candidate's."""
+class Given(Protocol):
+    """A sample, which is enough to feed a candidate."""
 
     @property
     def label(self) -> str: ...
@@ -35,6 +35,11 @@ class Asked(Protocol):
     def sample(self) -> Sample: ...
     @property
     def inputs(self) -> Mapping[str, np.ndarray]: ...  # by the model's own paths
+
+
+class Asked(Given, Protocol):
+    """A sample, with what the reference's run suggests about the candidate's."""
+
     @property
     def sizes(self) -> list[int]: ...  # of the results, in bytes
     @property

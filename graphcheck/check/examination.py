@@ -85,12 +85,31 @@ class Examination:
     def judged(self, outputs: Outputs, *, calibrate: bool = True) -> dict[int, Output]:
         """Judge any run's outputs, paired as the deployed ones are."""
         present = ((position, outputs[name]) for position, name in self.pairs.items() if name in outputs)
-        return {p: self.judge.judge(p, tensor.read(), calibrate=calibrate) for p, tensor in present}
+        found = {p: self.judge.judge(p, tensor.read(), calibrate=calibrate) for p, tensor in present}
+        # A budget is for what the user reads. A cache is held to its layers' limits.
+        free = (p for p in self.cached if self.tolerance.budgeted and p in found and found[p].kind == "value")
+        return found | {p: dataclasses.replace(found[p], passed=True, limit=None, detail=None) for p in free}
 
     def paired(self, results: list[np.ndarray] | None = None) -> Pairing:
         """Pair the deployed graph's outputs with the reference's, or with `results` in their place."""
         tape, chosen, ordered = self.case.tape, self.onnx.chosen_names, bool(self.onnx.source.exported)
-        return pair(tape, self.deployed, chosen, ordered=ordered, skip=self.skip, results=results)
+        shapes, cache = {value.name: value.shape for value in tape.outputs}, self.onnx.cache
+        # A cache of another shape is the graph's own business, and the next step shows if it is wrong.
+        known = {
+            n: own
+            for n, own in cache.items()
+            if own and n in self.deployed and self.deployed[n].shape == shapes.get(own)
+        }
+        actual = {
+            name: tensor for name, tensor in self.deployed.items() if name in known or name not in cache
+        }
+        return pair(tape, actual, chosen, ordered=ordered, skip=self.skip, results=results, known=known)
+
+    @property
+    def cached(self) -> list[int]:
+        """The outputs that are the graph's cache."""
+        cache = self.candidate.cache if isinstance(self.candidate, OnnxCandidate) else {}
+        return [position for position, name in self.pairs.items() if name in cache]
 
     def align(self, trace: Trace, *, as_written: bool) -> Alignment:
         """Run the shadow run against some tapping of the graph."""
@@ -155,7 +174,7 @@ def observe(case: Case, candidate: OnnxCandidate, options: Options, *, shallow: 
         seen = seen.but(deployed=candidate.outputs(case))
     except ProviderError as error:
         # A graph that runs on the first sample and not on another one is wrong, not out of order.
-        if isinstance(error, ProviderCrash) or not (case.index or case.probe) or shallow:
+        if isinstance(error, ProviderCrash) or not (case.index or case.step or case.probe) or shallow:
             raise
         return seen.but(refusal=error.cause)
     seen = seen.but(pairing=seen.paired())

@@ -12,6 +12,7 @@ from graphcheck.align.blame import Cause
 from graphcheck.check import deployed, unexplained
 from graphcheck.check.examination import Examination
 from graphcheck.check.judge import TIGHT, Judge
+from graphcheck.reference.tape import span
 from graphcheck.tensors.trace import Trace
 
 
@@ -29,6 +30,11 @@ def examine(seen: Examination) -> Examination:
                 seen.but(causes=(dataclasses.replace(first, only_deployed=not trace.failed), *others))
             )
         seen = _after_overflow(deployed.follow(calibrated(seen), trace.results()))
+    return accounted(seen)
+
+
+def accounted(seen: Examination) -> Examination:
+    """Give each failing output of an aligned sample its cause."""
     return _weighed(_misnamed(unexplained.explain(seen)))
 
 
@@ -55,7 +61,7 @@ def _paired_again(seen: Examination, trace: Trace) -> Examination:
     sides = [math.prod(output.shape) for output in seen.deployed.values()], [r.size for r in tape.results]
     alike = any(len(set(sizes)) < len(sizes) for sizes in sides)
     spoiled = any(seen.outputs[p].kind == "value" and seen.outputs[p].error > TIGHT for p in seen.failing)
-    if not (seen.onnx.source.foreign and alike and spoiled):
+    if not (seen.onnx.source.foreign and alike and spoiled) or seen.cached:
         return seen
     again = seen.but(pairing=seen.paired(adopted_outputs(tape, trace, seen.tolerance)))
     drawn = {p: output for p, output in seen.outputs.items() if output.kind == "distribution"}
@@ -76,7 +82,10 @@ def _misnamed(seen: Examination) -> Examination:
     outputs = {
         p: dataclasses.replace(o, passed=False, kind="interface", detail=detail) for p, o in wrong.items()
     }
-    cause = Cause(blame.finding_at([], "interface", math.inf, 0.0, detail))
+    # The order of a cache is the work of the modules that fill it.
+    made = (seen.case.tape.outputs[p] for p in misnamed if misnamed[p] in seen.onnx.cache)
+    steps = [step for value in made for step in span([value], ())[0][-2:-1]]
+    cause = Cause(blame.finding_at(steps, "interface", math.inf, 0.0, detail))
     return seen.but(causes=(cause, *seen.causes)).adding(outputs=outputs)
 
 
@@ -101,7 +110,12 @@ def _weighed(seen: Examination) -> Examination:
         harmful = (sure or unproven & unexplained.reach(seen, cause)) and not (lenient or cause.harmless)
         provider = cause.finding.provider or seen.candidate.provider
         return cause.but(
-            severity="error" if harmful else "warning", sample=case.index, probe=case.probe, provider=provider
+            severity="error" if harmful else "warning",
+            sample=case.index,
+            probe=case.probe,
+            provider=provider,
+            step=case.step,
+            file=case.file,
         )
 
     return seen.but(causes=tuple(map(weighed, seen.causes)))

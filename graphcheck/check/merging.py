@@ -31,4 +31,10 @@ def merged(runs: Iterable[list[T]], cause_of: Callable[[T], Cause]) -> list[T]:
                 kept.append(item)
             elif cause.finding.severity == "error" != cause_of(kept[twin]).finding.severity:
                 kept[twin] = item
-    return sorted(kept, key=lambda item: cause_of(item).position)
+    files = list(dict.fromkeys(cause_of(item).finding.file for item in kept))
+
+    def place(item: T) -> tuple[int, ...]:
+        cause = cause_of(item)
+        return cause.finding.step or 0, files.index(cause.finding.file), cause.position
+
+    return sorted(kept, key=place)

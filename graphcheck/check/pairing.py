@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -44,11 +44,15 @@ def pair(
     ordered: bool,
     skip: Collection[int] = (),
     results: list[np.ndarray] | None = None,
+    known: Mapping[str, str] | None = None,
 ) -> Pairing:
-    """Pair them; `chosen` are the names that somebody gave, and `results` stand in for the tape's own."""
+    """Pair them; `chosen` are the names that somebody gave, and `results` stand in for the tape's own.
+
+    Names that a convention makes `known` count as the model's.
+    """
     names, expected = list(actual), [*map(sampling.plain_array, results or tape.results)]
     ours = {value.name: position for position, value in enumerate(tape.outputs)}
-    alike = naming.matching(ours, (name for name in chosen if name in actual))
+    alike = naming.matching(ours, (name for name in chosen if name in actual)) | dict(known or {})
     named = {ours[own]: name for name, own in alike.items()}
     tensors = [i for i, value in enumerate(tape.outputs) if value not in tape.numbers]
     for positions in (list(ours.values()), tensors) if ordered else ():

@@ -38,7 +38,7 @@ def examine_all(
         else:
             assert isinstance(candidate, OnnxCandidate)
             checked = _on_graph(reference, candidate, options, measures, shallow)
-    checked = dataclasses.replace(checked, examined=[*map(_named, checked.examined)])
+    checked = dataclasses.replace(checked, examined=[*map(named, checked.examined)])
     return measures.concluded(checked)
 
 
@@ -68,7 +68,7 @@ def _on_graph(
     if not short:
         checked = Stream(reference, checked.examined, options, measures).through(_drained(ahead, others))
     first, *rest = checked.examined
-    rest += _probed(reference, first, options) if options.probe else ()
+    rest += probed(reference, first, options) if options.probe else ()
     found = state.carried(reference, first.case) if reference.graph is None else None
     whole = [*fed.causes, *([found] if isinstance(found, Cause) else ())]
     gaps += [*fed.gaps, *([] if found is None or isinstance(found, Cause) else [found])]
@@ -110,7 +110,7 @@ def _not_dumped(reference: Reference, options: Options) -> list[Gap]:
     return [*subject.gaps, *gaps]
 
 
-def _named(seen: Examination) -> Examination:
+def named(seen: Examination) -> Examination:
     """Reports call a sample by its file's name."""
     if not (name := seen.case.sample.name) or seen.case.probe:
         return seen
@@ -119,7 +119,7 @@ def _named(seen: Examination) -> Examination:
     return seen.but(causes=tuple(causes), outputs=outputs)
 
 
-def _probed(reference: Reference, first: Examination, options: Options) -> Iterator[Examination]:
+def probed(reference: Reference, first: Examination, options: Options) -> Iterator[Examination]:
     low = first.tolerance.policy.lossy
     for case in probes.cases(reference, first.onnx, first.case, low_precision=low):
         progress.step(f"trying {case.label}")

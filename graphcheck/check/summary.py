@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
 
@@ -10,12 +11,13 @@ import torch
 from graphcheck.align.alignment import layer_of
 from graphcheck.align.blame import Cause
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
+from graphcheck.candidates.onnx.carrying import OWN
 from graphcheck.check import pairing
 from graphcheck.check.checked import Checked
 from graphcheck.check.examination import Examination
 from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
-from graphcheck.precision import coarsest
+from graphcheck.precision import PrecisionPolicy, coarsest
 from graphcheck.reference import kinds
 from graphcheck.results import Binding, Comparison, Coverage, Finding, Layer
 from graphcheck.verdict import verdict
@@ -29,50 +31,70 @@ def summarize(subject: Subject, checked: Checked, causes: Sequence[Cause], optio
     """Summarize one candidate. The verdict comes from all its evidence alone; `causes` only explain it."""
     examined, evidence = checked.examined, checked.evidence
     first, samples = examined[0], [seen for seen in examined if seen.case.probe is None]
-    candidate, shown = first.candidate, next((seen for seen in samples if seen.causes), first)
+    files = [
+        [seen for seen in samples if seen.case.file == file]
+        for file in dict.fromkeys(s.case.file for s in samples)
+    ]
+    candidate, shown = (
+        first.candidate,
+        [next((seen for seen in each if seen.causes), each[0]) for each in files],
+    )
     graph = candidate if isinstance(candidate, OnnxCandidate) else None
-    exported, placement = graph and graph.source.exported, graph.target.placement if graph else {}
+    exported, placement = graph and graph.source.exported, collections.Counter[str]()
+    for seen in shown if graph else ():
+        placement.update(seen.onnx.target.placement)
     layers, findings = _table(shown, causes, options, candidate.provider if len(placement) == 1 else None)
-    coverage = shown.alignment.coverage if shown.alignment else Coverage()
-    notices = [*subject.notices, *candidate.notices, *_about(subject, first, coverage, options)]
+    covered = [seen.alignment.coverage for seen in shown if seen.alignment]
+    coverage = Coverage(sum(each.aligned for each in covered), sum(each.total for each in covered))
+    notices = [*subject.notices, *(notice for seen in shown for notice in seen.candidate.notices)]
+    notices += _about(subject, files[-1][0], coverage, options)
     notices += [notice for seen in samples for notice in seen.notices][:_MOST_NOTICES]
     notices += checked.notices
-    outputs = [*(o for seen in samples for o in seen.outputs.values()), *checked.outputs]
+    # The rows of steps are all among the checked ones, but for those of a cache that is wrong.
+    own = ((seen, p, o) for seen in samples for p, o in seen.outputs.items())
+    outputs = [
+        dataclasses.replace(o, step=seen.case.step, file=seen.case.file)
+        for seen, p, o in own
+        if seen.case.step is None or (not o.passed and p in seen.cached)
+    ] + checked.outputs
     outputs.sort(key=lambda output: (output.sample, output.step or 0))
     notices += [f"{len(examined) - len(samples)} probes ran."] * (len(examined) > len(samples))
     return Comparison(
         verdict(evidence, strict=options.strict),
-        _precision(first),
+        coarsest(*map(_precision, shown)).name,
         findings,
         layers,
         [dataclasses.replace(output, provider=candidate.provider) for output in outputs],
         coverage,
-        placement,
+        dict(placement),
         environment(
             graph.target.worker.version if graph else None, bool(exported and exported.exporter == "dynamo")
         ),
         subject.name,
-        candidate.label,
+        candidate.label if options.onnx is None else str(options.onnx),
         list(dict.fromkeys(notices)),
         cached=bool(exported and exported.cached),
         gaps=list(dict.fromkeys(gap for each in evidence for gap in each.gaps)),
-        bindings=list(_bindings(first, graph)),
-        budget=shown.tolerance.budget,
+        bindings=[binding for each in files for binding in _bindings(each[0])],
+        budget=max((seen.tolerance.budget for seen in shown), key=lambda budget: budget or 0.0),
         metrics=checked.metrics,
     )
 
 
 def _table(
-    shown: Examination, causes: Sequence[Cause], options: Options, provider: str | None
+    shown: list[Examination], causes: Sequence[Cause], options: Options, provider: str | None
 ) -> tuple[list[Layer], list[Finding]]:
-    """Return the layers of one sample, with each finding's own row, from its own sample, in its place."""
-    shadow, rows = (shown.alignment.shadow, shown.alignment.rows) if shown.alignment else (None, [])
-    layers = [layer_of(shadow, row, pictures=options.pictures) for row in rows if shadow]
-    table = [
-        (row.value.index, dataclasses.replace(layer, sample=shown.case.index))
-        for row, layer in zip(rows, layers, strict=True)
+    """Return each file's layers on one sample, with each finding's own row, from its own, in its place."""
+    table, files = [], {seen.case.file: number for number, seen in enumerate(shown)}
+    for case, alignment in ((seen.case, seen.alignment) for seen in shown if seen.alignment):
+        for row in alignment.rows:
+            layer = layer_of(alignment.shadow, row, pictures=options.pictures)
+            layer = dataclasses.replace(layer, sample=case.index, step=case.step, file=case.file)
+            table.append(((files[case.file], row.value.index), layer))
+    own = [
+        ((files.get(c.finding.file, 0), c.row.value.index if c.row else c.position), _row(c, options))
+        for c in causes
     ]
-    own = [(cause.row.value.index if cause.row else cause.position, _row(cause, options)) for cause in causes]
     taken = {(place, layer.value) for place, layer in own}
     table = sorted([*own, *(e for e in table if (e[0], e[1].value) not in taken)], key=lambda entry: entry[0])
     positions = {id(layer): position for position, (_, layer) in enumerate(table)}
@@ -99,22 +121,29 @@ def _row(cause: Cause, options: Options) -> Layer:
         layer = dataclasses.replace(layer, error=finding.error, limit=finding.limit)
     modules, nodes = [*dict.fromkeys([*finding.modules, *layer.modules])], layer.nodes or finding.nodes
     return dataclasses.replace(
-        layer, modules=modules, nodes=nodes, sample=finding.sample, probe=finding.probe
+        layer,
+        modules=modules,
+        nodes=nodes,
+        sample=finding.sample,
+        probe=finding.probe,
+        step=finding.step,
+        file=finding.file,
     )
 
 
-def _bindings(seen: Examination, graph: OnnxCandidate | None) -> Iterator[Binding]:
-    if graph:
-        yield from (Binding("input", graph.way.get(p.name), p.name) for p in graph.source.graph.inputs)
+def _bindings(seen: Examination) -> Iterator[Binding]:
+    for port in seen.onnx.source.graph.inputs if seen.candidate.runs else ():
+        path = seen.onnx.way.get(port.name)
+        yield Binding("input", None if path == OWN else path, port.name, seen.case.file)
     for position, name in seen.pairs.items():
-        yield Binding("output", seen.case.tape.outputs[position].name, name)
+        yield Binding("output", seen.case.tape.outputs[position].name, name, seen.case.file)
 
 
-def _precision(seen: Examination) -> str:
+def _precision(seen: Examination) -> PrecisionPolicy:
     """A model whose own products are in half precision is reported so."""
     steps = [*filter(kinds.is_product, seen.case.tape.steps)] or seen.case.tape.steps
     low = [step for step in steps if kinds.policy_of([step]).lossy]
-    return coarsest(seen.tolerance.policy, kinds.policy_of(low * (2 * len(low) > len(steps)))).name
+    return coarsest(seen.tolerance.policy, kinds.policy_of(low * (2 * len(low) > len(steps))))
 
 
 def _about(subject: Subject, seen: Examination, coverage: Coverage, options: Options) -> Iterator[str]:

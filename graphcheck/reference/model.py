@@ -26,8 +26,9 @@ from graphcheck.tensors.trace import Op
 SHORT_LIST = 16
 
 
-def label_of(sample: Sample, index: int) -> str:
-    return f"sample {index} ({sample.name})" if sample.name else f"sample {index}"
+def label_of(sample: Sample, index: int, step: int | None = None) -> str:
+    label = f"sample {index} ({sample.name})" if sample.name else f"sample {index}"
+    return f"step {step} of {label}" if step else label
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,10 +43,12 @@ class Case:
     gaps: tuple[Gap, ...] = ()
     probe: str | None = None
     degenerate: bool = False  # healthy runtimes differ on such inputs, so a finding is only a warning
+    step: int | None = None  # of a model that carries a cache or state
+    file: str | None = None  # that holds this part of it
 
     @property
     def label(self) -> str:
-        return f"probe '{self.probe}'" if self.probe else label_of(self.sample, self.index)
+        return f"probe '{self.probe}'" if self.probe else label_of(self.sample, self.index, self.step)
 
     @property
     def sizes(self) -> list[int]:
@@ -68,6 +71,10 @@ class Reference:
 
     def __init__(self, subject: Subject, seed: int, scratch: Path) -> None:
         self.subject, self.seed, self._scratch = subject, seed, scratch
+
+    def of(self, part: Subject) -> Reference:
+        """Return the like for a part of the model."""
+        return Reference(part, self.seed, self._scratch)
 
     @functools.cached_property
     def graph(self) -> Graph | None:

@@ -183,6 +183,17 @@ def runs(subject: Subject, samples: Iterable[Sample], seed: int) -> Iterator[lis
             yield [plain(torch.as_tensor(leaf)).copy() for _, leaf in _results(output)]
 
 
+def call(
+    subject: Subject, sample: Sample, seed: int, after: Iterable[Sample] = ()
+) -> tuple[Any, dict[str, Any]]:
+    """Call the model unrecorded, `after` other calls. Returns its output, and the leaves by their names."""
+    with preserved(subject.module, seed), warnings.catch_warnings(action="ignore"):
+        for each in (*after, sample):
+            output = _run_reference(subject.module, trees.copy_sample(each))
+        output = trees.map_tensors(torch.clone, output)  # it may be a buffer, which is put back
+        return output, dict(_results(output))
+
+
 def _named(output: Any) -> Iterator[tuple[str, Any]]:
     for position, (path, leaf) in enumerate(trees.leaves(output)):
         yield path if path and not path.isdigit() else f"output {position}", leaf

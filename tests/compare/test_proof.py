@@ -181,8 +181,8 @@ def test_gaps_bindings_and_the_budget_are_reported(exported, save):
     assert (data["verdict"], data["budget"]) == ("pass", 0.05)
     assert data["gaps"] == [{"what": "total", "why": "the graph has no such output"}]
     assert [list(each.values()) for each in data["bindings"]] == [
-        ["input", "input", "rows"],
-        ["output", "scores", "scores"],
+        ["input", "input", "rows", None],
+        ["output", "scores", "scores", None],
     ]
     assert "not checked  total: the graph has no such output" in str(report)
     assert [case.status for case in junit.cases_of(report)] == ["skipped", "pass"]

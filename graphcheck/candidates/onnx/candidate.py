@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from graphcheck.candidates import Asked, Outputs
+from graphcheck.candidates import Asked, Given, Outputs
 from graphcheck.candidates.onnx import converting, feeds, taps
 from graphcheck.candidates.onnx.target import Target
 from graphcheck.errors import InputError
@@ -40,10 +40,16 @@ class Source:
 
     @classmethod
     def obtain(
-        cls, subject: Subject, own: Graph | None, options: Options, digest: str, scratch: Path
+        cls,
+        subject: Subject,
+        own: Graph | None,
+        options: Options,
+        digest: str,
+        scratch: Path,
+        path: Path | None = None,
     ) -> Source:
-        """Return the given file, the reference's `own`, or else an export; `digest` is that of its tape."""
-        graph = own if options.onnx is None else Graph(options.onnx, scratch)
+        """Return the file at `path`, the reference's `own`, or else an export; `digest` is its tape's."""
+        graph = own if path is None else Graph(path, scratch)
         if graph is None:
             from graphcheck.export import export
 
@@ -66,6 +72,8 @@ class OnnxCandidate:
     source: Source
     target: Target
     way: feeds.Way
+    # Outputs that only the graph itself reads again, each with the model's that it should be.
+    cache: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
     runs = True
 
     @property
@@ -98,7 +106,7 @@ class OnnxCandidate:
     def fed(self, way: feeds.Way) -> OnnxCandidate:
         return dataclasses.replace(self, way=way)
 
-    def feeds(self, sample: Asked) -> dict[str, np.ndarray]:
+    def feeds(self, sample: Given) -> dict[str, np.ndarray]:
         way, inputs = self.way, sample.inputs
         if isinstance(self.way, converting.Converted):
             way, inputs = {name: name for name in way}, self.way.convert(sample)
@@ -116,7 +124,7 @@ class OnnxCandidate:
         given = options.rtol, options.atol, options.max_error
         return Tolerance(everywhere, declared, *given, bool(documented.dtype), provider.name != CPU)
 
-    def outputs(self, sample: Asked) -> Outputs:
+    def outputs(self, sample: Given) -> Outputs:
         return self.target.run(self.feeds(sample))
 
     def repeat(self, sample: Asked, count: int) -> Iterator[Outputs]:

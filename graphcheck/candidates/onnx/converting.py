@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphcheck.candidates import Asked
+from graphcheck.candidates import Given
 from graphcheck.candidates.onnx import feeds
 from graphcheck.candidates.onnx.feeds import Inputs
 from graphcheck.errors import InputError, first_line
@@ -27,12 +27,12 @@ _MOST_CHANNELS = 4  # RGBA
 class Converted(dict[str, str]):
     """A way on which the model's inputs are converted. `convert` gives them by the graph's names."""
 
-    def __init__(self, way: feeds.Way, convert: Callable[[Asked], Inputs], notices: list[str]) -> None:
+    def __init__(self, way: feeds.Way, convert: Callable[[Given], Inputs], notices: list[str]) -> None:
         super().__init__(way)
         self.convert, self.notices, self.read = convert, notices, set(way.values())
 
 
-def by_hook(graph: Graph, subject: Subject, first: Asked) -> Converted:
+def by_hook(graph: Graph, subject: Subject, first: Given) -> Converted:
     """Return the way through the model file's `to_onnx_inputs`."""
     given = _call(subject, first.sample)
     keys = feeds.ways(graph, given, feeds.by_name(graph, given), giver=f"{_HOOK} gives")[0]
@@ -42,7 +42,7 @@ def by_hook(graph: Graph, subject: Subject, first: Asked) -> Converted:
         paths = [path for path in moved if key in moved[path]]
         return min(paths, key=lambda path: first.inputs[path].size != given[key].size, default=_HOOK)
 
-    def convert(asked: Asked) -> Inputs:
+    def convert(asked: Given) -> Inputs:
         arrays = _call(subject, asked.sample)
         return {name: arrays[key] for name, key in keys.items() if key in arrays}
 
@@ -51,7 +51,7 @@ def by_hook(graph: Graph, subject: Subject, first: Asked) -> Converted:
     return way
 
 
-def by_shapes(graph: Graph, first: Asked) -> Converted | None:
+def by_shapes(graph: Graph, first: Given) -> Converted | None:
     """Return the way on which some images have their channels at the other end, or are cast to uint8."""
     changes: dict[str, tuple[bool | None, bool]] = {}
     for path, array in first.inputs.items():
@@ -67,7 +67,7 @@ def by_shapes(graph: Graph, first: Asked) -> Converted | None:
     if way is None:
         return None
 
-    def convert(asked: Asked) -> Inputs:
+    def convert(asked: Given) -> Inputs:
         arrays = changed(asked.inputs)
         return {name: arrays[path] for name, path in way.items() if path in arrays}
 
@@ -120,7 +120,7 @@ def _moved_by(subject: Subject, sample: Sample, path: str, given: Inputs) -> Ite
     return (key for key in given if key not in again or not np.array_equal(given[key], again[key]))
 
 
-def rounded(way: feeds.Way, asked: Asked) -> dict[str, np.ndarray]:
+def rounded(way: feeds.Way, asked: Given) -> dict[str, np.ndarray]:
     """Return the model's float inputs that reach the file as whole numbers, with those numbers."""
     given = way.convert(asked) if isinstance(way, Converted) else {}
     floats = ((way[name], a) for name, a in given.items() if way[name] in asked.inputs and a.size)

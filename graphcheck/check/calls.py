@@ -1,0 +1,208 @@
+"""The calls of a model that carries a cache or state, one after another on both sides.
+
+Both sides get the reference's tokens. The reference feeds its own cache, and so does the graph.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from graphcheck.candidates import Outputs
+from graphcheck.candidates.onnx import carrying, taps
+from graphcheck.candidates.onnx.candidate import OnnxCandidate
+from graphcheck.errors import ProviderCrash, ProviderError
+from graphcheck.graph.caches import Carried
+from graphcheck.loading import failures, trees
+from graphcheck.loading.subject import Sample
+from graphcheck.reference import generation, record, sampling
+from graphcheck.reference.model import Case, Reference, label_of
+from graphcheck.tensors.convert import to_torch
+
+Chunk = tuple[int, Sample]  # with its number among the samples
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One file, and the module that it holds."""
+
+    reference: Reference
+    candidate: OnnxCandidate  # its way is settled
+    carried: Carried
+    paths: Mapping[str, str] = field(default_factory=dict)  # the model's input for a slot
+    aside: tuple[str, ...] = ()  # patterns of the model's outputs that the file need not have
+
+    @property
+    def file(self) -> str | None:
+        source = self.candidate.source
+        return None if source.exported else source.graph.path.name
+
+
+@dataclass(eq=False)
+class Call:
+    """One step, which runs plainly on both sides when it is made."""
+
+    part: Part
+    step: int
+    index: int
+    sample: Sample  # with the reference's own state
+    own: Mapping[str, np.ndarray]  # the graph's state, by slot
+    after: Sequence[Sample] = ()  # the earlier calls, where the model keeps its state inside
+
+    def __post_init__(self) -> None:
+        reference, takes = self.part.reference, self.part.carried.takes
+        own = {name: self.own[slot] for name, slot in takes.items() if slot in self.own}
+        self.candidate, self.inputs = (
+            carrying.with_own(self.part.candidate, own),
+            reference.inputs(self.sample),
+        )
+        self.output, self.named = run_plainly(reference, self.sample, self.after)
+        self.results = [sampling.plain(torch.as_tensor(leaf)) for leaf in self.named.values()]
+        self.deployed: Outputs = {}  # none if the graph refuses the step, which its examination then shows
+        try:
+            self.deployed = self.candidate.outputs(self)
+        except ProviderError as error:
+            if isinstance(error, ProviderCrash) or not (self.step or self.index):
+                raise
+
+    @property
+    def label(self) -> str:
+        return label_of(self.sample, self.index, self.step)
+
+    def carried_on(self) -> dict[str, np.ndarray]:
+        """Return the graph's state for the next step. A merged decoder leaves empty what has not changed."""
+        gives = self.part.carried.gives
+        new = {
+            slot: np.array(self.deployed[name].read())
+            for name, slot in gives.items()
+            if name in self.deployed
+        }
+        taps.discard(self.deployed)
+        return {**self.own, **{slot: a for slot, a in new.items() if a.size or slot not in self.own}}
+
+    def case(self, *, adopting: bool) -> Case:
+        """Record the step. `adopting` the graph's state leaves it no error of earlier steps."""
+        reference, sample = self.part.reference, self.sample
+        if adopting:
+            leaves = dict(trees.named_inputs(reference.subject, sample))
+            pairs = ((path, self.own[slot]) for slot, path in self.part.paths.items() if slot in self.own)
+            theirs = {path: _like(own, leaves[path]) for path, own in pairs if path in leaves}
+            sample = generation.replaced(reference.subject, sample, theirs)
+        case = reference.run(sample, self.index, after=self.after)
+        return dataclasses.replace(case, step=self.step, file=self.part.file)
+
+
+def run_plainly(
+    reference: Reference, sample: Sample, after: Sequence[Sample] = ()
+) -> tuple[Any, dict[str, Any]]:
+    """Return the reference's output as it is, and its leaves by the names that a tape gives them."""
+    if reference.graph:
+        return None, dict(zip(reference.graph.outputs, map(to_torch, reference.plain(sample)), strict=False))
+    try:
+        return record.call(reference.subject, sample, reference.seed, after)
+    except Exception as error:
+        raise failures.forward_failed(reference.subject, sample, error) from error
+
+
+def _like(own: np.ndarray, ours: torch.Tensor) -> torch.Tensor:
+    """A windowed layer of the model keeps only the last positions. Any other layout is the graph's own."""
+    if own.ndim == ours.dim() > 2 and own.shape[-2] > ours.shape[-2]:
+        own = own[..., own.shape[-2] - ours.shape[-2] :, :]
+    return to_torch(own).to(ours) if own.shape == ours.shape else ours
+
+
+@dataclass(frozen=True)
+class Generation:
+    """A transformers model, which makes its own cache."""
+
+    encoder: Part | None
+    prompt: Part
+    later: Part
+    steps: int
+    cached: bool  # otherwise each step reads the whole text again
+
+    def runs(self, chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
+        positioned = any(port.name == "position_ids" for port in self.later.candidate.source.graph.inputs)
+        subject, cached = self.prompt.reference.subject, self.cached
+        for index, sample in chunks:
+            for prompt in generation.prompts(subject, sample, cached=cached, positioned=positioned):
+                yield [(index, prompt)] * self.steps
+
+    def calls(self, run: list[Chunk]) -> Iterator[Call]:
+        (index, sample), own, reference = run[0], dict[str, np.ndarray](), self.prompt.reference
+        cached = self.cached
+        if self.encoder:
+            yield (call := Call(self.encoder, 0, index, generation.for_encoder(sample), {}))
+            sample, own = generation.for_decoder(sample, call.output), call.carried_on()
+        elif generation.has_encoder(reference.subject):
+            sample = encoded(reference, sample)
+        for step in range(len(run)):
+            # A file for the later steps alone starts from the model's own cache.
+            if step or not _needs_past(self.prompt, own):
+                yield (call := Call(self.later if step else self.prompt, step, index, sample, own))
+                if not call.deployed:
+                    return
+                output, named, own = call.output, call.named, call.carried_on()
+            else:
+                output, named = run_plainly(reference, sample)
+            sample = generation.advanced(reference.subject, sample, named, cached=cached)
+            sample = generation.with_cache(sample, output) if cached else sample
+
+
+def _needs_past(part: Part, own: Iterable[str]) -> bool:
+    """It reads a part of the cache that no file makes, as a decoder with past does the encoder's."""
+    return not set(part.carried.takes.values()) <= {*own, *part.carried.gives.values()}
+
+
+def encoded(reference: Reference, prompt: Sample) -> Sample:
+    """Return an encoder-decoder's prompt with the model's own encoding."""
+    encoder = reference.of(generation.encoder_of(reference.subject))
+    return generation.for_decoder(prompt, run_plainly(encoder, generation.for_encoder(prompt))[0])
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """Any model whose state is among its arguments and results, or inside it."""
+
+    later: Part
+    sources: Mapping[str, str]  # the model's output for a slot
+    steps: int
+    longest: int  # samples in a row that make one stream; 1 where each is a prompt
+    inside: bool  # the model keeps some of its state itself
+
+    def runs(self, chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
+        """Samples of one shape follow each other. Too few of them come round again."""
+        reference, state = self.later.reference, set(self.later.paths.values())
+
+        def shapes(chunk: Chunk) -> list[Any]:
+            return [(path, a.shape) for path, a in reference.inputs(chunk[1]).items() if path not in state]
+
+        for _, alike in itertools.groupby(chunks, shapes):
+            while run := list(itertools.islice(alike, self.longest)):
+                yield list(itertools.islice(itertools.cycle(run), max(len(run), self.steps)))
+
+    def calls(self, run: list[Chunk]) -> Iterator[Call]:
+        part, own, state, after = self.later, dict[str, np.ndarray](), dict[str, Any](), list[Sample]()
+        subject, sample = part.reference.subject, run[0][1]
+        for step, (index, chunk) in enumerate(run):
+            sample = generation.replaced(subject, chunk if subject.state else sample, state)
+            yield (call := Call(part, step, index, sample, own, [*after]))
+            if not call.deployed:
+                return
+            own, after = call.carried_on(), [*after, sample] if self.inside else []
+            state = {
+                part.paths[slot]: call.named[name]
+                for slot, name in self.sources.items()
+                if slot in part.paths
+            }
+            if not subject.state:
+                sample = generation.advanced(subject, sample, call.named, cached=True)
+
+
+Script = Generation | Recurrence
