@@ -98,7 +98,7 @@ class Runtime:
     def _session_options(self) -> Any:
         options = self.ort.SessionOptions()
         options.log_severity_level = 3
-        options.enable_cpu_mem_arena = False  # an arena never shrinks
+        # The arena stays on: glibc cannot reuse large aligned blocks, and a deep graph would take gigabytes.
         options.enable_mem_pattern = False  # DirectML requires this
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
