@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,10 @@ from graphcheck.runtime.client import Worker, Workers
 
 if TYPE_CHECKING:
     from graphcheck.dumps import Dump
+
+# torch's idle threads spin for milliseconds after each op, on the cores that the worker and the comparison
+# then need. This is about a tenth of a millisecond, which still bridges the ops of one forward pass.
+_SPINS = 5000
 
 
 def start_workers(options: Options, workers: Workers) -> list[Worker]:
@@ -42,5 +47,7 @@ def begin(spec: str, options: Options, workers: Workers) -> Dump | None:
     for path in (specs.file_of(spec)[0], onnx, options.inputs, weights):
         if path is not None and not Path(path).exists():
             raise InputError(f"{path} does not exist.", "check the path.")
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", str(_SPINS))
     start_workers(options, workers)
     return open_dump(options)

@@ -21,7 +21,7 @@ ROOMS = [
     "runtime dumps",
     "precision",
     "tensors verdict",
-    "layouts results options progress cache_dir versions",
+    "layouts results options progress cache_dir collector versions",
     "files",
     "errors _version",
 ]

@@ -8,6 +8,8 @@ from typing import Any
 
 import click
 
+from graphcheck import collector
+from graphcheck.cli import supervise
 from graphcheck.cli.common import EXIT_STATUS, Outcome, reporting
 from graphcheck.cli.flags import FLAGS, flags, to_options
 
@@ -29,9 +31,13 @@ def command(model: str, html: str | None, junit: str | None, **arguments: Any) -
     options = dataclasses.replace(to_options(arguments), pictures=html is not None)
     with Workers() as workers:
         dump = preflight.begin(model, options, workers)
-        from graphcheck import pipeline
+        with collector.seldom():
+            from graphcheck import pipeline
+            from graphcheck.loading import models
 
-        comparison = pipeline.check(model, options, workers=workers, dump=dump)
+            subject = models.load(model, options)
+            supervise.keep_loaded()
+        comparison = pipeline.compare(subject, options, workers=workers, dump=dump)
     saving.save(comparison, html, junit)
     return Outcome(
         comparison.to_dict(), functools.partial(terminal.show, comparison), EXIT_STATUS[comparison.verdict]

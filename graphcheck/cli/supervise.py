@@ -59,6 +59,12 @@ def note(step: str) -> None:
         _page[1 : 1 + len(text)] = text
 
 
+def keep_loaded() -> None:
+    """In a process of our own, the libraries and the model stay, so no collection need visit them again."""
+    if _page is not None:
+        gc.freeze()
+
+
 def settle(status: int) -> None:
     """Record the exit status: whatever happens after this, the result has been given."""
     if _page is not None:

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import gc
 import inspect
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from graphcheck import progress
+from graphcheck import collector, progress
 from graphcheck.errors import ExportError, GraphcheckError, InputError, first_line
 from graphcheck.export import axes as dynamic
 from graphcheck.export import cache, cache_key, dynamo, legacy
@@ -170,7 +168,7 @@ def _export(subject: Subject, keywords: dict[str, Any], seed: int, path: Path) -
             with (
                 guard.preserved(subject.module, seed),
                 torch.set_grad_enabled(gradients),
-                _seldom_collecting(),
+                collector.seldom(),
             ):
                 input_paths, capture = run(subject, sample, keywords, axes, path)
         except GraphcheckError:
@@ -181,17 +179,6 @@ def _export(subject: Subject, keywords: dict[str, Any], seed: int, path: Path) -
         notices = _notices(path, keywords, index, gradients)
         return Exported(path, exporter, input_paths, _guarded(capture, subject, seed), notices=notices)
     raise explain(failures[0], subject, exporter, seed) from failures[0]
-
-
-@contextlib.contextmanager
-def _seldom_collecting() -> Iterator[None]:
-    """An export makes millions of objects that stay alive, and each full collection visits them all."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(max(thresholds[0], 100_000) if thresholds[0] else 0, *thresholds[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def _samples_to_try(subject: Subject, axes: dynamic.Axes | None) -> list[int]:
