@@ -10,6 +10,8 @@ def main(peer, model_file, path):
     torch.manual_seed(0)
     file = runpy.run_path(model_file)
     model, inputs = file["get_model"]().eval(), file["get_inputs"]()
+    if peer == "loop":
+        return loop(model, inputs, path)
     args, kwargs = (
         ((), inputs) if isinstance(inputs, dict) else (inputs if isinstance(inputs, tuple) else (inputs,), {})
     )
@@ -21,6 +23,19 @@ def main(peer, model_file, path):
         print(len(verify_onnx_program(program, args, kwargs, compare_intermediates=True)), "values compared")
     elif peer != "export":
         check_output(model, args, kwargs, path, with_polygraphy=peer == "polygraphy")
+
+
+def loop(model, samples, path):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # else it slows torch down
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    name = session.get_inputs()[0].name
+    with torch.no_grad():
+        for (x,) in samples:
+            actual = torch.from_numpy(session.run(None, {name: x.numpy()})[0])
+            torch.testing.assert_close(actual, model(x), rtol=1e-3, atol=1e-3)
 
 
 def check_output(model, args, kwargs, path, *, with_polygraphy):
