@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -12,6 +14,7 @@ import click
 from graphcheck.errors import InputError
 from graphcheck.options import EXPORTERS, OPT_LEVELS, PRECISIONS, Options
 
+_STANDARD_OUTPUT = 1  # its descriptor; `sys.stdout` is redirected by now
 _SPELLINGS = {"true": "True", "false": "False", "null": "None"}  # as JSON, YAML and TOML have them
 
 
@@ -55,7 +58,7 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
         "--metric",
         metavar="NAME[>=X]",
         multiple=True,
-        help="Agreement over all samples: top1, top5, cosine, kl, snr, iou or boxes.",
+        help="Agreement over all samples: top1, top5, cosine, kl, snr, iou or boxes. Quote a bound.",
     ),
     "arg": click.option(
         "--arg", metavar="KEY=VALUE", multiple=True, help="An argument for the model's constructor."
@@ -108,7 +111,19 @@ def to_options(arguments: dict[str, Any]) -> Options:
     given["arg"] = {
         key.strip(): _literal(text) for key, text in _pairs("--arg", given.get("arg", ())).items()
     }
+    if given.get("metric"):
+        _refuse_lost_bound()
     return Options(**given, cache=not arguments.get("no_cache"))
+
+
+def _refuse_lost_bound() -> None:
+    """Unquoted, `top1>=0.98` is a metric with no bound, which always passes, and output to a file `=0.98`."""
+    for file in Path().glob("=*"):
+        if file.is_file() and os.path.samestat(file.stat(), os.fstat(_STANDARD_OUTPUT)):
+            raise InputError(
+                f"The shell took the bound of --metric for a redirection to the file {file}.",
+                f"quote it, as in --metric 'NAME>{file}', and delete that file.",
+            )
 
 
 def _pairs(flag: str, pairs: tuple[str, ...]) -> dict[str, str]:

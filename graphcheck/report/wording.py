@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphcheck.results import Cost, Finding, Metric, Output
+from graphcheck.results import Cost, Finding, Metric, Output, Scored
 
 
 def occasion(shown: Finding | Output, *, always: bool = False) -> str:
@@ -26,11 +26,16 @@ def measured(metric: Metric) -> str:
     return f"{metric.value:.6g} for {metric.output}, over {metric.rows} row{'s' * (metric.rows != 1)}{held}"
 
 
-def worst(metric: Metric) -> str:
-    """Name the worst samples, unless none is worse than the mean."""
+def below_the_mean(metric: Metric) -> list[Scored]:
+    """Return those of the worst samples that are worse than the mean; the others may be perfect."""
     if all(scored.value == metric.value for scored in metric.worst):
-        return ""
-    return ", ".join(f"{scored.name} ({scored.value:.4g})" for scored in metric.worst)
+        return []
+    low, high = sorted((metric.worst[0].value, metric.value))
+    return [scored for scored in metric.worst if not (scored.value < low or scored.value > high)]
+
+
+def worst(metric: Metric) -> str:
+    return ", ".join(f"{scored.name} ({scored.value:.4g})" for scored in below_the_mean(metric))
 
 
 def layer(cost: Cost) -> str:

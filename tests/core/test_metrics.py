@@ -1,6 +1,8 @@
 """What each `--metric` measures, on which outputs, and how samples add up."""
 
 import math
+import subprocess
+import sys
 import types
 
 import numpy as np
@@ -10,6 +12,8 @@ from graphcheck.check.checked import Checked
 from graphcheck.check.measures import Measures
 from graphcheck.errors import InputError
 from graphcheck.options import Options
+from graphcheck.report import wording
+from graphcheck.results import Metric, Scored
 from graphcheck.tensors.agreement import MEASURES, Pair
 
 LOGITS = np.arange(24, dtype=np.float32).reshape(3, 8) % 7
@@ -111,3 +115,19 @@ def test_a_metric_that_fits_no_output_is_refused(metric):
     measures.add(0, "", {"y": (LOGITS, LOGITS)}, {})
     with pytest.raises(InputError, match=r"(?s)fits no output.*y float32 \[3, 8\]"):
         measures.require_fit()
+
+
+@pytest.mark.parametrize(
+    ("mean", "values", "named"),
+    [(0.9, [0, 0, 1], 2), (0.2, [0.5, 0.1, 0], 1), (1, [1, 1], 0), (math.inf, [math.inf, 1], 1)],
+)
+def test_only_samples_that_are_worse_than_the_mean_are_called_worst(mean, values, named):
+    worst = [Scored(index, "a.png", value) for index, value in enumerate(values)]
+    assert wording.below_the_mean(Metric("m", "y", mean, worst=worst)) == worst[:named]
+
+
+def test_a_bound_that_the_shell_took_is_refused(tmp_path):
+    command = [sys.executable, "-m", "graphcheck", "compare", "m.py", "--metric", "top1"]
+    with (tmp_path / "=0.98").open("w") as redirected:
+        done = subprocess.run(command, cwd=tmp_path, stdout=redirected, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 2 and "'NAME>=0.98'" in done.stderr
