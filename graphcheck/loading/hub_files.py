@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from google.protobuf.message import DecodeError
+
 from graphcheck import progress
 from graphcheck.cache_dir import cache_dir
 from graphcheck.errors import GraphcheckError, InputError, RunError, first_line
@@ -48,7 +50,7 @@ def local(spec: StrPath) -> Path:
         graphs = [path] if path in repo.files else _graphs_in(repo, path)
         folder = posixpath.dirname(graphs[0])
         for graph in graphs:
-            for location in external_data.locations(repo.fetch(graph)):
+            for location in _external_data(repo, graph):
                 repo.fetch(posixpath.normpath(posixpath.join(folder, location)))
         for name in _CONFIGS:
             beside = posixpath.join(folder, name)
@@ -120,6 +122,15 @@ class _Repo:
                 finally:
                     partial.unlink(missing_ok=True)
         return root / result
+
+
+def _external_data(repo: _Repo, graph: str) -> list[str]:
+    try:
+        return external_data.locations(repo.fetch(graph))
+    except DecodeError as error:
+        raise InputError(
+            f"hf:{repo.name}/{graph} is not an ONNX file.", "name one, or the folder that holds it."
+        ) from error
 
 
 def _listed_graphs(repo: _Repo, folder: str) -> list[str]:

@@ -157,7 +157,10 @@ class _Supplier:
         return self._makers[kind]
 
     def _processor(self, kind: str) -> Preprocess:
-        return (self._pattern.processor or processors.plain)(self._pattern, kind)
+        pattern = self._pattern
+        if kind == items.IMAGE and not (pattern.processor or pattern.samples):
+            pattern.samples = processors.likely_image(pattern.module, self._options.onnx)
+        return (pattern.processor or processors.plain)(pattern, kind)
 
     def _processed(self, preprocess: Preprocess, reader: batches.Reader, item: Any) -> Sample:
         return self._settled(reader(preprocess(item)))

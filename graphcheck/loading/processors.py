@@ -11,10 +11,12 @@ import numpy as np
 import torch
 
 from graphcheck.errors import InputError, RunError, first_line
-from graphcheck.loading import items, media, prompts, samples, trees
+from graphcheck.files import StrPath
+from graphcheck.loading import hub_files, items, media, prompts, samples, trees
 from graphcheck.loading.quiet import quiet
-from graphcheck.loading.subject import Preprocess, Subject
+from graphcheck.loading.subject import Preprocess, Sample, Subject
 
+_USUAL_SIDE = 224  # ImageNet's, which nearly every convolutional network takes
 _OWN_WAY = "define preprocess(item) in a model file, or pass preprocess= from Python."
 
 
@@ -126,6 +128,22 @@ def of_torchvision(subject: Subject, kind: str, weights: Any, task: str) -> Prep
     if task == "detection":
         return lambda path: ([transform(media.read_image(path))],)
     return lambda path: transform(media.read_image(path))[None]
+
+
+def likely_image(module: torch.nn.Module, onnx: StrPath | None) -> list[Sample]:
+    """A model with no sample of its own takes images if its first layer does; its file may say their size."""
+    first = next((part for part in module.modules() if next(part.parameters(False), None) is not None), None)
+    if not isinstance(first, torch.nn.Conv2d) or first.in_channels not in media.MODES:
+        return []
+    batch, sides = 1, (_USUAL_SIDE, _USUAL_SIDE)
+    if onnx is not None and (path := hub_files.local(onnx)).is_file():
+        from graphcheck.loading import onnx_inputs
+
+        declared = onnx_inputs.placeholder(onnx_inputs.read_model(path), path)
+        for like in (tensor for tensor in trees.tensors(declared) if tensor.ndim == 4):
+            batch = len(like)
+            sides = like.shape[2:] if like.shape[1] == first.in_channels else like.shape[1:3]
+    return [Sample((first.weight.new_zeros(batch, first.in_channels, *sides),))]
 
 
 def plain(subject: Subject, kind: str) -> Preprocess:

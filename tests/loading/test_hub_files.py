@@ -82,6 +82,7 @@ def test_a_file_loads_with_its_external_data_and_stays_out_of_the_folder(publish
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
+        ("hf:owner/name/config.json", "is not an ONNX file"),
         ("hf:name", "OWNER/NAME/PATH"),
         ("hf:owner/name/onnx/model_q5.onnx", "no ONNX file(.|\n)*onnx/model_q4.onnx"),
         ("hf:owner/name", "no plain one(.|\n)*onnx/model_q4.onnx"),

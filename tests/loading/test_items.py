@@ -81,6 +81,19 @@ def test_images_fit_an_onnx_reference(tmp_path, declared, shape):
 
 
 @pytest.mark.parametrize(
+    ("declared", "shape"), [("", (224, 224)), ("float[n,1,5,7]", (5, 7)), ("uint8[1,5,7,1]", (5, 7))]
+)
+def test_a_class_with_no_sample_gets_images_of_its_files_size(tmp_path, declared, shape):
+    if declared:
+        text = f'<ir_version: 9, opset_import: ["" : 18]> g ({declared} a) => (b) {{b = Identity(a)}}'
+        onnx.save(onnx.parser.parse_model(text), "m.onnx")
+    picture(tmp_path / "data/a.png")
+    arg = {"in_channels": 1, "out_channels": 2, "kernel_size": 1}
+    subject, (sample,) = read("torch.nn:Conv2d", "data", arg=arg, onnx="m.onnx" if declared else None)
+    assert sample.args[0].shape == (1, 1, *shape) and "made grey" in subject.notices[0]
+
+
+@pytest.mark.parametrize(
     ("name", "message"),
     [
         ("a.wav", "preprocess"),
