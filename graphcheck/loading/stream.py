@@ -119,6 +119,8 @@ class _Stream:
                 return
             count, good = count + 1, good + isinstance(item, Sample)
             self._longest = max(self._longest, count)
+            if isinstance(item, Sample) and not item.name and good < count:
+                item = dataclasses.replace(item, name=f"item {count - 1}")  # its number skips the gaps
             yield item
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from graphcheck.results import Cost, Finding, Metric, Output, Scored
 
 
@@ -42,9 +44,13 @@ def layer(cost: Cost) -> str:
     return ", ".join(module or "(the model itself)" for module in cost.modules) or ", ".join(cost.nodes)
 
 
+def effect(cost: Cost) -> str:
+    return f"{cost.effect:.1e}" if math.isfinite(cost.effect) else "another shape, or not finite"
+
+
 def costs(metric: Metric) -> str:
     """Name the layers that cost most, each with the output's error that it alone makes."""
-    return "; ".join(f"{layer(cost)} ({cost.effect:.1e})" for cost in metric.layers)
+    return "; ".join(f"{layer(cost)} ({effect(cost)})" for cost in metric.layers)
 
 
 def is_unmet_bound(finding: Finding, metrics: list[Metric]) -> bool:
