@@ -86,13 +86,28 @@ class Call:
         taps.discard(self.deployed)
         return {**self.own, **{slot: a for slot, a in new.items() if a.size or slot not in self.own}}
 
+    @property
+    def adoptable(self) -> bool:
+        """Whether the reference can take all of the graph's state for its own."""
+        return all(own.shape == ours.shape for _, own, ours in self._states())
+
+    def _states(self) -> Iterator[tuple[str, np.ndarray, torch.Tensor]]:
+        """A windowed layer of the model keeps only the last positions."""
+        leaves = dict(trees.named_inputs(self.part.reference.subject, self.sample))
+        for slot, path in self.part.paths.items():
+            if slot in self.own and path in leaves:
+                own, ours = self.own[slot], leaves[path]
+                if own.ndim == ours.dim() > 2 and own.shape[-2] > ours.shape[-2]:
+                    own = own[..., own.shape[-2] - ours.shape[-2] :, :]
+                yield path, own, ours
+
     def case(self, *, adopting: bool) -> Case:
         """Record the step. `adopting` the graph's state leaves it no error of earlier steps."""
         reference, sample = self.part.reference, self.sample
         if adopting:
-            leaves = dict(trees.named_inputs(reference.subject, sample))
-            pairs = ((path, self.own[slot]) for slot, path in self.part.paths.items() if slot in self.own)
-            theirs = {path: _like(own, leaves[path]) for path, own in pairs if path in leaves}
+            theirs = {
+                path: to_torch(own).to(ours) for path, own, ours in self._states() if own.shape == ours.shape
+            }
             sample = generation.replaced(reference.subject, sample, theirs)
         case = reference.run(sample, self.index, after=self.after)
         return dataclasses.replace(case, step=self.step, file=self.part.file)
@@ -108,13 +123,6 @@ def run_plainly(
         return record.call(reference.subject, sample, reference.seed, after)
     except Exception as error:
         raise failures.forward_failed(reference.subject, sample, error) from error
-
-
-def _like(own: np.ndarray, ours: torch.Tensor) -> torch.Tensor:
-    """A windowed layer of the model keeps only the last positions. Any other layout is the graph's own."""
-    if own.ndim == ours.dim() > 2 and own.shape[-2] > ours.shape[-2]:
-        own = own[..., own.shape[-2] - ours.shape[-2] :, :]
-    return to_torch(own).to(ours) if own.shape == ours.shape else ours
 
 
 @dataclass(frozen=True)

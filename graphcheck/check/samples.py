@@ -68,12 +68,14 @@ def _on_graph(
     if not short:
         checked = Stream(reference, checked.examined, options, measures).through(_drained(ahead, others))
     first, *rest = checked.examined
-    rest += probed(reference, first, options) if options.probe else ()
+    notices = [*checked.notices]
+    rest += probed(reference, first, options, notices) if options.probe else ()
     found = state.carried(reference, first.case) if reference.graph is None else None
     whole = [*fed.causes, *([found] if isinstance(found, Cause) else ())]
     gaps += [*fed.gaps, *([] if found is None or isinstance(found, Cause) else [found])]
     causes = [cause.but(provider=candidate.provider) for cause in whole]
-    return dataclasses.replace(checked, examined=[first.adding(causes=causes, gaps=gaps), *rest])
+    examined = [first.adding(causes=causes, gaps=gaps), *rest]
+    return dataclasses.replace(checked, examined=examined, notices=notices)
 
 
 def _own(item: Item) -> Item:
@@ -119,9 +121,11 @@ def named(seen: Examination) -> Examination:
     return seen.but(causes=tuple(causes), outputs=outputs)
 
 
-def probed(reference: Reference, first: Examination, options: Options) -> Iterator[Examination]:
+def probed(
+    reference: Reference, first: Examination, options: Options, notices: list[str]
+) -> Iterator[Examination]:
     low = first.tolerance.policy.lossy
-    for case in probes.cases(reference, first.onnx, first.case, low_precision=low):
+    for case in probes.cases(reference, first.onnx, first.case, low_precision=low, notices=notices):
         progress.step(f"trying {case.label}")
         # The user's budget is for the user's samples.
         seen = calibrated(observe(case, first.onnx, dataclasses.replace(options, max_error=None)))

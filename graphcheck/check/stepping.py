@@ -69,9 +69,9 @@ class _Stepping:
         first, *rest = sorted(self._examined, key=lambda seen: seen.case.step or 0)
         causes = [cause.but(provider=first.candidate.provider) for cause in self._planned.causes]
         examined = [*map(samples.named, [first.adding(causes=causes, gaps=self._planned.gaps), *rest])]
-        examined += self._probed() if self._options.probe else ()
         notice = f"{self._calls} calls were checked; the layers were compared on {self._layered}."
         notices = [notice, *self._ledger.notices]
+        examined += self._probed(notices) if self._options.probe else ()
         checked = Checked(examined, self._ledger.evidence, self._ledger.outputs([]), notices=notices)
         return self._measures.concluded(checked)
 
@@ -83,12 +83,13 @@ class _Stepping:
             else:
                 yield next(numbers), copied(item)
 
-    def _probed(self) -> Iterator[Examination]:
+    def _probed(self, notices: list[str]) -> Iterator[Examination]:
         """A probe is one call, and nothing reads its cache."""
         for (part, later), seen in self._firsts.items():
             if not later:
                 candidate = dataclasses.replace(part.candidate, cache=dict.fromkeys(part.candidate.cache))
-                yield from samples.probed(part.reference, seen.but(candidate=candidate), self._aside(part))
+                first = seen.but(candidate=candidate)
+                yield from samples.probed(part.reference, first, self._aside(part), notices)
 
     def _follow(self, run: list[Chunk], last: int | None) -> None:
         """Make one run's calls. Either side may end it early, as at the end of its context."""
@@ -114,6 +115,8 @@ class _Stepping:
     def _check(self, call: Call, *, due: bool) -> None:
         self._calls += 1
         kind = call.part, call.step > 0
+        # From a state that a known fault has put out of shape, any layer may differ.
+        due = due and (call.adoptable or not self._faulty)
         seen = (
             self._layers(self._observed(call))
             if due or kind not in self._firsts or not call.deployed

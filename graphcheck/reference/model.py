@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -120,7 +122,9 @@ class Reference:
         assert self.graph
         return onnx_tape.whole(self.graph)
 
-    def run(self, sample: Sample, index: int, *, after: Sequence[Sample] = ()) -> Case:
+    def run(
+        self, sample: Sample, index: int, *, after: Sequence[Sample] = (), most_steps: float = math.inf
+    ) -> Case:
         """Record one sample, `after` other calls; the model's own refusal is an `InputError`."""
         subject, inputs = self.subject, self.inputs(sample)
         if self.graph:
@@ -129,7 +133,7 @@ class Reference:
             repeat = functools.partial(onnx_tape.runs, self.graph, inputs)
             case = Case(index, sample, inputs, onnx_tape.record(self.graph, inputs), repeat)
         else:
-            tape, gaps = self._record(sample, after)
+            tape, gaps = self._record(sample, after, most_steps)
             case = Case(index, sample, inputs, tape, functools.partial(self._repeat, sample), gaps)
         if not case.tape.outputs:
             raise InputError(f"{subject.name} returns no tensor, so nothing can be compared.", "return one.")
@@ -138,15 +142,25 @@ class Reference:
     def _repeat(self, sample: Sample, count: int) -> Iterator[list[np.ndarray]]:
         return record.runs(self.subject, itertools.repeat(sample, count), self.seed)
 
-    def _record(self, sample: Sample, after: Sequence[Sample]) -> tuple[Tape, tuple[Gap, ...]]:
+    def _record(
+        self, sample: Sample, after: Sequence[Sample], most_steps: float
+    ) -> tuple[Tape, tuple[Gap, ...]]:
         """A model that runs, but not under a dispatch mode, still has outputs to compare."""
-        gaps: tuple[Gap, ...] = ()
-        while True:
+        run = functools.partial(
+            record.record, self.subject, sample, self.seed, after=after, most_steps=most_steps
+        )
+        # torch.cond compiles its branches even in eager mode. Stopping that costs seconds of imports.
+        for stance in (contextlib.nullcontext, lambda: torch.compiler.set_stance("force_eager")):
             try:
-                return record.record(self.subject, sample, self.seed, whole=bool(gaps), after=after), gaps
+                with stance():
+                    return run(), ()
             except GraphcheckError:
                 raise
             except Exception as error:
-                if gaps:
-                    raise failures.forward_failed(self.subject, sample, error) from error
-                gaps = (Gap("the layers", f"recording them raised {first_line(error)}"),)
+                gap = Gap("the layers", f"recording them raised {first_line(error)}")
+        try:
+            return run(whole=True), (gap,)
+        except GraphcheckError:
+            raise
+        except Exception as error:
+            raise failures.forward_failed(self.subject, sample, error) from error

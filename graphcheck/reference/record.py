@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from graphcheck.errors import InputError
 from graphcheck.loading import trees
 from graphcheck.loading.guard import preserved
 from graphcheck.loading.subject import Sample, Subject
@@ -27,6 +29,23 @@ from graphcheck.tensors.convert import to_numpy
 _COPIES = frozenset({"clone", "contiguous", "lift_fresh_copy", "_unsafe_view"})
 
 
+def _cond(predicate: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
+    return (if_true if predicate else if_false)(*operands)
+
+
+def _while_loop(goes_on: Any, body: Any, state: Any, others: Any) -> Any:
+    while goes_on(*state, *others):
+        state = body(*state, *others)
+    return tuple(state)
+
+
+_CONTROL_FLOW: dict[str, Callable[..., Any]] = {"cond": _cond, "while_loop": _while_loop}  # seen from inside
+
+
+class Endless(InputError):
+    """The model took more steps than its caller allowed."""
+
+
 class _Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -38,9 +57,9 @@ class _Recorder(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # torch.cond compiles its branches even in eager mode
 
-    def __init__(self, model: torch.nn.Module, prefix: str) -> None:
+    def __init__(self, model: torch.nn.Module, prefix: str, most_steps: float) -> None:
         super().__init__()
-        self.tape = Tape()
+        self.tape, self._most_steps = Tape(), most_steps
         weights = itertools.chain(model.named_parameters(prefix), model.named_buffers(prefix))
         self.memory = Memory(self.tape, {id(tensor): name for name, tensor in weights})
         self.sites = Sites(model, prefix)
@@ -49,10 +68,15 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if len(self.tape.steps) > self._most_steps:
+            raise Endless(f"The model has not ended after {self._most_steps} ops.", "use another input.")
         site = self.sites.current()
         name = getattr(op, "overloadpacket", op).__name__
         if getattr(op, "namespace", "") in ("profiler", "prim"):
             return op(*args, **kwargs)
+        if getattr(op, "namespace", "") == "higher_order" and name in _CONTROL_FLOW:
+            with self:
+                return _CONTROL_FLOW[name](*args, **kwargs)
         writes = _written(op, args, kwargs)
         call, inputs, written = self._take_out(op, name, args, kwargs, writes, site)
         reshapes = torch.Tag.inplace_view in getattr(op, "tags", ())
@@ -137,6 +161,7 @@ def record(
     *,
     whole: bool = False,
     after: Iterable[Sample] = (),
+    most_steps: float = math.inf,
 ) -> Tape:
     """Run the model, or `function` in its place, on a copy of `sample`. The model's errors pass through.
 
@@ -146,7 +171,7 @@ def record(
     with preserved(subject.module, seed), warnings.catch_warnings(action="ignore"):
         for earlier in after:
             _run_reference(subject.module, trees.copy_sample(earlier))
-        recorder = _Recorder(subject.module, subject.prefix)
+        recorder = _Recorder(subject.module, subject.prefix, most_steps)
         tape, memory = recorder.tape, recorder.memory
         for path, leaf in trees.named_inputs(subject, sample):
             if isinstance(leaf, torch.Tensor):
