@@ -18,9 +18,11 @@ from graphcheck.reference.replay import Replay, own_value
 from graphcheck.reference.tape import Step, Tape, Value
 from graphcheck.results import Coverage, Gap, Layer
 from graphcheck.tensors.convert import dtype_name
-from graphcheck.tensors.metrics import as_real
+from graphcheck.tensors.metrics import as_real, is_exact
 from graphcheck.tensors.picture import picture
-from graphcheck.tensors.trace import Trace
+from graphcheck.tensors.trace import Op, Trace
+
+_FUSED = Op.PRODUCT | Op.CACHES | Op.NORM
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,10 @@ class Alignment:
     def coverage(self) -> Coverage:
         shadow = self.shadow
         results = (value for step in shadow.steps if not (step.moves or step.inner) for value in step.outputs)
-        counted = [value for value in results if value.dynamic and value in shadow.live]
+        fused = {value for row in shadow.rows.values() for value in _inside_one_node(shadow, row)}
+        counted = [
+            value for value in results if value.dynamic and value in shadow.live and value not in fused
+        ]
         return Coverage(sum(value in shadow.rows for value in counted), len(counted))
 
     @property
@@ -109,6 +114,18 @@ def adopted_outputs(tape: Tape, trace: Trace, tolerance: Tolerance) -> list[np.n
     return [own if t is None else sampling.plain(t) for own, t in zip(tape.results, tensors, strict=True)]
 
 
+def _inside_one_node(shadow: Shadow, row: Row) -> list[Value]:
+    """What one module computes on the way to a fused norm or attention has no tensor to be paired with."""
+    catalog, last = shadow.catalog, row.value.step
+    if last is None or not catalog.items[catalog.family[row.partner.index]].kind & _FUSED:
+        return []
+    items = (catalog.items[index] for index in catalog.span(row.partner.index)[0])
+    busy = [item for item in items if not (is_exact(item.dtype) or item.kind & (Op.REARRANGES | Op.CONSTANT))]
+    steps = shadow.span(row.value) if len({item.node for item in busy}) == 1 else []
+    own = (value for step in steps if step.site.module == last.site.module for value in step.outputs)
+    return [value for value in own if value not in shadow.rows]
+
+
 def _working(shadow: Shadow, value: Value) -> list[Step]:
     """A constant that needs no weight, such as a mask, is part of no layer."""
     return [s for s in shadow.span(value) if not s.moves and (s.outputs[0].dynamic or weights.leaves_of(s))]
@@ -117,7 +134,7 @@ def _working(shadow: Shadow, value: Value) -> list[Step]:
 def _causes(shadow: Shadow) -> tuple[Cause, ...]:
     """One cause for each fault: not one for each call of a module, nor for what a NaN does downstream."""
     causes: list[Cause] = []
-    seen: set[object] = set()
+    seen: dict[object, int] = {}  # each mark's cause
     spoiled = False
     for row in shadow.faults:
         if spoiled and _reads_nonfinite(shadow, row):
@@ -133,10 +150,12 @@ def _causes(shadow: Shadow) -> tuple[Cause, ...]:
             tables = [s.inputs[0] for s in steps if s.name == "embedding" and s.inputs[0].step is None]
             marks.update(tables, filter(None, map(weights.matrix_of, steps)))
         # An output that nothing else explains is no news once an earlier break could not be mended.
-        known = not row.sure and any(set(finding.modules) & set(c.finding.modules) for c in causes)
-        if not marks & seen and not known:
-            causes.append(cause)
-        seen |= marks
+        known = (
+            i for i, c in enumerate(causes) if not row.sure and {*finding.modules} & {*c.finding.modules}
+        )
+        twin = min((*known, *(seen[mark] for mark in marks if mark in seen)), default=len(causes))
+        causes[twin : twin + 1] = [causes[twin].with_twin(cause) if twin < len(causes) else cause]
+        seen = dict.fromkeys(marks, twin) | seen
     causes = [*causes, *_wrong_weights(shadow)]
     causes = repeats.once(causes)
     if shadow.tolerance.declared.largest < math.inf and not spoiled:

@@ -14,7 +14,7 @@ from graphcheck.align.shadow import Row, Shadow
 from graphcheck.align.weights import leaves_of
 from graphcheck.reference import kinds
 from graphcheck.reference.replay import own_value
-from graphcheck.reference.tape import Return, Site, Step, Value
+from graphcheck.reference.tape import Return, Site, Step, Value, descendants
 from graphcheck.results import Finding
 from graphcheck.tensors.metrics import difference, nonfinite_detail, worst_element
 from graphcheck.tensors.trace import Op
@@ -35,7 +35,12 @@ class Cause:
     harmless: bool = False  # the graph as deployed was seen not to have it
     only_deployed: bool = False  # the graph as it is written does not have it
     training: bool = False  # a node in training mode, which only some optimizers take out
-    also: tuple[Value, ...] = ()  # where the same fault shows again
+    twins: tuple[Cause, ...] = ()  # where the same fault shows again
+
+    @property
+    def values(self) -> list[Value]:
+        """All the places where the two sides part by it."""
+        return [each.value for each in (self, *self.twins) if each.value]
 
     @property
     def position(self) -> int:
@@ -45,6 +50,10 @@ class Cause:
     def but(self, **fields: Any) -> Cause:
         """Return it with other fields in its finding."""
         return dataclasses.replace(self, finding=dataclasses.replace(self.finding, **fields))
+
+    def with_twin(self, other: Cause) -> Cause:
+        """Return it as the cause of what another one spoils too."""
+        return dataclasses.replace(self, twins=(*self.twins, other, *other.twins))
 
     def arrays(self) -> tuple[np.ndarray, np.ndarray] | None:
         """Return the reference's and the candidate's values, from the same operands."""
@@ -82,6 +91,7 @@ def cause_of(shadow: Shadow, row: Row) -> Cause:
     steps = likeliest_first(
         [step for step in steps if step not in checked or leaves_of(step)] or steps, row.sure
     )
+    steps.sort(key=lambda step: step in checked and not step.outputs[0].dynamic)
     steps += folded_into(shadow, steps, partner)
     if not row.operand and row.sure and _is_shared(shadow, value, partner):
         steps.sort(key=lambda step: -step.index)  # what fed a dropped step was dropped with it
@@ -95,7 +105,13 @@ def cause_of(shadow: Shadow, row: Row) -> Cause:
         steps = [value.step, *steps]  # a view that the candidate takes otherwise
     sites, op = [step.site for step in steps], steps[0].op if steps else None
     modules, detail = modules_of(steps), None
-    if (row.operand and value in shadow.rows) or not steps:
+    if row.operand and value in shadow.rows and (other := _misread(shadow, value, partner)):
+        readers = [step for step in busy_steps(shadow, row.value) if value in step.inputs]
+        steps = readers or busy_steps(shadow, row.value) or busy_steps(shadow, value) or value.users[:1]
+        sites, op, modules = [step.site for step in steps], steps[0].op, modules_of(steps)
+        own = shadow.catalog.items[shadow.rows[value].partner.index].name
+        detail = f"the graph takes {other} here, in place of {own}"
+    elif (row.operand and value in shadow.rows) or not steps:
         changed = value if row.operand or value.step is None else value.step.inputs[0]
         holders = _gap_holders(shadow, changed, row)
         made = likeliest_first(busy_steps(shadow, changed), True)
@@ -145,6 +161,14 @@ def finding_at(steps: list[Step], kind: str, error: float, limit: float, detail:
     modules = modules_of(steps)[:MOST_MODULES] or [""]
     op = steps[0].op if steps else None
     return Finding(modules, op, site.source, [], kind, error, limit, detail=detail, code=_code(site))
+
+
+def _misread(shadow: Shadow, value: Value, partner: Partner) -> str | None:
+    """Name the tensor that the graph took for an operand, if that is the partner of another value."""
+    catalog = shadow.catalog
+    holders = catalog.claims.get(family := catalog.family[partner.index], ())
+    apart = holders and not {value, *descendants(value)}.intersection(holders)
+    return catalog.items[family].name if apart else None
 
 
 def _is_shared(shadow: Shadow, value: Value, partner: Partner) -> bool:

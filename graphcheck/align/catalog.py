@@ -222,7 +222,8 @@ class Catalog:
         """Name the nodes that made these tensors; those that only rearrange are left out if others remain."""
         items = [self.items[index] for index in indices if self.items[index].node]
         busy = [item for item in items if not item.kind & (Op.REARRANGES | Op.MEASURES | Op.CONSTANT)]
-        floats = [item for item in busy if item.dtype != np.int64 or item is items[-1]]
+        sizes = {item for item in busy if item.dtype in (np.int64, np.int32) and Op.PRODUCT not in item.kind}
+        floats = [item for item in busy if item not in sizes or item is items[-1]]
         return list(dict.fromkeys(item.node for item in floats or busy or items))
 
 

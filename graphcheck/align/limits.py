@@ -85,7 +85,7 @@ class Span:
             fill = mask_fill(expected, actual) if found.unusual else None
             return Verdict(error, limit, error <= limit, fill=fill)
         if not exact and error < calibrate_below:
-            limit = self._calibrated(expected, limit, error)
+            limit = self._calibrated(expected, actual, limit, error)
         if error <= limit:
             return Verdict(error, limit, True)
         if math.isinf(calibrate_below) or error < calibrate_below:
@@ -102,12 +102,14 @@ class Span:
     def _noise(self, arithmetic: Arithmetic, expected: np.ndarray) -> float:
         return self.policy.noise(expected, self._again(arithmetic, expected))
 
-    def _calibrated(self, expected: np.ndarray, least: float, error: float) -> float:
+    def _calibrated(self, expected: np.ndarray, actual: np.ndarray, least: float, error: float) -> float:
         # A jump would pass for bad conditioning, so flips are excused one by one.
         limit, smooth = least, not any(map(kinds.is_discrete, self.steps))
         if self.policy.lossy:
             rounding = noise.Lossy(self.policy, stored={root for root in self._given if not root.dynamic})
-            limit = self.policy.limit(least, self._noise(rounding, expected), self._tolerance.rough)
+            lost = self._noise(rounding, expected)
+            limit = self.policy.limit(least, lost, self._tolerance.rough)
+            limit = max(limit, self.policy.unscaled_limit(lost, expected, actual)) if error > limit else limit
         elif smooth:
             condition = self._noise(noise.Shaken(lambda _: _SHAKE, last=self.value.step), expected) / _SHAKE
             # Shaken operands do not show the order of a sum, and the floor allows for a condition of two.

@@ -2,29 +2,56 @@
 
 from __future__ import annotations
 
-import dataclasses
+import collections
+import functools
 
-from graphcheck.align import blame, weights
+from graphcheck.align import blame, resync, weights
 from graphcheck.align.blame import Cause
-from graphcheck.reference.tape import Step, Value
+from graphcheck.reference.tape import Step
+
+_FEWEST_ALIKE = 3  # two faults on one line may be chance, unless no other module runs it
+_LEAST_SHARE = 1 / 6  # of the modules that run a line: Gemma's layers without a window are as rare
 
 
 def once(causes: list[Cause]) -> list[Cause]:
     """Keep the first of each such group."""
     kept: list[Cause] = []
+    owners: dict[object, int] = {}  # each mark's place among the kept
     for cause in sorted(causes, key=lambda cause: cause.position):
-        twin = next((i for i, other in enumerate(kept) if _shared(other) & _shared(cause)), None)
-        if twin is None:
-            kept.append(cause)
-        else:
-            ours, theirs = kept[twin].finding.modules, cause.finding.modules
-            kept[twin] = kept[twin].but(
-                modules=[*dict.fromkeys([ours[0], theirs[0], *ours, *theirs])][: blame.MOST_MODULES]
-            )
-    lines: dict[object, list[Cause]] = {}
-    for cause in kept:
-        lines.setdefault((cause.finding.source, cause.finding.op), []).append(cause)
-    return [cause for group in lines.values() for cause in _of_one_line(group)]
+        marks = {mark for each in (cause, *cause.twins) for mark in _shared(each)}
+        twin = min((owners[mark] for mark in marks if mark in owners), default=len(kept))
+        kept[twin : twin + 1] = [_joined(kept[twin], cause) if twin < len(kept) else cause]
+        owners = dict.fromkeys(marks, twin) | owners
+    lines = (_place(step) for cause in kept if _is_weightless(cause) for step in _wrong_steps(cause))
+    for line, count in collections.Counter(lines).items():
+        if count > 1 and len(failing := _of_one_setting(kept, line)) > 1:
+            group = [cause for cause in kept if cause.partner and {*failing} & {*_homes(cause)}]
+            kept = [cause for cause in kept if cause not in group] + [_as_one(group, failing)]
+    return kept
+
+
+def _joined(first: Cause, other: Cause) -> Cause:
+    """One node may do the work of several modules, and each of them is then named."""
+    ours, theirs = first.finding.modules, other.finding.modules
+    if first.finding.nodes == other.finding.nodes:
+        first = first.but(
+            modules=[*dict.fromkeys([ours[0], theirs[0], *ours, *theirs])][: blame.MOST_MODULES]
+        )
+    return first.with_twin(other)
+
+
+def _wrong_steps(cause: Cause) -> list[Step]:
+    """Return the last step of each row that shows a cause."""
+    rows = (each.row for each in (cause, *cause.twins) if each.row and each.partner)
+    return [row.value.step for row in rows if row.value.step and not row.value.step.moves]
+
+
+def _homes(cause: Cause) -> list[str]:
+    return [*(step.site.module for step in _wrong_steps(cause)), cause.finding.modules[0]]
+
+
+def _place(step: Step) -> object:
+    return step.site.source, step.op
 
 
 def _shared(cause: Cause) -> set[object]:
@@ -39,45 +66,38 @@ def _shared(cause: Cause) -> set[object]:
     return marks
 
 
-def _of_one_line(group: list[Cause]) -> list[Cause]:
-    """A line with no weights of its own that fails in every module that runs it has one wrong setting."""
-    shadow, rows = group[0].shadow, [cause.row for cause in group if cause.row and cause.partner]
-    if len(group) < 2 or shadow is None or len(rows) < len(group):
-        return group
-    spans = [set(blame.busy_steps(shadow, row.value)) for row in rows]
-    common = set.intersection(*spans)
-    if any(weights.leaves_of(step) for steps in spans for step in steps - common):
-        return group
-    # Modules of one kind, as a model's windowed layers are, are told by what they alone compute with.
-    line, reads = group[0].finding.source, _tables(common)
-    passing = (row.value for row in shadow.rows.values() if row.verdict.passed and row.value.dynamic)
-    sound = [
-        steps
-        for steps in map(shadow.span, passing)
-        if any(s.site.source == line and s.op == group[0].finding.op for s in steps)
-    ]
-    if any(reads <= _tables(set(steps)) for steps in sound):
-        return group
-    first, others = group[0], [cause.finding.modules[0] for cause in group[1:]]
-    names = ", ".join(others[: blame.MOST_MODULES]) + ", ..." * (len(others) > blame.MOST_MODULES)
-    detail = "; ".join(
-        filter(
-            None,
-            (first.finding.detail, f"it errs likewise in {names}, so a setting that they share is wrong"),
-        )
-    )
-    tables = blame.modules_of(
-        sorted((step for step in common if weights.leaves_of(step)), key=lambda step: step.index)
-    )
-    modules = [*dict.fromkeys([first.finding.modules[0], *tables, *first.finding.modules])][
-        : blame.MOST_MODULES
-    ]
-    return [
-        dataclasses.replace(first, also=tuple(c.value for c in group[1:] if c.value)).but(
-            modules=modules, detail=detail
-        )
-    ]
+def _steps(cause: Cause) -> list[Step]:
+    return blame.busy_steps(cause.shadow, cause.row.value) if cause.shadow and cause.row else []
 
 
-def _tables(steps: set[Step]) -> set[Value]:
-    return {value for step in steps for value in step.outputs}
+def _is_weightless(cause: Cause) -> bool:
+    """A table that is made without the data, as the rotary one is, belongs to no single module."""
+    return bool(cause.partner) and not any(
+        s.outputs[0].dynamic and weights.leaves_of(s) for s in _steps(cause)
+    )
+
+
+def _of_one_setting(causes: list[Cause], line: object) -> list[str]:
+    """Return the failing modules among those that run a line, if they are too many for chance."""
+    shadow = next(cause.shadow for cause in causes if cause.shadow)
+    stopped = len(shadow.faults) >= resync.MAX_FAULTS
+    steps = [
+        step for step in shadow.steps if not stopped or step.outputs[0].index <= shadow.faults[-1].value.index
+    ]
+    running = dict.fromkeys(step.site.module for step in steps if _place(step) == line)
+    homes = {module for cause in causes if cause.partner for module in _homes(cause)}
+    failing = [module for module in running if module in homes]
+    many = len(failing) >= max(_FEWEST_ALIKE, _LEAST_SHARE * len(running))
+    return failing if many or len(failing) == len(running) else []
+
+
+def _as_one(group: list[Cause], modules: list[str]) -> Cause:
+    first, *others = sorted(group, key=lambda cause: cause.position)
+    names = ", ".join(modules[1 : 1 + blame.MOST_MODULES]) + ", ..." * (len(modules) > 1 + blame.MOST_MODULES)
+    said = f"it errs likewise in {names}, so a setting that they share is wrong"
+    tables = blame.modules_of([s for s in _steps(first) if weights.leaves_of(s) and not s.outputs[0].dynamic])
+    named = [*dict.fromkeys([first.finding.modules[0], modules[0], *tables, *first.finding.modules])]
+    detail = "; ".join(filter(None, (first.finding.detail, said)))
+    return functools.reduce(Cause.with_twin, others, first).but(
+        modules=named[: blame.MOST_MODULES], detail=detail
+    )

@@ -318,6 +318,10 @@ class Shadow:
         # After a fault, values leave the ranges that later layers were calibrated for.
         if policy.grid and any(row.value.index < value.index for row in self.faults):
             array = clipped_like(array, actual)
+        # What a ReLU will cut off may be gone already, as is a bias that a dead channel's scale cannot hold.
+        cut = policy.grid and value.users and all(user.name == "relu" for user in value.users)
+        if cut and math.isinf(calibrate_below):
+            array = np.where(np.abs(actual) < -array * policy.epsilon, actual, array)
         measured = Span(value, steps, self.given, policy, self.tolerance)
         return measured.judge(array, actual, calibrate_below=calibrate_below)
 

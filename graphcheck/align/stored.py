@@ -157,20 +157,21 @@ def _judged(exact: torch.Tensor, stored: Stored, rows: slice) -> tuple[Verdict, 
         _sums(a.float().cpu(), b, block, stored, top)
         for a, b in zip(exact.split(count), rounded.split(count), strict=True)
     ]
-    squares, crossed, errors, allowed = (torch.cat(each).double() for each in zip(*pieces, strict=True))
+    sums = [torch.cat(each).double() for each in zip(*pieces, strict=True)]
+    squares, crossed, errors, allowed, _ = sums
     own, cross, error = (float(each.sum()) for each in (squares, crossed, errors))
     if not own + cross > _RELATED * math.sqrt(own * max(own + 2 * cross + error, 0)):
         return None
     grid = f"{stored.bits} bits{f' in blocks of {block}' if block < exact.shape[1] else ''}"
-    rowwise = [each.sum(1) for each in (squares, crossed, errors, allowed)]
-    for where, size, (own_, cross_, error_, noise) in (
-        ("its weight", exact.numel(), [each.sum()[None] for each in rowwise]),
-        ("row {} of its weight", exact.shape[1], rowwise),
+    rowwise = [each.sum(1) for each in sums]
+    for where, (own_, cross_, error_, noise, chance) in (
+        ("its weight", [each.sum()[None] for each in rowwise]),
+        ("row {} of its weight", rowwise),
     ):
         own_ = own_.clamp(min=torch.finfo(torch.float32).tiny)
         gain, spread = cross_ / own_, (noise / own_).sqrt()
         # The best scale shrinks a row by the share of it that rounding loses.
-        most = _OVER_ROUNDING * spread**2 + _SIGMAS * spread / math.sqrt(size) + _STORED_SCALES
+        most = _OVER_ROUNDING * spread**2 + _SIGMAS * chance.sqrt() / own_ + _STORED_SCALES
         if (gain.abs() / most)[worst := int((gain.abs() / most).argmax())] > 1:
             said = f"{where.format(worst)} is {1 + gain[worst]:.3g} times the model's: check its scales"
             return Verdict(abs(float(gain[worst])), float(most[worst]), False), said
@@ -191,7 +192,9 @@ def _judged(exact: torch.Tensor, stored: Stored, rows: slice) -> tuple[Verdict, 
 def _sums(
     exact: torch.Tensor, rounded: torch.Tensor, block: int, stored: Stored, top: float | None
 ) -> list[torch.Tensor]:
-    """Sum by block: the squares, their product with the error, the error's squares, and the allowed ones."""
+    """Sum by block: the squares, their product with the error, the error's squares, the allowed ones, and
+    the variance that rounding gives that product.
+    """
     ours, gap = (
         torch.nn.functional.pad(t, (0, -t.shape[1] % block)).unflatten(1, (-1, block))
         for t in (exact, rounded - exact)
@@ -202,4 +205,6 @@ def _sums(
     step = reach / (2 ** (stored.bits - 1) - 1)  # a symmetric grid, which is the coarsest
     # An error that is even over one step has a twelfth of its square; a float's step grows with the number.
     allowed = (block * step**2 + stored.epsilon**2 * squares) / 12
-    return [squares, (ours * gap).sum(2), gap.square().sum(2), allowed]
+    fourths = ours.square().square().sum(2) if stored.epsilon else 0.0
+    chance = (step**2 * squares + stored.epsilon**2 * fourths) / 12
+    return [squares, (ours * gap).sum(2), gap.square().sum(2), allowed, chance]

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from graphcheck.align import random_ops, trial
-from graphcheck.align.catalog import Catalog, Partner
+from graphcheck.align.catalog import Catalog, Partner, Shape
 from graphcheck.align.shadow import SMALLEST_TELLING, Row, Shadow
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Replay, own_value
@@ -43,7 +46,7 @@ def suspects_for(shadow: Shadow, value: Value, replay: Replay, unsettled: bool) 
     roots = shadow.roots(value)
     drawn = any(step.draws for step in steps)
     front = catalog.frontier(roots) if roots or (value.dynamic and not catalog.has_graph) else []
-    front = [*(random_ops.sources(catalog) if drawn else ()), *front]
+    front = [*(random_ops.sources(catalog) if drawn else ()), *_in_their_roles(catalog, front, value, steps)]
     if catalog.has_graph and _is_folded(value, [catalog.items[i].kind for i in front[:_FEW]]):
         return [], None
     shape = value.shape + (2,) * value.dtype.is_complex
@@ -70,7 +73,7 @@ def suspects_for(shadow: Shadow, value: Value, replay: Replay, unsettled: bool) 
         front = [i for i in front if not is_exact(catalog.items[i].dtype)]
     skipped = [i for i in skipped if is_exact(catalog.items[i].dtype) == is_exact(array.dtype)]
     fitting = _one_of_each(catalog, [i for i in front if catalog.fits(i, array.shape)], array.shape)
-    suspects = [_measured(catalog, array, index) for index in fitting[: _FEW * _MOST]]
+    suspects = [_measured(catalog, value, array, index) for index in fitting[: _FEW * _MOST]]
     # In a stack of equal blocks, a later block's result is nearer than a faulty one, and confirmed as well.
     ours, depths = count_products(steps), catalog.depths(roots) if len(suspects) > _FEW else {}
     near = sorted(
@@ -80,7 +83,7 @@ def suspects_for(shadow: Shadow, value: Value, replay: Replay, unsettled: bool) 
     # A dump's order is all that is known of its graph, so there only the next few tensors are tried.
     most = (0 if deep else _MOST) if catalog.has_graph else _FEW * unsettled
     far = [suspect for suspect in suspects if not suspect.near][:most]
-    dropped = [_measured(catalog, array, i) for i in skipped if catalog.fits(i, array.shape)]
+    dropped = [_measured(catalog, value, array, i) for i in skipped if catalog.fits(i, array.shape)]
     others = []
     if unsettled and not deep and not value.dtype.is_complex:
         others = [
@@ -103,6 +106,30 @@ def count_products(steps: list[Step]) -> int:
     return sum(kinds.is_product(step) + ("scaled_dot" in step.name) for step in steps)
 
 
+def _in_their_roles(catalog: Catalog, front: list[int], value: Value, steps: list[Step]) -> list[int]:
+    """A fused attention hides many results of the size of its own, and those that it hides lead nowhere."""
+    attended = any(kinds.is_product(step) for step in steps) and any(
+        re.search("softmax|attention", step.name) for step in steps
+    )
+    returned = any(step.op == "output" for view in _views(value) for step in view.users)
+    ruled_out = Op.OTHER if attended else Op.ATTENDS
+    ruled_out |= Op.OTHER if returned else Op.CACHES
+    items, barred = catalog.items, set[int]()
+    for index in sorted(front) if any(items[i].kind & (Op.ATTENDS | Op.CACHES) for i in front) else ():
+        # What follows such a node is out of reach too.
+        if items[index].kind & ruled_out or barred.intersection(catalog.parents[index]):
+            barred.add(index)
+    return [index for index in front if index not in barred]
+
+
+def _views(value: Value) -> Iterator[Value]:
+    """Yield a value, and what its readers make of it by moving its elements alone."""
+    yield value
+    for step in value.users:
+        if step.moves and len(step.outputs) == len(step.inputs) == 1 and step.outputs[0].size == value.size:
+            yield from _views(step.outputs[0])
+
+
 def _is_folded(value: Value, following: list[Op]) -> bool:
     """A product that only a batch norm reads has no partner where the graph has no such norm."""
     normed = (
@@ -122,7 +149,7 @@ def _one_of_each(catalog: Catalog, indices: list[int], shape: tuple[int, ...]) -
     return list(chosen.values())
 
 
-def _measured(catalog: Catalog, array: np.ndarray, index: int) -> Suspect:
+def _measured(catalog: Catalog, value: Value, array: np.ndarray, index: int) -> Suspect:
     partner, item = Partner(index, array.shape), catalog.items[index]
     ours, theirs = sampling.glimpse(array), sampling.glimpse(catalog.read(partner))
     gap = float(sampling.distances(theirs[None], ours)[0])
@@ -132,10 +159,20 @@ def _measured(catalog: Catalog, array: np.ndarray, index: int) -> Suspect:
     same = np.abs(theirs - ours) <= _SAME_ELEMENT * np.abs(ours)
     near = gap <= NEAR or (telling.sum() >= SMALLEST_TELLING and same[telling].mean() > _SPARED)
     if not near and not item.layout and item.shape != array.shape:
-        # Without values to go by, the shapes say how the axes were moved.
-        orders = (o for o in sampling.other_orders(array.shape) if array.transpose(o).shape == item.shape)
-        partner = Partner(index, array.shape, next(orders, None))
+        partner = Partner(index, array.shape, _order(value, array.shape, item.shape))
     return Suspect(partner, gap, bool(near))
+
+
+def _order(value: Value, ours: Shape, theirs: Shape) -> sampling.Order:
+    """Without values to go by, a view of that shape says how the axes were moved, or else the shapes do."""
+    orders = list(sampling.other_orders(ours))
+    view = next((view for view in _views(value) if view.shape == theirs), None)
+    if view is None or ours != value.shape or not orders:
+        return next((order for order in orders if tuple(ours[axis] for axis in order) == theirs), None)
+    labels = torch.arange(value.size).view(ours)
+    moved = Replay({value: lambda: labels}).get(view)
+    same = (o for o in orders if moved is not None and labels.permute(o).ravel().equal(moved.ravel()))
+    return next(same, None)
 
 
 def _is_resized(catalog: Catalog, index: int, array: np.ndarray) -> bool:

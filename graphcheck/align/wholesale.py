@@ -76,7 +76,10 @@ def _other_weights(shadow: Shadow) -> Finding | None:
     tried = matrices[:: max(1, len(matrices) // _WEIGHTS_TRIED)]
     if len(tried) < 2 or not shadow.catalog.has_graph:
         return None
-    missing = sum(not _is_present(shadow, sampling.plain(value.data)) for value in tried)
+    rounded = {weights.matrix_of(weight.step) for weight in shadow.weights}
+    missing = sum(
+        not (value in rounded or _is_present(shadow, sampling.plain(value.data))) for value in tried
+    )
     if missing < _MOST * len(tried) or missing < min(_FEWEST_ALIKE, len(steps)):
         return None
     first = shadow.faults[0]

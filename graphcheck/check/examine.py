@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 
 from graphcheck import progress
@@ -26,6 +27,8 @@ def examine(seen: Examination) -> Examination:
         seen = seen.but(written=written, alignment=written, causes=written.causes)
         if seen.refusal:
             first, *others = seen.causes or [hidden.refused(written.shadow, seen.refusal)]
+            # Before a node that refuses its operands, their wrong shapes are one story.
+            others = [cause for cause in others if not (trace.failed and cause.finding.kind == "shape")]
             return _weighed(
                 seen.but(causes=(dataclasses.replace(first, only_deployed=not trace.failed), *others))
             )
@@ -83,9 +86,13 @@ def _misnamed(seen: Examination) -> Examination:
         p: dataclasses.replace(o, passed=False, kind="interface", detail=detail) for p, o in wrong.items()
     }
     # The order of a cache is the work of the modules that fill it.
-    made = (seen.case.tape.outputs[p] for p in misnamed if misnamed[p] in seen.onnx.cache)
+    made = [seen.case.tape.outputs[p] for p in misnamed if misnamed[p] in seen.onnx.cache]
     steps = [step for value in made for step in span([value], ())[0][-2:-1]]
     cause = Cause(blame.finding_at(steps, "interface", math.inf, 0.0, detail))
+    if len(made) == len(misnamed):
+        if {*made} <= {value for other in seen.causes for value in unexplained.reach(seen, other)}:
+            return seen.adding(outputs=outputs)
+        cause = functools.reduce(Cause.with_twin, (dataclasses.replace(cause, value=value) for value in made))
     return seen.but(causes=(cause, *seen.causes)).adding(outputs=outputs)
 
 

@@ -18,7 +18,7 @@ from graphcheck.reference.model import Case
 from graphcheck.reference.replay import Arithmetic, Given, Replay
 from graphcheck.reference.tape import Step, Value, span
 from graphcheck.results import Output
-from graphcheck.tensors.metrics import Difference, difference, is_exact, nonfinite_detail
+from graphcheck.tensors.metrics import Difference, centred, difference, is_exact, nonfinite_detail
 
 TIGHT = 0.02  # a float32 limit or noise past this comes from a flip or from cancellation, and proves little
 _OVER_SHAKEN = 4  # a step is shaken by its usual error, and its worst is a few times that
@@ -95,6 +95,9 @@ class Judge:
             return output(
                 math.inf, self.floor(position), False, "nonfinite", nonfinite_detail(expected, actual)
             )
+        if self._budgeted and self._tolerance.max_error is None and self._names_a_token(value):
+            expected, actual = centred(expected), centred(actual)
+            whole = difference(expected, actual, masks=True)
         judged = []
         for part in self._parts_of(position, expected) if whole.error else [Part(slice(None), None)]:
             ours, theirs = expected.ravel()[part.where], actual.ravel()[part.where]
@@ -106,6 +109,16 @@ class Judge:
             each = output(error, limit, passed, detail=detail if part.name and not passed else None)
             judged.append((not passed, rank, each))
         return max(judged, key=lambda entry: entry[:2])[2]
+
+    def budget(self, position: int) -> float | None:
+        """Return what an output's relative error may be, if a budget holds."""
+        default = self._budgeted and self._tolerance.max_error is None
+        token = default and self._names_a_token(self._tape.outputs[position])
+        return (token and self._tolerance.policy.token_budget) or self._tolerance.budget
+
+    def _names_a_token(self, value: Value) -> bool:
+        """No sampler sees the mean of a position's logits, which may dwarf them and wanders with rounding."""
+        return self._case.step is not None and value.name.endswith("logits") and len(value.shape) == 3
 
     def _parts_of(self, position: int, expected: np.ndarray) -> list[Part]:
         if position not in self._parts:
@@ -135,7 +148,7 @@ class Judge:
             )
         if most is not None:
             return spent, most, spent <= most
-        budget = tolerance.budget or 0.0
+        budget = self.budget(position) or 0.0
         if labels:  # a mask that is nearly all background must not lose its foreground
             budget *= 1 - np.unique(ours, return_counts=True)[1].max(initial=0) / max(ours.size, 1)
         elif spent > budget:

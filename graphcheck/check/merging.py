@@ -16,7 +16,9 @@ def same_fault(one: Cause, other: Cause, *, loosely: bool = False) -> bool:
     if one.value is None or other.value is None:  # faults of the whole model
         return one.value is other.value and a.kind == b.kind
     shared = set(a.modules) & set(b.modules)
-    return a.modules[0] == b.modules[0] or bool(shared and (loosely or set(a.nodes) & set(b.nodes)))
+    heads = [{each.finding.modules[0] for each in (cause, *cause.twins)} for cause in (one, other)]
+    known = a.modules[0] in heads[1] or b.modules[0] in heads[0]
+    return known or bool(shared and (loosely or set(a.nodes) & set(b.nodes)))
 
 
 def merged(runs: Iterable[list[T]], cause_of: Callable[[T], Cause]) -> list[T]:

@@ -53,6 +53,8 @@ def plan(reference: Reference, files: Deployment, options: Options) -> Planned |
             f"\n  The model gets: {', '.join(reference.inputs(subject.samples[0]))}",
             "name one file with --onnx, and with --module the submodule that it holds.",
         )
+    if files.step.source.foreign and generation.has_encoder(subject):
+        _refuse_an_encoder(reference, files.step)
     if subject.state:
         return _recurrence(reference, files.step, _declared(files.step, subject.state), options)
     if carried.loops and options.steps != 1:
@@ -64,6 +66,20 @@ def plan(reference: Reference, files: Deployment, options: Options) -> Planned |
             'name them in the model file, as STATE = {"output": "input"}.',
         )
     return None
+
+
+def _refuse_an_encoder(reference: Reference, candidate: OnnxCandidate) -> None:
+    """A file that takes nothing for the decoder would be blamed for all that the decoder does."""
+    encoder, sample = generation.encoder_of(reference.subject), reference.subject.samples[0]
+    given, graph = reference.inputs(sample), candidate.source.graph
+    own = {path: array for path, array in given.items() if not path.startswith("decoder_")}
+    decodes = any("decoder" in port.name for port in graph.inputs) or "logits" in graph.outputs
+    if len(own) < len(given) and not decodes and feeds.possible_ways(graph, own, feeds.by_name(graph, own)):
+        raise InputError(
+            f"{graph.path.name} has no input for the decoder.{_ports(candidate)}"
+            f"\n  The model gets: {', '.join(given)}",
+            f"if it holds the encoder alone, add --module {encoder.prefix}; or give its folder to --onnx.",
+        )
 
 
 def _ports(candidate: OnnxCandidate) -> str:

@@ -20,6 +20,7 @@ from graphcheck.options import Options
 from graphcheck.precision import PrecisionPolicy, coarsest
 from graphcheck.reference import kinds
 from graphcheck.results import Binding, Comparison, Coverage, Finding, Layer
+from graphcheck.tensors.trace import Op
 from graphcheck.verdict import verdict
 from graphcheck.versions import environment
 
@@ -57,6 +58,8 @@ def summarize(subject: Subject, checked: Checked, causes: Sequence[Cause], optio
         for seen, p, o in own
         if seen.case.step is None or (not o.passed and p in seen.cached)
     ] + checked.outputs
+    budgets = [seen.tolerance.budget for seen in shown]
+    budgets += [seen.judge.budget(position) for seen in shown for position in seen.outputs]
     outputs.sort(key=lambda output: (output.sample, output.step or 0))
     notices += [f"{len(examined) - len(samples)} probes ran."] * (len(examined) > len(samples))
     return Comparison(
@@ -76,7 +79,7 @@ def summarize(subject: Subject, checked: Checked, causes: Sequence[Cause], optio
         cached=bool(exported and exported.cached),
         gaps=list(dict.fromkeys(gap for each in evidence for gap in each.gaps)),
         bindings=[binding for each in files for binding in _bindings(each[0])],
-        budget=max((seen.tolerance.budget for seen in shown), key=lambda budget: budget or 0.0),
+        budget=max(budgets, key=lambda budget: budget or 0.0),
         metrics=checked.metrics,
     )
 
@@ -154,6 +157,9 @@ def _about(subject: Subject, seen: Examination, coverage: Coverage, options: Opt
         yield "torch's attention fast path was off; with it, padded positions differ from any export."
     if any(value.random for value in tape.outputs):
         yield "The model draws random numbers: they were compared by distribution, later layers exactly."
+    items = seen.written.shadow.catalog.items if seen.written else ()
+    if whole := [*dict.fromkeys(item.node for item in items if Op.BRANCHES in item.kind)]:
+        yield f"{len(whole)} If or Loop nodes, such as {whole[0]}, were not unrolled, and are one layer each."
     if coverage.aligned < _LOW_COVERAGE * coverage.total:
         yield (
             f"Low coverage: only {coverage.aligned} of {coverage.total} results found a partner. "

@@ -26,7 +26,7 @@ def reach(seen: Examination, cause: Cause) -> set[Value]:
     if cause.value is None:
         return set(seen.case.tape.outputs)
     spoiled: set[Value] = set()
-    for value in (cause.value, *cause.also):
+    for value in cause.values:
         spoiled |= set() if value in spoiled else {value, *descendants(value)}
     return spoiled
 

@@ -77,7 +77,9 @@ def clears_graph(cause: Cause, seen: Examination) -> bool:
     if cause.row is not None and cause.row.verdict.passed:  # magnified later, so small elements count too
         return _elementwise(expected, meant) < _elementwise(expected, actual) / _FAR_BETTER
     error = difference(expected, meant, masks=True).error
-    return error <= cause.finding.limit or error < min(cause.finding.error, TIGHT / 2) / _FAR_BETTER
+    # A grid's limit is for another measure, which the kernel's own result may be within too.
+    within = error <= cause.finding.limit and error < difference(expected, actual, masks=True).error / 2
+    return within or error < min(cause.finding.error, TIGHT / 2) / _FAR_BETTER
 
 
 def outputs_agree(candidate: OnnxCandidate, seen: Examination) -> bool | None:

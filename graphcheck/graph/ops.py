@@ -17,6 +17,7 @@ _PATTERNS = {
     Op.CONSTANT: r"^Constant$",
     Op.PRODUCT: r"(?i)^(?!convert|.*quantize_?linear|.*upsample)"
     r"(.*(conv|matmul|gemm|linear$|einsum|attention|rnn|lstm|gru|dot$)|(add|b|badd|addb)?m[mv]$)",
+    Op.ATTENDS: r"^[A-Z]\w*Attention$|^Attention$",
     Op.NORM: r"(?i)norm",
     Op.AFFINE: r"^(BatchNormalization|Add|Mul)$",
     Op.SORTS: r"^TopK$",

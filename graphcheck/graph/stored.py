@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator
 
@@ -135,17 +134,15 @@ def _scaled(of: _Operands, at: tuple[int, int, int], axis: int, block: int, *, g
     )
 
 
-@functools.cache
-def _table(bits: int) -> np.ndarray:
-    return (np.arange(256)[:, None] >> np.arange(0, 8, bits) & (2**bits - 1)).astype(np.float32)
-
-
 def _numbers(packed: np.ndarray, bits: int) -> np.ndarray:
     if 8 % bits:
         spread = np.unpackbits(packed, axis=1, bitorder="little")
         whole = spread[:, : spread.shape[1] // bits * bits].reshape(len(packed), -1, bits)
         return whole @ np.exp2(np.arange(bits, dtype=np.float32))
-    return _table(bits).take(packed, axis=0).reshape(len(packed), -1)
+    numbers = np.empty((*packed.shape, 8 // bits), np.uint8)
+    for place in range(8 // bits):
+        np.bitwise_and(packed >> place * bits, 2**bits - 1, out=numbers[..., place])
+    return numbers.reshape(len(packed), -1).astype(np.float32)
 
 
 def _in_blocks(numbers: np.ndarray, scales: np.ndarray, zeros: np.ndarray | int, block: int) -> np.ndarray:

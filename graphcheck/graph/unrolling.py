@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -164,7 +165,8 @@ class _Unrolling:
 
 def _fresh(name: str, taken: set[str]) -> str:
     """Take a name, with a number after it if it is in use."""
-    free = name if name not in taken else f"{name}#{len(taken)}"
+    numbered = (f"{name}#{number}" for number in itertools.count(len(taken)))
+    free = next(each for each in itertools.chain([name], numbered) if each not in taken)
     taken.add(free)
     return free
 

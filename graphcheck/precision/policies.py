@@ -46,6 +46,8 @@ class PrecisionPolicy:
     dtype: str | None = None  # that shows it in a graph
     products_only: bool = False  # other ops keep float32
     largest: float = math.inf  # past it, a result that float32 holds becomes infinite
+    # For one token's logits without their mean, where that is another: those of a strange token err by 0.7.
+    token_budget: float | None = None
 
     lossy = False
     grid = False  # integers with a scale, whose error is absolute and whose range clips
@@ -72,6 +74,10 @@ class PrecisionPolicy:
     def limit(self, floor: float, noise: float, rough: bool = False) -> float:
         """A layer's limit, given the `noise` of a replay that rounds like this arithmetic."""
         return max(floor, noise * _OVER_REPLAY * (_ROUGH_FACTOR if rough else 1))
+
+    def unscaled_limit(self, noise: float, expected: np.ndarray, actual: np.ndarray) -> float:
+        """A further limit, for an error that is plainly no wrong scale."""
+        return 0.0
 
     def round(self, tensor: Any, signs: Any, *, weight: bool = False, unit: bool = False) -> Any:
         """Lose what a healthy runtime would. `signs()` gives random ones; a `unit` tensor lies in 0 to 1."""
@@ -125,6 +131,13 @@ class IntegerGrid(PrecisionPolicy):
     def limit(self, floor: float, noise: float, rough: bool = False) -> float:
         return min(floor + _OVER_REPLAY * noise, _GRID_CEILING)
 
+    def unscaled_limit(self, noise: float, expected: np.ndarray, actual: np.ndarray) -> float:
+        """One grid for weights with outliers may lose more than the ceiling, as GPT-2's do."""
+        ours, theirs = (metrics.as_real(array).ravel().astype(np.float64) for array in (expected, actual))
+        with np.errstate(all="ignore"):
+            unscaled = abs(ours @ theirs / (ours @ ours) - 1) < _GRID_CEILING / 2
+        return min(_OVER_MANY * noise, self.gate) if unscaled else 0.0
+
     def round(self, tensor: Any, signs: Any, *, weight: bool = False, unit: bool = False) -> Any:
         if not tensor.numel() or (weight and tensor.dim() < 2):  # a bias stays float or int32
             return tensor
@@ -176,9 +189,9 @@ FP32 = PrecisionPolicy("fp32", 2.0**-23, 1e-3, None, Drift(3e-5, 10.0, 1e-2))
 TF32 = NarrowFloat("tf32", 2.0**-10, 0.05, 0.05, Drift(5e-3, 4.0, 0.1), products_only=True)
 FP16 = NarrowFloat("fp16", 2.0**-10, 0.05, 0.05, Drift(5e-3, 4.0, 0.1), "float16", largest=metrics.FP16_MAX)
 BF16 = NarrowFloat("bf16", 2.0**-7, 0.2, 0.15, Drift(4e-2, 4.0, 0.5), "bfloat16")
-INT8 = IntegerGrid("int8", 2.0**-6, 0.6, 0.3, Drift(0.2, 3.0, 0.7))
-FP8 = ScaledFloat("fp8", 2.0**-3, 0.6, 0.3, Drift(0.2, 3.0, 0.7))
-INT4 = WeightGrid("int4", 2.0**-6, 0.05, 0.6, Drift(0.3, 3.0, 0.7))
+INT8 = IntegerGrid("int8", 2.0**-6, 0.6, 0.3, Drift(0.2, 3.0, 0.7), token_budget=0.5)
+FP8 = ScaledFloat("fp8", 2.0**-3, 0.6, 0.3, Drift(0.2, 3.0, 0.7), token_budget=0.5)
+INT4 = WeightGrid("int4", 2.0**-6, 0.05, 0.5, Drift(0.3, 3.0, 0.7), token_budget=0.75)
 # Each loses more than the last.
 POLICIES = {policy.name: policy for policy in (FP32, TF32, FP16, BF16, INT8, FP8, INT4)}
 _RANK = {name: rank for rank, name in enumerate(POLICIES)}

@@ -79,6 +79,14 @@ def difference(expected: np.ndarray, actual: np.ndarray, *, masks: bool = False)
     return Difference(math.sqrt(squares / norm), gap / top, special, rms, unusual)
 
 
+def centred(array: np.ndarray) -> np.ndarray:
+    """Return an array less the mean of its last axis. What is masked out neither counts nor moves."""
+    values = as_real(array)
+    kept = np.abs(values) < -MASKED
+    mean = np.where(kept, values, 0).sum(-1, keepdims=True) / np.maximum(kept.sum(-1, keepdims=True), 1)
+    return np.where(kept, values - mean.astype(values.dtype), values)
+
+
 def channel_axes(rank: int) -> set[int]:
     """Images keep their channels on axis 1 and matrices last; at rank 3 it may be either."""
     return set() if rank < 2 else {1 if rank > 2 else -1, -1 if rank < 4 else 1}

@@ -19,6 +19,8 @@ class Op(enum.Flag):
     SIZED = enum.auto()  # takes sizes, which an export may freeze
     CONSTANT = enum.auto()
     PRODUCT = enum.auto()
+    ATTENDS = enum.auto()  # a whole attention, with its rotation and its cache, in one node
+    CACHES = enum.auto()  # a further result of such a node
     NORM = enum.auto()
     AFFINE = enum.auto()  # scales or shifts each element
     SORTS = enum.auto()

@@ -38,7 +38,8 @@ def ways(graph: Graph, inputs: Inputs, settled: Way, giver: str = "The model get
         f"The inputs of {graph.path} are not this model's.\n"
         f"  The file takes: {', '.join(map(str, graph.inputs))}\n  {giver}: {given}",
         "check that the file was exported from this model, with inputs of these shapes. Where it takes "
-        "others, such as a uint8 image, let to_onnx_inputs(*sample) in the model file return them.",
+        "others, such as a uint8 image, let to_onnx_inputs(*sample) in the model file return them. Where "
+        "it holds a part of the model, name that with --module.",
     )
 
 

@@ -156,7 +156,8 @@ class Tapping:
         for node in graph.nodes:
             start, inner = len(tensors), list(fused.inside(node, known, self.placed.get(node.name)))
             tensors += inner
-            for name in filter(None, node.output):
+            # An attention fills its cache before it reads it.
+            for name in filter(None, node.output[:: -1 if Op.ATTENDS in graph.kind(node) else 1]):
                 for stored in self._describe(node, name, inner):
                     if name in scales and stored.role == "result" and name not in graph.outputs:
                         stored = _dequantized(stored, scales[name])
@@ -176,7 +177,8 @@ class Tapping:
             "provider": self.placed.get(node.name),
         }
         # A further result, such as Dropout's mask, is no rearranged operand.
-        facts["kind"] = kind if name == node.output[0] else kind & ~Op.REARRANGES
+        further = Op.CACHES if Op.ATTENDS in kind else kind & ~Op.REARRANGES
+        facts["kind"] = kind if name == node.output[0] else further
         used = {parent for item in inner for parent in item.parents or ()}
         direct = (read for read in self.graph.reads[node.name] if read not in used)
         facts["parents"] = (*(item.name for item in inner), *direct)

@@ -124,7 +124,7 @@ class Target:
             return unrolling.unrolled(graph, evaluate)
         except ProviderCrash:
             raise
-        except ProviderError:  # a node before a branch refuses the sample, and tapping names it
+        except ProviderError:  # tapping names a node that refuses the sample, and a note any other branch
             return graph
 
     @functools.cached_property
