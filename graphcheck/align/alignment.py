@@ -159,7 +159,7 @@ def _causes(shadow: Shadow) -> tuple[Cause, ...]:
     causes = [*causes, *_wrong_weights(shadow)]
     causes = repeats.once(causes)
     if shadow.tolerance.declared.largest < math.inf and not spoiled:
-        causes += overflow.latent(shadow)
+        causes += repeats.once([*overflow.latent(shadow)])
     if shadow.tolerance.declared.grid and not shadow.tolerance.fixed:
         causes = quantized.with_scales(shadow, causes)
     return tuple(sorted(causes, key=lambda cause: cause.position))

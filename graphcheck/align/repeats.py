@@ -94,7 +94,7 @@ def _of_one_setting(causes: list[Cause], line: object) -> list[str]:
 def _as_one(group: list[Cause], modules: list[str]) -> Cause:
     first, *others = sorted(group, key=lambda cause: cause.position)
     names = ", ".join(modules[1 : 1 + blame.MOST_MODULES]) + ", ..." * (len(modules) > 1 + blame.MOST_MODULES)
-    said = f"it errs likewise in {names}, so a setting that they share is wrong"
+    said = f"it errs likewise in {names}, so look for what they share"
     tables = blame.modules_of([s for s in _steps(first) if weights.leaves_of(s) and not s.outputs[0].dynamic])
     named = [*dict.fromkeys([first.finding.modules[0], modules[0], *tables, *first.finding.modules])]
     detail = "; ".join(filter(None, (first.finding.detail, said)))

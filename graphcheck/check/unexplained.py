@@ -88,7 +88,10 @@ def _choices(shadow: Shadow, output: Value) -> dict[Value, Step]:
     before = {value for step in span([output], ())[0] for value in step.outputs}
     rows = sorted(before & shadow.rows.keys(), key=lambda value: value.index)
     steps = {value: next(filter(kinds.is_discrete, shadow.span(value)), None) for value in rows}
-    choices = [value for value in rows if steps[value]]
+    # What low precision chooses wrongly without the data, as T5's buckets of positions, is wrong every time.
+    choices = [
+        value for value in rows if steps[value] and (value.dynamic or not shadow.tolerance.policy.lossy)
+    ]
     for first, ours in enumerate(Replay().get_all(choices)):
         theirs = sampling.plain(shadow.given[choices[first]]())
         if ours is None or ours.shape != theirs.shape or difference(sampling.plain(ours), theirs).error:

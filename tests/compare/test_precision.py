@@ -21,6 +21,7 @@ from small_models import (
     node,
     sandwich,
 )
+from torch import nn
 
 MODELS = {"cnn": (Cnn, IMAGE, "blocks.0.conv1"), "encoder": (encoder, SEQUENCE, "1.out")}
 
@@ -155,3 +156,18 @@ def test_quantization_that_the_model_performs_gets_fp32_limits(check, exported):
     assert check(model, ROWS, graph, strict=True).precision == "fp32"
     faulty = insert_after(graph, node(graph, "/1/", "DequantizeLinear"), ("Mul", np.float32(1.002), {}))
     assert blamed(check(model, ROWS, faulty)) == ["1"]
+
+
+class Bucketed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.table = nn.Linear(6, 8), nn.Embedding(1024, 8)
+
+    def forward(self, x):
+        return self.first(x) + self.table(((torch.arange(x.shape[0]) + 1.0).log() * 300).long())
+
+
+def test_a_choice_that_fp16_gets_wrong_on_every_input_is_no_near_tie(check, exported):
+    model = Bucketed().eval()
+    graph = exported(model, ROWS, input_names=["x"], dynamic_axes={"x": [0]})
+    assert check(model, ROWS, convert_float_to_float16(graph, keep_io_types=True)).verdict == "mismatch"
