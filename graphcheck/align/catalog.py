@@ -181,6 +181,19 @@ class Catalog:
                     heapq.heappush(heap, (child < latest, child))
         return sorted(found, key=lambda index: (index < latest, index))
 
+    def leads_to(self, index: int, roots: Iterable[int]) -> bool:
+        """Say whether a float result that nothing has claimed lies on the way to one of `roots`."""
+        if self.claimed(index) or (
+            Op.QUANTIZED in self.items[index].kind and Op.PRODUCT not in self.items[index].kind
+        ):
+            return False
+        pending, seen = [root for root in roots if root > index], set[int]()
+        while pending:
+            fresh = {parent for parent in self.parents[pending.pop()] if parent >= index} - seen
+            seen |= fresh
+            pending += (parent for parent in fresh if not self.claimed(parent))
+        return index in seen
+
     def depths(self, roots: Iterable[int]) -> dict[int, int]:
         """Return for each tensor of the frontier how many products in a row lead to it."""
         depths: dict[int, int] = {}

@@ -19,6 +19,8 @@ def once(causes: list[Cause]) -> list[Cause]:
     owners: dict[object, int] = {}  # each mark's place among the kept
     for cause in sorted(causes, key=lambda cause: cause.position):
         marks = {mark for each in (cause, *cause.twins) for mark in _shared(each)}
+        if _is_weightless(cause):  # two calls of one submodule, as of a rotation for queries and for keys
+            marks.update((s.site, s.op) for s in _steps(cause) if s.site.module and s.outputs[0].dynamic)
         twin = min((owners[mark] for mark in marks if mark in owners), default=len(kept))
         kept[twin : twin + 1] = [_joined(kept[twin], cause) if twin < len(kept) else cause]
         owners = dict.fromkeys(marks, twin) | owners

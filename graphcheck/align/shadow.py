@@ -174,6 +174,8 @@ class Shadow:
         roots = self.roots(value)
         if value.dynamic and all(self.catalog.claimed(partner.index) for _, partner in found):
             found += self.catalog.transposed(array, self.catalog.frontier(roots)[:NEXT_NODES], self.gate)
+        if self.gate > FP32.gate:  # an operand may have taken a later look-alike, which `resync` repairs
+            found = [pair for pair in found if not self.catalog.leads_to(pair[1].index, roots)]
         ranked = self._ranked(self._in_turn(found, value, array.shape), roots)[:_WHOLE_READS]
         if self.gate > FP32.gate:
             ranked = self._by_whole_error(ranked, array)

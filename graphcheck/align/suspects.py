@@ -46,7 +46,10 @@ def suspects_for(shadow: Shadow, value: Value, replay: Replay, unsettled: bool) 
     roots = shadow.roots(value)
     drawn = any(step.draws for step in steps)
     front = catalog.frontier(roots) if roots or (value.dynamic and not catalog.has_graph) else []
-    front = [*(random_ops.sources(catalog) if drawn else ()), *_in_their_roles(catalog, front, value, steps)]
+    reachable = _in_their_roles(catalog, front, value, steps)
+    if len(reachable) < len(front) and all(catalog.items[i].role == "input" for i in reachable):
+        return [], None
+    front = [*(random_ops.sources(catalog) if drawn else ()), *reachable]
     if catalog.has_graph and _is_folded(value, [catalog.items[i].kind for i in front[:_FEW]]):
         return [], None
     shape = value.shape + (2,) * value.dtype.is_complex

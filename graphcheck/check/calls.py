@@ -17,7 +17,8 @@ import torch
 from graphcheck.candidates import Outputs
 from graphcheck.candidates.onnx import carrying, taps
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
-from graphcheck.errors import ProviderCrash, ProviderError
+from graphcheck.errors import InputError, ProviderCrash, ProviderError
+from graphcheck.graph import caches
 from graphcheck.graph.caches import Carried
 from graphcheck.loading import failures, trees
 from graphcheck.loading.subject import Sample
@@ -75,11 +76,18 @@ class Call:
     def label(self) -> str:
         return label_of(self.sample, self.index, self.step)
 
+    @property
+    def tokens(self) -> int | None:
+        """Those of a decoder's whole text so far."""
+        mask = self.inputs.get("attention_mask")
+        return None if mask is None or generation.ENCODED in self.sample.kwargs else mask.shape[-1]
+
     def carried_on(self) -> dict[str, np.ndarray]:
         """Return the graph's state for the next step. A merged decoder leaves empty what has not changed."""
-        gives = self.part.carried.gives
+        gives, windows = self.part.carried.gives, caches.windows(self.candidate.source.graph)
+        written = np.s_[:, :, : self.tokens]  # the rest of a window's buffer is not specified
         new = {
-            slot: np.array(self.deployed[name].read())
+            slot: np.array(self.deployed[name].read()[written if name in windows else ...])
             for name, slot in gives.items()
             if name in self.deployed
         }
@@ -89,7 +97,7 @@ class Call:
     @property
     def adoptable(self) -> bool:
         """Whether the reference can take all of the graph's state for its own."""
-        return all(own.shape == ours.shape for _, own, ours in self._states())
+        return not self.after and all(own.shape == ours.shape for _, own, ours in self._states())
 
     def _states(self) -> Iterator[tuple[str, np.ndarray, torch.Tensor]]:
         """A windowed layer of the model keeps only the last positions."""
@@ -153,7 +161,14 @@ class Generation:
         for step in range(len(run)):
             # A file for the later steps alone starts from the model's own cache.
             if step or not _needs_past(self.prompt, own):
-                yield (call := Call(self.later if step else self.prompt, step, index, sample, own))
+                call = Call(self.later if step else self.prompt, step, index, sample, own)
+                # torch computes rotary positions for any length, where a graph has a table of them.
+                longest = getattr(reference.subject.module.config, "max_position_embeddings", None)
+                if not call.deployed and longest and (call.tokens or 0) > longest:
+                    raise InputError(
+                        f"the model's context ends after {longest} tokens", "give a shorter prompt."
+                    )
+                yield call
                 if not call.deployed:
                     return
                 output, named, own = call.output, call.named, call.carried_on()

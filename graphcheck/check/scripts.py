@@ -8,7 +8,7 @@ from graphcheck.align.blame import Cause
 from graphcheck.candidates.onnx import carrying, feeds
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.candidates.onnx.folder import Deployment
-from graphcheck.check import calls, feeding, state
+from graphcheck.check import calls, feeding, state, wiring
 from graphcheck.check.calls import Generation, Part, Recurrence, Script
 from graphcheck.check.examination import observe
 from graphcheck.errors import InputError
@@ -168,7 +168,7 @@ def _recurrence(
         for name, path in names.matching(optional, carried.takes).items()
         if not whole
     }
-    sources = _sources(case, fed.candidate, carried, options)
+    sources, misnamed = _sources(case, fed.candidate, carried, options)
     paths = {
         slot: path for slot, path in paths.items() if slot in sources or slot not in carried.gives.values()
     }
@@ -178,13 +178,20 @@ def _recurrence(
     script = Recurrence(Part(reference, fed.candidate, carried, paths), sources, steps, longest, inside)
     found = None if inside or reference.graph else state.carried(reference, reference.cases[0])
     causes = (*fed.causes, found) if isinstance(found, Cause) else fed.causes
+    if not (fed.causes or misnamed) and (crossed := wiring.crossed(case.tape, carried, paths, sources)):
+        causes += (crossed.but(step=0, file=script.later.file),)
     return Planned(script, causes, (*fed.gaps, found) if isinstance(found, Gap) else fed.gaps)
 
 
-def _sources(case: Case, candidate: OnnxCandidate, carried: Carried, options: Options) -> dict[str, str]:
-    """Return the model's output for each slot: the one that bears the graph's name, or else its values."""
+def _sources(
+    case: Case, candidate: OnnxCandidate, carried: Carried, options: Options
+) -> tuple[dict[str, str], bool]:
+    """Return the model's output for each slot: the one that bears the graph's name, or else its values.
+
+    Also say whether those two contradict each other, which the first step then reports.
+    """
     seen = observe(case, candidate, options, shallow=True)
     pairs = seen.pairs | seen.pairing.misnamed
     return {
         carried.gives[name]: case.tape.outputs[p].name for p, name in pairs.items() if name in carried.gives
-    }
+    }, bool(seen.pairing.misnamed)

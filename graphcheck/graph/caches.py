@@ -37,3 +37,18 @@ class Carried:
     def loops(self) -> bool:
         """Whether the graph can feed itself."""
         return not set(self.takes.values()).isdisjoint(self.gives.values())
+
+
+def windows(graph: Graph) -> dict[str, int]:
+    """Return the inputs and outputs that are buffers of one attention window, each with its length.
+
+    onnxruntime fills such a buffer from its start, and keeps the latest positions in order.
+    """
+    found: dict[str, int] = {}
+    for node in graph.every_node():
+        settings = {each.name: each.i for each in node.attribute}
+        if node.op_type == "GroupQueryAttention" and settings.get("sliding_window_cache"):
+            found |= dict.fromkeys(
+                (*node.input[3:5], *node.output[1:3]), settings.get("local_window_size", 0)
+            )
+    return found

@@ -70,6 +70,7 @@ def _headline(comparison: Comparison) -> Text:
     where = f" on {next(iter(comparison.providers))}" if len(comparison.providers) == 1 else ""
     line = f"  {comparison.model} against {comparison.against}{where}, {comparison.precision}"
     line += ": " + ", ".join(filter(None, counts)) if any(counts) else ""
+    line += ", and --strict accepts none" * (comparison.verdict == "mismatch" and any(counts) and not errors)
     return Text.assemble((comparison.verdict.upper(), _STYLES[comparison.verdict]), printable(line))
 
 

@@ -49,6 +49,7 @@ class Measure:
     fit: Callable[[str, np.ndarray], Fit]
     needs: str  # the outputs that it fits, in words
     rising: bool = True  # more is better
+    largest: float = 1.0  # that it can be
 
 
 def _by_class(
@@ -180,8 +181,8 @@ MEASURES = {
     "top1": Measure(_by_class(functools.partial(_top, 1), 0.0), _fits_labels, f"{_CLASSES}, or labels"),
     "top5": Measure(_by_class(functools.partial(_top, 5), 0.0), _fits_scores, _CLASSES),
     "cosine": Measure(_by_row(_cosine, 0.0), _fits_floats, "numbers"),
-    "kl": Measure(_by_class(_kl, math.inf), _fits_scores, _CLASSES, rising=False),
-    "snr": Measure(_by_row(_snr, -_MOST_DECIBELS), _fits_floats, "numbers"),
+    "kl": Measure(_by_class(_kl, math.inf), _fits_scores, _CLASSES, rising=False, largest=math.inf),
+    "snr": Measure(_by_row(_snr, -_MOST_DECIBELS), _fits_floats, "numbers", largest=_MOST_DECIBELS),
     "iou": Measure(_iou, _fits_regions, "masks, or boxes"),
     "boxes": Measure(
         lambda pair: boxes.matched(pair.expected, pair.actual, pair.beside),

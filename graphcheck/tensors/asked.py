@@ -48,6 +48,9 @@ def parse(metrics: Sequence[str | Callable[..., Any]]) -> list[Asked]:
         else:
             raise InputError(f"metric cannot be {metric!r}.", _HOW)
         bound = _bound(spelled["bound"], metric) if spelled["sign"] else None
+        if bound is not None and spelled["sign"] == ">=" and not plain.own and bound > plain.measure.largest:
+            cause = f"No file can meet {metric!r}, as {plain.name} is {plain.measure.largest:g} at most."
+            raise InputError(cause, "give a share as 0.98, not in percent.")
         asked.append(
             dataclasses.replace(plain, output=spelled["output"], bound=bound, at_most=spelled["sign"] == "<=")
         )

@@ -9,6 +9,8 @@ import pytest
 
 from graphcheck import pipeline
 from graphcheck.errors import InputError
+from graphcheck.graph import caches
+from graphcheck.graph.file import Graph
 from graphcheck.options import Options
 
 TOKENS = len(deployments.PROMPT.split())
@@ -106,6 +108,26 @@ def test_steps_past_the_models_context_are_a_gap(compare):
         "pass",
         ["step 7 of sample 0 and later ones"],
     )
+
+
+def test_steps_past_a_graphs_table_of_positions_are_a_gap(compare):
+    report = compare("llama", "fp32", steps=60, strict=False)
+    assert (report.verdict, [gap.why for gap in report.gaps]) == (
+        "pass",
+        ["the model's context ends after 64 tokens"],
+    )
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int4"])
+def test_a_cache_in_a_buffer_of_one_window_passes(compare, made, precision):
+    source = deployments.llama(made / "gemma", "Gemma2", sliding_window=TOKENS + 2, head_dim=16)
+    folder = deployments.by_genai(source, made / f"gemma-{precision}", precision)
+    assert caches.windows(Graph(folder / "model.onnx", folder))
+    assert compare("gemma", folder).verdict == "pass"
+
+
+def test_probes_keep_a_mask_as_long_as_its_tokens(compare):
+    assert compare("llama", "fp32", steps=2, probe=True, strict=False).verdict == "pass"
 
 
 def test_a_sliding_window_is_followed_past_its_length(compare, made):

@@ -161,10 +161,10 @@ def test_quantization_that_the_model_performs_gets_fp32_limits(check, exported):
 class Bucketed(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.table = nn.Linear(6, 8), nn.Embedding(1024, 8)
+        self.first, self.table = nn.Linear(6, 8), nn.Embedding(8, 8)
 
     def forward(self, x):
-        return self.first(x) + self.table(((torch.arange(x.shape[0]) + 1.0).log() * 300).long())
+        return self.first(x) + self.table((torch.arange(x.shape[0]) * (1 / 3)).long())
 
 
 def test_a_choice_that_fp16_gets_wrong_on_every_input_is_no_near_tie(check, exported):

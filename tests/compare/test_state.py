@@ -3,8 +3,11 @@
 import numpy as np
 import onnx
 import pytest
-from small_models import blamed, insert_after, node
+import torch
+from small_models import ROWS, blamed, insert_after, node
+from torch import nn
 
+import graphcheck
 from graphcheck.errors import InputError
 from graphcheck.loading import script
 
@@ -82,3 +85,28 @@ def test_a_state_that_the_graph_lacks_is_refused(check, stream):
     path, graph = stream('STATE = {"tail_out": "tail"}')
     with pytest.raises(InputError, match="STATE names tail,"):
         check(path, None, graph)
+
+
+class Lstm(nn.Module):
+    def __init__(self, named=False):
+        super().__init__()
+        self.cell, self.named = nn.LSTMCell(6, 5), named
+
+    def forward(self, x, h, c):
+        h, c = self.cell(x, (h, c))
+        return {"y": h * 2, "c": c, "h": h} if self.named else (h * 2, h, c)
+
+
+@pytest.mark.parametrize(
+    ("named", "outputs", "kinds"),
+    [
+        (False, ["h_out", "c_out"], []),
+        (False, ["c_out", "h_out"], ["interface"]),
+        (True, ["c_out", "h_out"], []),
+    ],
+)
+def test_states_that_come_back_in_each_others_place_are_a_finding(save, exported, named, outputs, kinds):
+    model, sample = Lstm(named).eval(), (ROWS, torch.zeros(16, 5), torch.zeros(16, 5))
+    graph = exported(model, *sample, input_names=["x", "h", "c"], output_names=["y", *outputs])
+    report = graphcheck.compare(model, sample, onnx=save(graph), state={"h_out": "h", "c_out": "c"})
+    assert [finding.kind for finding in report.findings] == kinds

@@ -14,6 +14,7 @@ from graphcheck.errors import InputError
 from graphcheck.options import Options
 from graphcheck.report import wording
 from graphcheck.results import Metric, Scored
+from graphcheck.tensors import asked
 from graphcheck.tensors.agreement import MEASURES, Pair
 
 LOGITS = np.arange(24, dtype=np.float32).reshape(3, 8) % 7
@@ -131,3 +132,8 @@ def test_a_bound_that_the_shell_took_is_refused(tmp_path):
     with (tmp_path / "=0.98").open("w") as redirected:
         done = subprocess.run(command, cwd=tmp_path, stdout=redirected, stderr=subprocess.PIPE, text=True)
     assert done.returncode == 2 and "'NAME>=0.98'" in done.stderr
+
+
+def test_a_bound_in_percent_is_refused():
+    with pytest.raises(InputError, match="top1 is 1 at most"):
+        asked.parse(["top1>=98"])

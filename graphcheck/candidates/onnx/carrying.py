@@ -27,7 +27,15 @@ def with_own(candidate: OnnxCandidate, own: Inputs) -> OnnxCandidate:
     if not own:
         return candidate
     notices = candidate.way.notices if isinstance(candidate.way, Converted) else []
+    own = _in_buffers(own, caches.windows(candidate.source.graph))
     return candidate.fed(Converted(candidate.way, lambda asked: {**candidate.feeds(asked), **own}, notices))
+
+
+def _in_buffers(given: Inputs, windows: Mapping[str, int]) -> Inputs:
+    def buffer(cache: np.ndarray, length: int) -> np.ndarray:
+        return np.pad(cache[:, :, -length:], [(0, 0), (0, 0), (0, max(length - cache.shape[2], 0)), (0, 0)])
+
+    return {name: buffer(array, windows[name]) if name in windows else array for name, array in given.items()}
 
 
 def from_zeros(candidate: OnnxCandidate, state: Iterable[str], first: Given) -> OnnxCandidate:
@@ -98,7 +106,7 @@ def as_decoder(candidate: OnnxCandidate, first: Inputs, cache: Mapping[str, np.n
         for port in graph.inputs:
             if port.name not in given or (port.name in takes and not feeds.fits(port, given[port.name])):
                 given[port.name] = _empty(port, graph, given, cache.get(paths[port.name]))
-        return given
+        return _in_buffers(given, caches.windows(graph))
 
     way = {
         p.name: paths[p.name] if p.name in takes or paths.get(p.name) in first else OWN for p in graph.inputs

@@ -16,7 +16,7 @@ from graphcheck.reference import kinds
 from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Step, Value
 
-_NEAR = 2.0**-12  # beside a threshold: far more than rounding, and less than any slip in writing it down
+NEAR = 2.0**-12  # beside a threshold: far more than rounding, and less than any slip in writing it down
 _FEW = 8  # distinct bounds of one op
 _LARGEST_BOUND = 2.0**64  # past it, a number stands for infinity
 _COMPARES = re.compile(r"^([gl][te]|eq|ne|isclose|allclose|equal)$")
@@ -32,7 +32,7 @@ _DIVIDES = re.compile(r"^(div|floor_divide|remainder|fmod)$")
 _SIGNED = re.compile(r"^(sign|sgn|signbit|copysign|heaviside|atan2|logical_.*)$")
 _INDEXES = re.compile(r"^(embedding.*|index.*|gather|scatter.*|take)$")
 _HALVES = (0.5, 1.5, 2.5, -0.5, -1.5, -2.5)
-_WHOLES = (0.0, 1.0, -1.0, 2.0, -2.0, 1 - _NEAR, _NEAR - 1, 0.5 - _NEAR)
+_WHOLES = (0.0, 1.0, -1.0, 2.0, -2.0, 1 - NEAR, NEAR - 1, 0.5 - NEAR)
 # Where approximations are cut off, where the square of exp overflows, and where exp itself does.
 _EXPONENTS = ((6.0, 12.0, 25.0), (50.0, 80.0), (95.0, 120.0))
 # The first whole numbers that 16 bits, float32, int32 and float64 cannot hold.
@@ -101,7 +101,7 @@ def _of_floats(step: Step, operand: Value) -> Iterator[Aim]:
     elif _SINGULAR.match(name):
         yield from _small(operand)
     elif name in ("acos", "asin", "atanh", "erfinv"):
-        yield Aim("values near 1", operands, (1 - _NEAR, _NEAR - 1))
+        yield Aim("values near 1", operands, (1 - NEAR, NEAR - 1))
         yield Aim("the ends of its domain", operands, (1, -1), exact=True)
     elif "fake_quantize" in name and isinstance(scale := step.call.argument("scale"), float):
         yield Aim("half steps", operands, [mark * scale for mark in _HALVES])
@@ -116,7 +116,7 @@ def _of_floats(step: Step, operand: Value) -> Iterator[Aim]:
 
 def _small(operand: Value) -> Iterator[Aim]:
     """An epsilon that one side adds, or clamps to, shows below it."""
-    yield Aim("small values", (operand,), (_NEAR, 4 * _NEAR))
+    yield Aim("small values", (operand,), (NEAR, 4 * NEAR))
     yield Aim("negative values", (operand,), (-1, -2.5))
     for marks in ((1e-7, 1e-9), (1e-13, 1e-18), (0,)):
         yield Aim(f"values near {marks[0]:g}", (operand,), marks, exact=True)
@@ -144,12 +144,12 @@ def _bounded(step: Step, live: list[Value]) -> Iterator[Aim]:
 def _around(operand: Value, bound: float, *, every: bool = False) -> Iterator[Aim]:
     """At a threshold and beside it, well past it, and with `every`, all elements on one side."""
     floats, size, operands = operand.dtype.is_floating_point, abs(bound) or 1, (operand,)
-    near, far = (size * _NEAR, size / 2) if floats else (1, max(size // 2, 2))
+    near, far = (size * NEAR, size / 2) if floats else (1, max(size // 2, 2))
     yield Aim(f"values at {bound:g}", operands, (bound, bound + near, bound - near), named=True)
     marks = (bound + far, bound - far, bound + 4 * far, bound - 4 * far)
     yield Aim(f"values past {bound:g}", operands, marks, named=True)
     if floats and not bound:
-        yield Aim("tiny values", operands, (_NEAR**3, -(_NEAR**3)), exact=True)
+        yield Aim("tiny values", operands, (NEAR**3, -(NEAR**3)), exact=True)
     for side, word in ((1, "above"), (-1, "below"), (0, "of")) if every and operand.size > 1 else ():
         yield Aim(f"only values {word} {bound:g}", operands, (bound + side * far,), every=side, named=True)
 

@@ -72,12 +72,14 @@ def probes(tape: Tape, generator: torch.Generator) -> Iterator[Probe]:
     names = {step.name for step in tape.steps if step.inputs and step.inputs[0].dynamic}
     attends = any(re.search("softmax|attention", name) for name in names)
     yield Probe("padding in front", masks(lambda t: _padded(t).flip(-1)), degenerate=attends)
-    yield Probe("a mask with holes", masks(lambda t: _like_first(t, slice(0, None, 2))))
+    # A fused attention may take a mask for a length, as onnxruntime's do.
+    yield Probe("a mask with holes", masks(lambda t: _like_first(t, slice(0, None, 2))), degenerate=attends)
     yield Probe("a mask of one position", masks(lambda t: _like_first(t, slice(1))))
     if any(re.search(r"(?<!batch)_norm|^(norm|var|std|mean|cdist|euclidean_dist)", name) for name in names):
         # A variance in one pass cancels on an offset, and an epsilon counts only beside a small one.
         yield Probe(f"values + {_OFFSET}", floats(lambda t: t + _OFFSET), in_range=False)
         yield Probe("values / 1000000", floats(lambda t: t / 1e6), in_range=False)
+        yield Probe("values / 10000000000", floats(lambda t: t / 1e10), in_range=False)
         yield Probe("a constant row", floats(lambda t: _with_last_row(t, 1.0)), in_range=False)
     for value in filter(_is_screened, tape.inputs):
         for special in (torch.nan, torch.inf, -torch.inf):

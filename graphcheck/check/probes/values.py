@@ -81,7 +81,8 @@ def _of_graph(tape: Tape, graph: Graph, allowance: Allowance, generator: torch.G
     ]
     work = work_of(tape.steps)
     for bound in (bound for bound in bounds if free and isinstance(bound, float)):
-        at = {v: scattered(v.data, (bound, 2 * bound, bound / 2), generator) for v in free}
+        marks = [bound * times for times in (1, 2, 1 / 2, 1 + aims.NEAR, 1 - aims.NEAR)]
+        at = {v: scattered(v.data, marks, generator) for v in free}
         scaled = ({v: v.data * (times * bound) for v in free} for times in (2, 16))
         for word, inputs in zip(("at", "past", "far past"), (at, *scaled), strict=True):
             watch = _Watch.over(tape, inputs)
