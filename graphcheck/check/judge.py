@@ -68,6 +68,7 @@ class Judge:
         self._budgeted, self._shallow = tolerance.budgeted and not shallow, shallow
         self._reruns: dict[object, list[Any]] = {}
         self._parts: dict[int, list[Part]] = {}
+        self._roundings: dict[int, Rounding] = {}
 
     def expected(self, position: int) -> np.ndarray | None:
         """Return the reference's output; None if the tape cannot run from the given values."""
@@ -179,7 +180,9 @@ class Judge:
         return max(own, self._approximation(part, rms)) + depth
 
     def _rounding(self, position: int) -> Rounding:
-        return Rounding.of(self._steps(position), self._tolerance)
+        if position not in self._roundings:
+            self._roundings[position] = Rounding.of(self._steps(position), self._tolerance)
+        return self._roundings[position]
 
     def is_chaotic(self, position: int, error: float) -> bool:
         """Say whether rounding noise alone moves an output about this far."""

@@ -14,7 +14,8 @@ import torch
 
 # Few models write to their parameters, so those of a large one are not worth a copy.
 _COPIED_PARAMETER_BYTES = 16 << 20
-_CONTAINERS = (list, dict, set, collections.OrderedDict, collections.defaultdict, collections.deque)
+_CONTAINERS = {list, dict, set, collections.OrderedDict, collections.defaultdict, collections.deque}
+_KEPT = {*_CONTAINERS, torch.Tensor, torch.nn.Parameter}
 
 
 @contextlib.contextmanager
@@ -117,15 +118,14 @@ def _restored(root: Any) -> Iterator[None]:
     modules = [] if root is None else list(root.modules())
     modes = [module.training for module in modules]
     attributes = [vars(module) for module in modules]
+    held = [(key, v) for names in attributes for key, v in names.items() if type(v) in _KEPT]
+    tables = [(key, v) for key, v in held if type(v) in _CONTAINERS]
     # transformers adds hooks on its first run. Those that callers remove in the block stay removed.
-    hooks = [
-        (v, set(v)) for names in attributes for k, v in names.items() if "hook" in k and isinstance(v, dict)
-    ]
-    owned = [
-        v for names in attributes for k, v in names.items() if type(v) in _CONTAINERS and "hook" not in k
-    ]
-    containers = [(container, copy.copy(container)) for container in attributes + owned]
-    contents = [(tensor, tensor.detach().clone()) for tensor in _writable_tensors(modules)]
+    hooks = [(v, {*v}) for key, v in tables if "hook" in key and isinstance(v, dict)]
+    owned = [v for key, v in tables if "hook" not in key]
+    containers = [(container, container.copy()) for container in attributes + owned]
+    loose = [v for _, v in held if type(v) not in _CONTAINERS]
+    contents = [(tensor, tensor.detach().clone()) for tensor in _writable_tensors(modules, loose)]
     try:
         yield
     finally:
@@ -143,15 +143,14 @@ def _restored(root: Any) -> Iterator[None]:
             _put_back(tensor, before)
 
 
-def _writable_tensors(modules: list[Any]) -> list[torch.Tensor]:
-    if not modules:
-        return []
-    found = [*modules[0].buffers(), *(v for module in modules for v in vars(module).values())]
+def _writable_tensors(modules: list[Any], loose: list[torch.Tensor]) -> list[torch.Tensor]:
+    """This runs for every sample, and `buffers()` and `parameters()` would each walk the model again."""
+    found = [*loose, *(buffer for module in modules for buffer in module._buffers.values())]
     # An embedding with `max_norm` renormalizes its table in place.
     found += [
         module.weight for module in modules if vars(module).get("max_norm") and hasattr(module, "weight")
     ]
-    weights = [p for p in modules[0].parameters() if _is_dense(p)]
+    weights = {id(p): p for module in modules for p in module._parameters.values() if _is_dense(p)}.values()
     if sum(p.nbytes for p in weights) <= _COPIED_PARAMETER_BYTES:
         found += weights
     return [tensor for tensor in found if _is_dense(tensor)]

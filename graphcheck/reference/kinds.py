@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import weakref
 from collections.abc import Iterable
 
 from graphcheck.graph.ops import kind_of
@@ -144,6 +145,15 @@ def reduction_length(step: Step) -> int:
 
 def rounding_steps(step: Step) -> float:
     """Return how many epsilons a correct runtime may differ by, on well-conditioned inputs."""
+    if step not in _ROUNDING_STEPS:  # each of a cache's hundred outputs asks it of every step
+        _ROUNDING_STEPS[step] = _rounding_steps(step)
+    return _ROUNDING_STEPS[step]
+
+
+_ROUNDING_STEPS: weakref.WeakKeyDictionary[Step, float] = weakref.WeakKeyDictionary()
+
+
+def _rounding_steps(step: Step) -> float:
     if step.moves:
         return 0.0
     length = reduction_length(step)

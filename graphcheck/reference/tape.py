@@ -6,6 +6,7 @@ but no intermediate tensor.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 from collections.abc import Callable, Container, Iterable
@@ -74,7 +75,7 @@ class Step:
     inner: bool = False  # inside a recurrent layer, which ONNX has as one node
     call: Any = None  # the `calls.Call` of a torch op
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         """The op without its namespace or in-place mark, in lower case."""
         return self.op.rpartition(".")[2].strip("_").lower()
