@@ -6,11 +6,11 @@ import importlib
 from typing import Any
 
 from graphcheck._version import __version__
-from graphcheck.api import Report, assert_close, compare
+from graphcheck.api import Report, assert_close, compare, fix
 from graphcheck.errors import GraphcheckError
 from graphcheck.results import Finding
 
-__all__ = ["Finding", "GraphcheckError", "Report", "__version__", "assert_close", "compare", "layouts"]
+__all__ = ["Finding", "GraphcheckError", "Report", "__version__", "assert_close", "compare", "fix", "layouts"]
 
 
 def __getattr__(name: str) -> Any:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ParamSpec
 
 from graphcheck import files
 from graphcheck.errors import GraphcheckError, first_line
 from graphcheck.files import StrPath
 from graphcheck.options import Options
+from graphcheck.repair import request
 from graphcheck.results import Comparison
 
 _Arguments = ParamSpec("_Arguments")
@@ -20,7 +23,7 @@ _Arguments = ParamSpec("_Arguments")
 
 @dataclass(frozen=True)
 class Report(Comparison):
-    """What `compare` found; its fields are those of the JSON report."""
+    """What `compare` or `fix` found; its fields are those of the JSON report."""
 
     def to_json(self) -> str:
         """Return the report as strict JSON."""
@@ -113,50 +116,79 @@ def compare(
     Raises:
         GraphcheckError: The check could not be made. A mismatch is a result, not an exception.
     """
-    import os
+    call = dict(locals())
 
     from graphcheck import pipeline
+
+    options = _options(call)
+    return _run(call, options, lambda subject, workers: pipeline.compare(subject, options, workers=workers))
+
+
+@_reporting
+def fix(
+    model: Any,
+    inputs: Any = None,
+    onnx: StrPath | None = None,
+    ep: str | Sequence[str] = "cpu",
+    *,
+    out: StrPath,
+    time_limit: float = request.SECONDS,
+    **options: Any,
+) -> Report:
+    """Write an ONNX file to `out` that passes `compare`, and return its report with the `changes`.
+
+    With no repair nothing is written, and the report is the first file's, with the verdict "mismatch".
+
+    Args:
+        time_limit: Seconds for the search.
+        The others are those of `compare`.
+
+    Raises:
+        GraphcheckError: The check could not be made, or `out` holds a file that graphcheck did not write.
+    """
+    bound = inspect.signature(compare).bind(model, inputs, onnx, ep, **options)
+    bound.apply_defaults()
+    request.check(model, settings := _options(bound.arguments), Path(out), time_limit)
+
+    from graphcheck.repair import run
+
+    return _run(
+        bound.arguments,
+        settings,
+        lambda subject, workers: run.fix(subject, settings, Path(out), time_limit, workers),
+    )
+
+
+def _options(call: Mapping[str, Any]) -> Options:
+    """Read the arguments of `compare`."""
+
+    def several(given: Any) -> tuple[Any, ...]:
+        return (given,) if isinstance(given, str) or callable(given) else tuple(given)
+
+    fields = {field.name: call[field.name] for field in dataclasses.fields(Options) if field.name in call}
+    fields |= {name: several(call[name]) for name in ("ep", "skip_output", "metric")}
+    fields["ep_options"] = {key: str(value) for key, value in (call["ep_options"] or {}).items()}
+    fields["inputs"] = call["inputs"] if isinstance(call["inputs"], str | os.PathLike) else None
+    fields["arg"] = dict(call["arg"] or {})
+    return Options(**fields, cache=not call["no_cache"], pictures=True)
+
+
+def _run(call: Mapping[str, Any], options: Options, work: Callable[[Any, Any], Comparison]) -> Report:
+    """Load the model, do the `work` with it and the workers, and save the reports."""
+    from graphcheck import preflight
     from graphcheck.loading import hooks, models
     from graphcheck.report import saving
     from graphcheck.runtime.client import Workers
 
-    in_file = isinstance(inputs, str | os.PathLike)
-    options = Options(
-        onnx=onnx,
-        dump=dump,
-        ep=(ep,) if isinstance(ep, str) else tuple(ep),
-        ep_options={key: str(value) for key, value in (ep_options or {}).items()},
-        ep_python=ep_python,
-        opt_level=opt_level,
-        exporter=exporter,
-        opset=opset,
-        inputs=inputs if in_file else None,
-        weights=weights,
-        seed=seed,
-        precision=precision,
-        rtol=rtol,
-        atol=atol,
-        max_error=max_error,
-        probe=probe,
-        strict=strict,
-        cache=not no_cache,
-        repro=repro,
-        pictures=True,
-        skip_output=(skip_output,) if isinstance(skip_output, str) else tuple(skip_output),
-        module=module,
-        steps=steps,
-        samples=samples,
-        metric=(metric,) if isinstance(metric, str) or callable(metric) else tuple(metric),
-        arg=dict(arg or {}),
-    )
     with Workers() as workers:
-        pipeline.start_workers(options, workers)
-        names = {"STATE": state, "to_onnx_inputs": to_onnx_inputs, "preprocess": preprocess}
+        preflight.start_workers(options, workers)
+        names = {"STATE": call["state"], **{name: call[name] for name in ("to_onnx_inputs", "preprocess")}}
         given = dataclasses.replace(hooks.read(names, "the call"), origin="")
-        subject = models.from_objects(model, None if in_file else inputs, options, given)
-        subject.export_options = {**subject.export_options, **(export_options or {})}
-        report = Report(**vars(pipeline.compare(subject, options, workers=workers)))
-    saving.save(report, html, junit)
+        inputs = call["inputs"] if options.inputs is None else None
+        subject = models.from_objects(call["model"], inputs, options, given)
+        subject.export_options = {**subject.export_options, **(call["export_options"] or {})}
+        report = Report(**vars(work(subject, workers)))
+    saving.save(report, call["html"], call["junit"])
     return report
 
 

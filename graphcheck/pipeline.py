@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from graphcheck.align.blame import Cause
 from graphcheck.candidates import Candidate
 from graphcheck.candidates.onnx.candidate import Source
 from graphcheck.candidates.onnx.folder import Deployment, Files, files_of
@@ -62,26 +63,41 @@ def compare(
         contextlib.nullcontext(workers) if workers else Workers() as pool,
         tempfile.TemporaryDirectory(prefix="graphcheck-", ignore_cleanup_errors=True) as folder,
     ):
-        if options.module:
-            subject = submodule.part_of(subject, options.module, options.seed)
-        job = _Job(Reference(subject, options.seed, Path(folder)), options, pool, Path(folder), depth)
+        job = Job.of(subject, options, pool, Path(folder), depth)
         if (dump := dump or open_dump(options)) and not dump.has_values:
             from graphcheck import dumping
 
-            return dumping.compare_statistics(subject, options, dump)
+            return dumping.compare_statistics(job.reference.subject, options, dump)
         candidates = job.candidates(exported, dump)
         if len(candidates) == 1:
-            return job.against(*candidates.values())
+            return job.against(*candidates.values()).comparison
         return sweep.joined({name: job.attempt(candidate) for name, candidate in candidates.items()})
 
 
 @dataclasses.dataclass(frozen=True)
-class _Job:
+class Diagnosis:
+    """A comparison, with the evidence behind it, which lasts as long as the job's scratch folder."""
+
+    comparison: Comparison
+    causes: list[Cause]
+    examined: list[Examination]  # the first sample's comes first
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """One reference, to which any number of candidates can be held."""
+
     reference: Reference
     options: Options
     workers: Workers
     scratch: Path
-    depth: str
+    depth: str = "stages"
+
+    @classmethod
+    def of(cls, subject: Subject, options: Options, workers: Workers, scratch: Path, depth: str) -> Job:
+        if options.module:
+            subject = submodule.part_of(subject, options.module, options.seed)
+        return cls(Reference(subject, options.seed, scratch), options, workers, scratch, depth)
 
     def candidates(self, exported: Exported | None, dump: Dump | None) -> dict[str, Candidate | Deployment]:
         reference, options, scratch = self.reference, self.options, self.scratch
@@ -117,7 +133,7 @@ class _Job:
         unchecked = [f"The folder's other files were not checked: {', '.join(candidate.others)}."]
         return dataclasses.replace(checked, notices=[*checked.notices, *unchecked * bool(candidate.others)])
 
-    def against(self, candidate: Candidate | Deployment) -> Comparison:
+    def against(self, candidate: Candidate | Deployment) -> Diagnosis:
         reference, options = self.reference, self.options
         checked = self.check(candidate, options)
         on_cpu, gaps = self._cross_check(candidate)
@@ -127,12 +143,13 @@ class _Job:
         causes, notices = diagnosis.explain([*on_cpu, *examined], ladder, options)
         examined[0] = examined[0].adding(notices=notices)
         checked = dataclasses.replace(checked, examined=examined, evidence=evidence)
-        return summary.summarize(reference.subject, checked, causes, options)
+        comparison = summary.summarize(reference.subject, checked, causes, options)
+        return Diagnosis(comparison, causes, [*examined, *on_cpu])
 
     def attempt(self, candidate: Candidate | Deployment) -> Comparison:
         """In a sweep, one provider's failure does not cost the others' results."""
         try:
-            return self.against(candidate)
+            return self.against(candidate).comparison
         except ProviderError as error:
             return Comparison("error", model=self.reference.subject.name, error=str(error))
 

@@ -162,8 +162,52 @@ class Coverage:
 
 
 @dataclass(frozen=True)
+class Change:
+    """One thing that `fix` did to a file."""
+
+    modules: list[str]
+    nodes: list[str]
+    what: str
+    why: str
+    code: str | None = None  # for the user's own export or quantization script
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One file that `fix` tried, or failed to make."""
+
+    what: str
+    outcome: str
+    error: float | None = None  # of its worst output
+
+
+@dataclass(frozen=True)
+class Figures:
+    """What a low-precision file gives, and what it costs."""
+
+    error: float  # of the worst output, on the samples of the search
+    held_out: float | None  # the same on the others
+    low_share: float  # of the multiply-adds
+    bytes: int
+    seconds: float | None  # for one run of the first sample
+
+
+@dataclass(frozen=True)
+class Repair:
+    """How the search of `fix` went."""
+
+    written: str | None  # None where no repair passed
+    tried: list[Attempt] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)  # what only the user can do
+    before: Figures | None = None
+    after: Figures | None = None
+    in_float: list[str] = field(default_factory=list)  # the products that are not in low precision
+    held_out: int = 0  # samples that the search did not see
+
+
+@dataclass(frozen=True)
 class Comparison:
-    """The result of `compare` or `diff`."""
+    """The result of `compare`, `diff` or `fix`."""
 
     verdict: str  # pass, mismatch or error
     precision: str = "fp32"
@@ -183,6 +227,8 @@ class Comparison:
     bindings: list[Binding] = field(default_factory=list, repr=False)
     budget: float | None = None  # for each output's relative error: `--max-error`, or the precision's default
     metrics: list[Metric] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    repair: Repair | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as strict JSON data."""

@@ -71,7 +71,7 @@ class _Pattern:
 
     def __init__(self, case: Case, tolerance: Tolerance) -> None:
         self.case, self.tolerance = case, tolerance
-        self.branches = any(map(_decides_by_values, case.tape.steps))
+        self.branches = any(map(decides_by_values, case.tape.steps))
         self.origins = functools.cache(self._origins)
         self.rounding = functools.cache(self._rounding)
 
@@ -169,7 +169,7 @@ class _Screen(Judge):
         return 1.0
 
 
-def _decides_by_values(step: Step) -> bool:
+def decides_by_values(step: Step) -> bool:
     """Python read a number that the model computed, and may have branched on it.
 
     What it reads of masks and token ids alone chooses among ways to compute the same thing.

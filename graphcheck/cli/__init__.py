@@ -8,7 +8,7 @@ import click
 
 from graphcheck._version import __version__
 
-_COMMANDS = ("compare", "dump", "inspect", "diff", "ops", "zoo", "providers")
+_COMMANDS = ("compare", "fix", "dump", "inspect", "diff", "ops", "zoo", "providers")
 
 
 class _Commands(click.Group):

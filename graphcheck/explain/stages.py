@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from pathlib import Path
 
 from graphcheck import progress
@@ -124,7 +125,8 @@ class Ladder:
                 self._scratch / "ladder",
             )
             try:
-                exported = apart.export_apart(*given) if optimize else export(*given, optimize=False)
+                job = functools.partial(export, *given, optimize=optimize)
+                exported = apart.export_apart(job, exporter, given[2]) if optimize else job()
                 self._exports[exporter, optimize] = Source.of_export(exported, self._scratch)
             except GraphcheckError as error:
                 self._exports[exporter, optimize] = None

@@ -1,4 +1,4 @@
-"""Exports only to try a workaround. The user did not ask for it, so its crash must not cost the finding."""
+"""Exports only to try a workaround or a repair. The user did not ask for it, so its crash must cost nothing."""
 
 from __future__ import annotations
 
@@ -13,40 +13,60 @@ from typing import NoReturn
 import psutil
 import torch
 
-from graphcheck.errors import ExportError
-from graphcheck.export import Exported, export
-from graphcheck.loading.subject import Subject
-from graphcheck.options import Options
+from graphcheck.errors import ExportError, GraphcheckError, first_line
+from graphcheck.export import Exported
 
 _MOST_SECONDS = 900
 
 
-def export_apart(subject: Subject, options: Options, folder: Path) -> Exported:
+def export_apart(
+    job: Callable[[], Exported], exporter: str, folder: Path, seconds: float = _MOST_SECONDS
+) -> Exported:
     """Export in a forked process, where that is safe; the result has no captured program."""
     if sys.platform != "linux" or torch.cuda.is_initialized():
-        return export(subject, options, folder)
-    if options.exporter == "dynamo":  # here, so that a program which compares many models pays once
+        return _exported(job)
+    if exporter == "dynamo":  # here, so that a program which compares many models pays once
         importlib.import_module("torch.onnx._internal.exporter._compat")
-    note = folder / f"{options.exporter}.json"
+    folder.mkdir(parents=True, exist_ok=True)
+    note = folder / f"{exporter}.json"
+    note.unlink(missing_ok=True)
     if not (child := os.fork()):
-        _export_and_exit(subject, options, note)
+        _export_and_exit(job, note)
     process = psutil.Process(child)
     try:
-        process.wait(_MOST_SECONDS)
+        process.wait(min(seconds, _MOST_SECONDS))
     except psutil.TimeoutExpired:
-        process.kill()
-        process.wait()
+        raise ExportError(f"The {exporter} exporter was stopped, as its time was up.") from None
+    finally:
+        if process.is_running():
+            process.kill()
+            process.wait()
     if not note.exists():
-        raise ExportError(f"The {options.exporter} exporter failed.")
-    path, inputs = json.loads(note.read_text(encoding="utf-8"))
-    return Exported(Path(path), str(options.exporter), inputs, _not_captured)
+        raise ExportError(f"The {exporter} exporter crashed.")
+    said = json.loads(note.read_text(encoding="utf-8"))
+    if "error" in said:
+        raise ExportError(said["error"])
+    return Exported(Path(said["path"]), exporter, said["inputs"], _not_captured)
 
 
-def _export_and_exit(subject: Subject, options: Options, note: Path) -> NoReturn:
+def _exported(job: Callable[[], Exported]) -> Exported:
+    try:
+        return job()
+    except GraphcheckError:
+        raise
+    except Exception as error:
+        raise ExportError(first_line(error)) from error
+
+
+def _export_and_exit(job: Callable[[], Exported], note: Path) -> NoReturn:
     try:
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-        exported = export(subject, options, note.parent)
-        note.write_text(json.dumps([str(exported.path), exported.input_paths]), encoding="utf-8")
+        try:
+            exported = _exported(job)
+            said = {"path": str(exported.path), "inputs": exported.input_paths}
+        except GraphcheckError as error:
+            said = {"error": error.cause}
+        note.write_text(json.dumps(said), encoding="utf-8")
     finally:
         os._exit(0)
 

@@ -64,7 +64,7 @@ def _recorded(graph: Graph, feeds: Mapping[str, np.ndarray], runner: _Runner) ->
         inputs, moves = [known[name] for name in names], bool(kind & _MOVES)
         step = tape.add_step(node.op_type, _site(node), inputs, run, results, moves=moves, draws=draws)
         for name, value, result in zip(filter(None, node.output), step.outputs, results, strict=True):
-            known[name], held[name] = value, result
+            known[name], held[name], value.name = value, result, name
             value.glimpse = None if value.opaque else glimpse_of(result)
         for name in graph.reads[node.name]:
             if last_read[name] == node.name and name not in graph.outputs:

@@ -44,7 +44,7 @@ class Value:
     stride: tuple[int, ...] | None = None  # None unless it fills its memory exactly
     step: Step | None = None  # None for an input or a weight
     data: Any = None  # the tensor of an input or a weight
-    name: str = ""  # of an input or a weight
+    name: str = ""  # of an input, a weight or an output, and of any result of an ONNX graph
     dynamic: bool = False  # depends on an input's elements or on a random draw
     random: bool = False  # depends on a random draw
     opaque: bool = False  # sparse or not a tensor: replayed, never paired

@@ -29,6 +29,7 @@ class Destinations:
         self._title = f"graphcheck {command}".strip()
         self._outputs = {name: Path(arguments[name]) for name in OUTPUTS if arguments.get(name)}
         self._pages = None
+        self._folders = ("repro",) if command == "fix" else _FOLDERS
         if command == "zoo" and "html" in self._outputs:
             self._outputs["html"], self._pages = index_and_pages(arguments["html"])
         self._inputs = [
@@ -70,7 +71,7 @@ class Destinations:
             check_report(path)
         elif name in _FILES:
             files.check_writable(path)
-        replaces = _holds if name in _FOLDERS else _same_file
+        replaces = _holds if name in self._folders else _same_file
         if read := next((given for given in self._inputs if replaces(path, given)), None):
             raise InputError(f"--{name} would replace {read}, an input of this call.", "choose another name.")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import textwrap
 from collections.abc import Iterator
 
 from rich.console import Console
@@ -14,23 +15,17 @@ from rich.text import Text
 from graphcheck.precision import POLICIES
 from graphcheck.report import wording
 from graphcheck.report.console import printable
-from graphcheck.results import Comparison, Finding, Output
+from graphcheck.results import Comparison, Finding, Output, Repair
 
 _STYLES = {"pass": "bold green", "mismatch": "bold red", "error": "bold red", "warning": "bold yellow"}
 _FULL_FINDINGS = 3  # more would not fit one screen, so the rest get a line each
 _LISTED_FINDINGS = 6
 _LISTED_GAPS = 6
 _LISTED_METRICS = 8
+_LISTED_CHANGES = 6
+_LISTED_ATTEMPTS = 6
 _NODES = 4
 _RANKED_LAYERS = 3
-_STAGES = {
-    "capture": "torch captured another program than the one that runs eagerly",
-    "translation": "the exporter translated it to ONNX wrongly",
-    "onnx-optimizer": "the exporter's optimizer broke it",
-    "runtime-optimizer": "onnxruntime's graph optimizer broke it",
-    "kernel": "the graph is right, and the provider computes it wrongly",
-    "export": "the file itself is wrong",
-}
 
 
 def as_text(comparison: Comparison) -> str:
@@ -61,6 +56,40 @@ def show(comparison: Comparison, console: Console) -> None:
         console.print(f"... and {len(findings) - len(listed)} more; --json and --html list them all.")
     console.print()
     _grid(console, list(_summary(comparison)), indent=0)
+    if comparison.repair:
+        _show_repair(comparison, comparison.repair, console)
+
+
+def _show_repair(comparison: Comparison, repair: Repair, console: Console) -> None:
+    console.print()
+    console.print(Text(printable(wording.outcome(comparison)), "bold"), soft_wrap=True)
+    for number, change in enumerate(comparison.changes[:_LISTED_CHANGES], 1):
+        console.print()
+        console.print(Text(printable(f"{number}. {change.what[0].upper()}{change.what[1:]}")), soft_wrap=True)
+        facts = [("why", change.why), ("nodes", _some(change.nodes))]
+        _grid(console, [fact for fact in facts if fact[1]], indent=3)
+        if change.code:
+            console.print(Text("   in your own script:", "dim"))
+            console.print(Text(textwrap.indent(printable(change.code, lines=True), " " * 5)), soft_wrap=True)
+    if more := comparison.changes[_LISTED_CHANGES:]:
+        console.print(f"... and {len(more)} more; --json and --html list them all.")
+    rows = wording.figures(repair)
+    rows += [("in float", _some(repair.in_float) or "no product")] * bool(repair.after)
+    if not repair.written:
+        nearest = sorted(repair.tried, key=lambda each: math.inf if each.error is None else each.error)
+        rows += [
+            ("" if n else "tried", wording.attempt(each)) for n, each in enumerate(nearest[:_LISTED_ATTEMPTS])
+        ]
+        rest = len(nearest) - _LISTED_ATTEMPTS
+        rows += [("", f"{rest} more, which came no nearer; --json and --html list them all")] * (rest > 0)
+    rows += [("advice", line) for line in repair.advice]
+    if rows:
+        console.print()
+        _grid(console, rows, indent=0)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_NODES]) + f" and {len(names) - _NODES} more" * (len(names) > _NODES)
 
 
 def _headline(comparison: Comparison) -> Text:
@@ -82,20 +111,10 @@ def _title(number: int, finding: Finding, *, brief: bool) -> Text:
     first, *others = [module or "(the model itself)" for module in finding.modules] or ["(unknown module)"]
     rest = (f" (with {', '.join(others)})" if others else "") + (f"  {finding.op}" if finding.op else "")
     if brief:
-        rest += f"  {finding.source or ''}  {_error(finding)}"
+        rest += f"  {finding.source or ''}  {wording.error(finding)}"
     label = "warning: " if finding.severity == "warning" else ""
     return Text.assemble(
         f"{number}. ", (printable(label + first), _STYLES[finding.severity]), printable(rest)
-    )
-
-
-def _error(finding: Finding) -> str:
-    if finding.kind in ("shape", "dtype", "nonfinite") or not math.isfinite(finding.error):
-        return finding.kind
-    return (
-        f"{finding.error:.1e}, limit {finding.limit:.1e}"
-        if finding.limit
-        else f"{finding.error:.1e}, must be exact"
     )
 
 
@@ -103,18 +122,17 @@ def _facts(finding: Finding, comparison: Comparison) -> Iterator[tuple[str, str]
     if finding.source:
         yield "source", f"{finding.source}  {finding.code or ''}"
     if finding.nodes:
-        more = f" and {len(finding.nodes) - _NODES} more" if len(finding.nodes) > _NODES else ""
         ran = f"  (on {finding.provider})" if finding.provider and len(comparison.providers) > 1 else ""
-        yield "nodes", ", ".join(finding.nodes[:_NODES]) + more + ran
+        yield "nodes", _some(finding.nodes) + ran
     on = f" on {where}" if (where := wording.occasion(finding)) else ""
     if wording.is_unmet_bound(finding, comparison.metrics):
         yield "metric", f"{finding.detail}{on}"
     else:
-        yield "error", _error(finding) + on + (f": {finding.detail}" if finding.detail else "")
+        yield "error", wording.error(finding) + on + (f": {finding.detail}" if finding.detail else "")
     if worst := finding.worst:
         yield "worst", f"{list(worst.index)} is {worst.actual:.8g}, reference {worst.expected:.8g}"
     if finding.stage:
-        yield "stage", f"{finding.stage}: {_STAGES[finding.stage]}"
+        yield "stage", f"{finding.stage}: {wording.STAGES[finding.stage]}"
     yield from (
         (label, text)
         for label, text in (

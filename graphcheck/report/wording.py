@@ -3,8 +3,69 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
-from graphcheck.results import Cost, Finding, Metric, Output, Scored
+from graphcheck.results import Attempt, Comparison, Cost, Figures, Finding, Metric, Output, Repair, Scored
+
+STAGES = {
+    "capture": "torch captured another program than the one that runs eagerly",
+    "translation": "the exporter translated it to ONNX wrongly",
+    "onnx-optimizer": "the exporter's optimizer broke it",
+    "runtime-optimizer": "onnxruntime's graph optimizer broke it",
+    "kernel": "the graph is right, and the provider computes it wrongly",
+    "export": "the file itself is wrong",
+}
+
+
+def error(finding: Finding) -> str:
+    if finding.kind in ("shape", "dtype", "nonfinite") or not math.isfinite(finding.error):
+        return finding.kind
+    return f"{finding.error:.1e}, " + (f"limit {finding.limit:.1e}" if finding.limit else "must be exact")
+
+
+def reason(finding: Finding) -> str:
+    """Say in one line what was wrong, for the change that repairs it."""
+    where = " ".join(filter(None, (finding.op, finding.source and f"at {finding.source}")))
+    figure = finding.detail or (
+        error(finding) if error(finding) == finding.kind else f"error {error(finding)}"
+    )
+    return ": ".join(filter(None, (where, figure))) + (f"; {STAGES[finding.stage]}" if finding.stage else "")
+
+
+def outcome(report: Comparison) -> str:
+    """Say what `fix` came to."""
+    assert report.repair
+    if not (written := report.repair.written):
+        return "No repair passed, and nothing was written."
+    if not report.changes:
+        return f"The file passes already, and was written unchanged to {written}."
+    return f"Wrote {written}, with {len(report.changes)} change{'s' * (len(report.changes) > 1)}."
+
+
+def figures(repair: Repair) -> list[tuple[str, str]]:
+    """Return each figure of a low-precision file, before and after."""
+    spellings: dict[str, Callable[[Figures], str | None]] = {
+        "error": lambda of: f"{of.error:.3g}",
+        "held out": lambda of: None if of.held_out is None else f"{of.held_out:.3g}",
+        "low": lambda of: f"{of.low_share:.1%}",
+        "size": lambda of: f"{of.bytes / 1e6:.3g} MB",
+        "latency": lambda of: None if of.seconds is None else f"{of.seconds * 1e3:.3g} ms",
+    }
+    notes = {
+        "error": "the worst output on the samples of the search",
+        "held out": f"the same on the {repair.held_out} that it never saw",
+        "low": "of the multiply-adds",
+        "latency": "the first sample, on this machine",
+    }
+    files = [of for of in (repair.before, repair.after) if of]
+    rows = ((label, " -> ".join(filter(None, map(spell, files)))) for label, spell in spellings.items())
+    return [(label, text + f"  ({notes.get(label)})" * (label in notes)) for label, text in rows if text]
+
+
+def attempt(tried: Attempt) -> str:
+    return f"{tried.what}: {tried.outcome}" + (
+        "" if tried.error is None else f" (output error {tried.error:.2g})"
+    )
 
 
 def occasion(shown: Finding | Output, *, always: bool = False) -> str:

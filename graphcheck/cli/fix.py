@@ -1,0 +1,57 @@
+"""`graphcheck fix`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+import click
+
+from graphcheck import collector
+from graphcheck.cli import supervise
+from graphcheck.cli.common import EXIT_STATUS, Outcome, reporting
+from graphcheck.cli.flags import FLAGS, flags, to_options
+from graphcheck.repair import request
+
+
+@click.command("fix")
+@click.argument("model")
+@click.option("--out", metavar="FILE", required=True, help="Where the repaired ONNX file goes.")
+@click.option(
+    "--time-limit",
+    type=float,
+    default=request.SECONDS,
+    metavar="SECONDS",
+    help=f"For the search (default {request.SECONDS}).",
+)
+@flags(*FLAGS)
+@reporting
+def command(
+    model: str, out: str, time_limit: float, html: str | None, junit: str | None, **arguments: Any
+) -> Outcome:
+    """Write an ONNX file of MODEL that passes compare.
+
+    It repairs a conversion bug, or brings an int8 or fp16 file within --max-error or a --metric bound.
+    MODEL and the other options are those of compare. With no repair, nothing is written and the status is 1.
+    """
+    from graphcheck import preflight
+    from graphcheck.report import saving, terminal
+    from graphcheck.runtime.client import Workers
+
+    options = dataclasses.replace(to_options(arguments), pictures=html is not None)
+    request.check(model, options, Path(out), time_limit)
+    with Workers() as workers:
+        preflight.begin(model, options, workers)
+        with collector.seldom():
+            from graphcheck.loading import models
+            from graphcheck.repair import run
+
+            subject = models.load(model, options)
+            supervise.keep_loaded()
+        comparison = run.fix(subject, options, Path(out), time_limit, workers)
+    saving.save(comparison, html, junit)
+    return Outcome(
+        comparison.to_dict(), functools.partial(terminal.show, comparison), EXIT_STATUS[comparison.verdict]
+    )

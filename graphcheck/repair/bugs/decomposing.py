@@ -1,0 +1,65 @@
+"""Rewrites the ops under suspicion as simpler ones, by torch's own decompositions or by their definitions."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from graphcheck.errors import ExportError
+
+
+class Depth(enum.Enum):
+    """How far the ops are taken apart."""
+
+    CORE = "decomposed into core ATen ops"
+    TORCH = "with the faulty ops decomposed as torch defines them"
+    DEFINED = "with the faulty ops written out from their definitions"
+
+
+Table = dict[Any, Callable[..., Any]]
+
+
+def decomposed(program: Any, depth: Depth, ops: Iterable[str]) -> Any:
+    """Return an exported program without `ops`, which are named as a tape names them."""
+    from graphcheck.repair.bugs import definitions
+
+    table: Table = dict(torch.export.default_decompositions())
+    if depth is Depth.CORE:
+        return program.run_decompositions(table)
+    names = {name.rpartition(".")[2].strip("_") for name in ops}
+    known = torch._decomp.decomposition_table if depth is Depth.TORCH else definitions.TABLE
+    # A tape and a program may spell one op differently, and its core form may hold the fault.
+    chosen = {op: function for op, function in known.items() if _name(op) in names}
+    if depth is Depth.DEFINED:
+        chosen = known
+    if not chosen:
+        raise ExportError("torch has no decomposition of it")
+    return program.run_decompositions(table | chosen).run_decompositions(_as_aten())
+
+
+def _name(op: Any) -> str:
+    return op.overloadpacket.__name__.strip("_") if hasattr(op, "overloadpacket") else ""
+
+
+def _as_aten() -> Table:
+    """Decompositions end in primitives, of which the exporter knows few. Each has a form in ATen."""
+    found = (
+        getattr(torch.ops.prims, name).default
+        for name in torch._prims.__all__
+        if hasattr(torch.ops.prims, name)
+    )
+    return {op: op.impl_aten for op in found if getattr(op, "impl_aten", None)}
+
+
+def code(depth: Depth, ops: Iterable[str]) -> list[str]:
+    """Return the lines that make `program`; none where the decomposition is not torch's."""
+    if depth is Depth.DEFINED:
+        return []
+    lines = ["table = torch.export.default_decompositions()"]
+    if depth is Depth.TORCH:
+        named = ", ".join(f"torch.ops.{op}" for op in dict.fromkeys(ops) if op.startswith("aten."))
+        lines.append(f"table.update(torch._decomp.get_decompositions([{named}]))")
+    return [*lines, "program = torch.export.export(model, args).run_decompositions(table)"]

@@ -1,0 +1,289 @@
+"""The parts of a torch model that can be exported anew, each with the graph's tensors at its borders."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from graphcheck.align.catalog import Partner
+from graphcheck.candidates.onnx import converting
+from graphcheck.check.examination import Examination
+from graphcheck.export.adapting import refill
+from graphcheck.loading import trees
+from graphcheck.loading.subject import Sample
+from graphcheck.reference import record, sampling
+from graphcheck.reference.model import Case, Reference
+from graphcheck.reference.replay import Replay
+from graphcheck.reference.tape import Step, Value
+from graphcheck.repair.bugs.faults import Fault
+from graphcheck.repair.surgery import Unfit
+from graphcheck.tensors.convert import to_torch
+from graphcheck.tensors.metrics import difference, is_exact
+
+Tensors = tuple[torch.Tensor, ...]
+
+_MOST_GROWTH = 4  # an example may be so much larger than the sample; a batch of 1 grows to 3
+_REPLAYED = 1e-5  # a replay runs the same kernels, at most with other strides
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A function of tensors that can stand in for the nodes between some of the graph's."""
+
+    label: str
+    module: str
+    function: torch.nn.Module
+    example: Tensors
+    axes: list[set[int]]  # of each tensor, those whose size varies
+    inputs: list[str]  # the graph's name for each
+    outputs: dict[str, torch.Tensor]  # the graph's name for each result, with what that should be
+    steps: Sequence[Step]  # that it runs on the sample which shows the fault
+
+
+class Called(torch.nn.Module):
+    """A module as a function of some of its tensors; its other arguments stay those of one call."""
+
+    def __init__(self, module: torch.nn.Module, call: Sample, fed: list[int], kept: list[int]) -> None:
+        super().__init__()
+        self.module, self.call, self.fed, self.kept = module, call, fed, kept
+
+    def forward(self, *tensors: torch.Tensor) -> Tensors:
+        given = dict(zip(self.fed, tensors, strict=True))
+        call = refill(self.call, (given.get(i, t).clone() for i, t in enumerate(trees.tensors(self.call))))
+        results = trees.tensors(self.module(*call.args, **call.kwargs))
+        return tuple(results[position] for position in self.kept)
+
+
+class Replayed(torch.nn.Module):
+    """Some steps of a tape. What depends on no input is computed by torch, and becomes a constant."""
+
+    def __init__(self, steps: list[Step], roots: list[Value], target: Value, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.steps, self.roots, self.target, self.shape = steps, roots, target, shape
+        self.fixed = [*{v: None for step in steps for v in step.inputs if not v.dynamic}]
+        for number, tensor in enumerate(Replay().get_all(self.fixed)):
+            if tensor is None:
+                raise Unfit("one of its constants cannot be computed again")
+            self.register_buffer(f"constant{number}", tensor.detach().clone())
+
+    def forward(self, *tensors: torch.Tensor) -> Tensors:
+        held = {value: getattr(self, f"constant{number}") for number, value in enumerate(self.fixed)}
+        held |= {v: _shaped(t, v, v.shape) for v, t in zip(self.roots, tensors, strict=True)}
+        for step in self.steps:
+            held.update(zip(step.outputs, step.run([held[v] for v in step.inputs], False), strict=True))
+        return (_shaped(held[self.target], self.target, self.shape),)
+
+
+def _shaped(tensor: torch.Tensor, value: Value, shape: tuple[int, ...]) -> torch.Tensor:
+    """A tensor in its recorded shape keeps sizes that may vary."""
+    same = shape == value.shape and tensor.dim() == len(shape) and all(map(_may_be, tensor.shape, shape))
+    return tensor if same else tensor.reshape(shape)
+
+
+def _may_be(size: Any, recorded: int) -> bool:
+    return not isinstance(size, int) or size == recorded
+
+
+def of_steps(fault: Fault, target: Value, others: Sequence[Case]) -> Scope:
+    """Return the steps of one result. A tape holds sizes as numbers, so these must be the same at any size."""
+    shadow, (steps, roots) = fault.shadow, fault.cut(target)
+    busy, roots = [s for s in steps if s.outputs[0].dynamic], [value for value in roots if value.dynamic]
+    if any(step.draws for step in steps) or not all(value in shadow.rows for value in roots):
+        raise Unfit("it reads something that the graph does not hold")
+    partners = [shadow.rows[value].partner for value in (*roots, target)]
+    items = [shadow.catalog.items[partner.index] for partner in partners]
+    if any(partner.order for partner in partners) or items[-1] in items[:-1]:
+        raise Unfit("the graph has no tensor of its own for its result")
+    tapes = [case.tape for case in others if case.tape.steps[:1] and _resized(case, fault.seen.case)]
+    for tape in tapes:
+        twins = tape.steps[steps[0].index : steps[-1].index + 1]
+        if [*map(_spelling, twins)] != [*map(_spelling, shadow.tape.steps[steps[0].index :][: len(twins)])]:
+            raise Unfit("its steps depend on the sizes of the inputs")
+    axes = [{a for t in tapes for a in _differing(t.values[v.index].shape, v.shape)} for v in roots]
+    if any(axes) and any(item.shape != v.shape for item, v in zip(items, (*roots, target), strict=True)):
+        raise Unfit("the graph holds its tensors in other shapes")
+    *tensors, result = Replay().get_all([*roots, target])
+    shape = (
+        items[-1].shape
+        if fault.finding.kind != "shape" and _size(items[-1].shape) == target.size
+        else target.shape
+    )
+    example = tuple(t.detach().reshape(item.shape).clone() for t, item in zip(tensors, items, strict=False))
+    ops = ", ".join(dict.fromkeys(step.op for step in steps if not step.moves)) or steps[-1].op
+    return Scope(
+        f"{ops} in {fault.place}",
+        fault.finding.modules[0],
+        Replayed(busy, roots, target, shape),
+        example,
+        axes,
+        [item.name for item in items[:-1]],
+        {items[-1].name: result.reshape(shape)},
+        steps,
+    )
+
+
+def _size(shape: tuple[int, ...]) -> int:
+    return int(np.prod(shape))
+
+
+def _resized(case: Case, like: Case) -> bool:
+    return [array.shape for array in case.inputs.values()] != [array.shape for array in like.inputs.values()]
+
+
+def _spelling(step: Step) -> object:
+    return step.op, repr(step.call), [v.shape for v in (*step.inputs, *step.outputs) if not v.dynamic]
+
+
+def _differing(one: Sequence[int], other: Sequence[int]) -> set[int]:
+    if len(one) != len(other):
+        raise Unfit("the rank of one of its tensors varies")
+    return {axis for axis, sizes in enumerate(zip(one, other, strict=True)) if sizes[0] != sizes[1]}
+
+
+def of_module(fault: Fault, name: str, reference: Reference, others: Sequence[Case]) -> Scope:
+    """Return the call of a submodule in which the fault lies."""
+    subject, tape, value = reference.subject, fault.shadow.tape, fault.cause.value
+    try:
+        module = subject.module.get_submodule(name.removeprefix(f"{subject.prefix}."))
+    except AttributeError as error:
+        raise Unfit("it is no module that is called") from error
+    returned = {(e.position, v) for v, entries in tape.returns.items() for e in entries if e.module == name}
+    ends, start = sorted({end for end, _ in returned}), value.step.index if value and value.step else -1
+    turn = next((turn for turn, end in enumerate(ends) if end > start), None)
+    if turn is None or not (own := _call(reference, module, fault.seen.case.sample, turn)):
+        raise Unfit("the fault lies in none of its calls")
+    call, results = own
+    values = sorted((v for end, v in returned if end == ends[turn] and v.dynamic), key=lambda v: v.index)
+    kept: dict[str, int] = {}
+    for value, tensor in zip(values, Replay().get_all(values), strict=True):
+        equal = (i for i, result in enumerate(results) if tensor is not None and _is_same(result, tensor))
+        if (position := next(equal, None)) is not None and (held := _result(fault, value)):
+            kept[held] = position
+    fed = {i: held for i, tensor in enumerate(trees.tensors(call)) if (held := _operand(fault, tensor))}
+    kept = {held: position for held, position in kept.items() if held not in fed.values()}
+    if not kept:
+        raise Unfit("the graph has no tensor of its own for its result")
+    calls = (found[0] for case in others if (found := _call(reference, module, case.sample, turn)))
+    example, axes = _generalized(call, calls, fed)
+    inside = [s for s in tape.steps[: ends[turn]] if f"{s.site.module}.".startswith(f"{name}.")]
+    return Scope(
+        name,
+        name,
+        Called(module, call, [*fed], [*kept.values()]),
+        example,
+        axes,
+        [*fed.values()],
+        {held: results[position] for held, position in kept.items()},
+        [step for step in inside if not turn or step.index >= ends[turn - 1]],
+    )
+
+
+def of_model(seen: Examination, reference: Reference, others: Sequence[Case]) -> Scope:
+    """Return the whole model, between the file's own inputs and outputs."""
+    subject, call, way = reference.subject, seen.case.sample, seen.onnx.way
+    paths = {id(leaf): path for path, leaf in trees.named_inputs(subject, call)}
+    ports = {path: name for name, path in way.items()}
+    fed = {i: ports[paths[id(t)]] for i, t in enumerate(trees.tensors(call)) if paths.get(id(t)) in ports}
+    if isinstance(way, converting.Converted) or len(fed) < len(way):
+        raise Unfit("the file takes other inputs than the model")
+    tape = seen.case.tape
+    tensors = [position for position, value in enumerate(tape.outputs) if value not in tape.numbers]
+    kept = {name: position for position, name in seen.pairs.items() if position in tensors}
+    if not kept:
+        raise Unfit("the file has none of the model's outputs")
+    example, axes = _generalized(call, (case.sample for case in others), fed)
+    function = Called(subject.module, call, [*fed], [*map(tensors.index, kept.values())])
+    results = {name: to_torch(tape.results[position]) for name, position in kept.items()}
+    return Scope(
+        "the whole model", subject.prefix, function, example, axes, [*fed.values()], results, tape.steps
+    )
+
+
+def _call(reference: Reference, module: Any, sample: Sample, turn: int) -> tuple[Sample, Tensors] | None:
+    """Return the arguments and the results of one call of a submodule, if the sample makes so many."""
+    calls: list[Sample] = []
+    results: list[Tensors] = []
+
+    def before(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        calls.append(trees.copy_sample(Sample(args, kwargs)) if len(calls) == turn else Sample())
+
+    def after(_: Any, __: Any, output: Any) -> None:
+        results.append(tuple(t.detach().clone() for t in trees.tensors(output) if len(results) == turn))
+
+    with (
+        module.register_forward_pre_hook(before, with_kwargs=True, prepend=True),
+        module.register_forward_hook(after),
+    ):
+        record.call(reference.subject, sample, reference.seed)
+    return (calls[turn], results[turn]) if turn < len(results) else None
+
+
+def _generalized(
+    call: Sample, others: Iterable[Sample], fed: Iterable[int]
+) -> tuple[Tensors, list[set[int]]]:
+    """Return tensors to export with, and their dynamic axes. What is not `fed` must be the same in each call."""
+    fed, own = list(fed), trees.tensors(call)
+    axes: list[set[int]] = [set() for _ in fed]
+    shaped = {tuple(own[i].shape for i in fed): tuple(own[i] for i in fed)}
+    for other in others:
+        theirs = trees.tensors(other)
+        if _numbers(other) != _numbers(call) or len(theirs) != len(own):
+            raise Unfit("an argument that is no tensor varies with the inputs")
+        if not all(_is_same(own[i], theirs[i]) for i in range(len(own)) if i not in fed):
+            raise Unfit("the graph has no tensor for one of its arguments")
+        for varying, i in zip(axes, fed, strict=True):
+            varying |= _differing(own[i].shape, theirs[i].shape)
+        if sum(theirs[i].numel() for i in fed) <= _MOST_GROWTH * sum(own[i].numel() for i in fed):
+            shaped.setdefault(tuple(theirs[i].shape for i in fed), tuple(theirs[i] for i in fed))
+
+    def cramped(example: Tensors) -> int:
+        """torch.export takes an axis of size 1 for a constant."""
+        return sum(
+            tensor.shape[axis] < 2 for tensor, varying in zip(example, axes, strict=True) for axis in varying
+        )
+
+    return min(shaped.values(), key=cramped), axes
+
+
+def _numbers(call: Sample) -> list[Any]:
+    return [leaf for _, leaf in trees.leaves(call) if isinstance(leaf, bool | int | float | str)]
+
+
+def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    alike = (one.shape, one.dtype) == (other.shape, other.dtype)
+    return alike and difference(sampling.plain(one), sampling.plain(other)).error <= _REPLAYED
+
+
+def _operand(fault: Fault, tensor: torch.Tensor) -> str | None:
+    """Name the graph's tensor with these values. No fault lies before this one, so they agree."""
+    array, shadow = sampling.plain(tensor), fault.shadow
+    for _, partner in shadow.catalog.lookalikes(array, shadow.gate, constants=False):
+        item = shadow.catalog.items[partner.index]
+        alike = item.shape == array.shape and is_exact(item.dtype) == is_exact(array.dtype)
+        if alike and item.name in fault.graph.varying:
+            if difference(array, shadow.catalog.read(partner), masks=True).error <= shadow.gate:
+                return item.name
+    return None
+
+
+def _result(fault: Fault, value: Value) -> str | None:
+    """Name the graph's tensor for a result, right or wrong, or for a view of one."""
+    shadow, row, made = fault.shadow, fault.cause.row, value
+    if row and row.operand and row.operand[0] is value and fault.cause.shadow is shadow:
+        return shadow.catalog.items[row.operand[1].index].name
+    while made not in shadow.rows and made.step and made.step.moves and made.step.inputs:
+        made = made.step.inputs[0]
+    if made not in shadow.rows:
+        return None
+    catalog, own = shadow.catalog, shadow.rows[made].partner
+    if (tensor := Replay(shadow.given).get(value)) is not None:
+        array = sampling.plain(tensor)
+        for index in catalog.members[catalog.family[own.index]]:
+            if catalog.items[index].shape == array.shape == value.shape and catalog.readable(index):
+                if not difference(array, catalog.read(Partner(index, array.shape))).error:
+                    return catalog.items[index].name
+    return catalog.items[own.index].name if made is value and fault.finding.kind != "value" else None

@@ -1,0 +1,191 @@
+"""Repairs one fault after another, in the order in which they run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+
+from graphcheck.align.blame import Cause
+from graphcheck.candidates.onnx.candidate import OnnxCandidate
+from graphcheck.check.examination import Examination, observe
+from graphcheck.check.examine import examine
+from graphcheck.check.merging import same_fault
+from graphcheck.check.streaming import fitting, released
+from graphcheck.errors import GraphcheckError
+from graphcheck.explain import stages
+from graphcheck.pipeline import Diagnosis
+from graphcheck.reference.model import SHORT_LIST, Case
+from graphcheck.repair import surgery
+from graphcheck.repair.bugs import advice, moves
+from graphcheck.repair.bugs.faults import Edited, Fault, Move
+from graphcheck.repair.proof import Proof
+from graphcheck.repair.workshop import Repaired, Workshop, discard, quietly, worst_error
+from graphcheck.report import wording
+from graphcheck.results import Change, Gap
+
+
+class Search:
+    """Each move that holds is kept, and the next fault is sought in its result."""
+
+    def __init__(self, shop: Workshop, proof: Proof) -> None:
+        self._shop, self._proof = shop, proof
+        self._changes: list[Change] = []
+        self._made: set[object] = set()  # a fault that is back after a move is not given the same move again
+        self._worked: dict[object, str] = {}  # the kind of move that repaired each line of the source
+
+    def run(self) -> Repaired | None:
+        shop, result = self._shop, self._shop.first
+        while fault := self._first_of(result):
+            while fault:
+                if not (found := self._repaired(fault)):
+                    shop.advice += advice.for_source(fault, self._cases)
+                    return None
+                seen, fault = found, self._next_in(found)
+            shop.go_on("checking the result on all samples")
+            result = shop.diagnose(seen.onnx.source.graph, seen.onnx)
+        if not self._changes:
+            return None
+        proved = self._proof.concluded(result) if result.comparison.verdict == "pass" else "it does not pass"
+        if isinstance(proved, str):
+            shop.note("the proof of all changes together", proved, worst_error(result.comparison))
+            return None
+        return Repaired(result.examined[0].onnx.source.graph.path, proved, self._changes)
+
+    def _counts(self, cause: Cause) -> bool:
+        return cause.finding.severity == "error" or self._shop.job.options.strict
+
+    def _first_of(self, result: Diagnosis) -> Fault | None:
+        causes = [*filter(self._counts, result.causes)] if result.comparison.verdict == "mismatch" else []
+        for cause, seen in itertools.product(sorted(causes, key=lambda c: c.position), result.examined):
+            shown = (c.shadow is cause.shadow and c.finding.kind == cause.finding.kind for c in seen.causes)
+            if any(shown) and (seen.written or cause.value is None):
+                return self._staged(cause, seen)
+        return None
+
+    def _next_in(self, seen: Examination) -> Fault | None:
+        cause = min(filter(self._counts, seen.causes), key=lambda c: c.position, default=None)
+        return self._staged(cause, seen) if cause else None
+
+    def _staged(self, cause: Cause, seen: Examination) -> Fault:
+        """The first comparison found the stages, which takes further exports."""
+        known = (c.finding.stage for c in self._shop.first.causes if same_fault(c, cause))
+        stage = cause.finding.stage or stages.evident(cause, seen) or next(known, None)
+        return Fault(cause.but(stage=stage), seen)
+
+    @functools.cached_property
+    def _samples(self) -> list[Case]:
+        reference, start = self._shop.job.reference, self._shop.start
+        if (
+            start.case.step is not None
+        ):  # each step needs the cache of the one before, and the proof runs them
+            return [start.case]
+        items = (
+            item for item in itertools.islice(reference.others(), SHORT_LIST) if not isinstance(item, Gap)
+        )
+        more = (fitting(reference, start, *item) for item in items)
+        return [*reference.cases, *(case for case in more if isinstance(case, Case))]
+
+    @property
+    def _cases(self) -> list[Case]:
+        return [*self._samples, *(case for case in self._proof.probes if not case.degenerate)]
+
+    def _repaired(self, fault: Fault) -> Examination | None:
+        """Try the moves until one holds. Returns the examination of its result on the fault's sample."""
+        shop, finding = self._shop, fault.finding
+        line, place = (finding.source, finding.op), (fault.place, fault.cause.position, finding.sample)
+        with quietly():
+            near = [*self._proof.probes_of(fault.seen)] if fault.seen.case is not shop.start.case else []
+        others = [*self._cases, *(case for case in near if not case.degenerate)]
+        with contextlib.closing(fault.seen.onnx), quietly():
+            cases = [*self._samples, *self._proof.probes, *(case for case in near if not case.degenerate)]
+            right = {
+                case: self._proof.probes.get(case) or not self._proof.failure(case, fault.seen.onnx)
+                for case in cases
+            }
+        for move in _preferring(self._worked.get(line), lambda: moves.against(fault, shop, others)):
+            if (key := (place, move.what)) in self._made:
+                continue
+            self._made.add(key)
+            shop.go_on(f"attempt {len(shop.tried) + 1}: {move.what}")
+            if found := self._attempt(fault, move, right):
+                edited, seen = found
+                why = wording.reason(finding)
+                modules = edited.modules or finding.modules
+                self._changes.append(
+                    Change(modules, edited.nodes, edited.what or move.what, why, edited.code)
+                )
+                self._worked[line] = move.kind
+                if finding.stage == "capture":
+                    shop.advice += advice.for_source(fault, self._cases)
+                return seen
+        return None
+
+    def _attempt(
+        self, fault: Fault, move: Move, right: dict[Case, bool]
+    ) -> tuple[Edited, Examination] | None:
+        shop, candidate, error = self._shop, None, None
+        try:
+            with quietly():
+                edited = move.apply(surgery.load(fault.graph))
+                candidate = shop.candidate(surgery.declaring(edited.model, fault.results), fault.seen.onnx)
+                if fault.cause.value is None:  # only a whole comparison shows a fault of the whole model
+                    seen = shop.diagnose(candidate.source.graph, candidate).examined[0]
+                else:
+                    seen = examine(
+                        observe(fault.seen.case, candidate, self._proof.options_for(fault.seen.case))
+                    )
+                error = max((output.error for output in seen.outputs.values()), default=None)
+                flaw = self._flaw(fault, edited, seen) or self._baked(fault, edited, seen.onnx, right)
+        except GraphcheckError as refusal:
+            flaw = refusal.cause
+        shop.note(move.what, flaw or "it holds", error)
+        if candidate and flaw:
+            discard(candidate)
+        elif candidate:
+            seen.candidate.close()
+        return None if flaw else (edited, seen)
+
+    def _flaw(self, fault: Fault, edited: Edited, seen: Examination) -> str | None:
+        """A later fault may show only now, but none may be left where the move worked."""
+        if seen.refusal and not fault.seen.refusal:
+            return seen.refusal
+        if fault.cause.value is None:
+            return "the fault stays" if any(same_fault(fault.cause, c) for c in seen.causes) else None
+        end = max(edited.end, fault.cause.position, *(value.index for value in fault.targets[:1]))
+        new = [
+            c for c in seen.causes if c.value is None and not any(same_fault(c, o) for o in fault.seen.causes)
+        ]
+        if left := [c for c in seen.causes if 0 <= c.position <= end and self._counts(c)] + new:
+            return "the fault stays" if same_fault(left[0], fault.cause) else "it makes another fault"
+        return None
+
+    def _baked(
+        self, fault: Fault, edited: Edited, candidate: OnnxCandidate, right: dict[Case, bool]
+    ) -> str | None:
+        """Other inputs that were right must stay so, and those that are still wrong must be so elsewhere."""
+        modules = {fault.finding.modules[0]}
+        for case, was_right in right.items() if fault.cause.value else ():
+            self._shop.go_on()
+            if was_right and (label := self._proof.broken(candidate, [case])):
+                return f"it fails {label}, which was right before"
+            if not (was_right or case.degenerate) and (seen := self._proof.failure(case, candidate)):
+                causes = released(examine(seen)).causes
+                if any(
+                    c.finding.severity == "error" and _is_same_line(c, fault.cause, modules) for c in causes
+                ):
+                    return f"it is right on {fault.seen.case.label}, but not on {case.label}"
+        return None
+
+
+def _is_same_line(one: Cause, other: Cause, modules: set[str]) -> bool:
+    return one.finding.modules[0] in modules and (
+        one.finding.source == other.finding.source or other.finding.stage == "capture"
+    )
+
+
+def _preferring(kind: str | None, found: Callable[[], Iterator[Move]]) -> Iterator[Move]:
+    """A fault that is in every layer takes the same move in each."""
+    yield from itertools.islice((move for move in found() if move.kind == kind), 1) if kind else ()
+    yield from found()

@@ -1,0 +1,4 @@
+class Search:
+    @classmethod
+    def of(cls, shop):
+        return None

@@ -1,0 +1,124 @@
+"""What a repair must pass before it is written."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator
+
+from graphcheck import progress
+from graphcheck.candidates.onnx import taps
+from graphcheck.candidates.onnx.candidate import OnnxCandidate, Source
+from graphcheck.candidates.onnx.folder import Files
+from graphcheck.check import probes, sweep
+from graphcheck.check.examination import Examination, observe
+from graphcheck.check.examine import calibrated, examine
+from graphcheck.options import Options
+from graphcheck.pipeline import Diagnosis
+from graphcheck.preflight import start_workers
+from graphcheck.reference.model import Case
+from graphcheck.repair.workshop import Workshop, quietly
+from graphcheck.results import Comparison
+from graphcheck.runtime import providers
+from graphcheck.runtime.client import Worker
+
+
+class Proof:
+    """Holds files to the first one: whatever that got right, they must too."""
+
+    def __init__(self, shop: Workshop) -> None:
+        self._shop = shop
+        self._lossy = shop.start.tolerance.policy.lossy
+
+    def probes_of(self, seen: Examination) -> Iterator[Case]:
+        """Yield the inputs that `--probe` derives from a sample."""
+        return probes.cases(self._shop.job.reference, seen.onnx, seen.case, low_precision=self._lossy)
+
+    @functools.cached_property
+    def probes(self) -> dict[Case, bool]:
+        """Those of the first sample, and whether the first file passes each."""
+        start = self._shop.start
+        progress.step("probing the first file")
+        with contextlib.closing(start.onnx), quietly():
+            return {case: not self.failure(case, start.onnx) for case in self.probes_of(start)}
+
+    def options_for(self, case: Case) -> Options:
+        """The user's budget is for the user's samples."""
+        options = self._shop.job.options
+        return dataclasses.replace(options, max_error=None) if case.probe else options
+
+    def failure(self, case: Case, candidate: OnnxCandidate) -> Examination | None:
+        """Return the examination of a sample or a probe, if its outputs are wrong."""
+        seen = calibrated(observe(case, candidate, self.options_for(case)))
+        if seen.failing or seen.refusal:
+            return seen
+        taps.discard(seen.deployed)
+        return None
+
+    def broken(self, candidate: OnnxCandidate, cases: Iterable[Case]) -> str | None:
+        """Name the first of these that a file fails. At low precision that takes what fails `--probe`."""
+        with quietly():
+            for case in cases:
+                seen = self.failure(case, candidate)
+                if seen and self._lossy and case.probe and not self._shop.job.options.strict:
+                    causes = () if case.degenerate else examine(seen).causes
+                    seen = seen if any(cause.finding.severity == "error" for cause in causes) else None
+                if seen:
+                    return case.label
+        return None
+
+    def concluded(self, result: Diagnosis) -> Comparison | str:
+        """Finish the proof of a file that passes on one provider. Returns its report, or what it lacks."""
+        start, seen = self._shop.start, result.examined[0]
+        if lost := [p for p in start.outputs if p not in seen.pairs and p not in seen.skip]:
+            return f"it lacks {start.case.tape.outputs[lost[0]].name}"
+        if seen.pairing.reordered and not start.pairing.reordered:
+            return "its outputs agree only in another order"
+        passed = [case for case, passes in self.probes.items() if passes]
+        progress.step(f"proving it on {len(passed)} probes")
+        with contextlib.closing(seen.onnx):
+            if label := self.broken(seen.onnx, passed):
+                return f"it fails {label}, which the first file passes"
+        comparison = self.everywhere(result)
+        if isinstance(comparison, str):
+            return comparison
+        said = f"The result also passes the {len(passed)} probes that the first file passes."
+        others = len(self.probes) - len(passed)
+        said += f" On {others} more, the first file fails; --probe checks them too." * bool(others)
+        return dataclasses.replace(comparison, notices=[*comparison.notices, said])
+
+    def everywhere(self, result: Diagnosis) -> Comparison | str:
+        """The same on the other providers that were named, and in a session with no options."""
+        job, own = self._shop.job, result.examined[0].onnx
+        found = {}
+        for worker in start_workers(job.options, job.workers):
+            same = worker is own.target.worker and own.target.opt_level == job.options.opt_level
+            found[worker.provider.name] = (
+                result.comparison if same else self._on(own, worker, job.options).comparison
+            )
+        comparison = sweep.joined(found) if len(found) > 1 else result.comparison
+        if comparison.verdict != "pass":
+            return f"it fails on {next(name for name in found if found[name].verdict != 'pass')}"
+        plain = job.options.opt_level == Options.opt_level and self._cpu in start_workers(
+            job.options, job.workers
+        )
+        if not plain and self.at_defaults(own).comparison.verdict != "pass":
+            return "it fails in plain onnxruntime, at its defaults"
+        return comparison
+
+    @property
+    def _cpu(self) -> Worker:
+        return self._shop.job.workers.get(providers.resolve("cpu"))
+
+    def at_defaults(self, like: OnnxCandidate) -> Diagnosis:
+        return self._on(
+            like, self._cpu, dataclasses.replace(self._shop.job.options, opt_level=Options.opt_level)
+        )
+
+    def _on(self, like: OnnxCandidate, worker: Worker, options: Options) -> Diagnosis:
+        job = dataclasses.replace(self._shop.job, options=options, depth="layers")
+        candidate = Source(like.source.graph, foreign=True).on(worker, options, job.scratch)
+        progress.step(f"proving it on {worker.name}")
+        with quietly():
+            return job.against(Files(None, candidate, candidate))

@@ -1,0 +1,107 @@
+"""What every search needs: files to try, their checks, the clock, and the record of attempts."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx_ir as ir
+
+from graphcheck import progress
+from graphcheck.candidates.onnx.candidate import OnnxCandidate, Source
+from graphcheck.candidates.onnx.folder import Files
+from graphcheck.check.examination import Examination
+from graphcheck.graph.file import Graph
+from graphcheck.options import Options
+from graphcheck.pipeline import Diagnosis, Job
+from graphcheck.repair import surgery
+from graphcheck.results import Attempt, Change, Comparison
+
+
+class OutOfTime(Exception):
+    """The user's time limit has passed."""
+
+
+@dataclass(frozen=True)
+class Repaired:
+    """A file that passed its proof."""
+
+    path: Path
+    comparison: Comparison
+    changes: list[Change]
+
+
+@dataclass
+class Workshop:
+    """One call of `fix`."""
+
+    job: Job
+    first: Diagnosis  # of the file as it was given or exported
+    deadline: float
+    tried: list[Attempt] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+
+    @property
+    def start(self) -> Examination:
+        """The first file on the first sample."""
+        return self.first.examined[0]
+
+    @property
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def go_on(self, step: str | None = None) -> None:
+        """Announce a step of the search, if there is time for it."""
+        if self.seconds_left <= 0:
+            raise OutOfTime
+        if step:
+            progress.step(step)
+
+    def note(self, what: str, outcome: str, error: float | None = None) -> None:
+        self.tried.append(Attempt(what, outcome.splitlines()[0].rstrip("."), error))
+
+    def candidate(self, model: ir.Model, like: OnnxCandidate) -> OnnxCandidate:
+        """Save a model, and put it in the place of another candidate."""
+        job = self.job
+        source = Source(Graph(surgery.stage(model, job.scratch), job.scratch), foreign=True)
+        target = source.on(like.target.worker, self._options(like), job.scratch).target
+        return dataclasses.replace(like, source=source, target=target)
+
+    @contextlib.contextmanager
+    def trying(self, model: ir.Model, like: OnnxCandidate) -> Iterator[OnnxCandidate]:
+        """The same for a file that is not kept."""
+        candidate = self.candidate(model, like)
+        try:
+            yield candidate
+        finally:
+            discard(candidate)
+
+    def _options(self, like: OnnxCandidate) -> Options:
+        return dataclasses.replace(self.job.options, opt_level=like.target.opt_level)
+
+    def diagnose(self, graph: Graph, like: OnnxCandidate) -> Diagnosis:
+        """Run `compare` on a file."""
+        job = dataclasses.replace(self.job, options=self._options(like), depth="layers")
+        candidate = Source(graph, foreign=True).on(like.target.worker, job.options, job.scratch)
+        with quietly():
+            return job.against(Files(None, candidate, candidate))
+
+
+def discard(candidate: OnnxCandidate) -> None:
+    """Free the session and the file of an attempt."""
+    candidate.close()
+    shutil.rmtree(candidate.source.graph.path.parent)
+
+
+def quietly() -> contextlib.AbstractContextManager[None]:
+    """The steps of a check would drown those of the search."""
+    return progress.listening(None)
+
+
+def worst_error(comparison: Comparison) -> float | None:
+    return max((output.error for output in comparison.outputs), default=None)
