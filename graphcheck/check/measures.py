@@ -152,6 +152,12 @@ class Measures:
             :_EXAMINED
         ]
 
+    @property
+    def are_met(self) -> bool:
+        """Whether every bound holds on the samples so far."""
+        tallies = ((each, tally) for each, by_output in self._tallies.items() for tally in by_output.values())
+        return all(each.is_met(tally.total / tally.rows) for each, tally in tallies if tally.rows)
+
     def excused(self, output: Output, tolerance: Tolerance) -> Output:
         """At low precision, the user's bound replaces the default budget of the outputs that it measures.
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -111,7 +112,7 @@ class Editor:
         self._values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
         self._taken = {*ir.convenience.create_value_mapping(model.graph)}
         self._taken |= {node.name for node in model.graph.all_nodes()}
-        self._numbers = itertools.count(1)
+        self._numbers, self._apart = itertools.count(1), list[list[ir.Node]]()
 
     def __getitem__(self, name: str) -> ir.Value:
         if name not in self._values:
@@ -126,13 +127,26 @@ class Editor:
         return name
 
     def add(
-        self, op: str, inputs: Sequence[ir.Value | None], like: str | None, **attributes: Any
+        self,
+        op: str,
+        inputs: Sequence[ir.Value | None],
+        like: str | None,
+        results: int = 1,
+        **attributes: Any,
     ) -> ir.Value:
-        """Append a node of one result, named after `like`."""
-        node = ir.node(op, inputs, attributes, name=self.fresh(f"{like}/{op}"))
-        node.outputs[0].name = self.fresh(f"{node.name}_output")
-        self.graph.append(node)
+        """Append a node that is named after `like`, and return its first result."""
+        node = ir.node(op, inputs, attributes, num_outputs=results, name=self.fresh(f"{like}_{op}"))
+        for value in node.outputs:
+            value.name = self.fresh(f"{node.name}_output")
+        (self._apart[-1] if self._apart else self.graph).append(node)
         return node.outputs[0]
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[list[ir.Node]]:
+        """Gather the nodes that the block adds, for another place than the end of the main graph."""
+        self._apart.append(nodes := [])
+        yield nodes
+        self._apart.pop()
 
     def constant(self, array: np.ndarray, name: str) -> ir.Value:
         name = self.fresh(name)

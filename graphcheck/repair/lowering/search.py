@@ -1,4 +1,289 @@
+"""Finds the lowering that keeps most work low and holds the budget."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+from collections.abc import Collection, Sequence
+
+import onnx_ir as ir
+
+from graphcheck import progress
+from graphcheck.candidates.onnx import saturation
+from graphcheck.candidates.onnx.candidate import OnnxCandidate
+from graphcheck.errors import ProviderError
+from graphcheck.graph import arithmetic
+from graphcheck.precision import FP16, FP32
+from graphcheck.repair import writing
+from graphcheck.repair.lowering import fp16, int8, observing, original, ranking, work
+from graphcheck.repair.lowering.ranking import Unit
+from graphcheck.repair.lowering.recipes import OUTPUTS, Lowering, Recipe, Step
+from graphcheck.repair.lowering.scoring import Score, Scorer
+from graphcheck.repair.proof import Proof
+from graphcheck.repair.surgery import Unfit
+from graphcheck.repair.workshop import OutOfTime, Repaired, Workshop, discard, quietly, worst_error
+from graphcheck.results import Change, Figures, Repair
+from graphcheck.runtime import providers
+
+_RANKED_SAMPLES = 4  # each costs a run for every unit
+_NOTICEABLE = 0.98  # two roundings of one graph differ by about this, so a smaller gain is chance
+_EACH_RETREAT = 0.8  # of the squared error stays, which lowers the error by a tenth
+
+
 class Search:
+    """Its attempts are judged on some of the samples, and its result on all."""
+
+    def __init__(self, shop: Workshop) -> None:
+        self._shop, self._given = shop, shop.start.onnx
+        self._cpu = shop.job.workers.get(providers.resolve("cpu"))
+        self._after: tuple[Figures, list[str]] | None = None
+
     @classmethod
-    def of(cls, shop):
-        return None
+    def of(cls, shop: Workshop) -> Search | None:
+        """Return a search if the file is in int8 or fp16, and the reference is not."""
+        start, own = shop.start, shop.job.reference.graph
+        graph, declared = start.onnx.source.graph, start.tolerance.declared
+        lowered = own and (arithmetic.is_quantized(own) or arithmetic.float_policy(own).lossy)
+        if not start.onnx.source.foreign or lowered or start.case.step is not None:
+            return None
+        return (
+            cls(shop)
+            if declared is FP16 or (declared.grid and arithmetic.rounds_to_integers(graph))
+            else None
+        )
+
+    @functools.cached_property
+    def _scorer(self) -> Scorer:
+        progress.step("reading the samples")
+        return Scorer(self._shop)
+
+    @functools.cached_property
+    def _before(self) -> tuple[list[Score], Figures]:
+        scores = self._scorer.scores(self._given, self._scorer.searched, self._scorer.held_out)
+        return scores, self._figures(self._given, scores)[0]
+
+    def holds_as_given(self) -> bool:
+        """`compare` passes an fp16 file that overflows only where each result is rounded, with a warning."""
+        if self._shop.start.tolerance.declared is not FP16 or all(score.passed for score in self._before[0]):
+            return True
+        self._shop.note(
+            "the file as it is", "it fails with every result rounded to fp16", self._before[1].error
+        )
+        return False
+
+    def report(self) -> Repair:
+        after, in_float = self._after or (None, [])
+        return Repair(
+            None, before=self._before[1], after=after, in_float=in_float, held_out=len(self._scorer.held_out)
+        )
+
+    def run(self, proof: Proof) -> Repaired | None:
+        shop, scorer = self._shop, self._scorer
+        if not scorer.held_out:
+            shop.advice.append(
+                "One sample sets all ranges, and none is held out. Give dozens of real ones with --inputs."
+            )
+        try:
+            lowering, seen = self._lowering(proof)
+            recipe, score = self._improved(lowering)
+            units = functools.cache(lambda: self._ranked(recipe, seen))
+            floats = [] if score.passed else self._fewest(recipe, units())
+            while not isinstance(result := self._proved(lowering, recipe, floats, proof), Repaired):
+                if not (floats := _more(floats, result, units())):
+                    return None
+            return result
+        except (Unfit, ProviderError) as refusal:
+            shop.note("lowering the float graph anew", refusal.cause)
+            return None
+
+    def _lowering(self, proof: Proof) -> tuple[Lowering, observing.Observed]:
+        shop, given = self._shop, self._given
+        probes = [case for case in proof.probes if not case.degenerate]
+        sound = filter(
+            self._is_sound, original.graphs(shop, [*(s.case for s in self._scorer.searched), *probes])
+        )
+        if (model := next(sound, None)) is None:
+            raise Unfit("there is no right float graph. Repair one with fix, and give that file as MODEL")
+        shop.go_on(f"calibrating on {len(self._scorer.searched)} samples")
+        feeds = [given.feeds(sample.case) for sample in self._scorer.searched]
+        seen = observing.observe(model, feeds, [*map(given.feeds, probes)], shop.go_on)
+        graph = given.source.graph
+        if shop.start.tolerance.declared is FP16:
+            return fp16.Half(model, graph, seen), seen
+        saturates = saturation.saturates(self._cpu, shop.job.scratch)
+        weights = int8.Weights.like(graph, saturates=saturates, on_cpu=given.provider == providers.CPU)
+        if int8.is_dynamic(graph):
+            return int8.Dynamic(model, graph, weights, seen, shop.job.scratch), seen
+        return int8.Static(
+            model, graph, weights, seen, lambda m: observing.tensors(m, feeds, shop.go_on)
+        ), seen
+
+    def _is_sound(self, model: ir.Model) -> bool:
+        """An export may have a bug of its own, which no budget should hide."""
+        if self._shop.job.reference.graph:
+            return True
+        with self._shop.trying(
+            original.dressed(model.clone(), self._given.source.graph), self._given
+        ) as plain:
+            (score,) = self._scorer.scores(plain, self._scorer.searched)
+        narrow = any(port.dtype == FP16.dtype for port in plain.source.graph.inputs)
+        if not (sound := score.worst <= (FP16 if narrow else FP32).gate):
+            self._shop.note("a float export", "it differs from the model", score.worst)
+        return sound
+
+    def _score(self, what: str, recipe: Recipe, floats: Collection[str]) -> Score:
+        shop = self._shop
+        shop.go_on(f"attempt {len(shop.tried) + 1}: {what}")
+        with shop.trying(
+            original.dressed(recipe.build(floats), self._given.source.graph), self._given
+        ) as candidate:
+            (score,) = self._scorer.scores(candidate, self._scorer.searched)
+        shop.note(
+            what, "it holds on the samples of the search" if score.passed else "over the budget", score.worst
+        )
+        return score
+
+    def _improved(self, lowering: Lowering) -> tuple[Recipe, Score]:
+        """Keep each improvement that helps, until the budget holds with nothing returned to float."""
+        best = lowering.recipe(())
+        assert best
+        kept, score, least = list[str](), self._score("lowered anew", best, ()), None
+        for improvement in lowering.improvements:
+            if score.passed:
+                break
+            self._shop.go_on(f"quantizing with {improvement}")
+            if not (recipe := lowering.recipe([*kept, improvement])):
+                continue
+            # One ruined tensor between two products would hide what an improvement does to the products.
+            least = least or self._score("only products low", best, _between(best))
+            own = self._score(f"{improvement}, only products low", recipe, _between(recipe))
+            if own.typical < _NOTICEABLE * least.typical:
+                best, least, kept = recipe, own, [*kept, improvement]
+                score = self._score(", ".join(kept), best, ()) if own.passed else own
+        return best, score
+
+    def _ranked(self, recipe: Recipe, seen: observing.Observed) -> list[Unit]:
+        self._shop.go_on(f"measuring what each of {len(recipe.roundings)} nodes does to the outputs")
+        samples = self._scorer.searched
+        chosen = samples[:: -(-len(samples) // _RANKED_SAMPLES)]
+        return ranking.ranked(
+            recipe, [self._given.feeds(s.case) for s in chosen], seen.work, self._shop.go_on
+        )
+
+    def _fewest(self, recipe: Recipe, units: list[Unit]) -> list[Unit]:
+        """Return the shortest start of the ranking that holds; when time is up, the shortest so far."""
+        held = []
+
+        def holds(count: int) -> bool:
+            nodes = _nodes(units[:count])
+            passed = self._score(
+                f"{len(nodes)} of {len(recipe.roundings)} nodes in float", recipe, nodes
+            ).passed
+            held.extend([count] * passed)
+            return passed
+
+        try:
+            return units[: bisect.bisect_left(range(len(units)), True, 1, key=holds)]
+        except OutOfTime:
+            if not held:
+                raise
+            self._shop.advice.append(
+                "Time was up, so more is in float than need be; --time-limit gives it longer."
+            )
+            return units[: min(held)]
+
+    def _proved(
+        self, lowering: Lowering, recipe: Recipe, floats: list[Unit], proof: Proof
+    ) -> Repaired | set[str]:
+        """Return the repair, or else the nodes that the proof blames."""
+        shop, scorer, nodes = self._shop, self._scorer, _nodes(floats)
+        what = f"the proof, with {len(nodes)} of {len(recipe.roundings)} nodes in float"
+        progress.step(what)
+        candidate = shop.candidate(
+            original.dressed(recipe.build(nodes), self._given.source.graph), self._given
+        )
+        scores = scorer.scores(candidate, scorer.searched, scorer.held_out)
+        if not all(score.passed for score in scores):
+            where = " on a sample that was held out" * scores[0].passed
+            shop.note(what, f"over the budget{where}", max(score.worst for score in scores))
+            return self._retreat(candidate, set())
+        result = shop.diagnose(candidate.source.graph, candidate)
+        errors = [finding for finding in result.comparison.findings if finding.severity == "error"]
+        proved = (
+            proof.concluded(result) if result.comparison.verdict == "pass" else "it does not pass compare"
+        )
+        if isinstance(proved, str):
+            shop.note(
+                what,
+                proved + "".join(f": {f.kind} in {f.modules[0]}" for f in errors[:1]),
+                worst_error(result.comparison),
+            )
+            return self._retreat(candidate, {node for f in errors if f.kind != "budget" for node in f.nodes})
+        self._after = self._figures(candidate, scores)
+        steps = [*recipe.steps, *self._returned(lowering, recipe, floats)]
+        return Repaired(candidate.source.graph.path, proved, [self._change(recipe, step) for step in steps])
+
+    def _retreat(self, candidate: OnnxCandidate, blamed: set[str]) -> set[str]:
+        discard(candidate)
+        self._shop.go_on()
+        return blamed
+
+    def _returned(self, lowering: Lowering, recipe: Recipe, floats: list[Unit]) -> list[Step]:
+        ops, steps = {node.name: node.op_type for node in recipe.model.graph}, []
+        for noun, products in (("nodes between the products", False), ("products", True)):
+            if units := [unit for unit in floats if (ops.get(unit.nodes[0]) in work.PRODUCTS) == products]:
+                nodes, worst = (
+                    [name for name in _nodes(units) if name != OUTPUTS],
+                    max(units, key=lambda u: u.effect),
+                )
+                kinds = ", ".join(dict.fromkeys(ops.get(name, "the outputs") for name in _nodes(units)))
+                alone = worst.nodes[0] or "the outputs" + f" and {len(worst.nodes) - 1} like it" * (
+                    len(worst.nodes) > 1
+                )
+                why = f"they cost the outputs most for the work that they save; {alone} alone costs {worst.effect:.2g}"
+                steps.append(
+                    Step(
+                        f"left {len(_nodes(units))} {noun} in float ({kinds})",
+                        why,
+                        nodes,
+                        lowering.code(nodes) if nodes else None,
+                    )
+                )
+        return steps
+
+    def _change(self, recipe: Recipe, step: Step) -> Change:
+        wrapped = self._shop.job.reference.graph is None
+        modules = original.modules_of(recipe.model, step.nodes, wrapped=wrapped) or [""]
+        # The user's own export names its nodes otherwise.
+        foreign = wrapped and step.code and any(repr(name) in step.code for name in step.nodes)
+        return Change(modules, list(step.nodes), step.what, step.why, None if foreign else step.code)
+
+    def _figures(self, candidate: OnnxCandidate, scores: Sequence[Score]) -> tuple[Figures, list[str]]:
+        with quietly():
+            products = work.products_of(candidate, self._shop.start.case, self._cpu)
+        errors = scores[0].worst, scores[1].worst if self._scorer.held_out else None
+        size = writing.size_of(candidate.source.graph.path)
+        figures = Figures(*errors, work.low_share(products), size, self._scorer.seconds(candidate))
+        return figures, [product.node for product in products if not product.low]
+
+
+def _nodes(units: Sequence[Unit]) -> list[str]:
+    return [name for unit in units for name in unit.nodes]
+
+
+def _between(recipe: Recipe) -> list[str]:
+    products = {node.name for node in recipe.model.graph if node.op_type in work.PRODUCTS}
+    return [name for name in recipe.roundings if name not in products]
+
+
+def _more(floats: list[Unit], blamed: set[str], units: list[Unit]) -> list[Unit]:
+    """Add the units that a finding names, or else enough of the next ones to tell. Empty once all are."""
+    rest = [unit for unit in units if unit not in floats]
+    if named := [unit for unit in rest if blamed.intersection(unit.nodes)]:
+        return [*floats, *named]
+    spent = list(itertools.accumulate(unit.effect**2 for unit in rest))
+    count = (
+        bisect.bisect_left(spent, (1 - _EACH_RETREAT) * spent[-1]) + 1 if rest and spent[-1] else len(rest)
+    )
+    return [*floats, *rest[:count]] if rest else []

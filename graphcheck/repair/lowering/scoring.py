@@ -1,0 +1,134 @@
+"""Holds a low-precision file to the budget, on the samples of the search and on those held out of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from graphcheck.candidates.onnx import taps
+from graphcheck.candidates.onnx.candidate import OnnxCandidate
+from graphcheck.check import screening
+from graphcheck.check.examination import observe
+from graphcheck.check.judge import Judge
+from graphcheck.check.measures import Measures
+from graphcheck.check.streaming import copied
+from graphcheck.precision import FP16
+from graphcheck.reference.model import Case
+from graphcheck.repair import surgery
+from graphcheck.repair.lowering import fp16
+from graphcheck.repair.workshop import Workshop
+from graphcheck.results import Gap, Output
+from graphcheck.runtime import providers
+
+_MOST_SAMPLES = 64  # ranges hardly move after so many; the proof takes all the others too
+_HELD_OUT = 4  # every so manieth sample
+_TIMED_RUNS = 9
+
+
+class Sample(NamedTuple):
+    """One without a tape, with the reference's outputs."""
+
+    case: Case
+    results: list[np.ndarray]
+
+
+class Score(NamedTuple):
+    """How a file did on some samples."""
+
+    passed: bool
+    worst: float  # of the outputs' errors
+    typical: float  # their root mean square, which tells two files apart more surely
+
+
+class Scorer:
+    """Judges as `compare` does, by the outputs alone."""
+
+    def __init__(self, shop: Workshop) -> None:
+        self._shop = shop
+        start = shop.start
+        self._like = observe(start.case, start.onnx, shop.job.options)
+        samples = [*itertools.islice(self._read(), _MOST_SAMPLES)]
+        every = min(_HELD_OUT, len(samples))
+        held = range(every - 1, len(samples), every) if len(samples) > 1 else range(0)
+        self.searched = [sample for position, sample in enumerate(samples) if position not in held]
+        self.held_out = [samples[position] for position in held]
+        self._taped = functools.cache(lambda case: shop.job.reference.run(case.sample, case.index))
+
+    def _read(self) -> Iterator[Sample]:
+        reference, start = self._shop.job.reference, self._shop.start
+        yield from (Sample(case, case.tape.results) for case in reference.cases)
+        for index, sample in (item for item in reference.others() if not isinstance(item, Gap)):
+            sample = copied(sample)
+            case = dataclasses.replace(
+                start.case, index=index, sample=sample, inputs=reference.inputs(sample)
+            )
+            try:
+                start.onnx.feeds(case)
+                results = reference.plain(sample)
+            except Exception:  # the proof goes through the same samples, and names this one as a gap
+                continue
+            yield Sample(case, results)
+
+    def scores(self, candidate: OnnxCandidate, *groups: Sequence[Sample]) -> list[Score]:
+        """Score each group. An fp16 file must also hold with every result rounded."""
+        found = [self._scores(candidate, groups)]
+        if self._like.tolerance.declared is FP16:
+            job, model = self._shop.job, fp16.rounding_each_result(surgery.load(candidate.source.graph))
+            cpu, plain = (
+                job.workers.get(providers.resolve("cpu")),
+                dataclasses.replace(job.options, opt_level="none"),
+            )
+            like = dataclasses.replace(candidate, target=candidate.source.on(cpu, plain, job.scratch).target)
+            with self._shop.trying(model, like) as rounded:
+                found.append(self._scores(rounded, groups))
+        return [
+            Score(all(s.passed for s in each), *np.max([s[1:] for s in each], axis=0).tolist())
+            for each in zip(*found, strict=True)
+        ]
+
+    def _scores(self, candidate: OnnxCandidate, groups: Sequence[Sequence[Sample]]) -> list[Score]:
+        """A metric's bound is for all samples together, so each group is measured with those before it."""
+        measures, scores = Measures(self._shop.job.options), []
+        for group in groups:
+            outputs = [output for sample in group for output in self._outputs(candidate, sample, measures)]
+            passed = all(measures.excused(output, self._like.tolerance).passed for output in outputs)
+            errors = np.array([output.error for output in outputs if output.kind != "distribution"] or [0.0])
+            scores.append(
+                Score(passed and measures.are_met, errors.max(), math.sqrt(np.square(errors).mean()))
+            )
+        candidate.close()
+        return scores
+
+    def _outputs(self, candidate: OnnxCandidate, sample: Sample, measures: Measures) -> list[Output]:
+        like, (case, results) = self._like, sample
+        deployed = candidate.outputs(case)
+        try:
+            if (found := screening.at_floors(like, results, deployed, case.inputs, case.index)) is None:
+                seen = like.but(case=(taped := self._taped(case)), judge=Judge(taped, like.tolerance))
+                found = seen.judged(deployed)
+            pairs = {
+                like.case.tape.outputs[p].name: (results[p], deployed[n].read())
+                for p, n in like.pairs.items()
+            }
+            measures.add(case.index, case.sample.name, pairs, case.inputs)
+        finally:
+            taps.discard(deployed)
+        return list(found.values())
+
+    def seconds(self, candidate: OnnxCandidate) -> float:
+        """Time the first sample. The least of several runs is the one that other programs disturbed least."""
+        feeds, times = candidate.feeds(self._like.case), []
+        for _ in range(_TIMED_RUNS):
+            started = time.perf_counter()
+            outputs = candidate.target.run(feeds)
+            times.append(time.perf_counter() - started)
+            taps.discard(outputs)
+        candidate.close()
+        return min(times)
