@@ -11,8 +11,24 @@ from torch.utils._pytree import tree_leaves
 _VARIANTS = 4  # of each sample
 
 
-def disagreement(case, path):
+def interface(path):
+    """Return all that a file declares to its users."""
+    model = onnx.load(path, load_external_data=False)
+    weights = {tensor.name for tensor in model.graph.initializer}
+    ports = [port for port in (*model.graph.input, *model.graph.output) if port.name not in weights]
+    notes = {entry.key: entry.value for entry in model.metadata_props}
+    return (
+        [onnx.helper.printable_value_info(port) for port in ports],
+        notes,
+        model.doc_string,
+        model.producer_name,
+    )
+
+
+def disagreement(case, path, given=None):
     """Return how a file differs from a model file's model, on its samples and on others like them."""
+    if given and interface(given) != interface(path):
+        return f"it declares {interface(path)}, and the given file {interface(given)}"
     names = runpy.run_path(str(case))
     samples = names["get_inputs"]()
     return difference(names["get_model"](), [samples] if isinstance(samples, tuple) else samples, path)

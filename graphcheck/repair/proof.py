@@ -76,16 +76,21 @@ class Proof:
         if seen.pairing.reordered and not start.pairing.reordered:
             return "its outputs agree only in another order"
         passed = [case for case, passes in self.probes.items() if passes]
-        progress.step(f"proving it on {len(passed)} probes")
-        with contextlib.closing(seen.onnx):
+        progress.step(f"proving it on {len(self.probes)} probes")
+        with contextlib.closing(seen.onnx), quietly():
             if label := self.broken(seen.onnx, passed):
                 return f"it fails {label}, which the first file passes"
+            left = [case for case in self.probes if case not in passed and self.failure(case, seen.onnx)]
         comparison = self.everywhere(result)
         if isinstance(comparison, str):
             return comparison
-        said = f"The result also passes the {len(passed)} probes that the first file passes."
-        others = len(self.probes) - len(passed)
-        said += f" On {others} more, the first file fails; --probe checks them too." * bool(others)
+        said = f"The first file passes {len(passed)} of {len(self.probes)} probes, and the result "
+        said += f"those and {len(self.probes) - len(passed) - len(left)} more"
+        said += (
+            f". Both fail {left[0].label}{' and others' * bool(left[1:])}; see compare --probe."
+            if left
+            else "."
+        )
         return dataclasses.replace(comparison, notices=[*comparison.notices, said])
 
     def everywhere(self, result: Diagnosis) -> Comparison | str:

@@ -6,7 +6,6 @@ import ast
 import linecache
 from collections.abc import Iterator, Sequence
 
-from graphcheck.check.screening import decides_by_values
 from graphcheck.reference.model import Case
 from graphcheck.reference.tape import Site
 from graphcheck.repair.bugs.faults import Fault
@@ -36,7 +35,7 @@ def for_source(fault: Fault, cases: Sequence[Case]) -> list[str]:
     if finding.stage not in ("capture", "export", None):
         return []
     runs = [{s.site for s in case.tape.steps if s.site.module == name} for case in (fault.seen.case, *cases)]
-    deciding = {s.site for s in fault.seen.case.tape.steps if s.site.module == name and decides_by_values(s)}
+    deciding = {step.site for step in fault.decisions}
     sometimes = set.union(*runs) - set.intersection(*runs)
     said = dict(_frozen(deciding | sometimes, turns=_varies(fault, cases)))
     if finding.stage == "capture" and not said:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from graphcheck.errors import ExportError
+from graphcheck.repair.bugs import definitions
 
 
 class Depth(enum.Enum):
@@ -24,20 +25,29 @@ Table = dict[Any, Callable[..., Any]]
 
 def decomposed(program: Any, depth: Depth, ops: Iterable[str]) -> Any:
     """Return an exported program without `ops`, which are named as a tape names them."""
-    from graphcheck.repair.bugs import definitions
-
     table: Table = dict(torch.export.default_decompositions())
+    core = program.run_decompositions(table)
     if depth is Depth.CORE:
-        return program.run_decompositions(table)
+        return core
     names = {name.rpartition(".")[2].strip("_") for name in ops}
-    known = torch._decomp.decomposition_table if depth is Depth.TORCH else definitions.TABLE
-    # A tape and a program may spell one op differently, and its core form may hold the fault.
-    chosen = {op: function for op, function in known.items() if _name(op) in names}
+    chosen = {op: f for op, f in torch._decomp.decomposition_table.items() if _name(op) in names}
     if depth is Depth.DEFINED:
-        chosen = known
-    if not chosen:
+        chosen = {op: function for op, function in chosen.items() if op not in definitions.TABLE}
+    elif not chosen:
         raise ExportError("torch has no decomposition of it")
-    return program.run_decompositions(table | chosen).run_decompositions(_as_aten())
+    result = program.run_decompositions(table | chosen).run_decompositions(_as_aten()) if chosen else core
+    if depth is Depth.TORCH:
+        return result
+    # What a decomposition brings in is under the same suspicion.
+    own = _ops(program) & _ops(core)
+    suspects = {op for op in _ops(result) if _name(op) in names or op not in own}
+    if not (defined := {op: definitions.TABLE[op] for op in suspects & definitions.TABLE.keys()}):
+        raise ExportError("graphcheck has no definition of it")
+    return result.run_decompositions(defined)
+
+
+def _ops(program: Any) -> set[Any]:
+    return {node.target for node in program.graph.nodes if node.op == "call_function"}
 
 
 def _name(op: Any) -> str:

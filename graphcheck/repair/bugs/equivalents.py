@@ -91,5 +91,5 @@ def _widened(fault: Fault, name: str, schema: Any, model: ir.Model) -> Edited:
         if value.name and schema.outputs[min(position, len(schema.outputs) - 1)].type_str == kind:
             readers = tuple(value.uses())
             edit.replace(value, edit.cast(value, surgery.dtype_of(dtype)), readers)
-            value.type = None
+            value.type = value.shape = None
     return Edited(model, [name])

@@ -15,6 +15,7 @@ from graphcheck.align.catalog import Partner
 from graphcheck.align.shadow import Shadow
 from graphcheck.candidates.onnx import taps
 from graphcheck.check.examination import Examination
+from graphcheck.check.screening import decides_by_values
 from graphcheck.graph.file import Graph
 from graphcheck.reference import sampling
 from graphcheck.reference.tape import Step, Value, span
@@ -77,6 +78,12 @@ class Fault:
                 return paired[:1]
             pending += fresh[:1]
         return []
+
+    @property
+    def decisions(self) -> list[Step]:
+        """The steps of the faulty module at which Python read a number that it computed."""
+        own = (step for step in self.seen.case.tape.steps if step.site.module == self.finding.modules[0])
+        return [*filter(decides_by_values, own)]
 
     def cut(self, target: Value) -> tuple[list[Step], list[Value]]:
         """Return the steps that lead to a target from results which both sides agree on, and those."""

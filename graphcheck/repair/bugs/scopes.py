@@ -94,6 +94,10 @@ def of_steps(fault: Fault, target: Value, others: Sequence[Case]) -> Scope:
     busy, roots = [s for s in steps if s.outputs[0].dynamic], [value for value in roots if value.dynamic]
     if any(step.draws for step in steps) or not all(value in shadow.rows for value in roots):
         raise Unfit("it reads something that the graph does not hold")
+    # A tape follows a number that Python read into the op that gets it, but holds only one side of a branch.
+    read = {value for step in steps for value in step.inputs if value.dtype.is_floating_point}
+    if not all(read.issuperset(step.inputs) for step in fault.decisions):
+        raise Unfit("its module branches on what it computes")
     partners = [shadow.rows[value].partner for value in (*roots, target)]
     items = [shadow.catalog.items[partner.index] for partner in partners]
     if any(partner.order for partner in partners) or items[-1] in items[:-1]:

@@ -92,6 +92,7 @@ def _export(
             function = Called(
                 torch.jit.script(function.module), function.call, function.fed, function.kept
             ).eval()
+            function = torch.jit.trace(function, example, check_trace=False)  # the script keeps its branches
         if way.exporter == "legacy":
             named = zip(keywords["input_names"], scope.axes, strict=True)
             axes = {name: {axis: f"{name}_{axis}" for axis in varying} for name, varying in named if varying}

@@ -124,12 +124,14 @@ def _roundings(node: ir.Node) -> dict[int, Rounding]:
     floats = {p: v for p, v in enumerate(node.inputs) if v is not None and v.dtype == ir.DataType.FLOAT}
     always = float16.ALWAYS_FLOAT_INPUTS.get(node.op_type, ())
     return {
-        position: float16.convert_np_to_float16(v.const_value.numpy()).astype(np.float32)
-        if v.is_initializer()
-        else _rounded
+        position: _in_half(v.const_value.numpy()) if v.is_initializer() else _rounded
         for position, v in floats.items()
         if position not in always and node.op_type not in ("Shape", "Size")
     }
+
+
+def _in_half(array: np.ndarray) -> np.ndarray:
+    return np.asarray(array.clip(-FP16.largest, FP16.largest), np.float16).astype(np.float32)
 
 
 def _scale_down(model: ir.Model, peaks: dict[str, float]) -> list[str]:

@@ -103,7 +103,7 @@ def _per_channel(tool: str, model: ir.Model, weights: Weights, how: str) -> list
 class Static:
     """QDQ, with activations on fixed grids."""
 
-    improvements = (_OUTLIERS, _MEANS, _RANGES)
+    improvements = (_MEANS, _OUTLIERS, _RANGES)
 
     def __init__(
         self,

@@ -29,6 +29,7 @@ from graphcheck.runtime import providers
 
 _MOST_SAMPLES = 64  # ranges hardly move after so many; the proof takes all the others too
 _HELD_OUT = 4  # every so manieth sample
+_ROOM = 0.75  # of a budget: the ranges fit the samples of the search, and others err by up to a third more
 _TIMED_RUNS = 9
 
 
@@ -43,6 +44,7 @@ class Score(NamedTuple):
     """How a file did on some samples."""
 
     passed: bool
+    has_room: bool  # it would pass a tighter budget too
     worst: float  # of the outputs' errors
     typical: float  # their root mean square, which tells two files apart more surely
 
@@ -89,8 +91,7 @@ class Scorer:
             with self._shop.trying(model, like) as rounded:
                 found.append(self._scores(rounded, groups))
         return [
-            Score(all(s.passed for s in each), *np.max([s[1:] for s in each], axis=0).tolist())
-            for each in zip(*found, strict=True)
+            max(each, key=lambda score: (not score.passed, score.worst)) for each in zip(*found, strict=True)
         ]
 
     def _scores(self, candidate: OnnxCandidate, groups: Sequence[Sequence[Sample]]) -> list[Score]:
@@ -100,9 +101,10 @@ class Scorer:
             outputs = [output for sample in group for output in self._outputs(candidate, sample, measures)]
             passed = all(measures.excused(output, self._like.tolerance).passed for output in outputs)
             errors = np.array([output.error for output in outputs if output.kind != "distribution"] or [0.0])
-            scores.append(
-                Score(passed and measures.are_met, errors.max(), math.sqrt(np.square(errors).mean()))
-            )
+            passed = passed and measures.are_met
+            budgeted = (o for o in outputs if o.limit and measures.excused(o, self._like.tolerance).limit)
+            room = passed and all(output.error <= _ROOM * (output.limit or 0) for output in budgeted)
+            scores.append(Score(passed, room, float(errors.max()), math.sqrt(np.square(errors).mean())))
         candidate.close()
         return scores
 

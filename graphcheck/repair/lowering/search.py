@@ -27,7 +27,7 @@ from graphcheck.results import Change, Figures, Repair
 from graphcheck.runtime import providers
 
 _RANKED_SAMPLES = 4  # each costs a run for every unit
-_NOTICEABLE = 0.98  # two roundings of one graph differ by about this, so a smaller gain is chance
+_NOTICEABLE = 0.95  # two roundings of one graph differ by about this, so a smaller gain may be chance
 _EACH_RETREAT = 0.8  # of the squared error stays, which lowers the error by a tenth
 
 
@@ -88,7 +88,7 @@ class Search:
             lowering, seen = self._lowering(proof)
             recipe, score = self._improved(lowering)
             units = functools.cache(lambda: self._ranked(recipe, seen))
-            floats = [] if score.passed else self._fewest(recipe, units())
+            floats = [] if score.has_room else self._fewest(recipe, units())
             while not isinstance(result := self._proved(lowering, recipe, floats, proof), Repaired):
                 if not (floats := _more(floats, result, units())):
                     return None
@@ -145,12 +145,12 @@ class Search:
         return score
 
     def _improved(self, lowering: Lowering) -> tuple[Recipe, Score]:
-        """Keep each improvement that helps, until the budget holds with nothing returned to float."""
+        """Keep each improvement that helps, until the budget holds well with nothing returned to float."""
         best = lowering.recipe(())
         assert best
         kept, score, least = list[str](), self._score("lowered anew", best, ()), None
         for improvement in lowering.improvements:
-            if score.passed:
+            if score.has_room or (least and least.has_room):
                 break
             self._shop.go_on(f"quantizing with {improvement}")
             if not (recipe := lowering.recipe([*kept, improvement])):
@@ -173,18 +173,18 @@ class Search:
 
     def _fewest(self, recipe: Recipe, units: list[Unit]) -> list[Unit]:
         """Return the shortest start of the ranking that holds; when time is up, the shortest so far."""
-        held = []
+        held, products = [], {*recipe.roundings} - {*_between(recipe)}
+        free = next((count for count, unit in enumerate(units) if unit.nodes[0] in products), len(units))
 
         def holds(count: int) -> bool:
+            """Room for unseen inputs is worth any node but a product."""
             nodes = _nodes(units[:count])
-            passed = self._score(
-                f"{len(nodes)} of {len(recipe.roundings)} nodes in float", recipe, nodes
-            ).passed
-            held.extend([count] * passed)
-            return passed
+            score = self._score(f"{len(nodes)} of {len(recipe.roundings)} nodes in float", recipe, nodes)
+            held.extend([count] * score.passed)
+            return score.has_room or (score.passed and count >= free)
 
         try:
-            return units[: bisect.bisect_left(range(len(units)), True, 1, key=holds)]
+            return units[: bisect.bisect_left(range(len(units)), True, key=holds)]
         except OutOfTime:
             if not held:
                 raise
