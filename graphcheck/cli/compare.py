@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
+import itertools
+import os
+import shlex
 from typing import Any
 
 import click
@@ -12,6 +14,10 @@ from graphcheck import collector
 from graphcheck.cli import supervise
 from graphcheck.cli.common import EXIT_STATUS, Outcome, reporting
 from graphcheck.cli.flags import FLAGS, flags, to_options
+from graphcheck.options import Options
+from graphcheck.report.console import printable
+from graphcheck.report.destinations import OUTPUTS
+from graphcheck.results import Comparison
 
 
 @click.command("compare")
@@ -39,6 +45,28 @@ def command(model: str, html: str | None, junit: str | None, **arguments: Any) -
             supervise.keep_loaded()
         comparison = pipeline.compare(subject, options, workers=workers, dump=dump)
     saving.save(comparison, html, junit)
-    return Outcome(
-        comparison.to_dict(), functools.partial(terminal.show, comparison), EXIT_STATUS[comparison.verdict]
-    )
+    fix = _fix_command(comparison, options)
+
+    def show(console: Any) -> None:
+        terminal.show(comparison, console)
+        if fix:
+            console.print(f"\nTo search for a file that passes:\n  {printable(fix)}", soft_wrap=True)
+
+    return Outcome(comparison.to_dict(), show, EXIT_STATUS[comparison.verdict])
+
+
+def _fix_command(comparison: Comparison, options: Options) -> str | None:
+    """Return this call as one of `fix`, less its reports. A dump has no graph, and a folder has several."""
+    findings = comparison.findings
+    if comparison.verdict != "mismatch" or not findings or options.dump or any(f.file for f in findings):
+        return None
+    context, words = click.get_current_context(), ["graphcheck", "fix"]
+    for parameter in context.command.params:
+        value = context.params.get(parameter.name or "")
+        if parameter.name in (*OUTPUTS, "json_path", "debug") or value is None or value is False:
+            continue
+        flag = parameter.opts[:1] if isinstance(parameter, click.Option) else []
+        for each in value if isinstance(value, tuple) else [value]:
+            words += flag if each is True else [*flag, str(each)]
+    names = (f"fixed{number or ''}.onnx" for number in itertools.count())
+    return shlex.join([*words, "--out", next(name for name in names if not os.path.exists(name))])

@@ -1,4 +1,4 @@
-"""Exports only to try a workaround or a repair. The user did not ask for it, so its crash must cost nothing."""
+"""Exports only to try a workaround or a repair. Nobody asked for it, so its crash must cost nothing."""
 
 from __future__ import annotations
 

@@ -49,7 +49,7 @@ def prune(model: ir.Model) -> None:
 
 
 def declaring(model: ir.Model, results: Mapping[str, np.ndarray]) -> ir.Model:
-    """Where an output is declared with the wrong type or shape that a fault gave it, declare the right one."""
+    """Where an output is declared with the type or shape that a fault gave it, declare the right one."""
     for port in (port for port in model.graph.outputs if port.name in results):
         right = results[port.name]
         dtype = dtype_of(right.dtype)
@@ -144,7 +144,7 @@ class Editor:
     @contextlib.contextmanager
     def apart(self) -> Iterator[list[ir.Node]]:
         """Gather the nodes that the block adds, for another place than the end of the main graph."""
-        self._apart.append(nodes := [])
+        self._apart.append(nodes := list[ir.Node]())
         yield nodes
         self._apart.pop()
 

@@ -42,7 +42,7 @@ def check(out: Path, given: Path | None) -> None:
 
 
 def spare(out: Path, given: Path) -> None:
-    """Refuse a destination whose data file a given graph reads, as a renamed copy of an earlier result does."""
+    """Refuse a destination whose data file a given graph reads, as a renamed earlier result does."""
     data = _data_of(out)
     if data.exists() and any((given.parent / name).resolve() == data for name in locations(given)):
         raise InputError(f"{data} holds the weights of {given}.", "choose another name.")

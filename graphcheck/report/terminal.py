@@ -24,6 +24,7 @@ _LISTED_GAPS = 6
 _LISTED_METRICS = 8
 _LISTED_CHANGES = 6
 _LISTED_ATTEMPTS = 6
+_LONGEST_LINE = 240  # of code
 _NODES = 4
 _RANKED_LAYERS = 3
 
@@ -70,7 +71,7 @@ def _show_repair(comparison: Comparison, repair: Repair, console: Console) -> No
         _grid(console, [fact for fact in facts if fact[1]], indent=3)
         if change.code:
             console.print(Text("   in your own script:", "dim"))
-            console.print(Text(textwrap.indent(printable(change.code, lines=True), " " * 5)), soft_wrap=True)
+            console.print(Text(textwrap.indent(_shortened(change.code), " " * 5)), soft_wrap=True)
     if more := comparison.changes[_LISTED_CHANGES:]:
         console.print(f"... and {len(more)} more; --json and --html list them all.")
     rows = wording.figures(repair)
@@ -88,6 +89,14 @@ def _show_repair(comparison: Comparison, repair: Repair, console: Console) -> No
         _grid(console, rows, indent=0)
 
 
+def _shortened(code: str) -> str:
+    lines = printable(code, lines=True).splitlines()
+    cut = "...  # --json and --html have it whole"
+    return "\n".join(
+        line if len(line) <= _LONGEST_LINE else line[: _LONGEST_LINE // 2] + cut for line in lines
+    )
+
+
 def _some(names: list[str]) -> str:
     return ", ".join(names[:_NODES]) + f" and {len(names) - _NODES} more" * (len(names) > _NODES)
 
@@ -99,7 +108,8 @@ def _headline(comparison: Comparison) -> Text:
     where = f" on {next(iter(comparison.providers))}" if len(comparison.providers) == 1 else ""
     line = f"  {comparison.model} against {comparison.against}{where}, {comparison.precision}"
     line += ": " + ", ".join(filter(None, counts)) if any(counts) else ""
-    line += ", and --strict accepts none" * (comparison.verdict == "mismatch" and any(counts) and not errors)
+    if comparison.verdict == "mismatch" and not (errors or comparison.repair):
+        line += ", and --strict accepts none" * any(counts)
     return Text.assemble((comparison.verdict.upper(), _STYLES[comparison.verdict]), printable(line))
 
 

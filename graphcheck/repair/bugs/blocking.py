@@ -22,7 +22,7 @@ from graphcheck.tensors.metrics import difference
 
 Barrier = Callable[[Editor, ir.Value], ir.Value]
 
-# The optimizer removes an Identity, and a sum with zero. It keeps these, and looks through each in other cases.
+# The optimizer removes an Identity, and a sum with zero. It keeps these, and sees through each at times.
 _BARRIERS: dict[str, Barrier] = {
     "Max": lambda edit, x: edit.add("Max", [x], x.name),
     "Reshape": lambda edit, x: edit.add("Reshape", [x, edit.add("Shape", [x], x.name)], x.name),
@@ -67,7 +67,7 @@ def _blocked(fault: Fault, shop: Workshop, op: str, model: ir.Model) -> Edited:
 
 
 def fewest(pool: list[str], works: Callable[[list[str]], bool], kept: tuple[str, ...] = ()) -> list[str]:
-    """Return a part of `pool` that `works` beside those `kept`, and has none to spare. The whole must work."""
+    """Return a part of `pool` that `works` beside those `kept`, with none to spare. The whole works."""
     if len(pool) < 2:
         return pool
     left, right = pool[: len(pool) // 2], pool[len(pool) // 2 :]

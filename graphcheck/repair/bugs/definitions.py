@@ -13,10 +13,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 aten = torch.ops.aten
-Tensor = torch.Tensor
+
 
 _MOST_TERMS = 256  # of a reduction that is written out term by term
 
@@ -34,7 +35,7 @@ def _average_pool(
     """The sum of each window, over the number of its elements that count."""
     kernel, stride, padding = ([*each] * (rank // len(each)) for each in (kernel, stride or kernel, padding))
     sizes, before = x.shape[-rank:], [side for pad in padding[::-1] for side in (pad, pad)]
-    # With `ceil_mode` a last window may hang over the edge, if it starts inside the input or its left padding.
+    # With `ceil_mode` a last window may hang over the edge, if it starts before the input ends.
     over = [(min(s, k - p) - 1) * ceil_mode for s, k, p in zip(stride, kernel, padding, strict=True)]
 
     def sums(padded: Tensor) -> Tensor:

@@ -30,18 +30,18 @@ _LIKELY = {"capture": [*_PLAIN, *_SCRIPTED], "translation": [*_PLAIN, *_DECOMPOS
 
 def against(fault: Fault, shop: Workshop, others: Sequence[Case]) -> Iterator[Move]:
     """Yield the moves. `others` are further inputs, which show what varies."""
-    stage, whole = fault.finding.stage, not fault.seen.tolerance.declared.lossy
+    stage = fault.finding.stage
+    whole = not (fault.seen.tolerance.declared.lossy and shop.start.onnx.source.foreign)  # it would be float
     if fault.finding.kind == "interface":
         yield from restoring.names(fault)
     if fault.finding.kind in ("interface", "state", "budget") or not fault.seen.written:
         return
-    at_runtime = stage in ("kernel", "runtime-optimizer")
     if stage == "runtime-optimizer":
         yield from blocking.moves(fault, shop)
     if stage in ("export", None):
         yield from restoring.connections(fault)
         yield from restoring.constants(fault)
-    if at_runtime:
+    if stage in ("kernel", "runtime-optimizer"):
         yield from equivalents.moves(fault)
     if shop.job.reference.graph:
         yield from copying.moves(fault, shop.job.reference.graph, whole=whole)
@@ -74,7 +74,7 @@ def _near(fault: Fault, shop: Workshop, others: Sequence[Case]) -> Iterator[Scop
 
 
 def _around(fault: Fault, shop: Workshop, others: Sequence[Case], *, whole: bool) -> Iterator[Scope]:
-    """Yield the next module around it that can be cut out, and the model, which would undo any low precision."""
+    """Yield the next module around it that can be cut out, and then the `whole` model."""
     reference, name = shop.job.reference, fault.finding.modules[0]
     while len(name := name.rpartition(".")[0]) > len(reference.subject.prefix):
         if scope := _scope(shop, name, functools.partial(scopes.of_module, fault, name, reference, others)):

@@ -89,7 +89,7 @@ def _may_be(size: Any, recorded: int) -> bool:
 
 
 def of_steps(fault: Fault, target: Value, others: Sequence[Case]) -> Scope:
-    """Return the steps of one result. A tape holds sizes as numbers, so these must be the same at any size."""
+    """Return the steps of one result. A tape holds sizes as numbers, so they must be alike at any size."""
     shadow, (steps, roots) = fault.shadow, fault.cut(target)
     busy, roots = [s for s in steps if s.outputs[0].dynamic], [value for value in roots if value.dynamic]
     if any(step.draws for step in steps) or not all(value in shadow.rows for value in roots):
@@ -229,7 +229,7 @@ def _call(reference: Reference, module: Any, sample: Sample, turn: int) -> tuple
 def _generalized(
     call: Sample, others: Iterable[Sample], fed: Iterable[int]
 ) -> tuple[Tensors, list[set[int]]]:
-    """Return tensors to export with, and their dynamic axes. What is not `fed` must be the same in each call."""
+    """Return tensors to export with, and their dynamic axes. What is not `fed` must never change."""
     fed, own = list(fed), trees.tensors(call)
     axes: list[set[int]] = [set() for _ in fed]
     shaped = {tuple(own[i].shape for i in fed): tuple(own[i] for i in fed)}
@@ -268,9 +268,10 @@ def _operand(fault: Fault, tensor: torch.Tensor) -> str | None:
     for _, partner in shadow.catalog.lookalikes(array, shadow.gate, constants=False):
         item = shadow.catalog.items[partner.index]
         alike = item.shape == array.shape and is_exact(item.dtype) == is_exact(array.dtype)
-        if alike and item.name in fault.graph.varying:
-            if difference(array, shadow.catalog.read(partner), masks=True).error <= shadow.gate:
-                return item.name
+        if not (alike and item.name in fault.graph.varying):
+            continue
+        if difference(array, shadow.catalog.read(partner), masks=True).error <= shadow.gate:
+            return item.name
     return None
 
 
@@ -287,7 +288,7 @@ def _result(fault: Fault, value: Value) -> str | None:
     if (tensor := Replay(shadow.given).get(value)) is not None:
         array = sampling.plain(tensor)
         for index in catalog.members[catalog.family[own.index]]:
-            if catalog.items[index].shape == array.shape == value.shape and catalog.readable(index):
-                if not difference(array, catalog.read(Partner(index, array.shape))).error:
-                    return catalog.items[index].name
+            alike = catalog.items[index].shape == array.shape == value.shape and catalog.readable(index)
+            if alike and not difference(array, catalog.read(Partner(index, array.shape))).error:
+                return catalog.items[index].name
     return catalog.items[own.index].name if made is value and fault.finding.kind != "value" else None

@@ -52,9 +52,8 @@ class Way:
         )
         lines, source = [], "model, args"
         if self.scripted and scope.module:
-            lines = [
-                f"model.set_submodule({scope.module!r}, torch.jit.script(model.get_submodule({scope.module!r})))"
-            ]
+            lines = [f"part = torch.jit.script(model.get_submodule({scope.module!r}))"]
+            lines += [f"model.set_submodule({scope.module!r}, part)"]
         elif self.scripted:
             source = "torch.jit.script(model), args"
         elif self.decomposed:

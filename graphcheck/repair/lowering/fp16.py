@@ -30,11 +30,11 @@ def rounding_each_result(model: ir.Model) -> ir.Model:
     """
     edit = Editor(model)
     for graph in (model.graph, *model.graph.subgraphs()):
-        for node, value in [(node, value) for node in graph for value in node.outputs if value.uses()]:
+        for value in [value for node in graph for value in node.outputs if value.uses()]:
             readers = tuple(value.uses())
             with edit.apart() as copies:
                 copied = _copied(edit, value)
-            graph.insert_after(node, copies)
+            graph.insert_after(value.producer(), copies)
             for reader, position in readers:
                 reader.replace_input_with(position, copied)
     return model
@@ -67,10 +67,10 @@ class Half:
         )
 
     def recipe(self, improvements: Collection[str]) -> Recipe:
-        model, peaks = self._model.clone(), dict(self._seen.probed)
+        model, peaks = self._model.clone(), self._seen.probed
         steps = [Step("converted the float graph anew", "the file's own constants are rounded already")]
         if scaled := _scale_down(model, peaks):
-            what = f"divided the weights of {len(scaled)} products by a power of two, and multiplied their results in float32"
+            what = f"scaled the weights of {len(scaled)} products down, and their results up in float32"
             steps.append(Step(what, f"the results come near fp16's largest number, {FP16.largest:g}", scaled))
         touched = {
             node.name: [v for v in (*node.inputs, *node.outputs) if v is not None] for node in model.graph
@@ -102,8 +102,9 @@ class Half:
         def added(value: ir.Value | None, to: ir.DataType) -> ir.Value | None:
             """Return the operand of the cast that made a value, if the converter put that there."""
             node = value.producer() if value is not None else None
-            ours = node is not None and node.name not in originals and node.attributes.get_int("to") == to
-            return node.inputs[0] if ours else None
+            if node is None or node.name in originals or node.attributes.get_int("to") != to:
+                return None
+            return node.inputs[0]
 
         put_back = functools.cache(lambda value: edit.constant(value.const_value.numpy(), value.name))
         for node in [node for node in model.graph if node.name in floats]:
@@ -135,7 +136,7 @@ def _in_half(array: np.ndarray) -> np.ndarray:
 
 
 def _scale_down(model: ir.Model, peaks: dict[str, float]) -> list[str]:
-    """Keep in fp16 the products whose operands fit, and whose results do not. Enters the new tensors in `peaks`."""
+    """Keep in fp16 the products whose operands fit and whose results do not, by a power of two."""
     edit, scaled = Editor(model), []
     for node in [node for node in model.graph if observing.summed_axis(node) is not None]:
         result, operands = node.outputs[0], [value for value in node.inputs if value is not None]

@@ -59,7 +59,7 @@ class Channels:
     def of(cls, array: np.ndarray, axis: int) -> Channels:
         others = tuple(i for i in range(array.ndim) if i != axis % array.ndim)
         extremes = array.min(others, initial=0), array.max(others, initial=0)
-        sums = (x.sum(others, dtype=np.float64) for x in (array, np.square(array)))
+        sums = array.sum(others, dtype=np.float64), np.square(array).sum(others, dtype=np.float64)
         return cls(*extremes, *sums, array.size // max(array.shape[axis], 1))
 
     def __add__(self, other: Channels) -> Channels:

@@ -81,7 +81,7 @@ def _tidied(
 
 
 def _folded(model: ir.Model, shop: Workshop) -> ir.Model:
-    """A weight that is computed, or is followed by a batch norm, is folded as onnxruntime's preprocessing does."""
+    """Fold computed weights and batch norms, as the quantizer's own preprocessing does."""
     job, path = shop.job, surgery.stage(model, shop.job.scratch)
     graph = Graph(path, job.scratch)
     weights = (node.input[1] for node in graph.nodes if node.op_type in PRODUCTS)

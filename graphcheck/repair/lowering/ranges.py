@@ -66,7 +66,7 @@ def _factors(weight: np.ndarray, operand: Channels) -> np.ndarray | None:
         )
         return float(step**2 * (np.square(factors) @ norms) + of_weights)
 
-    # A channel that was quiet on the samples may not be on other inputs, so none is made louder than the middle.
+    # A channel that was quiet on the samples may be loud on other inputs, so none is amplified.
     tops = magnitudes.max(axis=1).ravel()
     sizes, tops = (np.maximum(x / np.median(x[x > 0]), 1) for x in (sizes, tops))
     best = min((sizes**strength / tops ** (1 - strength) for strength in _STRENGTHS), key=error)

@@ -39,10 +39,12 @@ class Recipe:
 class Lowering(Protocol):
     """One kind of low precision."""
 
-    improvements: Sequence[str]  # each may help or harm, so each is tried
+    @property
+    def improvements(self) -> Sequence[str]:
+        """Each may help or harm, so each is tried."""
 
     def recipe(self, improvements: Collection[str]) -> Recipe | None:
-        """Return None if the last of these changes nothing."""
+        """Return None if one of these has nothing to change."""
 
     def code(self, floats: Sequence[str]) -> str:
         """Return the line that leaves these nodes in float."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -16,7 +16,7 @@ from graphcheck.errors import ProviderError
 from graphcheck.graph import arithmetic
 from graphcheck.precision import FP16, FP32
 from graphcheck.repair import writing
-from graphcheck.repair.lowering import fp16, int8, observing, original, ranking, work
+from graphcheck.repair.lowering import dynamic, fp16, int8, observing, original, ranking, static, work
 from graphcheck.repair.lowering.ranking import Unit
 from graphcheck.repair.lowering.recipes import OUTPUTS, Lowering, Recipe, Step
 from graphcheck.repair.lowering.scoring import Score, Scorer
@@ -113,9 +113,9 @@ class Search:
             return fp16.Half(model, graph, seen), seen
         saturates = saturation.saturates(self._cpu, shop.job.scratch)
         weights = int8.Weights.like(graph, saturates=saturates, on_cpu=given.provider == providers.CPU)
-        if int8.is_dynamic(graph):
-            return int8.Dynamic(model, graph, weights, seen, shop.job.scratch), seen
-        return int8.Static(
+        if dynamic.is_dynamic(graph):
+            return dynamic.Dynamic(model, graph, weights, seen, shop.job.scratch), seen
+        return static.Static(
             model, graph, weights, seen, lambda m: observing.tensors(m, feeds, shop.go_on)
         ), seen
 
@@ -221,36 +221,13 @@ class Search:
             )
             return self._retreat(candidate, {node for f in errors if f.kind != "budget" for node in f.nodes})
         self._after = self._figures(candidate, scores)
-        steps = [*recipe.steps, *self._returned(lowering, recipe, floats)]
+        steps = [*recipe.steps, *_returned(lowering, recipe, floats)]
         return Repaired(candidate.source.graph.path, proved, [self._change(recipe, step) for step in steps])
 
     def _retreat(self, candidate: OnnxCandidate, blamed: set[str]) -> set[str]:
         discard(candidate)
         self._shop.go_on()
         return blamed
-
-    def _returned(self, lowering: Lowering, recipe: Recipe, floats: list[Unit]) -> list[Step]:
-        ops, steps = {node.name: node.op_type for node in recipe.model.graph}, []
-        for noun, products in (("nodes between the products", False), ("products", True)):
-            if units := [unit for unit in floats if (ops.get(unit.nodes[0]) in work.PRODUCTS) == products]:
-                nodes, worst = (
-                    [name for name in _nodes(units) if name != OUTPUTS],
-                    max(units, key=lambda u: u.effect),
-                )
-                kinds = ", ".join(dict.fromkeys(ops.get(name, "the outputs") for name in _nodes(units)))
-                alone = worst.nodes[0] or "the outputs" + f" and {len(worst.nodes) - 1} like it" * (
-                    len(worst.nodes) > 1
-                )
-                why = f"they cost the outputs most for the work that they save; {alone} alone costs {worst.effect:.2g}"
-                steps.append(
-                    Step(
-                        f"left {len(_nodes(units))} {noun} in float ({kinds})",
-                        why,
-                        nodes,
-                        lowering.code(nodes) if nodes else None,
-                    )
-                )
-        return steps
 
     def _change(self, recipe: Recipe, step: Step) -> Change:
         wrapped = self._shop.job.reference.graph is None
@@ -275,6 +252,21 @@ def _nodes(units: Sequence[Unit]) -> list[str]:
 def _between(recipe: Recipe) -> list[str]:
     products = {node.name for node in recipe.model.graph if node.op_type in work.PRODUCTS}
     return [name for name in recipe.roundings if name not in products]
+
+
+def _returned(lowering: Lowering, recipe: Recipe, floats: list[Unit]) -> Iterator[Step]:
+    """Describe the nodes that went back to float: the others first, then the products."""
+    ops = {OUTPUTS: "the outputs", **{node.name: node.op_type for node in recipe.model.graph}}
+    for noun, products in (("nodes between the products", False), ("products", True)):
+        if not (units := [unit for unit in floats if (ops[unit.nodes[0]] in work.PRODUCTS) == products]):
+            continue
+        nodes, worst = [*filter(None, _nodes(units))], max(units, key=lambda unit: unit.effect)
+        kinds = ", ".join(dict.fromkeys(ops[name] for name in _nodes(units)))
+        alike = f" and {len(worst.nodes) - 1} like it" * (len(worst.nodes) > 1)
+        why = "they cost the outputs most for the work that they save: "
+        why += f"{worst.effect:.2g} for {worst.nodes[0] or ops[OUTPUTS]}{alike} alone"
+        code = lowering.code(nodes) if nodes else None
+        yield Step(f"left {len(_nodes(units))} {noun} in float ({kinds})", why, nodes, code)
 
 
 def _more(floats: list[Unit], blamed: set[str], units: list[Unit]) -> list[Unit]:

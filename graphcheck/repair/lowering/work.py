@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -49,7 +49,10 @@ def products_of(candidate: OnnxCandidate, case: Case, cpu: Worker) -> list[Produ
     stored = {name: _stored(graph, name) for names in ports.values() for name in names}
     tapping = taps.Tapping(graph, candidate.feeds(case), cpu, candidate.target.scratch)
     wanted = [name for name in stored if stored[name] not in graph.weights and name in graph.producer]
-    values = {**tapping.feeds, **taps.flatten(tapped := tapping.run(wanted) if wanted else {})}
+    values: dict[str, Any] = {
+        **tapping.feeds,
+        **taps.flatten(tapped := tapping.run(wanted) if wanted else {}),
+    }
     taps.discard(tapped)
     forms = {name: (value.shape, value.dtype) for name, value in values.items()}
     for name in stored.keys() - forms.keys():
