@@ -14,6 +14,7 @@ from graphcheck.candidates.onnx.folder import Files
 from graphcheck.check import probes, sweep
 from graphcheck.check.examination import Examination, observe
 from graphcheck.check.examine import calibrated, examine
+from graphcheck.check.judge import TIGHT
 from graphcheck.options import Options
 from graphcheck.pipeline import Diagnosis
 from graphcheck.preflight import start_workers
@@ -41,16 +42,21 @@ class Proof:
         start = self._shop.start
         progress.step("probing the first file")
         with contextlib.closing(start.onnx), quietly():
-            return {case: not self.failure(case, start.onnx) for case in self.probes_of(start)}
+            return {case: not self.failure(case, start.onnx, closely=False) for case in self.probes_of(start)}
 
     def options_for(self, case: Case) -> Options:
         """The user's budget is for the user's samples."""
         options = self._shop.job.options
         return dataclasses.replace(options, max_error=None) if case.probe else options
 
-    def failure(self, case: Case, candidate: OnnxCandidate) -> Examination | None:
-        """Return the examination of a sample or a probe, if its outputs are wrong."""
-        seen = calibrated(observe(case, candidate, self.options_for(case)))
+    def failure(self, case: Case, candidate: OnnxCandidate, *, closely: bool = True) -> Examination | None:
+        """Return the examination of a sample or a probe, if its outputs are wrong.
+
+        Only a close look measures the limit of an output that is far off, which takes several runs.
+        """
+        seen = observe(case, candidate, self.options_for(case))
+        if closely or all(seen.outputs[position].error <= TIGHT for position in seen.failing):
+            seen = calibrated(seen)
         if seen.failing or seen.refusal:
             return seen
         taps.discard(seen.deployed)
@@ -80,7 +86,11 @@ class Proof:
         with contextlib.closing(seen.onnx), quietly():
             if label := self.broken(seen.onnx, passed):
                 return f"it fails {label}, which the first file passes"
-            left = [case for case in self.probes if case not in passed and self.failure(case, seen.onnx)]
+            left = [
+                case
+                for case in self.probes
+                if case not in passed and self.failure(case, seen.onnx, closely=False)
+            ]
         comparison = self.everywhere(result)
         if isinstance(comparison, str):
             return comparison

@@ -39,6 +39,12 @@ def constants(fault: Fault) -> Iterator[Move]:
             if not any(_are_equal(own, array) for own in ours)
         }
         choices = {name: forms for name, forms in choices.items() if forms}
+        turned = {
+            name: [np.ascontiguousarray(a.T)]
+            for name, a in held.items()
+            if a.size > 1 and a.shape == a.shape[:1] * 2
+        }
+        choices = choices or turned
         # A square matrix that is wrong all over does not show which way round it goes.
         for rank in range(min(2, max(map(len, choices.values()), default=0))):
             arrays = {name: forms[min(rank, len(forms) - 1)] for name, forms in choices.items()}

@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 
 from graphcheck.align.blame import Cause
-from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.check.examination import Examination, observe
 from graphcheck.check.examine import examine
 from graphcheck.check.merging import same_fault
-from graphcheck.check.streaming import fitting, released
 from graphcheck.errors import GraphcheckError
 from graphcheck.explain import stages
 from graphcheck.pipeline import Diagnosis
-from graphcheck.reference.model import SHORT_LIST, Case
 from graphcheck.repair import surgery
 from graphcheck.repair.bugs import advice, moves
 from graphcheck.repair.bugs.faults import Edited, Fault, Move
+from graphcheck.repair.bugs.generality import Trials
 from graphcheck.repair.proof import Proof
 from graphcheck.repair.workshop import Repaired, Workshop, discard, quietly, worst_error
 from graphcheck.report import wording
-from graphcheck.results import Change, Gap
+from graphcheck.results import Change
 
 
 class Search:
@@ -31,7 +27,9 @@ class Search:
 
     def __init__(self, shop: Workshop, proof: Proof) -> None:
         self._shop, self._proof = shop, proof
+        self._trials = Trials(shop, proof)
         self._changes: list[Change] = []
+        self._mended: list[Cause] = []
         self._made: set[object] = set()  # a fault that is back after a move is not given the same move again
         self._worked: dict[object, str] = {}  # the kind of move that repaired each line of the source
 
@@ -40,7 +38,6 @@ class Search:
         while fault := self._first_of(result):
             while fault:
                 if not (found := self._repaired(fault)):
-                    shop.advice += advice.for_source(fault, self._cases)
                     return None
                 seen, fault = found, self._next_in(found)
             shop.go_on("checking the result on all samples")
@@ -74,58 +71,30 @@ class Search:
         stage = cause.finding.stage or stages.evident(cause, seen) or next(known, None)
         return Fault(cause.but(stage=stage), seen)
 
-    @functools.cached_property
-    def _samples(self) -> list[Case]:
-        reference, start = self._shop.job.reference, self._shop.start
-        if (
-            start.case.step is not None
-        ):  # each step needs the cache of the one before, and the proof runs them
-            return [start.case]
-        items = (
-            item for item in itertools.islice(reference.others(), SHORT_LIST) if not isinstance(item, Gap)
-        )
-        more = (fitting(reference, start, *item) for item in items)
-        return [*reference.cases, *(case for case in more if isinstance(case, Case))]
-
-    @property
-    def _cases(self) -> list[Case]:
-        return [*self._samples, *(case for case in self._proof.probes if not case.degenerate)]
-
     def _repaired(self, fault: Fault) -> Examination | None:
         """Try the moves until one holds. Returns the examination of its result on the fault's sample."""
-        shop, finding = self._shop, fault.finding
+        shop, finding, others = self._shop, fault.finding, self._trials.around(fault.seen)
         line, place = (finding.source, finding.op), (fault.place, fault.cause.position, finding.sample)
-        with quietly():
-            near = [*self._proof.probes_of(fault.seen)] if fault.seen.case is not shop.start.case else []
-        others = [*self._cases, *(case for case in near if not case.degenerate)]
-        with contextlib.closing(fault.seen.onnx), quietly():
-            cases = [*self._samples, *self._proof.probes, *(case for case in near if not case.degenerate)]
-            right = {
-                case: self._proof.probes.get(case) or not self._proof.failure(case, fault.seen.onnx)
-                for case in cases
-            }
         for move in _preferring(self._worked.get(line), lambda: moves.against(fault, shop, others)):
-            if (key := (place, move.what)) in self._made:
+            if (key := (place, move.kind, move.what)) in self._made:
                 continue
             self._made.add(key)
             shop.go_on(f"attempt {len(shop.tried) + 1}: {move.what}")
-            if found := self._attempt(fault, move, right):
+            if found := self._attempt(fault, move):
                 edited, seen = found
-                why = wording.reason(finding)
-                modules = edited.modules or finding.modules
+                modules, what = edited.modules or finding.modules, edited.what or move.what
                 self._changes.append(
-                    Change(modules, edited.nodes, edited.what or move.what, why, edited.code)
+                    Change(modules, edited.nodes, what, wording.reason(finding), edited.code)
                 )
+                self._mended.append(fault.cause)
                 self._worked[line] = move.kind
-                if finding.stage == "capture":
-                    shop.advice += advice.for_source(fault, self._cases)
+                shop.advice += advice.for_source(fault, others) if finding.stage == "capture" else []
                 return seen
+        shop.advice += advice.for_source(fault, others)
         return None
 
-    def _attempt(
-        self, fault: Fault, move: Move, right: dict[Case, bool]
-    ) -> tuple[Edited, Examination] | None:
-        shop, candidate, error = self._shop, None, None
+    def _attempt(self, fault: Fault, move: Move) -> tuple[Edited, Examination] | None:
+        shop, case, candidate, error = self._shop, fault.seen.case, None, None
         try:
             with quietly():
                 edited = move.apply(surgery.load(fault.graph))
@@ -133,19 +102,20 @@ class Search:
                 if fault.cause.value is None:  # only a whole comparison shows a fault of the whole model
                     seen = shop.diagnose(candidate.source.graph, candidate).examined[0]
                 else:
-                    seen = examine(
-                        observe(fault.seen.case, candidate, self._proof.options_for(fault.seen.case))
-                    )
+                    seen = examine(observe(case, candidate, self._proof.options_for(case)))
                 error = max((output.error for output in seen.outputs.values()), default=None)
-                flaw = self._flaw(fault, edited, seen) or self._baked(fault, edited, seen.onnx, right)
+                flaw = self._flaw(fault, edited, seen) or self._trials.flaw(
+                    seen, [*self._mended, fault.cause]
+                )
         except GraphcheckError as refusal:
             flaw = refusal.cause
         shop.note(move.what, flaw or "it holds", error)
-        if candidate and flaw:
-            discard(candidate)
-        elif candidate:
+        if not flaw:
             seen.candidate.close()
-        return None if flaw else (edited, seen)
+            return edited, seen
+        if candidate:
+            discard(candidate)
+        return None
 
     def _flaw(self, fault: Fault, edited: Edited, seen: Examination) -> str | None:
         """A later fault may show only now, but none may be left where the move worked."""
@@ -160,29 +130,6 @@ class Search:
         if left := [c for c in seen.causes if 0 <= c.position <= end and self._counts(c)] + new:
             return "the fault stays" if same_fault(left[0], fault.cause) else "it makes another fault"
         return None
-
-    def _baked(
-        self, fault: Fault, edited: Edited, candidate: OnnxCandidate, right: dict[Case, bool]
-    ) -> str | None:
-        """Other inputs that were right must stay so, and those that are still wrong must be so elsewhere."""
-        modules = {fault.finding.modules[0]}
-        for case, was_right in right.items() if fault.cause.value else ():
-            self._shop.go_on()
-            if was_right and (label := self._proof.broken(candidate, [case])):
-                return f"it fails {label}, which was right before"
-            if not (was_right or case.degenerate) and (seen := self._proof.failure(case, candidate)):
-                causes = released(examine(seen)).causes
-                if any(
-                    c.finding.severity == "error" and _is_same_line(c, fault.cause, modules) for c in causes
-                ):
-                    return f"it is right on {fault.seen.case.label}, but not on {case.label}"
-        return None
-
-
-def _is_same_line(one: Cause, other: Cause, modules: set[str]) -> bool:
-    return one.finding.modules[0] in modules and (
-        one.finding.source == other.finding.source or other.finding.stage == "capture"
-    )
 
 
 def _preferring(kind: str | None, found: Callable[[], Iterator[Move]]) -> Iterator[Move]:

@@ -73,9 +73,17 @@ def exported(scope: Scope, way: Way, ops: list[str], opset: int, shop: Workshop)
     if way.exporter == "dynamo":
         _warm()
     run = functools.partial(_export, scope, way, ops, path, keywords, job.reference.seed)
-    return surgery.load(
-        Graph(export_apart(run, way.exporter, path.parent, shop.seconds_left).path, job.scratch)
-    )
+    made = export_apart(run, way.exporter, path.parent, shop.seconds_left)
+    return _with_plain_casts(surgery.load(Graph(made.path, job.scratch)))
+
+
+def _with_plain_casts(piece: ir.Model) -> ir.Model:
+    """Without its optimizer the exporter leaves CastLike, which onnxruntime warns of."""
+    for node in piece.graph.all_nodes():
+        if node.op_type == "CastLike" and node.inputs[1].dtype is not None:
+            node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", int(node.inputs[1].dtype))
+            node.resize_inputs(1)
+    return piece
 
 
 _warm = functools.cache(warm.export_once)  # in this process, so that each forked export need not

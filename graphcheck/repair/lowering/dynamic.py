@@ -23,7 +23,7 @@ from graphcheck.repair.lowering.int8 import (
     with_outliers_moved,
 )
 from graphcheck.repair.lowering.observing import Observed
-from graphcheck.repair.lowering.recipes import Recipe, Rounding, listed
+from graphcheck.repair.lowering.recipes import WIDER, Recipe, Rounding, listed
 from graphcheck.repair.surgery import Editor
 
 _DYNAMIC_OPS = {
@@ -59,7 +59,7 @@ class Dynamic:
 
     def recipe(self, improvements: Collection[str]) -> Recipe | None:
         model, smoothed, steps = with_outliers_moved(self._model, self._seen, OUTLIERS in improvements)
-        if improvements and not smoothed:
+        if WIDER in improvements or (improvements and not smoothed):
             return None
         roundings: dict[str, dict[int, Rounding]] = {}
         for node in (node for node in model.graph if node.op_type.replace("Gemm", "MatMul") in self._ops):

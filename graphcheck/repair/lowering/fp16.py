@@ -66,7 +66,9 @@ class Half:
             "# then remove each pair of casts between two of these nodes, where an overflow would survive"
         )
 
-    def recipe(self, improvements: Collection[str]) -> Recipe:
+    def recipe(self, improvements: Collection[str]) -> Recipe | None:
+        if improvements:
+            return None
         model, peaks = self._model.clone(), self._seen.probed
         steps = [Step("converted the float graph anew", "the file's own constants are rounded already")]
         if scaled := _scale_down(model, peaks):

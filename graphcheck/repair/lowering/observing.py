@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -73,10 +74,16 @@ class Channels:
 class Observed:
     """By the names of tensors, but for `channels` and `work`, which go by those of nodes."""
 
-    ranges: dict[str, Range] = field(default_factory=dict)
+    extremes: dict[str, list[Range]] = field(default_factory=dict)  # on each sample
     probed: dict[str, float] = field(default_factory=dict)  # the largest size on any sample or probe
     channels: dict[str, Channels] = field(default_factory=dict)
     work: dict[str, int] = field(default_factory=dict)  # multiply-adds, or else the elements that it reads
+
+    @functools.cached_property
+    def ranges(self) -> dict[str, Range]:
+        return {
+            name: (min(r[0] for r in each), max(r[1] for r in each)) for name, each in self.extremes.items()
+        }
 
     def peak(self, name: str) -> float:
         return max(map(abs, self.ranges.get(name, (0.0,))))
@@ -110,8 +117,7 @@ def observe(
             low, high = _range(array)
             seen.probed[name] = max(seen.probed.get(name, 0.0), -low, high)
             if index < len(samples):
-                known = seen.ranges.get(name, (low, high))
-                seen.ranges[name] = min(low, known[0]), max(high, known[1])
+                seen.extremes.setdefault(name, []).append((low, high))
         everything = constants | values
         for node in model.graph if index < len(samples) else ():
             seen.work[node.name] = seen.work.get(node.name, 0) + _work(node, everything)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +15,7 @@ from graphcheck.repair.surgery import Editor
 _STRENGTHS = (0.25, 0.5, 0.75)
 _WORTH_A_NODE = 2  # times less squared error; a smaller gain does not pay for the Mul and the lost fusion
 _SHRUNK = np.linspace(1, 0.3, 15)  # the shares of a range that are tried
+_DEVIATIONS = 3  # of the samples' peaks; the largest of a few dozen is two above their mean, and five is rare
 _ROUNDING = 1 / 12  # the mean square of a rounding error, in steps
 
 
@@ -85,6 +86,12 @@ def tightened(ranges: Mapping[str, Range], samples: Iterable[Mapping[str, np.nda
             errors[name] += [np.square(outer - outer.clip(low * s, high * s)).sum() for s in _SHRUNK]
     shares = {name: float(_SHRUNK[np.argmin(errors[name])]) for name in ranges}
     return {name: (low * shares[name], high * shares[name]) for name, (low, high) in ranges.items()}
+
+
+def headroom(extremes: Sequence[Range]) -> float:
+    """Return how much wider a range must be for other inputs. One that an op bounds does not vary."""
+    peaks = np.abs(extremes).max(axis=1)
+    return 1 + _DEVIATIONS * float(peaks.std() / peaks.max()) if peaks.any() else 1.0
 
 
 def mean_shift(node: ir.Node, lost: np.ndarray, means: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from graphcheck.repair.surgery import Editor
 
 OUTPUTS = ""  # stands for the graph's outputs, as a node that reads them
+WIDER = "wider ranges"  # an improvement that only samples outside the calibration can show
 
 # How an operand is rounded: a constant's rounded values, or a function that adds the nodes for it.
 Rounding = np.ndarray | Callable[[Editor, ir.Value], ir.Value]

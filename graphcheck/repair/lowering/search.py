@@ -18,7 +18,7 @@ from graphcheck.precision import FP16, FP32
 from graphcheck.repair import writing
 from graphcheck.repair.lowering import dynamic, fp16, int8, observing, original, ranking, static, work
 from graphcheck.repair.lowering.ranking import Unit
-from graphcheck.repair.lowering.recipes import OUTPUTS, Lowering, Recipe, Step
+from graphcheck.repair.lowering.recipes import OUTPUTS, WIDER, Lowering, Recipe, Step
 from graphcheck.repair.lowering.scoring import Score, Scorer
 from graphcheck.repair.proof import Proof
 from graphcheck.repair.surgery import Unfit
@@ -86,9 +86,10 @@ class Search:
             )
         try:
             lowering, seen = self._lowering(proof)
-            recipe, score = self._improved(lowering)
-            units = functools.cache(lambda: self._ranked(recipe, seen))
+            recipe, score, kept = self._improved(lowering)
+            units = functools.cache(functools.partial(self._ranked, recipe, seen))
             floats = [] if score.has_room else self._fewest(recipe, units())
+            recipe = self._widened(lowering, recipe, kept, floats)
             while not isinstance(result := self._proved(lowering, recipe, floats, proof), Repaired):
                 if not (floats := _more(floats, result, units())):
                     return None
@@ -135,16 +136,14 @@ class Search:
     def _score(self, what: str, recipe: Recipe, floats: Collection[str]) -> Score:
         shop = self._shop
         shop.go_on(f"attempt {len(shop.tried) + 1}: {what}")
-        with shop.trying(
-            original.dressed(recipe.build(floats), self._given.source.graph), self._given
-        ) as candidate:
+        with shop.trying(self._built(recipe, floats), self._given) as candidate:
             (score,) = self._scorer.scores(candidate, self._scorer.searched)
         shop.note(
             what, "it holds on the samples of the search" if score.passed else "over the budget", score.worst
         )
         return score
 
-    def _improved(self, lowering: Lowering) -> tuple[Recipe, Score]:
+    def _improved(self, lowering: Lowering) -> tuple[Recipe, Score, list[str]]:
         """Keep each improvement that helps, until the budget holds well with nothing returned to float."""
         best = lowering.recipe(())
         assert best
@@ -161,7 +160,29 @@ class Search:
             if own.typical < _NOTICEABLE * least.typical:
                 best, least, kept = recipe, own, [*kept, improvement]
                 score = self._score(", ".join(kept), best, ()) if own.passed else own
-        return best, score
+        return best, score, kept
+
+    def _widened(self, lowering: Lowering, recipe: Recipe, kept: list[str], floats: list[Unit]) -> Recipe:
+        """Samples that were held out may fail by being clipped, and for that float is no cure."""
+        scorer, nodes = self._scorer, _nodes(floats)
+
+        def scores(of: Recipe) -> list[Score]:
+            with self._shop.trying(self._built(of, nodes), self._given) as candidate:
+                return scorer.scores(candidate, scorer.searched, scorer.held_out)
+
+        searched, held_out = scores(recipe)
+        if (
+            held_out.has_room
+            or held_out.worst <= searched.worst
+            or not (wider := lowering.recipe([*kept, WIDER]))
+        ):
+            return recipe
+        worst = max(score.worst for score in scores(wider))
+        self._shop.note(WIDER, "better" if worst < held_out.worst else "no better", worst)
+        return wider if worst < held_out.worst else recipe
+
+    def _built(self, recipe: Recipe, floats: Collection[str]) -> ir.Model:
+        return original.dressed(recipe.build(floats), self._given.source.graph)
 
     def _ranked(self, recipe: Recipe, seen: observing.Observed) -> list[Unit]:
         self._shop.go_on(f"measuring what each of {len(recipe.roundings)} nodes does to the outputs")
@@ -200,9 +221,7 @@ class Search:
         shop, scorer, nodes = self._shop, self._scorer, _nodes(floats)
         what = f"the proof, with {len(nodes)} of {len(recipe.roundings)} nodes in float"
         progress.step(what)
-        candidate = shop.candidate(
-            original.dressed(recipe.build(nodes), self._given.source.graph), self._given
-        )
+        candidate = shop.candidate(self._built(recipe, nodes), self._given)
         scores = scorer.scores(candidate, scorer.searched, scorer.held_out)
         if not all(score.passed for score in scores):
             where = " on a sample that was held out" * scores[0].passed

@@ -22,7 +22,7 @@ from graphcheck.repair.lowering.int8 import (
     with_outliers_moved,
 )
 from graphcheck.repair.lowering.observing import Feeds, Observed, Range
-from graphcheck.repair.lowering.recipes import OUTPUTS, Recipe, Step, listed
+from graphcheck.repair.lowering.recipes import OUTPUTS, WIDER, Recipe, Step, listed
 from graphcheck.repair.lowering.work import PRODUCTS
 from graphcheck.repair.surgery import Editor
 from graphcheck.tensors.metrics import HUGE
@@ -91,7 +91,15 @@ class Static:
         for name, (_, factors) in smoothed.items():
             extremes = (seen.channels[name].low / factors).min(), (seen.channels[name].high / factors).max()
             spans[nodes[name].inputs[0].name] = float(extremes[0]), float(extremes[1])
-        if _RANGES in improvements:
+        if WIDER in improvements:
+            sources = {
+                nodes[name].inputs[0].name: nodes[made].inputs[0].name for name, (made, _) in smoothed.items()
+            }
+            room = {name: ranges.headroom(seen.extremes[sources.get(name, name)]) for name in spans}
+            spans = {name: (low * room[name], high * room[name]) for name, (low, high) in spans.items()}
+            why = "samples that were held out of the calibration went past the ranges of the others"
+            steps.append(Step("widened each activation's range by how much its peak varies", why))
+        elif _RANGES in improvements:
             spans = ranges.tightened(spans, self._tensors(model))
             why = "a few extreme values made the steps coarse for all others"
             code = (
