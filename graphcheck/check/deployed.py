@@ -52,6 +52,9 @@ def follow(seen: Examination, tapped: Outputs) -> Examination:
         return seen.adding(gaps=[Gap("the layers of the graph as deployed", error.cause)])
     if not (measured and seen.case.quantizes and _is_integer_product(found) and target.cpu_saturates):
         return found
+    exact = seen.judged(target.run_unsaturated(seen.onnx.feeds(seen.case)), calibrate=False)
+    if all(exact[p].error > seen.outputs[p].error / 2 for p in parted):  # so the fusion itself loses it
+        return found
     # The model's own integer products were exact, and this CPU's are not: that is a loss as any int8 file's.
     tolerance = dataclasses.replace(seen.tolerance, declared=INT8)
     seen = seen.but(tolerance=tolerance, judge=Judge(seen.case, tolerance))

@@ -191,7 +191,10 @@ class Editor:
         own.inputs.clear()
         for graph in (own, *own.subgraphs()):
             for value in (*graph.inputs, *(v for node in graph for v in node.outputs if v.name)):
-                value.name, value.shape = self.fresh(f"{label}/{value.name}"), None
+                value.name = self.fresh(f"{label}/{value.name}")
+                # The piece's names for sizes mean nothing here, and a loop needs the rank of what it carries.
+                ranked = value.is_graph_input() and value.shape is not None
+                value.shape = ir.Shape([None] * len(value.shape)) if ranked else None
             for node in graph:
                 node.name = self.fresh(f"{label}/{node.op_type}")
                 node.metadata_props.clear()

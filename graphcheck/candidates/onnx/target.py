@@ -77,6 +77,11 @@ class Target:
         ) as session:
             return taps.flatten(session.run(feeds, self.scratch))
 
+    def run_unsaturated(self, feeds: Feeds) -> Outputs:
+        """The same as on a CPU whose int8 products are exact."""
+        graph = saturation.with_unsigned_weights(self._optimized if self.optimizes else self.graph)
+        return taps.flatten(self._tapping(graph, feeds).run(graph.outputs))
+
     def tap(self, feeds: Feeds, sizes: Collection[int] = ()) -> taps.Tapped:
         """Tap the graph as it is written."""
         try:

@@ -46,6 +46,12 @@ def _blocked(fault: Fault, shop: Workshop, op: str, model: ir.Model) -> Edited:
         for name, value in fault.tensors.items()
         if name in read and name in graph.varying and value.dtype.kind in kinds and value.dtype.itemsize > 1
     ]
+    # A barrier on a constant is folded away, but for a dequantized weight, which the optimizer keeps so.
+    edges += [
+        n.output[0]
+        for n in graph.nodes
+        if n.op_type == "DequantizeLinear" and n.output[0] not in graph.varying
+    ]
 
     def shift(names: list[str]) -> float:
         """How far the deployed outputs are from those of the graph as it is written."""

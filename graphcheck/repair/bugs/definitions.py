@@ -20,6 +20,7 @@ aten = torch.ops.aten
 
 
 _MOST_TERMS = 256  # of a reduction that is written out term by term
+_BITS = 63  # of an int64, without its sign
 
 
 def _average_pool(
@@ -111,9 +112,34 @@ def _expm1(x: Tensor) -> Tensor:
     return torch.where(near, (grown - 1) * (x / grown.log()), torch.where(grown == 1, x, grown - 1))
 
 
+def _atan2(y: Tensor, x: Tensor) -> Tensor:
+    """The angle in the first quadrant, mirrored by the signs, which zeros have too."""
+    angle = torch.where(y == 0, 0.0, torch.where(y.abs() == x.abs(), math.pi / 4, (y / x).abs().atan()))
+    angle = torch.where((x < 0) | (1 / x < 0), math.pi - angle, angle)
+    return torch.where(x.isnan(), x, torch.where((y < 0) | (1 / y < 0), -angle, angle))
+
+
+def _power(x: Any, exponent: Any) -> Tensor:
+    """Of whole numbers, by squaring."""
+    if any(
+        isinstance(each, float) or (torch.is_tensor(each) and each.is_floating_point())
+        for each in (x, exponent)
+    ):
+        return NotImplemented
+    dtype, bits = (
+        torch.result_type(x, exponent),
+        _BITS if torch.is_tensor(exponent) else exponent.bit_length(),
+    )
+    square, result = torch.as_tensor(x).long(), torch.ones_like(torch.as_tensor(x), dtype=torch.int64)
+    for _ in range(bits):
+        odd = exponent % 2
+        result, square, exponent = result * (odd * square + (1 - odd)), square * square, exponent // 2
+    return result.to(dtype)
+
+
 def _shift(left: bool, x: Tensor, by: Any) -> Tensor:
     """A product with a power of two, or the floor of a quotient."""
-    powers = torch.tensor([1 << bit for bit in range(63)])
+    powers = torch.tensor([1 << bit for bit in range(_BITS)])
     factor = 1 << by if isinstance(by, int) else powers[by.long()]
     wide = (
         x.long() * factor if left else torch.div(x.long() - x.long() % factor, factor, rounding_mode="trunc")
@@ -166,6 +192,9 @@ _FAMILIES: list[tuple[Callable[..., Any], dict[Any, tuple[Any, ...]]]] = [
     (_position, {aten.argmax.default: (torch.amax,), aten.argmin.default: (torch.amin,)}),
     (_extreme_and_position, {aten.max.dim: (torch.amax,), aten.min.dim: (torch.amin,)}),
     (_log1p, {aten.log1p.default: ()}),
+    (_atan2, {aten.atan2.default: ()}),
+    (_power, dict.fromkeys((aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar), ())),
+    (lambda x: ((x > 0).long() - (x < 0).long()).to(x.dtype), {aten.sign.default: ()}),
     (_expm1, {aten.expm1.default: ()}),
     (
         _shift,

@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
+from graphcheck.align.blame import MOST_MODULES
 from graphcheck.check.screening import decides_by_values
+from graphcheck.graph.names import module_of
+from graphcheck.reference import kinds
 from graphcheck.reference.model import Case
 from graphcheck.repair import surgery
 from graphcheck.repair.bugs import blocking, copying, equivalents, restoring, scopes, ways
@@ -61,16 +64,17 @@ def against(fault: Fault, shop: Workshop, others: Sequence[Case]) -> Iterator[Mo
 
 
 def _near(fault: Fault, shop: Workshop, others: Sequence[Case]) -> Iterator[Scope]:
-    """Yield the faulty steps, and their module."""
-    name, reference = fault.finding.modules[0], shop.job.reference
+    """Yield the faulty steps, and the modules that the finding names or that its nodes belong to."""
+    reference, nodes = shop.job.reference, filter(None, map(fault.graph.node, fault.finding.nodes))
     for target in fault.targets:
         make = functools.partial(scopes.of_steps, fault, target, others)
         if scope := _scope(shop, f"the steps up to {target.step and target.step.op}", make):
             yield scope
             break
-    make = functools.partial(scopes.of_module, fault, name, reference, others)
-    if name != reference.subject.prefix and (scope := _scope(shop, name, make)):
-        yield scope
+    names = dict.fromkeys([*fault.finding.modules, *filter(None, map(module_of, nodes))])
+    for name in [name for name in names if name != reference.subject.prefix][:MOST_MODULES]:
+        if scope := _scope(shop, name, functools.partial(scopes.of_module, fault, name, reference, others)):
+            yield scope
 
 
 def _around(fault: Fault, shop: Workshop, others: Sequence[Case], *, whole: bool) -> Iterator[Scope]:
@@ -107,12 +111,17 @@ def _exports(
             same = (called and way == Way(used or "")) or way.opset == surgery.opset_of(fault.graph.model)
             if not (same or (way.scripted and not called) or (traced and freezes)):
                 apply = functools.partial(_export, fault, shop, scope, way)
-                yield Move(f"{way}, {called}", f"exported {scope.label} {way}", apply)
+                yield Move(
+                    f"{way}, {called}, {scope.module.rpartition('.')[2]}",
+                    f"exported {scope.label} {way}",
+                    apply,
+                )
 
 
 def _export(fault: Fault, shop: Workshop, scope: Scope, way: Way, model: ir.Model) -> Edited:
-    steps = [step for target in fault.targets[:2] for step in fault.cut(target)[0] if not step.moves]
-    ops = [*dict.fromkeys(filter(None, [fault.finding.op, *(step.op for step in steps)]))]
+    steps = [step for target in fault.targets[:2] for step in fault.cut(target)[0]]
+    steps += [step for step in scope.steps if step.site.module == scope.module and not kinds.is_product(step)]
+    ops = [*dict.fromkeys(filter(None, [fault.finding.op, *(step.op for step in steps if not step.moves)]))]
     piece = ways.exported(scope, way, ops, surgery.opset_of(model), shop)
     inputs = {f"input{position}": name for position, name in enumerate(scope.inputs)}
     model, nodes = ways.spliced(model, piece, inputs, scope.outputs, scope.module, fault.tensors)

@@ -141,6 +141,13 @@ def names(fault: Fault) -> Iterator[Move]:
     owner = {path: name for name, path in feeds.by_name(fault.graph, seen.case.inputs).items()}
     inputs = {name: owner[path] for name, path in seen.onnx.way.items() if owner.get(path, name) != name}
     outputs = {seen.pairs[p]: name for p, name in seen.pairing.misnamed.items() if p in seen.pairs}
+    if seen.pairing.reordered and not outputs:
+        holders = [seen.pairs[position] for position in sorted(seen.pairs)]
+        outputs = {
+            a: b
+            for a, b in zip(holders, sorted(holders, key=fault.graph.outputs.index), strict=True)
+            if a != b
+        }
     for role, renamed in (("input", inputs), ("output", outputs)):
         if renamed:
             what = f"exchanged the names of the {role}s {', '.join(renamed)}"

@@ -13,6 +13,7 @@ from graphcheck.align.catalog import Partner
 from graphcheck.candidates.onnx import converting
 from graphcheck.check.examination import Examination
 from graphcheck.export.adapting import refill
+from graphcheck.graph.names import module_of
 from graphcheck.loading import trees
 from graphcheck.loading.subject import Sample
 from graphcheck.reference import record, sampling
@@ -157,15 +158,19 @@ def of_module(fault: Fault, name: str, reference: Reference, others: Sequence[Ca
         raise Unfit("it is no module that is called") from error
     returned = {(e.position, v) for v, entries in tape.returns.items() for e in entries if e.module == name}
     ends, start = sorted({end for end, _ in returned}), value.step.index if value and value.step else -1
-    turn = next((turn for turn, end in enumerate(ends) if end > start), None)
-    if turn is None or not (own := _call(reference, module, fault.seen.case.sample, turn)):
-        raise Unfit("the fault lies in none of its calls")
+    # A module that ends before the fault shows may have fed it an error that was magnified.
+    turn = next((turn for turn, end in enumerate(ends) if end > start), len(ends) - 1)
+    turn -= turn > 0 and not any(_is_inside(s, name) for s in tape.steps[ends[turn - 1] : start + 1])
+    if not ends or not (own := _call(reference, module, fault.seen.case.sample, turn)):
+        raise Unfit("it returns nothing of its own")
     call, results = own
     values = sorted((v for end, v in returned if end == ends[turn] and v.dynamic), key=lambda v: v.index)
     kept: dict[str, int] = {}
     for value, tensor in zip(values, Replay().get_all(values), strict=True):
         equal = (i for i, result in enumerate(results) if tensor is not None and _is_same(result, tensor))
-        if (position := next(equal, None)) is not None and (held := _result(fault, value)):
+        if (position := next(equal, None)) is not None and (
+            held := _border(fault, value, name, turn, len(ends))
+        ):
             kept[held] = position
     fed = {i: held for i, tensor in enumerate(trees.tensors(call)) if (held := _operand(fault, tensor))}
     kept = {held: position for held, position in kept.items() if held not in fed.values()}
@@ -173,7 +178,7 @@ def of_module(fault: Fault, name: str, reference: Reference, others: Sequence[Ca
         raise Unfit("the graph has no tensor of its own for its result")
     calls = (found[0] for case in others if (found := _call(reference, module, case.sample, turn)))
     example, axes = _generalized(call, calls, fed)
-    inside = [s for s in tape.steps[: ends[turn]] if f"{s.site.module}.".startswith(f"{name}.")]
+    inside = [s for s in tape.steps[: ends[turn]] if _is_inside(s, name)]
     return Scope(
         name,
         name,
@@ -184,6 +189,10 @@ def of_module(fault: Fault, name: str, reference: Reference, others: Sequence[Ca
         {held: results[position] for held, position in kept.items()},
         [step for step in inside if not turn or step.index >= ends[turn - 1]],
     )
+
+
+def _is_inside(step: Step, module: str) -> bool:
+    return f"{step.site.module}.".startswith(f"{module}.")
 
 
 def of_model(seen: Examination, reference: Reference, others: Sequence[Case]) -> Scope:
@@ -273,6 +282,20 @@ def _operand(fault: Fault, tensor: torch.Tensor) -> str | None:
         if difference(array, shadow.catalog.read(partner), masks=True).error <= shadow.gate:
             return item.name
     return None
+
+
+def _border(fault: Fault, value: Value, module: str, turn: int, calls: int) -> str | None:
+    """Name the graph's tensor for a module's result. After a gross fault, the exporter's notes tell."""
+    graph, row = fault.graph, fault.shadow.rows.get(value)
+    inside = {n.name for n in graph.nodes if f"{module_of(n)}.".startswith(f"{module}.")}
+    read = {*graph.outputs, *(name for n in graph.nodes if n.name not in inside for name in n.input)}
+    read &= graph.varying
+    made = (name for n in graph.nodes if n.name in inside for name in n.output if name in read)
+    noted = [name for name in made if name in fault.tensors and fault.tensors[name].shape == value.shape]
+    paired = _result(fault, value)
+    if len(noted) != calls or (row and row.sure and row.verdict.passed and paired in noted):
+        return paired
+    return noted[turn]
 
 
 def _result(fault: Fault, value: Value) -> str | None:

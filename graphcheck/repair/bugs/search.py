@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 
+from graphcheck.align import blame
 from graphcheck.align.blame import Cause
 from graphcheck.check.examination import Examination, observe
 from graphcheck.check.examine import examine
@@ -12,6 +14,7 @@ from graphcheck.check.merging import same_fault
 from graphcheck.errors import GraphcheckError
 from graphcheck.explain import stages
 from graphcheck.pipeline import Diagnosis
+from graphcheck.precision import FP32
 from graphcheck.repair import surgery
 from graphcheck.repair.bugs import advice, moves
 from graphcheck.repair.bugs.faults import Edited, Fault, Move
@@ -59,6 +62,9 @@ class Search:
             shown = (c.shadow is cause.shadow and c.finding.kind == cause.finding.kind for c in seen.causes)
             if any(shown) and (seen.written or cause.value is None):
                 return self._staged(cause, seen)
+        if self._shop.job.options.strict and (seen := result.examined[0]).pairing.reordered:
+            detail = "the outputs agree only in another order"
+            return Fault(Cause(blame.finding_at([], "interface", math.inf, 0.0, detail)), seen)
         return None
 
     def _next_in(self, seen: Examination) -> Fault | None:
@@ -123,6 +129,8 @@ class Search:
             return seen.refusal
         if fault.cause.value is None:
             return "the fault stays" if any(same_fault(fault.cause, c) for c in seen.causes) else None
+        if len(seen.causes) >= len(fault.seen.causes) and _gives_the_same(seen, fault.seen):
+            return "the fault stays"
         end = max(edited.end, fault.cause.position, *(value.index for value in fault.targets[:1]))
         new = [
             c for c in seen.causes if c.value is None and not any(same_fault(c, o) for o in fault.seen.causes)
@@ -130,6 +138,16 @@ class Search:
         if left := [c for c in seen.causes if 0 <= c.position <= end and self._counts(c)] + new:
             return "the fault stays" if same_fault(left[0], fault.cause) else "it makes another fault"
         return None
+
+
+def _gives_the_same(one: Examination, other: Examination) -> bool:
+    """Where a move changes nothing, the blame may still go to a later layer."""
+    errors = ((one.outputs[p].error, other.outputs[p].error) for p in other.failing if p in one.outputs)
+    return (
+        bool(one.failing)
+        and one.failing == other.failing
+        and all(math.isclose(*two, rel_tol=FP32.gate) and math.isfinite(two[0]) for two in errors)
+    )
 
 
 def _preferring(kind: str | None, found: Callable[[], Iterator[Move]]) -> Iterator[Move]:
