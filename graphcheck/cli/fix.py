@@ -26,7 +26,7 @@ from graphcheck.repair import request
     metavar="SECONDS",
     help=f"For the search (default {request.SECONDS}).",
 )
-@flags(*FLAGS)
+@flags(*(name for name in FLAGS if name != "dump"))
 @reporting
 def command(
     model: str, out: str, time_limit: float, html: str | None, junit: str | None, **arguments: Any

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import tempfile
 import time
 from pathlib import Path
@@ -67,12 +68,14 @@ def _searched(shop: Workshop, seconds: float) -> tuple[Repaired | None, Repair]:
     proof, low = Proof(shop), lowering.Search.of(shop)
     try:
         repaired = _unchanged(shop, proof, low)
-        # A file is lowered anew from the float graph, which mends its bugs too, but for the runtime's.
-        of_runtime = any(cause.finding.stage == "runtime-optimizer" for cause in shop.first.causes)
-        if not repaired and (of_runtime or not low):
-            repaired = bugs.Search(shop, proof).run()
+        mend = functools.cache(bugs.Search(shop, proof).run)
+        # Lowering a file anew mends its bugs too, but for the runtime's.
+        if not repaired and (
+            not low or any(c.finding.stage == "runtime-optimizer" for c in shop.first.causes)
+        ):
+            repaired = low.accepted(mend()) if low else mend()
         if not repaired and low:
-            repaired = low.run(proof)
+            repaired = low.run(proof) or low.accepted(mend())
     except OutOfTime:
         repaired = None
         shop.advice.append(f"The search was stopped after {seconds:g} s; --time-limit gives it longer.")

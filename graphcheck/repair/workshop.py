@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import shutil
+import textwrap
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx_ir as ir
+from rich.text import Text
 
 from graphcheck import progress
 from graphcheck.candidates.onnx.candidate import OnnxCandidate, Source
@@ -21,6 +23,8 @@ from graphcheck.options import Options
 from graphcheck.pipeline import Diagnosis, Job
 from graphcheck.repair import surgery
 from graphcheck.results import Attempt, Change, Comparison
+
+_LONGEST_OUTCOME = 200  # exporters' errors hold whole programs, in colour
 
 
 class OutOfTime(Exception):
@@ -63,7 +67,10 @@ class Workshop:
             progress.step(step)
 
     def note(self, what: str, outcome: str, error: float | None = None) -> None:
-        self.tried.append(Attempt(what, outcome.splitlines()[0].rstrip("."), error))
+        said = textwrap.shorten(
+            Text.from_ansi(outcome.splitlines()[0]).plain, _LONGEST_OUTCOME, placeholder=" [...]"
+        )
+        self.tried.append(Attempt(what, said.removesuffix("."), error))
 
     def candidate(self, model: ir.Model, like: OnnxCandidate) -> OnnxCandidate:
         """Save a model, and put it in the place of another candidate."""

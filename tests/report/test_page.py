@@ -7,7 +7,7 @@ from report import reports
 
 from graphcheck import files
 from graphcheck.report import html
-from graphcheck.results import Comparison, Layer
+from graphcheck.results import Attempt, Change, Comparison, Figures, Layer, Repair
 
 sync_api = pytest.importorskip("playwright.sync_api")
 
@@ -126,3 +126,14 @@ def test_non_finite_and_bare_layers_are_drawn(show):
 
 def test_a_run_that_failed_says_why(show):
     assert "no such provider" in show(Comparison("error", error="no such provider")).inner_text("main")
+
+
+def test_a_repair_shows_its_changes_and_its_figures_as_text(show):
+    figures = Figures(0.5, 0.6, 1.0, 10**7, 0.01), Figures(0.02, 0.03, 0.9, 11 * 10**6, 0.012)
+    change = Change(["<b>stem</b>"], ["n"], "left 1 product in float", "it costs most", "f(['</pre><i>'])")
+    repair = Repair("fixed.onnx", [Attempt("lowered anew", "over the budget", 0.2)], [], *figures, ["n"], 8)
+    page = show(Comparison("pass", changes=[change], repair=repair), java_script_enabled=False)
+    text = page.text_content("#repair")
+    assert all(
+        said in text for said in ("Wrote fixed.onnx", "<b>stem</b>", "</pre><i>", "0.6 -> 0.03", "90.0%")
+    )

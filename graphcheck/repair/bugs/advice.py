@@ -21,6 +21,10 @@ _HOW = {
     **dict.fromkeys(("int", "float", "bool"), f"{_NUMBER}: leave the conversion out, or use .to(dtype)."),
     **dict.fromkeys(("item", "tolist", "numpy"), f"{_NUMBER}, and go on with torch's own ops."),
 }
+_BUDGET = (
+    "fix lowers a file anew only if that is in int8 or fp16 and runs in one call, and MODEL is in float32. "
+    "The finding names the layers that cost most."
+)
 _STATE = (
     "The model keeps state between calls, which no graph can. Let forward take that state as an argument and "
     "return the new one, export again, and name the pair in STATE."
@@ -32,6 +36,8 @@ def for_source(fault: Fault, cases: Sequence[Case]) -> list[str]:
     finding, name = fault.finding, fault.finding.modules[0]
     if finding.kind == "state":
         return [f"{finding.source}: " * bool(finding.source) + _STATE]
+    if finding.kind == "budget":
+        return [_BUDGET]
     if finding.stage not in ("capture", "export", None):
         return []
     runs = [{s.site for s in case.tape.steps if s.site.module == name} for case in (fault.seen.case, *cases)]

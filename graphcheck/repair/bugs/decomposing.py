@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from graphcheck.errors import ExportError
-from graphcheck.repair.bugs import definitions
+from graphcheck.repair.bugs import definitions, measuring
 
 
 class Depth(enum.Enum):
     """How far the ops are taken apart."""
 
-    CORE = "decomposed into core ATen ops"
     TORCH = "with the faulty ops decomposed as torch defines them"
+    CORE = "with every op decomposed into core ATen ops"
     DEFINED = "with the faulty ops written out from their definitions"
+    MEASURED = "with the faulty ops as the tables or matrices that torch shows them to be"
 
 
 Table = dict[Any, Callable[..., Any]]
@@ -26,10 +28,15 @@ Table = dict[Any, Callable[..., Any]]
 def decomposed(program: Any, depth: Depth, ops: Iterable[str]) -> Any:
     """Return an exported program without `ops`, which are named as a tape names them."""
     table: Table = dict(torch.export.default_decompositions())
+    names = {name.rpartition(".")[2].strip("_") for name in ops}
+    if depth is Depth.MEASURED:
+        # A tape names the op that a composite one, such as `interpolate`, ends in.
+        plain = program.run_decompositions({op: f for op, f in table.items() if _name(op) not in names})
+        named = (op for op in _ops(plain) if _name(op) in names)
+        return plain.run_decompositions({op: functools.partial(measuring.as_products, op) for op in named})
     core = program.run_decompositions(table)
     if depth is Depth.CORE:
         return core
-    names = {name.rpartition(".")[2].strip("_") for name in ops}
     chosen = {op: f for op, f in torch._decomp.decomposition_table.items() if _name(op) in names}
     if depth is Depth.DEFINED:
         chosen = {op: function for op, function in chosen.items() if op not in definitions.TABLE}
@@ -66,7 +73,7 @@ def _as_aten() -> Table:
 
 def code(depth: Depth, ops: Iterable[str]) -> list[str]:
     """Return the lines that make `program`; none where the decomposition is not torch's."""
-    if depth is Depth.DEFINED:
+    if depth in (Depth.DEFINED, Depth.MEASURED):
         return []
     lines = ["table = torch.export.default_decompositions()"]
     if depth is Depth.TORCH:

@@ -12,14 +12,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils._python_dispatch import _disable_current_modes
 
 aten = torch.ops.aten
 
 
 _MOST_TERMS = 256  # of a reduction that is written out term by term
+_ERFCX_DEGREE = 14  # the least that is as exact as float32
 _BITS = 63  # of an int64, without its sign
 
 
@@ -112,6 +115,27 @@ def _expm1(x: Tensor) -> Tensor:
     return torch.where(near, (grown - 1) * (x / grown.log()), torch.where(grown == 1, x, grown - 1))
 
 
+def _erfcx(x: Tensor) -> Tensor:
+    """A polynomial through torch's own values, on a scale that holds all positive numbers."""
+
+    def sampled(nodes: Any) -> Any:
+        t = (nodes + 1) / 2
+        return torch.special.erfcx(torch.from_numpy(2 / t - 2)).numpy() / t
+
+    with _disable_current_modes():
+        terms = np.polynomial.chebyshev.chebinterpolate(sampled, _ERFCX_DEGREE)
+    t = 2 / (2 + x.double().abs())
+    value = t * functools.reduce(
+        lambda total, c: total * (2 * t - 1) + c, np.polynomial.chebyshev.cheb2poly(terms).tolist()[::-1]
+    )
+    return torch.where(x < 0, (2 * x.double().square().exp() - value).to(x.dtype), value.to(x.dtype))
+
+
+def _erfc(x: Tensor) -> Tensor:
+    tail = _erfcx(x.abs()) * (-x.double().square()).exp().to(x.dtype)
+    return torch.where(x < 0, 2 - tail, tail)
+
+
 def _atan2(y: Tensor, x: Tensor) -> Tensor:
     """The angle in the first quadrant, mirrored by the signs, which zeros have too."""
     angle = torch.where(y == 0, 0.0, torch.where(y.abs() == x.abs(), math.pi / 4, (y / x).abs().atan()))
@@ -195,6 +219,8 @@ _FAMILIES: list[tuple[Callable[..., Any], dict[Any, tuple[Any, ...]]]] = [
     (_atan2, {aten.atan2.default: ()}),
     (_power, dict.fromkeys((aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar), ())),
     (lambda x: ((x > 0).long() - (x < 0).long()).to(x.dtype), {aten.sign.default: ()}),
+    (_erfcx, {aten.special_erfcx.default: ()}),
+    (_erfc, {aten.erfc.default: ()}),
     (_expm1, {aten.expm1.default: ()}),
     (
         _shift,

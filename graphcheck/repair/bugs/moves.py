@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
 from graphcheck.align.blame import MOST_MODULES
 from graphcheck.check.screening import decides_by_values
+from graphcheck.errors import first_line
 from graphcheck.graph.names import module_of
 from graphcheck.reference import kinds
 from graphcheck.reference.model import Case
@@ -23,11 +25,12 @@ from graphcheck.repair.workshop import Workshop
 
 _PLAIN = [Way("dynamo"), Way("legacy")]
 _RAW = [Way("dynamo", optimize=False), Way("legacy", optimize=False)]
-_DECOMPOSED = [Way("dynamo", False, decomposed=depth) for depth in (Depth.TORCH, Depth.CORE, Depth.DEFINED)]
+_DECOMPOSED = [Way("dynamo", False, decomposed=depth) for depth in Depth]
 _SCRIPTED = [Way("legacy", scripted=True)]
 # Each exporter lowers some ops to newer nodes at its last opset, and to older ones at its first.
 _OPSETS = [Way("dynamo", opset=18), Way("dynamo", opset=23), Way("legacy", opset=13), Way("legacy", opset=20)]
 _WAYS = [*_PLAIN, *_RAW, *_DECOMPOSED, *_SCRIPTED, *_OPSETS]
+_MOST_UNLIKELY = 4  # moves on single nodes, where the stage says that no kernel is at fault
 _LIKELY = {"capture": [*_PLAIN, *_SCRIPTED], "translation": [*_PLAIN, *_DECOMPOSED], "kernel": _DECOMPOSED}
 
 
@@ -59,7 +62,7 @@ def against(fault: Fault, shop: Workshop, others: Sequence[Case]) -> Iterator[Mo
         yield from restoring.factors(fault)
     yield from _exports(fault, shop, near, rest, used)
     if stage not in ("capture", "kernel", "runtime-optimizer"):
-        yield from equivalents.moves(fault)
+        yield from itertools.islice(equivalents.moves(fault), _MOST_UNLIKELY)
     yield from _exports(fault, shop, _around(fault, shop, others, whole=whole), [*likely, *rest], used)
 
 
@@ -95,7 +98,9 @@ def _scope(shop: Workshop, label: str, make: Callable[[], Scope]) -> Scope | Non
         return make()
     except Unfit as unfit:
         shop.note(f"cut out {label}", unfit.cause)
-        return None
+    except Exception as error:  # it runs the model, and copies whatever its modules pass each other
+        shop.note(f"cut out {label}", f"it raised {first_line(error)}")
+    return None
 
 
 def _exports(
@@ -109,7 +114,12 @@ def _exports(
         for way in tried:
             traced = way.exporter == "legacy" and not way.scripted
             same = (called and way == Way(used or "")) or way.opset == surgery.opset_of(fault.graph.model)
-            if not (same or (way.scripted and not called) or (traced and freezes)):
+            refused = way.exporter == "dynamo" and any(
+                each.what.startswith(f"exported {scope.label} with")
+                and each.outcome.startswith(ways.NOT_CAPTURED)
+                for each in shop.tried
+            )
+            if not (same or refused or (way.scripted and not called) or (traced and freezes)):
                 apply = functools.partial(_export, fault, shop, scope, way)
                 yield Move(
                     f"{way}, {called}, {scope.module.rpartition('.')[2]}",

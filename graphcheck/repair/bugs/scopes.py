@@ -263,7 +263,11 @@ def _generalized(
 
 
 def _numbers(call: Sample) -> list[Any]:
-    return [leaf for _, leaf in trees.leaves(call) if isinstance(leaf, bool | int | float | str)]
+    return [
+        leaf
+        for _, leaf in trees.leaves((call.args, call.kwargs))
+        if isinstance(leaf, bool | int | float | str)
+    ]
 
 
 def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:

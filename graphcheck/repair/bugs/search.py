@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator
 
 from graphcheck.align import blame
@@ -11,7 +12,7 @@ from graphcheck.align.blame import Cause
 from graphcheck.check.examination import Examination, observe
 from graphcheck.check.examine import examine
 from graphcheck.check.merging import same_fault
-from graphcheck.errors import GraphcheckError
+from graphcheck.errors import GraphcheckError, first_line
 from graphcheck.explain import stages
 from graphcheck.pipeline import Diagnosis
 from graphcheck.precision import FP32
@@ -20,9 +21,9 @@ from graphcheck.repair.bugs import advice, moves
 from graphcheck.repair.bugs.faults import Edited, Fault, Move
 from graphcheck.repair.bugs.generality import Trials
 from graphcheck.repair.proof import Proof
-from graphcheck.repair.workshop import Repaired, Workshop, discard, quietly, worst_error
+from graphcheck.repair.workshop import OutOfTime, Repaired, Workshop, discard, quietly, worst_error
 from graphcheck.report import wording
-from graphcheck.results import Change
+from graphcheck.results import Change, Finding
 
 
 class Search:
@@ -90,7 +91,13 @@ class Search:
                 edited, seen = found
                 modules, what = edited.modules or finding.modules, edited.what or move.what
                 self._changes.append(
-                    Change(modules, edited.nodes, what, wording.reason(finding), edited.code)
+                    Change(
+                        modules,
+                        edited.nodes,
+                        what,
+                        wording.reason(finding),
+                        edited.code or _seen_to_work(finding),
+                    )
                 )
                 self._mended.append(fault.cause)
                 self._worked[line] = move.kind
@@ -115,6 +122,10 @@ class Search:
                 )
         except GraphcheckError as refusal:
             flaw = refusal.cause
+        except OutOfTime:
+            raise
+        except Exception as surprise:  # any graph may hold what one move does not expect, and the next may do
+            flaw = f"it raised {first_line(surprise)}"
         shop.note(move.what, flaw or "it holds", error)
         if not flaw:
             seen.candidate.close()
@@ -138,6 +149,15 @@ class Search:
         if left := [c for c in seen.causes if 0 <= c.position <= end and self._counts(c)] + new:
             return "the fault stays" if same_fault(left[0], fault.cause) else "it makes another fault"
         return None
+
+
+def _seen_to_work(finding: Finding) -> str | None:
+    """Where a move has no line of its own, the comparison may have found one."""
+    if setting := re.match(r"export with (\w+=\w+)", finding.workaround or ""):
+        return f"torch.onnx.export(model, args, path, {setting[1]})"
+    if setting := re.match(r"pass (disabled_optimizers=\[.*\])", finding.workaround or ""):
+        return f"onnxruntime.InferenceSession(path, {setting[1]})  # for a file without this change"
+    return None
 
 
 def _gives_the_same(one: Examination, other: Examination) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -12,18 +13,21 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from graphcheck.errors import ExportError, first_line
 from graphcheck.export import Exported, warm
 from graphcheck.export.apart import export_apart
 from graphcheck.graph.file import Graph
 from graphcheck.loading import guard
 from graphcheck.loading.quiet import quiet
 from graphcheck.repair import surgery
-from graphcheck.repair.bugs import decomposing
-from graphcheck.repair.bugs.scopes import Called, Scope
+from graphcheck.repair.bugs import decomposing, measuring
+from graphcheck.repair.bugs.decomposing import Depth
+from graphcheck.repair.bugs.scopes import Called, Replayed, Scope
 from graphcheck.repair.surgery import Editor, Unfit
 from graphcheck.repair.workshop import Workshop
 from graphcheck.tensors.convert import to_numpy
 
+NOT_CAPTURED = "torch.export cannot capture it"
 _OPSETS = {"dynamo": range(18, 24), "legacy": range(9, 21)}  # that each exporter writes by itself
 _INHERITED = {"dynamo": ("custom_translation_table",), "legacy": ("custom_opsets", "operator_export_type")}
 
@@ -36,13 +40,13 @@ class Way:
     optimize: bool = True
     opset: int | None = None  # else the nearest to the graph's
     scripted: bool = False
-    decomposed: decomposing.Depth | None = None
+    decomposed: Depth | None = None
 
     def __str__(self) -> str:
         said = [f"with the {self.exporter} exporter"]
         said += ["without its optimizer"] * (not self.optimize) + ["from TorchScript"] * self.scripted
         said += [f"at opset {self.opset}"] * bool(self.opset)
-        return ", ".join([*said, *([self.decomposed.value] if self.decomposed else ())])
+        return self.decomposed.value if self.decomposed else ", ".join(said)
 
     def code(self, scope: Scope, ops: Iterable[str]) -> str | None:
         """Return what does the like in the user's own export."""
@@ -94,6 +98,9 @@ def _export(
 ) -> Exported:
     function, example = scope.function, tuple(tensor.clone() for tensor in scope.example)
     with quiet(), guard.preserved(function, seed):
+        if way.decomposed is Depth.MEASURED and isinstance(function, Replayed) and not any(scope.axes):
+            function = copy.copy(function)
+            function.steps = [*map(measuring.as_lookup, function.steps)]
         if way.scripted:
             assert isinstance(function, Called)
             function = Called(
@@ -107,7 +114,10 @@ def _export(
             torch.onnx.export(function, example, path, **how, **keywords)
         else:
             shapes = tuple(dict.fromkeys(varying, torch.export.Dim.DYNAMIC) for varying in scope.axes)
-            program = torch.export.export(function, example, dynamic_shapes=(shapes,), strict=False)
+            try:
+                program = torch.export.export(function, example, dynamic_shapes=(shapes,), strict=False)
+            except Exception as error:
+                raise ExportError(f"{NOT_CAPTURED}: {first_line(error)}") from error
             if way.decomposed:
                 program = decomposing.decomposed(program, way.decomposed, ops)
             torch.onnx.export(program, (), path, optimize=way.optimize, verbose=False, **keywords)

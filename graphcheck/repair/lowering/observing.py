@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -147,9 +146,7 @@ def _range(array: np.ndarray) -> Range:
 
 
 def _work(node: ir.Node, values: Mapping[str, np.ndarray]) -> int:
-    operands = [
-        values[value.name].shape for value in node.inputs if value is not None and value.name in values
-    ]
-    if node.op_type in work.PRODUCTS and len(operands) > 1 and node.outputs[0].name in values:
-        return work.multiply_adds(node.op_type, operands[0], operands[1], values[node.outputs[0].name].shape)
-    return sum(map(math.prod, operands))
+    names, result = [value and value.name for value in node.inputs], values.get(node.outputs[0].name)
+    if work.is_product(node.op_type) and {*(read := work.operands(node.op_type, names))} <= values.keys():
+        return work.multiply_adds(node.op_type, [values[name].shape for name in read], np.shape(result))
+    return sum(values[name].size for name in names if name in values)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -23,7 +24,7 @@ from graphcheck.runtime import providers
 
 _PER_CHANNEL_OPSET = 13
 _MOST_BYTES = 2**31 - (64 << 20)  # onnxruntime's tools take one protobuf message, with room for its nodes
-_WRAPPER = "module."  # as `scopes.Called` holds the model
+_WRAPPER = "module"  # as `scopes.Called` holds the model
 _NOTES = ("producer_name", "producer_version", "domain", "model_version", "doc_string")
 
 
@@ -44,6 +45,8 @@ def graphs(shop: Workshop, others: Sequence[Case]) -> Iterator[ir.Model]:
         except ExportError as error:
             shop.note(what, error.cause)
             continue
+        for node in model.graph:
+            node.name = re.sub(f"^/{_WRAPPER}/", "/", node.name or "")
         inputs = {f"input{position}": name for position, name in enumerate(scope.inputs)}
         outputs = dict(zip((value.name for value in model.graph.outputs), scope.outputs, strict=True))
         yield _tidied(model, inputs, outputs, shop)
@@ -127,4 +130,6 @@ def modules_of(model: ir.Model, names: Sequence[str], *, wrapped: bool) -> list[
     """Name the modules of some nodes, as far as their exporter noted them; a node is otherwise its own."""
     nodes = {node.name: node for node in model.graph}
     found = ((name, module_of(ir.to_proto(nodes[name])) if name in nodes else None) for name in names)
-    return [*dict.fromkeys((m.removeprefix(_WRAPPER) if wrapped else m) if m else name for name, m in found)]
+    return [
+        *dict.fromkeys((m.removeprefix(f"{_WRAPPER}.") if wrapped else m) if m else name for name, m in found)
+    ]

@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from graphcheck.repair.lowering.observing import Feeds, Runner
 from graphcheck.repair.lowering.recipes import OUTPUTS, Recipe
-from graphcheck.repair.lowering.work import PRODUCTS
+from graphcheck.repair.lowering.work import is_product
 from graphcheck.repair.surgery import Editor
 from graphcheck.tensors.metrics import difference
 
@@ -45,9 +45,9 @@ def ranked(
         effect = switched.effect(nodes)
         return -effect, Unit(tuple(nodes), effect, sum(work.get(name, 0) for name in nodes) or 1)
 
-    products = [name for name in recipe.roundings if ops.get(name) in PRODUCTS]
+    products = [name for name in recipe.roundings if is_product(ops.get(name))]
     size, others = -(-len(products) // _MOST_PRODUCTS) or 1, collections.defaultdict(list)
-    for name in (name for name in recipe.roundings if ops.get(name) not in PRODUCTS):
+    for name in (name for name in recipe.roundings if not is_product(ops.get(name))):
         others[ops.get(name)].append(name)
     groups = [*(products[i : i + size] for i in range(0, len(products), size)), *others.values()]
     heap, units, splits = sorted(map(measured, groups)), [], itertools.count()

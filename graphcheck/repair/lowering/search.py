@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import dataclasses
 import functools
 import itertools
 from collections.abc import Collection, Iterator, Sequence
@@ -11,9 +12,10 @@ import onnx_ir as ir
 
 from graphcheck import progress
 from graphcheck.candidates.onnx import saturation
-from graphcheck.candidates.onnx.candidate import OnnxCandidate
+from graphcheck.candidates.onnx.candidate import OnnxCandidate, Source
 from graphcheck.errors import ProviderError
 from graphcheck.graph import arithmetic
+from graphcheck.graph.file import Graph
 from graphcheck.precision import FP16, FP32
 from graphcheck.repair import writing
 from graphcheck.repair.lowering import dynamic, fp16, int8, observing, original, ranking, static, work
@@ -26,6 +28,7 @@ from graphcheck.repair.workshop import OutOfTime, Repaired, Workshop, discard, q
 from graphcheck.results import Change, Figures, Repair
 from graphcheck.runtime import providers
 
+_ROUNDED = "it fails with every result rounded to fp16"
 _RANKED_SAMPLES = 4  # each costs a run for every unit
 _NOTICEABLE = 0.95  # two roundings of one graph differ by about this, so a smaller gain may be chance
 _EACH_RETREAT = 0.8  # of the squared error stays, which lowers the error by a tenth
@@ -45,7 +48,8 @@ class Search:
         start, own = shop.start, shop.job.reference.graph
         graph, declared = start.onnx.source.graph, start.tolerance.declared
         lowered = own and (arithmetic.is_quantized(own) or arithmetic.float_policy(own).lossy)
-        if not start.onnx.source.foreign or lowered or start.case.step is not None:
+        refuses = any(seen.refusal and not seen.case.probe for seen in shop.first.examined)
+        if not start.onnx.source.foreign or lowered or refuses or start.case.step is not None:
             return None
         return (
             cls(shop)
@@ -67,10 +71,23 @@ class Search:
         """`compare` passes an fp16 file that overflows only where each result is rounded, with a warning."""
         if self._shop.start.tolerance.declared is not FP16 or all(score.passed for score in self._before[0]):
             return True
-        self._shop.note(
-            "the file as it is", "it fails with every result rounded to fp16", self._before[1].error
-        )
+        self._shop.note("the file as it is", _ROUNDED, self._before[1].error)
         return False
+
+    def accepted(self, repaired: Repaired | None) -> Repaired | None:
+        """Hold a repair of bugs to the same budget, which for fp16 asks more than `compare` does."""
+        if repaired is None:
+            return None
+        job = self._shop.job
+        source = Source(Graph(repaired.path, job.scratch), foreign=True)
+        target = source.on(self._given.target.worker, job.options, job.scratch).target
+        candidate = dataclasses.replace(self._given, source=source, target=target)
+        scores = self._scorer.scores(candidate, self._scorer.searched, self._scorer.held_out)
+        if self._shop.start.tolerance.declared is FP16 and not all(score.passed for score in scores):
+            self._shop.note("the file with its bugs repaired", _ROUNDED, scores[0].worst)
+            return None
+        self._after = self._figures(candidate, scores)
+        return repaired
 
     def report(self) -> Repair:
         after, in_float = self._after or (None, [])
@@ -251,8 +268,9 @@ class Search:
     def _change(self, recipe: Recipe, step: Step) -> Change:
         wrapped = self._shop.job.reference.graph is None
         modules = original.modules_of(recipe.model, step.nodes, wrapped=wrapped) or [""]
-        # The user's own export names its nodes otherwise.
-        foreign = wrapped and step.code and any(repr(name) in step.code for name in step.nodes)
+        # The user's own export may name its nodes otherwise.
+        unknown = (name for name in step.nodes if wrapped and not self._given.source.graph.node(name))
+        foreign = step.code and any(repr(name) in step.code for name in unknown)
         return Change(modules, list(step.nodes), step.what, step.why, None if foreign else step.code)
 
     def _figures(self, candidate: OnnxCandidate, scores: Sequence[Score]) -> tuple[Figures, list[str]]:
@@ -269,7 +287,7 @@ def _nodes(units: Sequence[Unit]) -> list[str]:
 
 
 def _between(recipe: Recipe) -> list[str]:
-    products = {node.name for node in recipe.model.graph if node.op_type in work.PRODUCTS}
+    products = {node.name for node in recipe.model.graph if work.is_product(node.op_type)}
     return [name for name in recipe.roundings if name not in products]
 
 
@@ -277,7 +295,7 @@ def _returned(lowering: Lowering, recipe: Recipe, floats: list[Unit]) -> Iterato
     """Describe the nodes that went back to float: the others first, then the products."""
     ops = {OUTPUTS: "the outputs", **{node.name: node.op_type for node in recipe.model.graph}}
     for noun, products in (("nodes between the products", False), ("products", True)):
-        if not (units := [unit for unit in floats if (ops[unit.nodes[0]] in work.PRODUCTS) == products]):
+        if not (units := [unit for unit in floats if work.is_product(ops[unit.nodes[0]]) == products]):
             continue
         nodes, worst = [*filter(None, _nodes(units))], max(units, key=lambda unit: unit.effect)
         kinds = ", ".join(dict.fromkeys(ops[name] for name in _nodes(units)))

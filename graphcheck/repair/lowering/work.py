@@ -16,11 +16,15 @@ from graphcheck.reference.model import Case
 from graphcheck.runtime.client import Worker
 from graphcheck.tensors.trace import Op
 
+# The products that fixed grids serve; the others are recurrent layers and fused attention.
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-# The float op that each one stands for, and the position of its second operand.
-_FORMS = {op: (op, 1) for op in PRODUCTS}
-_FORMS |= {"ConvInteger": ("Conv", 1), "MatMulInteger": ("MatMul", 1), "MatMulIntegerToFloat": ("MatMul", 1)}
-_FORMS |= {"QLinearConv": ("Conv", 3), "QLinearMatMul": ("MatMul", 3), "QGemm": ("Gemm", 3)}
+# The float op that each one stands for, and the positions of its further operands.
+_FORMS: dict[str, tuple[str, tuple[int, ...]]] = {op: (op, (1,)) for op in PRODUCTS}
+_FORMS |= dict.fromkeys(("MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul"), ("MatMul", (1,)))
+_FORMS |= {"QLinearConv": ("Conv", (3,)), "QLinearMatMul": ("MatMul", (3,)), "QGemm": ("Gemm", (3,))}
+_FORMS |= dict.fromkeys(("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM"), ("weights", (1, 2)))
+_FORMS |= {"ConvInteger": ("Conv", (1,)), "Attention": ("Attention", (1,)), "QAttention": ("Attention", (1,))}
+_ROUND_INSIDE = ("DynamicQuantizeMatMul", "DynamicQuantizeLSTM")  # their first operand
 
 
 class Product(NamedTuple):
@@ -31,42 +35,49 @@ class Product(NamedTuple):
     low: bool
 
 
-def multiply_adds(op: str, left: Sequence[int], right: Sequence[int], result: Sequence[int]) -> int:
-    if op in ("Conv", "ConvTranspose"):
-        return math.prod(result if op == "Conv" else left) * math.prod(right[1:])
-    return math.prod(left) * result[-1] if op == "Gemm" else math.prod(result) * left[-1]
+def is_product(op: str | None) -> bool:
+    return op in _FORMS
+
+
+def operands(op: str, inputs: Sequence[str]) -> list[str]:
+    return [inputs[position] for position in (0, *_FORMS[op][1])]
+
+
+def multiply_adds(op: str, shapes: Sequence[Sequence[int]], result: Sequence[int]) -> int:
+    """Count them from the shapes of the `operands`, and of the first result."""
+    form, (left, *right) = _FORMS[op][0], shapes
+    if form in ("Conv", "ConvTranspose"):
+        return math.prod(result if form == "Conv" else left) * math.prod(right[0][1:])
+    if form == "Attention" and len(right[0]) > 2:  # the standard op takes keys, and no weight
+        return 2 * math.prod(left) * right[0][-2]
+    if form in ("weights", "Attention"):
+        return math.prod(left[:-1]) * sum(map(math.prod, right))
+    return math.prod(left) * result[-1] if form == "Gemm" else math.prod(result) * left[-1]
 
 
 def products_of(candidate: OnnxCandidate, case: Case, cpu: Worker) -> list[Product]:
     """List those of the main graph, with the sizes that they have on one sample."""
     graph = candidate.source.graph
-    ports = {
-        node.name: (node.input[0], node.input[_FORMS[node.op_type][1]], node.output[0])
-        for node in graph.nodes
-        if node.op_type in _FORMS
-    }
+    nodes = [node for node in graph.nodes if is_product(node.op_type)]
+    ports = {n.name: [*operands(n.op_type, n.input), next(filter(None, n.output))] for n in nodes}
     # A dequantized weight has the shape of its integers, which need no run.
     stored = {name: _stored(graph, name) for names in ports.values() for name in names}
     tapping = taps.Tapping(graph, candidate.feeds(case), cpu, candidate.target.scratch)
     wanted = [name for name in stored if stored[name] not in graph.weights and name in graph.producer]
-    values: dict[str, Any] = {
-        **tapping.feeds,
-        **taps.flatten(tapped := tapping.run(wanted) if wanted else {}),
-    }
-    taps.discard(tapped)
+    values: dict[str, Any] = {**tapping.feeds, **(tapping.run(wanted) if wanted else {})}
+    taps.discard({name: values[name] for name in wanted})
     forms = {name: (value.shape, value.dtype) for name, value in values.items()}
     for name in stored.keys() - forms.keys():
         weight = graph.weights[stored[name]]
         forms[name] = tuple(weight.dims), onnx.helper.tensor_dtype_to_np_dtype(weight.data_type)
-    return [
-        Product(
-            node.name,
-            multiply_adds(_FORMS[node.op_type][0], *(forms[name][0] for name in ports[node.name])),
-            all(_is_low(graph, name, forms[name][1]) for name in ports[node.name][:2]),
-        )
-        for node in graph.nodes
-        if node.name in ports
-    ]
+
+    def product(node: onnx.NodeProto) -> Product:
+        *read, result = ports[node.name]
+        count = multiply_adds(node.op_type, [forms[name][0] for name in read], forms[result][0])
+        low = all(_is_low(graph, name, forms[name][1]) for name in read[node.op_type in _ROUND_INSIDE :])
+        return Product(node.name, count, low)
+
+    return [*map(product, nodes)]
 
 
 def low_share(products: Sequence[Product]) -> float:
