@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from graphcheck import progress
 from graphcheck.candidates.onnx import taps
@@ -20,9 +21,16 @@ from graphcheck.pipeline import Diagnosis
 from graphcheck.preflight import start_workers
 from graphcheck.reference.model import Case
 from graphcheck.repair.workshop import Workshop, quietly
-from graphcheck.results import Comparison
+from graphcheck.results import Comparison, Finding
 from graphcheck.runtime import providers
 from graphcheck.runtime.client import Worker
+
+
+class Flaw(NamedTuple):
+    """Why a file is not proved."""
+
+    said: str
+    findings: Sequence[Finding] = ()
 
 
 class Proof:
@@ -62,37 +70,42 @@ class Proof:
         taps.discard(seen.deployed)
         return None
 
-    def broken(self, candidate: OnnxCandidate, cases: Iterable[Case]) -> str | None:
+    def broken(self, candidate: OnnxCandidate, cases: Iterable[Case]) -> Flaw | None:
         """Name the first of these that a file fails. At low precision that takes what fails `--probe`."""
         with quietly():
             for case in cases:
-                seen = self.failure(case, candidate)
-                if seen and self._lossy and case.probe and not self._shop.job.options.strict:
-                    causes = () if case.degenerate else examine(seen).causes
-                    seen = seen if any(cause.finding.severity == "error" for cause in causes) else None
-                if seen:
-                    return case.label
+                if not (seen := self.failure(case, candidate)):
+                    continue
+                if not (self._lossy and case.probe) or self._shop.job.options.strict:
+                    return Flaw(case.label)
+                findings = [] if case.degenerate else [cause.finding for cause in examine(seen).causes]
+                if errors := [finding for finding in findings if finding.severity == "error"]:
+                    return Flaw(case.label, errors)
         return None
 
-    def concluded(self, result: Diagnosis) -> Comparison | str:
-        """Finish the proof of a file that passes on one provider. Returns its report, or what it lacks."""
+    def concluded(self, result: Diagnosis) -> Comparison | Flaw:
+        """Finish the proof of a file that was compared on one provider, and return its report."""
         start, seen = self._shop.start, result.examined[0]
+        if result.comparison.verdict != "pass":
+            errors = [finding for finding in result.comparison.findings if finding.severity == "error"]
+            named = "".join(f": {f.kind} in {f.modules[0] or 'the model'}" for f in errors[:1])
+            return Flaw(f"it does not pass compare{named}", errors)
         if lost := [p for p in start.outputs if p not in seen.pairs and p not in seen.skip]:
-            return f"it lacks {start.case.tape.outputs[lost[0]].name}"
+            return Flaw(f"it lacks {start.case.tape.outputs[lost[0]].name}")
         if seen.pairing.reordered and not start.pairing.reordered:
-            return "its outputs agree only in another order"
+            return Flaw("its outputs agree only in another order")
         passed = [case for case, passes in self.probes.items() if passes]
         progress.step(f"proving it on {len(self.probes)} probes")
         with contextlib.closing(seen.onnx), quietly():
-            if label := self.broken(seen.onnx, passed):
-                return f"it fails {label}, which the first file passes"
+            if flaw := self.broken(seen.onnx, passed):
+                return flaw._replace(said=f"it fails {flaw.said}, which the first file passes")
             left = [
                 case
                 for case in self.probes
                 if case not in passed and self.failure(case, seen.onnx, closely=False)
             ]
         comparison = self.everywhere(result)
-        if isinstance(comparison, str):
+        if isinstance(comparison, Flaw):
             return comparison
         said = f"The first file passes {len(passed)} of {len(self.probes)} probes, and the result "
         said += f"those and {len(self.probes) - len(passed) - len(left)} more"
@@ -103,7 +116,7 @@ class Proof:
         )
         return dataclasses.replace(comparison, notices=[*comparison.notices, said])
 
-    def everywhere(self, result: Diagnosis) -> Comparison | str:
+    def everywhere(self, result: Diagnosis) -> Comparison | Flaw:
         """The same on the other providers that were named, and in a session with no options."""
         job, own = self._shop.job, result.examined[0].onnx
         found = {}
@@ -114,12 +127,12 @@ class Proof:
             )
         comparison = sweep.joined(found) if len(found) > 1 else result.comparison
         if comparison.verdict != "pass":
-            return f"it fails on {next(name for name in found if found[name].verdict != 'pass')}"
+            return Flaw(f"it fails on {next(name for name in found if found[name].verdict != 'pass')}")
         plain = job.options.opt_level == Options.opt_level and self._cpu in start_workers(
             job.options, job.workers
         )
         if not plain and self.at_defaults(own).comparison.verdict != "pass":
-            return "it fails in plain onnxruntime, at its defaults"
+            return Flaw("it fails in plain onnxruntime, at its defaults")
         return comparison
 
     @property

@@ -18,7 +18,7 @@ from graphcheck.pipeline import Diagnosis, Job
 from graphcheck.repair import writing
 from graphcheck.repair.bugs import search as bugs
 from graphcheck.repair.lowering import search as lowering
-from graphcheck.repair.proof import Proof
+from graphcheck.repair.proof import Flaw, Proof
 from graphcheck.repair.workshop import OutOfTime, Repaired, Workshop
 from graphcheck.results import Comparison, Repair
 from graphcheck.runtime.client import Workers
@@ -86,8 +86,8 @@ def _unchanged(shop: Workshop, proof: Proof, low: lowering.Search | None) -> Rep
     if shop.first.comparison.verdict != "pass" or (low and not low.holds_as_given()):
         return None
     comparison = proof.everywhere(shop.first)
-    if isinstance(comparison, str):
-        shop.note("the file as it is", comparison)
+    if isinstance(comparison, Flaw):
+        shop.note("the file as it is", comparison.said)
         shop.first = proof.at_defaults(shop.start.onnx)
         return None
     return Repaired(shop.start.onnx.source.graph.path, comparison, [])

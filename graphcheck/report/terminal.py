@@ -114,7 +114,7 @@ def _headline(comparison: Comparison) -> Text:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number > 1)}" if number else ""
+    return wording.counted(number, noun) if number else ""
 
 
 def _title(number: int, finding: Finding, *, brief: bool) -> Text:

@@ -17,6 +17,10 @@ STAGES = {
 }
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def error(finding: Finding) -> str:
     if finding.kind in ("shape", "dtype", "nonfinite") or not math.isfinite(finding.error):
         return finding.kind
@@ -39,7 +43,7 @@ def outcome(report: Comparison) -> str:
         return "No repair passed, and nothing was written."
     if not report.changes:
         return f"The file passes already, and was written unchanged to {written}."
-    return f"Wrote {written}, with {len(report.changes)} change{'s' * (len(report.changes) > 1)}."
+    return f"Wrote {written}, with {counted(len(report.changes), 'change')}."
 
 
 def figures(repair: Repair) -> list[tuple[str, str]]:

@@ -57,8 +57,8 @@ class Trials:
         right = [case for case, passes in (self._samples | self._proof.probes).items() if passes]
         for case in sorted(right, key=_cost):
             self._shop.go_on()
-            if label := self._proof.broken(seen.onnx, [case]):
-                return f"it fails {label}, which was right before"
+            if flaw := self._proof.broken(seen.onnx, [case]):
+                return f"it fails {flaw.said}, which was right before"
         others = sorted(
             {*self.around(seen)} - {*right, seen.case}, key=lambda case: (_cost(case), case.label)
         )

@@ -20,7 +20,7 @@ from graphcheck.repair import surgery
 from graphcheck.repair.bugs import advice, moves
 from graphcheck.repair.bugs.faults import Edited, Fault, Move
 from graphcheck.repair.bugs.generality import Trials
-from graphcheck.repair.proof import Proof
+from graphcheck.repair.proof import Flaw, Proof
 from graphcheck.repair.workshop import OutOfTime, Repaired, Workshop, discard, quietly, worst_error
 from graphcheck.report import wording
 from graphcheck.results import Change, Finding
@@ -48,9 +48,8 @@ class Search:
             result = shop.diagnose(seen.onnx.source.graph, seen.onnx)
         if not self._changes:
             return None
-        proved = self._proof.concluded(result) if result.comparison.verdict == "pass" else "it does not pass"
-        if isinstance(proved, str):
-            shop.note("the proof of all changes together", proved, worst_error(result.comparison))
+        if isinstance(proved := self._proof.concluded(result), Flaw):
+            shop.note("the proof of all changes together", proved.said, worst_error(result.comparison))
             return None
         return Repaired(result.examined[0].onnx.source.graph.path, proved, self._changes)
 

@@ -18,6 +18,7 @@ from graphcheck.repair.lowering import observing
 from graphcheck.repair.lowering.observing import Observed
 from graphcheck.repair.lowering.recipes import Recipe, Rounding, Step, listed
 from graphcheck.repair.surgery import Editor, Unfit
+from graphcheck.report.wording import counted
 
 _SAFE = FP16.largest / 2  # leaves room for inputs that the search never saw
 _SCALED_TO = _SAFE / 8  # more room costs a product nothing, as long as its weights stay normal numbers
@@ -72,7 +73,9 @@ class Half:
         model, peaks = self._model.clone(), self._seen.probed
         steps = [Step("converted the float graph anew", "the file's own constants are rounded already")]
         if scaled := _scale_down(model, peaks):
-            what = f"scaled the weights of {len(scaled)} products down, and their results up in float32"
+            what = (
+                f"scaled the weights of {counted(len(scaled), 'product')} down, and the results up in float32"
+            )
             steps.append(Step(what, f"the results come near fp16's largest number, {FP16.largest:g}", scaled))
         touched = {
             node.name: [v for v in (*node.inputs, *node.outputs) if v is not None] for node in model.graph
@@ -81,7 +84,9 @@ class Half:
         if wide:
             why = f"they read or write values over {_SAFE:.0f}, and fp16 ends at {FP16.largest:g}"
             own = [name for name in wide if name in self._seen.work]
-            steps.append(Step(f"left {len(wide)} nodes in float32", why, wide, self.code([*scaled, *own])))
+            steps.append(
+                Step(f"left {counted(len(wide), 'node')} in float32", why, wide, self.code([*scaled, *own]))
+            )
         roundings = {
             node.name: each
             for node in model.graph

@@ -20,6 +20,7 @@ from graphcheck.repair.lowering import observing, ranges
 from graphcheck.repair.lowering.observing import Observed
 from graphcheck.repair.lowering.recipes import Step
 from graphcheck.repair.surgery import Unfit
+from graphcheck.report.wording import counted
 
 OUTLIERS = "outliers moved into the weights"
 TYPES = {kind.tensor_type: kind for kind in QuantType}
@@ -66,7 +67,7 @@ def with_outliers_moved(model: ir.Model, seen: Observed, wanted: bool) -> tuple[
     model = model.clone()
     made = ranges.smooth(model, seen) if wanted else {}
     surgery.prune(model)
-    what = f"moved the outliers of {len(made)} products' operands into their weights, with a Mul before each"
+    what = f"moved the outliers in the operands of {counted(len(made), 'product')} into the weights, with a Mul before each"
     why = "a few large channels left the others only a few of the 256 steps"
     return model, made, [Step(what, why, [*made])] * bool(made)
 

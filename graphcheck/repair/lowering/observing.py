@@ -146,7 +146,10 @@ def _range(array: np.ndarray) -> Range:
 
 
 def _work(node: ir.Node, values: Mapping[str, np.ndarray]) -> int:
-    names, result = [value and value.name for value in node.inputs], values.get(node.outputs[0].name)
+    names, result = (
+        [value and value.name for value in node.inputs],
+        values.get(node.outputs[0].name, np.zeros(0)),
+    )
     if work.is_product(node.op_type) and {*(read := work.operands(node.op_type, names))} <= values.keys():
-        return work.multiply_adds(node.op_type, [values[name].shape for name in read], np.shape(result))
+        return work.multiply_adds(node.op_type, [values[name].shape for name in read], result.shape)
     return sum(values[name].size for name in names if name in values)

@@ -22,11 +22,13 @@ from graphcheck.repair.lowering import dynamic, fp16, int8, observing, original,
 from graphcheck.repair.lowering.ranking import Unit
 from graphcheck.repair.lowering.recipes import OUTPUTS, WIDER, Lowering, Recipe, Step
 from graphcheck.repair.lowering.scoring import Score, Scorer
-from graphcheck.repair.proof import Proof
+from graphcheck.repair.proof import Flaw, Proof
 from graphcheck.repair.surgery import Unfit
 from graphcheck.repair.workshop import OutOfTime, Repaired, Workshop, discard, quietly, worst_error
+from graphcheck.report.wording import counted
 from graphcheck.results import Change, Figures, Repair
 from graphcheck.runtime import providers
+from graphcheck.tensors.trace import Op
 
 _ROUNDED = "it fails with every result rounded to fp16"
 _RANKED_SAMPLES = 4  # each costs a run for every unit
@@ -123,7 +125,7 @@ class Search:
         )
         if (model := next(sound, None)) is None:
             raise Unfit("there is no right float graph. Repair one with fix, and give that file as MODEL")
-        shop.go_on(f"calibrating on {len(self._scorer.searched)} samples")
+        shop.go_on(f"calibrating on {counted(len(self._scorer.searched), 'sample')}")
         feeds = [given.feeds(sample.case) for sample in self._scorer.searched]
         seen = observing.observe(model, feeds, [*map(given.feeds, probes)], shop.go_on)
         graph = given.source.graph
@@ -245,19 +247,22 @@ class Search:
             shop.note(what, f"over the budget{where}", max(score.worst for score in scores))
             return self._retreat(candidate, set())
         result = shop.diagnose(candidate.source.graph, candidate)
-        errors = [finding for finding in result.comparison.findings if finding.severity == "error"]
-        proved = (
-            proof.concluded(result) if result.comparison.verdict == "pass" else "it does not pass compare"
-        )
-        if isinstance(proved, str):
-            shop.note(
-                what,
-                proved + "".join(f": {f.kind} in {f.modules[0]}" for f in errors[:1]),
-                worst_error(result.comparison),
-            )
-            return self._retreat(candidate, {node for f in errors if f.kind != "budget" for node in f.nodes})
+        if isinstance(proved := proof.concluded(result), Flaw):
+            shop.note(what, proved.said, worst_error(result.comparison))
+            blamed = {
+                node for finding in proved.findings if finding.kind != "budget" for node in finding.nodes
+            }
+            return self._retreat(candidate, _with_readers(candidate.source.graph, blamed))
         self._after = self._figures(candidate, scores)
         steps = [*recipe.steps, *_returned(lowering, recipe, floats)]
+        if nodes and len(nodes) == len(recipe.roundings):
+            steps = [
+                Step(
+                    "returned every node to float",
+                    "no attempt with less in float passed",
+                    [*filter(None, nodes)],
+                )
+            ]
         return Repaired(candidate.source.graph.path, proved, [self._change(recipe, step) for step in steps])
 
     def _retreat(self, candidate: OnnxCandidate, blamed: set[str]) -> set[str]:
@@ -294,7 +299,7 @@ def _between(recipe: Recipe) -> list[str]:
 def _returned(lowering: Lowering, recipe: Recipe, floats: list[Unit]) -> Iterator[Step]:
     """Describe the nodes that went back to float: the others first, then the products."""
     ops = {OUTPUTS: "the outputs", **{node.name: node.op_type for node in recipe.model.graph}}
-    for noun, products in (("nodes between the products", False), ("products", True)):
+    for noun, products in (("node", False), ("product", True)):
         if not (units := [unit for unit in floats if work.is_product(ops[unit.nodes[0]]) == products]):
             continue
         nodes, worst = [*filter(None, _nodes(units))], max(units, key=lambda unit: unit.effect)
@@ -303,7 +308,22 @@ def _returned(lowering: Lowering, recipe: Recipe, floats: list[Unit]) -> Iterato
         why = "they cost the outputs most for the work that they save: "
         why += f"{worst.effect:.2g} for {worst.nodes[0] or ops[OUTPUTS]}{alike} alone"
         code = lowering.code(nodes) if nodes else None
-        yield Step(f"left {len(_nodes(units))} {noun} in float ({kinds})", why, nodes, code)
+        yield Step(
+            f"left {counted(len(_nodes(units)), noun)}{' between products' * (not products)} in float ({kinds})",
+            why,
+            nodes,
+            code,
+        )
+
+
+def _with_readers(graph: Graph, names: set[str]) -> set[str]:
+    """A grid goes when the nodes that read it return to float."""
+    found, rounded = set(names), set[str]()
+    for node in graph.nodes:
+        found.update([node.name] * bool(rounded.intersection(node.input)))
+        if node.name in found and graph.kind(node) & (Op.QUANTIZES | Op.DEQUANTIZES):
+            rounded.update(node.output)
+    return found
 
 
 def _more(floats: list[Unit], blamed: set[str], units: list[Unit]) -> list[Unit]:

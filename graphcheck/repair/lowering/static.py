@@ -25,6 +25,7 @@ from graphcheck.repair.lowering.observing import Feeds, Observed, Range
 from graphcheck.repair.lowering.recipes import OUTPUTS, WIDER, Recipe, Step, listed
 from graphcheck.repair.lowering.work import PRODUCTS
 from graphcheck.repair.surgery import Editor
+from graphcheck.report.wording import counted
 from graphcheck.tensors.metrics import HUGE
 
 _RANGES, _MEANS = "tighter ranges", "corrected biases"
@@ -113,7 +114,9 @@ class Static:
             if not (corrected := _correct_biases(low, nodes, seen, smoothed)):
                 return None
             why = "the rounding errors of a weight do not average out on operands whose mean is not zero"
-            steps.append(Step(f"corrected the biases of {len(corrected)} products", why, corrected))
+            steps.append(
+                Step(f"corrected the biases of {counted(len(corrected), 'product')}", why, corrected)
+            )
         unbounded = [
             name
             for name, node in nodes.items()
@@ -127,7 +130,9 @@ class Static:
         }
         if masked := [name for name in qdq.roundings_of(qdq.in_float(low, model, idle)) if name in unbounded]:
             why = "they read a mask, or values that other inputs take far out of the samples' range"
-            steps.append(Step(f"left {len(masked)} nodes in float", why, masked, self.code(masked)))
+            steps.append(
+                Step(f"left {counted(len(masked), 'node')} in float", why, masked, self.code(masked))
+            )
         roundings = {
             n: each
             for n, each in qdq.roundings_of(qdq.in_float(low, model, masked)).items()
