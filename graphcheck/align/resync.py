@@ -177,11 +177,7 @@ class _Search:
         elif not row.verdict.passed and row.kind != "distribution":
             resized = sampling.plain(tensor).shape != row.partner.shape
             row = dataclasses.replace(row, kind="shape" if resized else "value")
-            if (
-                not resized
-                and any(map(kinds.is_discrete, shadow.span(row.value)))
-                and explain(shadow, row, agreeing=True)
-            ):
+            if not resized and self._is_flip(row):
                 row = dataclasses.replace(row, verdict=Verdict(0.0, row.verdict.limit, True, "flip"))
             elif operand := explain(shadow, row):
                 row = self._repaired(*operand) or dataclasses.replace(row, operand=operand)
@@ -189,6 +185,14 @@ class _Search:
                 row = self._slid(row)
         shadow.adopt(row)
         return row
+
+    def _is_flip(self, row: Row) -> bool:
+        """An operand that agrees explains a choice. Two ways of writing "masked out" are no near tie."""
+        shadow = self._shadow
+        discrete = any(map(kinds.is_discrete, shadow.span(row.value)))
+        if not (discrete and (found := explain(shadow, row, agreeing=True))):
+            return False
+        return found[0] not in shadow.rows or shadow.rows[found[0]].verdict.fill is None
 
     def _repaired(self, operand: Value, partner: Partner) -> Row | None:
         """Give an operand its true partner, if it took a look-alike such as itself before a small bias."""

@@ -125,6 +125,11 @@ class Graph:
     def node(self, name: str) -> onnx.NodeProto | None:
         return self._by_name.get(name)
 
+    @staticmethod
+    def is_numbered(node: onnx.NodeProto) -> bool:
+        """Say whether a node has the name that it got here, for want of one of its own."""
+        return node.name.startswith(f"{node.op_type}#")
+
     def part(
         self,
         nodes: list[onnx.NodeProto],

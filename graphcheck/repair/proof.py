@@ -16,6 +16,7 @@ from graphcheck.check import probes, sweep
 from graphcheck.check.examination import Examination, observe
 from graphcheck.check.examine import calibrated, examine
 from graphcheck.check.judge import TIGHT
+from graphcheck.errors import ProviderError
 from graphcheck.options import Options
 from graphcheck.pipeline import Diagnosis
 from graphcheck.preflight import start_workers
@@ -49,8 +50,12 @@ class Proof:
         """Those of the first sample, and whether the first file passes each."""
         start = self._shop.start
         progress.step("probing the first file")
+        passes = {}
         with contextlib.closing(start.onnx), quietly():
-            return {case: not self.failure(case, start.onnx, closely=False) for case in self.probes_of(start)}
+            for case in self.probes_of(start):
+                self._shop.go_on()
+                passes[case] = not self.failure(case, start.onnx, closely=False)
+        return passes
 
     def options_for(self, case: Case) -> Options:
         """The user's budget is for the user's samples."""
@@ -107,13 +112,9 @@ class Proof:
         comparison = self.everywhere(result)
         if isinstance(comparison, Flaw):
             return comparison
-        said = f"The first file passes {len(passed)} of {len(self.probes)} probes, and the result "
-        said += f"those and {len(self.probes) - len(passed) - len(left)} more"
-        said += (
-            f". Both fail {left[0].label}{' and others' * bool(left[1:])}; see compare --probe."
-            if left
-            else "."
-        )
+        total = len(self.probes)
+        said = f"Of {total} probes, the result passes {total - len(left)}, and the first file {len(passed)}."
+        said += f" Both fail {left[0].label}; compare --probe says where." if left else ""
         return dataclasses.replace(comparison, notices=[*comparison.notices, said])
 
     def everywhere(self, result: Diagnosis) -> Comparison | Flaw:
@@ -131,7 +132,7 @@ class Proof:
         plain = job.options.opt_level == Options.opt_level and self._cpu in start_workers(
             job.options, job.workers
         )
-        if not plain and self.at_defaults(own).comparison.verdict != "pass":
+        if not plain and not ((usual := self.at_defaults(own)) and usual.comparison.verdict == "pass"):
             return Flaw("it fails in plain onnxruntime, at its defaults")
         return comparison
 
@@ -139,10 +140,15 @@ class Proof:
     def _cpu(self) -> Worker:
         return self._shop.job.workers.get(providers.resolve("cpu"))
 
-    def at_defaults(self, like: OnnxCandidate) -> Diagnosis:
-        return self._on(
-            like, self._cpu, dataclasses.replace(self._shop.job.options, opt_level=Options.opt_level)
-        )
+    def at_defaults(self, like: OnnxCandidate) -> Diagnosis | None:
+        """Compare a file in a session with no options; None if it does not run there."""
+        try:
+            return self._on(
+                like, self._cpu, dataclasses.replace(self._shop.job.options, opt_level=Options.opt_level)
+            )
+        except ProviderError as error:
+            self._shop.note("plain onnxruntime", error.cause)
+            return None
 
     def _on(self, like: OnnxCandidate, worker: Worker, options: Options) -> Diagnosis:
         job = dataclasses.replace(self._shop.job, options=options, depth="layers")

@@ -75,7 +75,8 @@ def _searched(shop: Workshop, seconds: float) -> tuple[Repaired | None, Repair]:
         ):
             repaired = low.accepted(mend()) if low else mend()
         if not repaired and low:
-            repaired = low.run(proof) or low.accepted(mend())
+            located = any(cause.value for cause in shop.first.causes)
+            repaired = low.run(proof) or low.accepted(mend() if located else None)
     except OutOfTime:
         repaired = None
         shop.advice.append(f"The search was stopped after {seconds:g} s; --time-limit gives it longer.")
@@ -88,6 +89,6 @@ def _unchanged(shop: Workshop, proof: Proof, low: lowering.Search | None) -> Rep
     comparison = proof.everywhere(shop.first)
     if isinstance(comparison, Flaw):
         shop.note("the file as it is", comparison.said)
-        shop.first = proof.at_defaults(shop.start.onnx)
+        shop.first = proof.at_defaults(shop.start.onnx) or shop.first
         return None
     return Repaired(shop.start.onnx.source.graph.path, comparison, [])

@@ -77,6 +77,8 @@ class Destinations:
 
     def _write(self, name: str, path: Path, error: str) -> None:
         self._check(name, path)
+        if "out" in self._outputs and _same_file(self._outputs["out"], path):
+            raise InputError(f"--out and --{name} both name {path}.")
         files.write_atomically(path, _text(name, self._title, error))
 
 

@@ -74,7 +74,7 @@ def _show_repair(comparison: Comparison, repair: Repair, console: Console) -> No
             console.print(Text(textwrap.indent(_shortened(change.code), " " * 5)), soft_wrap=True)
     if more := comparison.changes[_LISTED_CHANGES:]:
         console.print(f"... and {len(more)} more; --json and --html list them all.")
-    rows = wording.figures(repair)
+    rows = wording.figures(repair, comparison.precision)
     rows += [("in float", _some(repair.in_float) or "no product")] * bool(repair.after)
     if not repair.written:
         nearest = sorted(repair.tried, key=lambda each: math.inf if each.error is None else each.error)

@@ -46,7 +46,7 @@ def outcome(report: Comparison) -> str:
     return f"Wrote {written}, with {counted(len(report.changes), 'change')}."
 
 
-def figures(repair: Repair) -> list[tuple[str, str]]:
+def figures(repair: Repair, precision: str) -> list[tuple[str, str]]:
     """Return each figure of a low-precision file, before and after."""
     spellings: dict[str, Callable[[Figures], str | None]] = {
         "error": lambda of: f"{of.error:.3g}",
@@ -56,8 +56,9 @@ def figures(repair: Repair) -> list[tuple[str, str]]:
         "latency": lambda of: None if of.seconds is None else f"{of.seconds * 1e3:.3g} ms",
     }
     notes = {
-        "error": "the worst output on the samples of the search",
-        "held out": f"the same on the {repair.held_out} that it never saw",
+        "error": "the worst output on the samples of the search"
+        + ", with every result rounded" * (precision == "fp16"),
+        "held out": f"the same on {counted(repair.held_out, 'sample')} held out of it",
         "low": "of the multiply-adds",
         "latency": "the first sample, on this machine",
     }

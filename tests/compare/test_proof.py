@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 from onnxruntime import quantization
-from small_models import IMAGE, ROWS, Lambda, blamed, change_weight, sandwich
+from small_models import IMAGE, ROWS, SEQUENCE, Lambda, blamed, change_weight, sandwich
 from torch import nn
 
 import graphcheck
@@ -203,3 +203,22 @@ def test_a_fault_behind_an_output_that_says_nothing_is_no_pass(check, exported):
     model = sandwich(lambda x: x.tanh() * torch.nan)
     graph = change_weight(exported(model, ROWS), "/0/", lambda w: -w)
     assert check(model, ROWS, graph).verdict == "mismatch"
+
+
+def test_a_test_for_infinity_that_meets_the_lowest_float_is_no_near_tie(check, exported):
+    def emptied(fill):
+        def function(x):
+            masked = x.masked_fill(x < 0, -torch.inf)
+            masked = (
+                nn.functional.max_pool1d(masked, 2)
+                if fill is None
+                else nn.functional.max_pool1d(masked.clamp(min=fill), 2)
+            )
+            return torch.where(masked.isinf(), 0.0, masked).tanh()
+
+        return function
+
+    model = nn.Sequential(nn.Linear(6, 8), Lambda(emptied(None)), nn.Linear(4, 3))
+    other = nn.Sequential(model[0], Lambda(emptied(torch.finfo(torch.float32).min)), model[2])
+    result = check(model, SEQUENCE, exported(other, SEQUENCE))
+    assert (result.verdict, blamed(result)) == ("mismatch", ["1"])

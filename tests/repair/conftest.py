@@ -58,8 +58,8 @@ def exported(tmp_path):
 def fix(workers, out):
     """`fix` on a worker that is already running."""
 
-    def fix(model, inputs=None, given=None, *, seconds=request.SECONDS, **options):
+    def fix(model, samples=None, given=None, *, seconds=request.SECONDS, **options):
         options = Options(cache=False, onnx=given, **options)
-        return run.fix(models.from_objects(model, inputs, options), options, out, seconds, workers)
+        return run.fix(models.from_objects(model, samples, options), options, out, seconds, workers)
 
     return fix

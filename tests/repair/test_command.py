@@ -78,7 +78,7 @@ def test_no_repair_is_status_1(folder):
         (["--out", "good.onnx"], "graphcheck did not write it"),
         (["--out", "."], "is a folder"),
         (["--out", "good.onnx/fixed.onnx"], "no folder that may be written"),
-        (["--out", "same", "--json", "same"], "both name"),
+        (["--out", "same.onnx", "--json", "same.onnx"], "both name"),
         (["--out", "fixed.onnx", "--time-limit", "0"], "time_limit"),
     ],
 )

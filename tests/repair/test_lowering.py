@@ -141,7 +141,7 @@ def test_only_the_product_that_harms_most_goes_back_to_float(fix, lowered, out, 
     assert error < 0.03 and share == pytest.approx(report.repair.after.low_share) == 2048 / 2112
     assert (
         report.changes[-1].modules == ["phase"]
-        and "nodes_to_exclude=['/phase/Gemm']" in report.changes[-1].code
+        and "nodes_to_exclude=['/phase/Gemm'" in report.changes[-1].code
     )
 
 
@@ -150,6 +150,25 @@ def test_a_torch_model_is_exported_to_be_quantized_and_a_metric_is_a_budget(fix,
     report = fix(model, [(torch.from_numpy(each["x"]),) for each in GIVEN], given, metric=["snr>=30"])
     assert report.metrics[0].passed and measured(source, out)[0] < 10 ** (-30 / 20) * 1.15
     assert interface(out) == interface(given) and "stem" in report.changes[0].modules
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.memory, self.head = nn.LSTM(8, 16), nn.Linear(16, 4)
+
+    def forward(self, x):
+        return self.head(self.memory(x[:, None])[0][:, 0])
+
+
+def test_a_recurrent_layer_counts_as_work_and_named_samples_are_samples(fix, lowered, tmp_path):
+    _, given = lowered(model := Recurrent(), LOWERINGS["dynamic"])
+    (folder := tmp_path / "samples").mkdir()
+    for number, feeds in enumerate(GIVEN[:3]):
+        np.savez(folder / f"{number}.npz", **feeds)
+    repair = fix(model, None, given, inputs=folder, max_error=1e-4).repair
+    assert (repair.before.low_share, repair.after.low_share, len(repair.in_float)) == (1, 0, 2)
+    assert any("Nothing is left in low precision" in line for line in repair.advice)
 
 
 def test_a_mask_that_no_sample_uses_still_works(fix, exported, save, tmp_path, out):

@@ -19,6 +19,7 @@ _NUMBER = "makes a Python number of a tensor, which an export stores as a consta
 _HOW = {
     "len": f"{_NUMBER}: write x.shape[0] for len(x).",
     **dict.fromkeys(("int", "float", "bool"), f"{_NUMBER}: leave the conversion out, or use .to(dtype)."),
+    "tensor": "copies values into a new tensor, which an export stores as a constant. Use torch.stack.",
     **dict.fromkeys(("item", "tolist", "numpy"), f"{_NUMBER}, and go on with torch's own ops."),
 }
 _BUDGET = (
@@ -33,14 +34,18 @@ _STATE = (
 
 def for_source(fault: Fault, cases: Sequence[Case]) -> list[str]:
     """Return what the user can change in the model. `cases` show which lines run only on some inputs."""
-    finding, name = fault.finding, fault.finding.modules[0]
+    finding, names = fault.finding, fault.finding.modules
     if finding.kind == "state":
         return [f"{finding.source}: " * bool(finding.source) + _STATE]
-    if finding.kind == "budget":
+    if (
+        fault.cause.value is None
+        and finding.kind in ("budget", "precision")
+        and fault.seen.tolerance.budgeted
+    ):
         return [_BUDGET]
     if finding.stage not in ("capture", "export", None):
         return []
-    runs = [{s.site for s in case.tape.steps if s.site.module == name} for case in (fault.seen.case, *cases)]
+    runs = [{s.site for s in case.tape.steps if s.site.module in names} for case in (fault.seen.case, *cases)]
     deciding = {step.site for step in fault.decisions}
     sometimes = set.union(*runs) - set.intersection(*runs)
     said = dict(_frozen(deciding | sometimes, turns=_varies(fault, cases)))
@@ -67,7 +72,7 @@ def _frozen(sites: set[Site], *, turns: bool) -> Iterator[tuple[Site, str]]:
     """Find the construct on or around each line that an export cannot keep."""
     for site in sorted((site for site in sites if site.file), key=lambda site: site.line):
         nodes = [n for n in _nodes(site.file or "") if n.lineno <= site.line <= (n.end_lineno or n.lineno)]
-        for node in sorted(nodes, key=lambda node: (-node.lineno, isinstance(node, ast.Call))):
+        for node in sorted(nodes, key=lambda node: (-node.lineno, _rank(node))):
             called = getattr(
                 getattr(node, "func", None), "attr", getattr(getattr(node, "func", None), "id", "")
             )
@@ -81,6 +86,11 @@ def _frozen(sites: set[Site], *, turns: bool) -> Iterator[tuple[Site, str]]:
             ):
                 yield Site(site.module, site.file, node.lineno), how
                 break
+
+
+def _rank(node: ast.AST) -> int:
+    """Of one line: a branch first, and a loop after the number that it runs over."""
+    return 0 if isinstance(node, ast.If | ast.IfExp | ast.While) else 1 if isinstance(node, ast.Call) else 2
 
 
 def _nodes(file: str) -> list[ast.stmt | ast.expr]:

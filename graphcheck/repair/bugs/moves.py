@@ -40,7 +40,8 @@ def against(fault: Fault, shop: Workshop, others: Sequence[Case]) -> Iterator[Mo
     whole = not (fault.seen.tolerance.declared.lossy and shop.start.onnx.source.foreign)  # it would be float
     if fault.finding.kind == "interface":
         yield from restoring.names(fault)
-    if fault.finding.kind in ("interface", "state", "budget") or not fault.seen.written:
+    spent = fault.cause.value is None and fault.finding.kind in ("budget", "precision") and not whole
+    if fault.finding.kind in ("interface", "state") or spent or not fault.seen.written:
         return
     if stage == "runtime-optimizer":
         yield from blocking.moves(fault, shop)

@@ -120,7 +120,7 @@ def of_steps(fault: Fault, target: Value, others: Sequence[Case]) -> Scope:
     example = tuple(t.detach().reshape(item.shape).clone() for t, item in zip(tensors, items, strict=False))
     ops = ", ".join(dict.fromkeys(step.op for step in steps if not step.moves)) or steps[-1].op
     return Scope(
-        f"{ops} in {fault.place}",
+        f"the recorded {ops} of {fault.place}",
         fault.finding.modules[0],
         Replayed(busy, roots, target, shape),
         example,

@@ -89,6 +89,10 @@ class Search:
             if found := self._attempt(fault, move):
                 edited, seen = found
                 modules, what = edited.modules or finding.modules, edited.what or move.what
+                opsets = [surgery.opset_of(each.onnx.source.graph.model) for each in (fault.seen, seen)]
+                what += ", which raised the file's opset from {} to {}".format(*opsets) * (
+                    opsets[0] != opsets[1]
+                )
                 self._changes.append(
                     Change(
                         modules,

@@ -55,7 +55,12 @@ class Dynamic:
         self._ops |= {"Gather" for table in tables if table is not None and table.data_type in TYPES}
 
     def code(self, floats: Sequence[str]) -> str:
-        return f"quantize_dynamic(..., nodes_to_exclude={listed(floats)})"
+        return f"quantize_dynamic(..., nodes_to_exclude={listed(self._spelled(floats))})"
+
+    def _spelled(self, names: Collection[str]) -> list[str]:
+        """The quantizer makes a MatMul of each Gemm, and renames it."""
+        renamed = (f"{n.name}_MatMul" for n in self._model.graph if n.op_type == "Gemm" and n.name in names)
+        return [*names, *renamed]
 
     def recipe(self, improvements: Collection[str]) -> Recipe | None:
         model, smoothed, steps = with_outliers_moved(self._model, self._seen, OUTLIERS in improvements)
@@ -88,7 +93,7 @@ class Dynamic:
                 per_channel=True,
                 reduce_range=weights.reduce_range,
                 weight_type=weights.kind,
-                nodes_to_exclude=[*floats, *(f"{name}_MatMul" for name in floats)],  # as it renames a Gemm
+                nodes_to_exclude=self._spelled(floats),
                 extra_options={"WeightSymmetric": True, "EnableSubgraph": True},
             )
         return ir.from_proto(onnx.load(self._path))

@@ -44,7 +44,7 @@ class Weights:
             return cls(kind, False, [])
         why = "this CPU has no VNNI, so products with int8 weights saturate"
         if on_cpu:
-            code = "activation_type=QuantType.QUInt8, weight_type=QuantType.QUInt8"
+            code = "weight_type=QuantType.QUInt8"
             return cls(QuantType.QUInt8, False, [Step("made the weights unsigned", why, code=code)])
         return cls(kind, True, [Step("kept the weights to 7 bits", why, code="reduce_range=True")])
 
@@ -67,7 +67,7 @@ def with_outliers_moved(model: ir.Model, seen: Observed, wanted: bool) -> tuple[
     model = model.clone()
     made = ranges.smooth(model, seen) if wanted else {}
     surgery.prune(model)
-    what = f"moved the outliers in the operands of {counted(len(made), 'product')} into the weights, with a Mul before each"
+    what = f"moved outliers into the weights of {counted(len(made), 'product')}, with a Mul before each"
     why = "a few large channels left the others only a few of the 256 steps"
     return model, made, [Step(what, why, [*made])] * bool(made)
 
@@ -76,7 +76,9 @@ def per_channel(tool: str, model: ir.Model, weights: Weights, how: str) -> list[
     nodes = [node.name for node in model.graph if observing.summed_axis(node) is not None]
     why = "with one scale for a whole weight, its small channels keep few steps"
     code = f'{tool}(..., per_channel=True, extra_options={{"WeightSymmetric": True}})'
+    code += "  # of a graph at opset 13 or later" * (tool == "quantize_static")
     step = Step(
         f"quantized the float graph anew{how}, with a scale for each channel of a weight", why, nodes, code
     )
-    return [step, *(each._replace(code=f"{tool}(..., {each.code})") for each in weights.steps)]
+    paired = "activation_type=QuantType.QUInt8, " * (tool == "quantize_static" and not weights.reduce_range)
+    return [step, *(each._replace(code=f"{tool}(..., {paired}{each.code})") for each in weights.steps)]

@@ -22,26 +22,26 @@ from graphcheck.repair.surgery import Editor, Unfit
 from graphcheck.repair.workshop import Workshop
 from graphcheck.runtime import providers
 
-_PER_CHANNEL_OPSET = 13
 _MOST_BYTES = 2**31 - (64 << 20)  # onnxruntime's tools take one protobuf message, with room for its nodes
 _WRAPPER = "module"  # as `scopes.Called` holds the model
 _NOTES = ("producer_name", "producer_version", "domain", "model_version", "doc_string")
 
 
-def graphs(shop: Workshop, others: Sequence[Case]) -> Iterator[ir.Model]:
+def graphs(shop: Workshop, others: Sequence[Case], least_opset: int) -> Iterator[ir.Model]:
     """Yield the reference itself, or else its exports, under the file's own names for inputs and outputs."""
     start, reference = shop.start, shop.job.reference
+    opset = max(surgery.opset_of(start.onnx.source.graph.model), least_opset)
     if reference.graph:
         outputs = {start.case.tape.outputs[position].name: name for position, name in start.pairs.items()}
         inputs = {path: name for name, path in start.onnx.way.items()}
-        yield _tidied(surgery.load(reference.graph), inputs, outputs, shop)
+        yield _tidied(surgery.load(reference.graph), inputs, outputs, opset, shop)
         return
-    scope, opset = scopes.of_model(start, reference, others), surgery.opset_of(start.onnx.source.graph.model)
+    scope = scopes.of_model(start, reference, others)
     legacy = any(node.name.startswith("/") for node in start.onnx.source.graph.nodes)
     for exporter in sorted(("dynamo", "legacy"), key=lambda exporter: (exporter == "legacy") != legacy):
         shop.go_on(what := f"exporting the float graph with {exporter}")
         try:
-            model = ways.exported(scope, ways.Way(exporter), [], max(opset, _PER_CHANNEL_OPSET), shop)
+            model = ways.exported(scope, ways.Way(exporter), [], opset, shop)
         except ExportError as error:
             shop.note(what, error.cause)
             continue
@@ -49,11 +49,11 @@ def graphs(shop: Workshop, others: Sequence[Case]) -> Iterator[ir.Model]:
             node.name = re.sub(f"^/{_WRAPPER}/", "/", node.name or "")
         inputs = {f"input{position}": name for position, name in enumerate(scope.inputs)}
         outputs = dict(zip((value.name for value in model.graph.outputs), scope.outputs, strict=True))
-        yield _tidied(model, inputs, outputs, shop)
+        yield _tidied(model, inputs, outputs, opset, shop)
 
 
 def _tidied(
-    model: ir.Model, inputs: Mapping[str, str], outputs: Mapping[str, str], shop: Workshop
+    model: ir.Model, inputs: Mapping[str, str], outputs: Mapping[str, str], opset: int, shop: Workshop
 ) -> ir.Model:
     graph, given = model.graph, shop.start.onnx.source.graph
     if sum(value.const_value.nbytes for value in graph.initializers.values()) > _MOST_BYTES:
@@ -76,7 +76,7 @@ def _tidied(
     graph.outputs.clear()
     graph.outputs.extend(results[name] for name in given.outputs)
     surgery.prune(model)
-    model = surgery.at_opset(_folded(model, shop), max(surgery.opset_of(model), _PER_CHANNEL_OPSET))
+    model = surgery.at_opset(_folded(model, shop), max(surgery.opset_of(model), opset))
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     passes.IdentityEliminationPass()(model)
     passes.NameFixPass()(model)

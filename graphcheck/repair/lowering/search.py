@@ -17,7 +17,7 @@ from graphcheck.errors import ProviderError
 from graphcheck.graph import arithmetic
 from graphcheck.graph.file import Graph
 from graphcheck.precision import FP16, FP32
-from graphcheck.repair import writing
+from graphcheck.repair import surgery, writing
 from graphcheck.repair.lowering import dynamic, fp16, int8, observing, original, ranking, static, work
 from graphcheck.repair.lowering.ranking import Unit
 from graphcheck.repair.lowering.recipes import OUTPUTS, WIDER, Lowering, Recipe, Step
@@ -25,12 +25,14 @@ from graphcheck.repair.lowering.scoring import Score, Scorer
 from graphcheck.repair.proof import Flaw, Proof
 from graphcheck.repair.surgery import Unfit
 from graphcheck.repair.workshop import OutOfTime, Repaired, Workshop, discard, quietly, worst_error
-from graphcheck.report.wording import counted
+from graphcheck.report.wording import counted, reason
 from graphcheck.results import Change, Figures, Repair
 from graphcheck.runtime import providers
 from graphcheck.tensors.trace import Op
 
 _ROUNDED = "it fails with every result rounded to fp16"
+_PROOF = "the proof"
+_ENOUGH_SAMPLES = 16  # with fewer, a new input is the worst of all more than once in sixteen
 _RANKED_SAMPLES = 4  # each costs a run for every unit
 _NOTICEABLE = 0.95  # two roundings of one graph differ by about this, so a smaller gain may be chance
 _EACH_RETREAT = 0.8  # of the squared error stays, which lowers the error by a tenth
@@ -92,6 +94,8 @@ class Search:
         return repaired
 
     def report(self) -> Repair:
+        if not self._shop.tried:
+            return Repair(None)
         after, in_float = self._after or (None, [])
         return Repair(
             None, before=self._before[1], after=after, in_float=in_float, held_out=len(self._scorer.held_out)
@@ -99,10 +103,9 @@ class Search:
 
     def run(self, proof: Proof) -> Repaired | None:
         shop, scorer = self._shop, self._scorer
-        if not scorer.held_out:
-            shop.advice.append(
-                "One sample sets all ranges, and none is held out. Give dozens of real ones with --inputs."
-            )
+        if (count := len(scorer.searched) + len(scorer.held_out)) < _ENOUGH_SAMPLES:
+            said = f"With {counted(count, 'sample')}, other inputs may well exceed the budget."
+            shop.advice.append(f"{said} Give a few dozen real ones with --inputs.")
         try:
             lowering, seen = self._lowering(proof)
             recipe, score, kept = self._improved(lowering)
@@ -120,16 +123,16 @@ class Search:
     def _lowering(self, proof: Proof) -> tuple[Lowering, observing.Observed]:
         shop, given = self._shop, self._given
         probes = [case for case in proof.probes if not case.degenerate]
-        sound = filter(
-            self._is_sound, original.graphs(shop, [*(s.case for s in self._scorer.searched), *probes])
-        )
+        graph, half = given.source.graph, shop.start.tolerance.declared is FP16
+        opset = 0 if half or dynamic.is_dynamic(graph) else static.LEAST_OPSET
+        cases = [*(sample.case for sample in self._scorer.searched), *probes]
+        sound = filter(self._is_sound, original.graphs(shop, cases, opset))
         if (model := next(sound, None)) is None:
             raise Unfit("there is no right float graph. Repair one with fix, and give that file as MODEL")
         shop.go_on(f"calibrating on {counted(len(self._scorer.searched), 'sample')}")
         feeds = [given.feeds(sample.case) for sample in self._scorer.searched]
         seen = observing.observe(model, feeds, [*map(given.feeds, probes)], shop.go_on)
-        graph = given.source.graph
-        if shop.start.tolerance.declared is FP16:
+        if half:
             return fp16.Half(model, graph, seen), seen
         saturates = saturation.saturates(self._cpu, shop.job.scratch)
         weights = int8.Weights.like(graph, saturates=saturates, on_cpu=given.provider == providers.CPU)
@@ -158,7 +161,9 @@ class Search:
         with shop.trying(self._built(recipe, floats), self._given) as candidate:
             (score,) = self._scorer.scores(candidate, self._scorer.searched)
         shop.note(
-            what, "it holds on the samples of the search" if score.passed else "over the budget", score.worst
+            what,
+            "it holds on the samples of the search" if score.passed else "it is over the budget",
+            score.worst,
         )
         return score
 
@@ -238,13 +243,13 @@ class Search:
     ) -> Repaired | set[str]:
         """Return the repair, or else the nodes that the proof blames."""
         shop, scorer, nodes = self._shop, self._scorer, _nodes(floats)
-        what = f"the proof, with {len(nodes)} of {len(recipe.roundings)} nodes in float"
+        what = f"{_PROOF}, with {len(nodes)} of {len(recipe.roundings)} nodes in float"
         progress.step(what)
         candidate = shop.candidate(self._built(recipe, nodes), self._given)
         scores = scorer.scores(candidate, scorer.searched, scorer.held_out)
         if not all(score.passed for score in scores):
             where = " on a sample that was held out" * scores[0].passed
-            shop.note(what, f"over the budget{where}", max(score.worst for score in scores))
+            shop.note(what, f"it is over the budget{where}", max(score.worst for score in scores))
             return self._retreat(candidate, set())
         result = shop.diagnose(candidate.source.graph, candidate)
         if isinstance(proved := proof.concluded(result), Flaw):
@@ -254,16 +259,28 @@ class Search:
             }
             return self._retreat(candidate, _with_readers(candidate.source.graph, blamed))
         self._after = self._figures(candidate, scores)
+        return Repaired(candidate.source.graph.path, proved, self._changes(lowering, recipe, floats))
+
+    def _changes(self, lowering: Lowering, recipe: Recipe, floats: list[Unit]) -> list[Change]:
+        shop, nodes = self._shop, _nodes(floats)
         steps = [*recipe.steps, *_returned(lowering, recipe, floats)]
         if nodes and len(nodes) == len(recipe.roundings):
-            steps = [
-                Step(
-                    "returned every node to float",
-                    "no attempt with less in float passed",
-                    [*filter(None, nodes)],
-                )
-            ]
-        return Repaired(candidate.source.graph.path, proved, [self._change(recipe, step) for step in steps])
+            steps = [Step("returned every node to float", "no low file passed", [*filter(None, nodes)])]
+            shop.advice.append("Nothing is left in low precision. A wider budget would keep some of it.")
+        elif refusals := [each.outcome for each in shop.tried if each.what.startswith(_PROOF)]:
+            shop.advice.append(
+                f"Less in float would do for the search's samples, but not for the proof: {refusals[-1]}."
+            )
+        opsets = surgery.opset_of(self._given.source.graph.model), surgery.opset_of(recipe.model)
+        if opsets[0] != opsets[1]:
+            why = "the float graph has that opset, or a scale for each channel needs it"
+            steps.append(Step("raised the opset from {} to {}".format(*opsets), why))
+        found = shop.first.comparison.findings
+        faults = [f for f in found if f.severity == "error" and f.kind not in ("budget", "precision")]
+        mended = [
+            Change(f.modules, f.nodes, f"made {f.modules[0] or 'its nodes'} anew", reason(f)) for f in faults
+        ]
+        return [*(self._change(recipe, step) for step in steps), *mended]
 
     def _retreat(self, candidate: OnnxCandidate, blamed: set[str]) -> set[str]:
         discard(candidate)
@@ -273,9 +290,10 @@ class Search:
     def _change(self, recipe: Recipe, step: Step) -> Change:
         wrapped = self._shop.job.reference.graph is None
         modules = original.modules_of(recipe.model, step.nodes, wrapped=wrapped) or [""]
-        # The user's own export may name its nodes otherwise.
-        unknown = (name for name in step.nodes if wrapped and not self._given.source.graph.node(name))
-        foreign = step.code and any(repr(name) in step.code for name in unknown)
+        # The user's own graph may name its nodes otherwise, or not at all.
+        graph = self._shop.job.reference.graph or self._given.source.graph
+        named = {node.name for node in graph.nodes if not graph.is_numbered(node)}
+        foreign = step.code and any(repr(name) in step.code for name in {*step.nodes} - named)
         return Change(modules, list(step.nodes), step.what, step.why, None if foreign else step.code)
 
     def _figures(self, candidate: OnnxCandidate, scores: Sequence[Score]) -> tuple[Figures, list[str]]:
@@ -308,12 +326,8 @@ def _returned(lowering: Lowering, recipe: Recipe, floats: list[Unit]) -> Iterato
         why = "they cost the outputs most for the work that they save: "
         why += f"{worst.effect:.2g} for {worst.nodes[0] or ops[OUTPUTS]}{alike} alone"
         code = lowering.code(nodes) if nodes else None
-        yield Step(
-            f"left {counted(len(_nodes(units)), noun)}{' between products' * (not products)} in float ({kinds})",
-            why,
-            nodes,
-            code,
-        )
+        where = "" if products else " between products"
+        yield Step(f"left {counted(len(_nodes(units)), noun)}{where} in float ({kinds})", why, nodes, code)
 
 
 def _with_readers(graph: Graph, names: set[str]) -> set[str]:

@@ -30,6 +30,7 @@ from graphcheck.tensors.metrics import HUGE
 
 _RANGES, _MEANS = "tighter ranges", "corrected biases"
 _ACTIVATIONS = ("Relu", "Clip")
+LEAST_OPSET = 13  # for a scale on each channel
 _UNBOUNDED = 4  # times its range on the samples: such a tensor is a mask or a position, and no activation
 
 
@@ -70,9 +71,10 @@ class Static:
             *[OUTPUTS] * bool(rounded & {*given.outputs}),
         }
         self._spared = [
-            n.name for n in given.nodes if n.op_type in PRODUCTS and not rounded.issuperset(n.input[:2])
+            n.name
+            for n in given.nodes
+            if n.op_type in PRODUCTS and not (rounded.issuperset(n.input[:2]) or given.is_numbered(n))
         ]
-        self._spared = [name for name in self._spared if "#" not in name]  # which graphcheck numbered
         if self._integers:
             self._ops = self._readers = {*quantization.registry.QLinearOpsRegistry, *PRODUCTS, OUTPUTS}
 
