@@ -122,6 +122,13 @@ class Reference:
         assert self.graph
         return onnx_tape.whole(self.graph)
 
+    @functools.cached_property
+    def _runner(self) -> Any:
+        from graphcheck.reference import onnx_tape
+
+        assert self.graph
+        return onnx_tape.Runner(self.graph)
+
     def run(
         self, sample: Sample, index: int, *, after: Sequence[Sample] = (), most_steps: float = math.inf
     ) -> Case:
@@ -131,7 +138,7 @@ class Reference:
             from graphcheck.reference import onnx_tape  # imports onnxruntime
 
             repeat = functools.partial(onnx_tape.runs, self.graph, inputs)
-            case = Case(index, sample, inputs, onnx_tape.record(self.graph, inputs), repeat)
+            case = Case(index, sample, inputs, onnx_tape.record(self._runner, inputs), repeat)
         else:
             tape, gaps = self._record(sample, after, most_steps)
             case = Case(index, sample, inputs, tape, functools.partial(self._repeat, sample), gaps)

@@ -25,10 +25,9 @@ from graphcheck.tensors.trace import Op
 _MOVES = Op.REARRANGES | Op.EXPANDS | Op.CONSTANT | Op.MEASURES
 
 
-def record(graph: Graph, feeds: Mapping[str, np.ndarray]) -> Tape:
+def record(runner: Runner, feeds: Mapping[str, np.ndarray]) -> Tape:
     """Run a graph node by node."""
-    runner = _Runner(graph)
-    flat = unrolling.unrolled(graph, lambda asking, _: _results(_recorded(asking, feeds, runner)))
+    flat = unrolling.unrolled(runner.graph, lambda asking, _: _results(_recorded(asking, feeds, runner)))
     return _recorded(flat, feeds, runner)
 
 
@@ -36,7 +35,7 @@ def _results(tape: Tape) -> dict[str, np.ndarray]:
     return {value.name: result for value, result in zip(tape.outputs, tape.results, strict=True)}
 
 
-def _recorded(graph: Graph, feeds: Mapping[str, np.ndarray], runner: _Runner) -> Tape:
+def _recorded(graph: Graph, feeds: Mapping[str, np.ndarray], runner: Runner) -> Tape:
     tape, known, held = Tape(), dict[str, Value](), dict[str, Any]()
     for name, array in feeds.items():
         held[name] = to_torch(array)
@@ -47,7 +46,7 @@ def _recorded(graph: Graph, feeds: Mapping[str, np.ndarray], runner: _Runner) ->
         names = list(dict.fromkeys(graph.reads[node.name]))
         for name in names:
             if name not in known:
-                held[name] = to_torch(graph.weight(name))
+                held[name] = runner.weight(graph, name)
                 known[name] = tape.add_value(held[name], data=held[name], name=name.replace(".", "_"))
         run: Any = functools.partial(runner.run, node, names)
         try:
@@ -97,17 +96,29 @@ def _plain_options() -> onnxruntime.SessionOptions:
     return options
 
 
-class _Runner:
-    """Keeps a session for each distinct kind of node; weights are inputs, so that layers share one."""
+class Runner:
+    """Keeps a session for each distinct kind of node; weights are inputs, so that layers share one.
+
+    The tapes of all samples share those sessions, and one copy of each weight.
+    """
 
     def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+        self.graph = graph
+        self._weights: dict[str, Any] = {}
         self._sessions: dict[object, onnxruntime.InferenceSession] = {}
+
+    def weight(self, graph: Graph, name: str) -> Any:
+        """Read one of `graph`, which is this one or its unrolled form on some sample."""
+        if graph.weights[name] is not self.graph.weights.get(name):
+            return to_torch(graph.weight(name))
+        if name not in self._weights:
+            self._weights[name] = to_torch(graph.weight(name))
+        return self._weights[name]
 
     def run(self, node: onnx.NodeProto, names: list[str], tensors: list[Any], wide: bool) -> list[Any]:
         if wide:
             raise TypeError("most of onnxruntime's kernels have no float64 form")
-        if node.op_type == "Constant" and (constant := self._graph.constant(node.output[0])) is not None:
+        if node.op_type == "Constant" and (constant := self.graph.constant(node.output[0])) is not None:
             return [to_torch(constant)]
         arrays = [t if isinstance(t, list) else np.asarray(to_numpy(t), order="C") for t in tensors]
         alone = onnx.NodeProto(op_type=node.op_type, domain=node.domain, attribute=node.attribute)
@@ -121,7 +132,7 @@ class _Runner:
         )
         key = graph.SerializeToString()
         if key not in self._sessions:
-            source = self._graph.model
+            source = self.graph.model
             model = helper.make_model(graph, opset_imports=source.opset_import, ir_version=source.ir_version)
             self._sessions[key] = onnxruntime.InferenceSession(
                 model.SerializeToString(), _plain_options(), providers=["CPUExecutionProvider"]

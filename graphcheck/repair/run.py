@@ -6,12 +6,14 @@ import dataclasses
 import functools
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from graphcheck import progress
-from graphcheck.candidates.onnx.folder import Files
+from graphcheck.candidates.onnx.folder import Deployment, Files
 from graphcheck.errors import InputError
 from graphcheck.export.patches import exporter_tables_kept
+from graphcheck.graph import arithmetic
 from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
 from graphcheck.pipeline import Diagnosis, Job
@@ -31,15 +33,17 @@ def fix(subject: Subject, options: Options, out: Path, seconds: float, workers: 
         exporter_tables_kept(),
     ):
         job = Job.of(subject, options, workers, Path(folder), "stages")
-        first = _diagnosed(job, out)
-        source = first.examined[0].onnx.source
+        files = _files(job, out)
+        source, compare = files[0].step.source, functools.cache(functools.partial(_diagnosed, job, files))
         given = None if source.exported else source.graph.path
-        shop = Workshop(job, first, time.monotonic() + seconds)
-        repaired, repair = _searched(shop, seconds)
+        shop = _opened(job, files[0], compare, seconds)
+        repaired, repair = _searched(shop, compare, seconds)
         repair = dataclasses.replace(repair, tried=shop.tried, advice=list(dict.fromkeys(shop.advice)))
         if repaired is None:
-            verdict = "error" if first.comparison.verdict == "error" else "mismatch"
-            return dataclasses.replace(first.comparison, verdict=verdict, repair=repair)
+            first = compare().comparison if compare().comparison.verdict != "pass" else shop.first.comparison
+            return dataclasses.replace(
+                first, verdict=first.verdict.replace("pass", "mismatch"), repair=repair
+            )
         progress.step(f"writing {out}")
         writing.write(repaired.path, out, given)
         after = repair.after and dataclasses.replace(repair.after, bytes=writing.size_of(out))
@@ -49,24 +53,49 @@ def fix(subject: Subject, options: Options, out: Path, seconds: float, workers: 
         )
 
 
-def _diagnosed(job: Job, out: Path) -> Diagnosis:
+def _files(job: Job, out: Path) -> list[Deployment]:
+    """Return the file to repair, on each provider."""
+    found = [files for files in job.candidates(None, None).values() if isinstance(files, Files)]
+    if len(parts := found[0].parts) > 1:
+        raise InputError(
+            f"{job.options.onnx} holds a model in {len(parts)} files, and fix writes one.",
+            "name the file of the finding with --onnx, and with --module the submodule that it holds.",
+        )
+    writing.check(out, None if parts[0].source.exported else parts[0].source.graph.path)
+    return found
+
+
+def _diagnosed(job: Job, files: list[Deployment]) -> Diagnosis:
     """Compare on each provider, up to the first on which the file fails."""
-    for files in job.candidates(None, None).values():
-        assert isinstance(files, Files)
-        if len(files.parts) > 1:
-            raise InputError(
-                f"{job.options.onnx} holds a model in {len(files.parts)} files, and fix writes one.",
-                "name the file of the finding with --onnx, and with --module the submodule that it holds.",
-            )
-        writing.check(out, None if files.step.source.exported else files.step.source.graph.path)
-        if (found := job.against(files)).comparison.verdict != "pass":
+    for each in files:
+        if (found := job.against(each)).comparison.verdict != "pass":
             break
     return found
 
 
-def _searched(shop: Workshop, seconds: float) -> tuple[Repaired | None, Repair]:
-    proof, low = Proof(shop), lowering.Search.of(shop)
+def _opened(job: Job, files: Deployment, compare: Callable[[], Diagnosis], seconds: float) -> Workshop:
+    """A low-precision file is compared on one sample at first, which mostly shows that it fails."""
+    subject, graph = job.reference.subject, files.step.source.graph
+    lowered = arithmetic.rounds_to_integers(graph) or arithmetic.float_policy(graph).lossy
+    if lowered and files.step.source.foreign and len(job.options.ep) == 1:
+        one = dataclasses.replace(subject, samples=subject.samples[:1], more=None, total=1)
+        first = dataclasses.replace(job, reference=job.reference.of(one)).against(files)
+    else:
+        first = compare()
+    return Workshop(job, first, time.monotonic() + seconds)
+
+
+def _searched(
+    shop: Workshop, compare: Callable[[], Diagnosis], seconds: float
+) -> tuple[Repaired | None, Repair]:
+    low, known = lowering.Search.of(shop), shop.first.comparison
+    fails = known.verdict == "mismatch" and all(metric.passed for metric in known.metrics)
+    repaired = None
     try:
+        if not low or (not fails and low.holds_as_given):
+            paused = shop.seconds_left
+            shop.first, shop.deadline = compare(), time.monotonic() + paused
+        proof = Proof(shop)
         repaired = _unchanged(shop, proof, low)
         mend = functools.cache(bugs.Search(shop, proof).run)
         # Lowering a file anew mends its bugs too, but for the runtime's.
@@ -78,13 +107,12 @@ def _searched(shop: Workshop, seconds: float) -> tuple[Repaired | None, Repair]:
             located = any(cause.value for cause in shop.first.causes)
             repaired = low.run(proof) or low.accepted(mend() if located else None)
     except OutOfTime:
-        repaired = None
         shop.advice.append(f"The search was stopped after {seconds:g} s; --time-limit gives it longer.")
     return repaired, low.report() if low else Repair(None)
 
 
 def _unchanged(shop: Workshop, proof: Proof, low: lowering.Search | None) -> Repaired | None:
-    if shop.first.comparison.verdict != "pass" or (low and not low.holds_as_given()):
+    if shop.first.comparison.verdict != "pass" or (low and not low.holds_as_given):
         return None
     comparison = proof.everywhere(shop.first)
     if isinstance(comparison, Flaw):

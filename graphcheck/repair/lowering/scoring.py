@@ -19,6 +19,7 @@ from graphcheck.check.examination import observe
 from graphcheck.check.judge import Judge
 from graphcheck.check.measures import Measures
 from graphcheck.check.streaming import copied
+from graphcheck.errors import ProviderCrash, ProviderError
 from graphcheck.precision import FP16
 from graphcheck.reference.model import Case
 from graphcheck.repair import surgery
@@ -110,7 +111,12 @@ class Scorer:
 
     def _outputs(self, candidate: OnnxCandidate, sample: Sample, measures: Measures) -> list[Output]:
         like, (case, results) = self._like, sample
-        deployed = candidate.outputs(case)
+        try:
+            deployed = candidate.outputs(case)
+        except ProviderCrash:
+            raise
+        except ProviderError as error:  # as a file does whose export froze a size
+            return [Output("", case.index, math.inf, 0.0, False, "shape", error.cause)]
         try:
             if (found := screening.at_floors(like, results, deployed, case.inputs, case.index)) is None:
                 seen = like.but(case=(taped := self._taped(case)), judge=Judge(taped, like.tolerance))

@@ -52,8 +52,7 @@ class Search:
         start, own = shop.start, shop.job.reference.graph
         graph, declared = start.onnx.source.graph, start.tolerance.declared
         lowered = own and (arithmetic.is_quantized(own) or arithmetic.float_policy(own).lossy)
-        refuses = any(seen.refusal and not seen.case.probe for seen in shop.first.examined)
-        if not start.onnx.source.foreign or lowered or refuses or start.case.step is not None:
+        if not start.onnx.source.foreign or lowered or start.case.step is not None:
             return None
         return (
             cls(shop)
@@ -71,6 +70,7 @@ class Search:
         scores = self._scorer.scores(self._given, self._scorer.searched, self._scorer.held_out)
         return scores, self._figures(self._given, scores)[0]
 
+    @functools.cached_property
     def holds_as_given(self) -> bool:
         """`compare` passes an fp16 file that overflows only where each result is rounded, with a warning."""
         if self._shop.start.tolerance.declared is not FP16 or all(score.passed for score in self._before[0]):

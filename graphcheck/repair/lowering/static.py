@@ -48,6 +48,7 @@ class Static:
         tensors: Callable[[ir.Model], Iterator[Feeds]],
     ) -> None:
         self._model, self._weights, self._seen, self._tensors = model, weights, seen, tensors
+        self._made: dict[frozenset[str], ir.Model] = {}  # the quantizer takes seconds
         rounds = [node for node in given.nodes if node.op_type == "QuantizeLinear"]
         zeros = [
             given.constant(n.input[2]) for n in rounds if len(n.input) > 2 and n.input[0] in given.varying
@@ -111,7 +112,11 @@ class Static:
             steps.append(
                 Step("cut each activation's range to where its squared error is least", why, code=code)
             )
-        low = self._quantized(model, spans, [*self._spared, *(name for name, _ in smoothed.values())])
+        if (key := frozenset(improvements) - {_MEANS}) not in self._made:
+            self._made[key] = self._quantized(
+                model, spans, [*self._spared, *(name for name, _ in smoothed.values())]
+            )
+        low = self._made[key].clone()
         if _MEANS in improvements:
             if not (corrected := _correct_biases(low, nodes, seen, smoothed)):
                 return None
