@@ -180,7 +180,9 @@ class Static:
                 sorted(self._ops - {OUTPUTS}),
                 options,
             )
-            return ir.from_proto(quantizer.quantize_model())
+            low = ir.from_proto(quantizer.quantize_model())
+        surgery.prune(low)
+        return low
 
 
 def _correct_biases(low: ir.Model, plain: dict[str, ir.Node], seen: Observed, smoothed: dict) -> list[str]:
