@@ -98,10 +98,11 @@ def _searched(
         proof = Proof(shop)
         repaired = _unchanged(shop, proof, low)
         mend = functools.cache(bugs.Search(shop, proof).run)
-        # Lowering a file anew mends its bugs too, but for the runtime's.
-        if not repaired and (
-            not low or any(c.finding.stage == "runtime-optimizer" for c in shop.first.causes)
-        ):
+        # Lowering a file anew mends its bugs too, but for its names and the runtime's.
+        stay = (
+            c.finding.stage == "runtime-optimizer" or c.finding.kind == "interface" for c in shop.first.causes
+        )
+        if not repaired and (not low or any(stay)):
             repaired = low.accepted(mend()) if low else mend()
         if not repaired and low:
             located = any(cause.value for cause in shop.first.causes)

@@ -1,41 +1,18 @@
-import itertools
 import warnings
 
 import onnx
 import pytest
 import torch
+from compare.conftest import _seeded, save, workers  # noqa: F401
 
 from graphcheck.loading import models
 from graphcheck.options import Options
 from graphcheck.repair import request, run
-from graphcheck.runtime.client import Workers
-
-
-@pytest.fixture(scope="package")
-def workers():
-    with Workers() as pool:
-        yield pool
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
 
 
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "fixed.onnx"
-
-
-@pytest.fixture
-def save(tmp_path):
-    numbers = itertools.count()
-
-    def save(model, **options):
-        onnx.save(model, path := tmp_path / f"model{next(numbers)}.onnx", **options)
-        return path
-
-    return save
 
 
 @pytest.fixture
@@ -55,7 +32,7 @@ def exported(tmp_path):
 
 
 @pytest.fixture
-def fix(workers, out):
+def fix(workers, out):  # noqa: F811
     """`fix` on a worker that is already running."""
 
     def fix(model, samples=None, given=None, *, seconds=request.SECONDS, **options):

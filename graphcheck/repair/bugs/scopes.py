@@ -9,21 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphcheck.align.catalog import Partner
 from graphcheck.candidates.onnx import converting
 from graphcheck.check.examination import Examination
 from graphcheck.export.adapting import refill
-from graphcheck.graph.names import module_of
 from graphcheck.loading import trees
 from graphcheck.loading.subject import Sample
 from graphcheck.reference import record, sampling
 from graphcheck.reference.model import Case, Reference
 from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Step, Value
+from graphcheck.repair.bugs import borders
 from graphcheck.repair.bugs.faults import Fault
 from graphcheck.repair.surgery import Unfit
 from graphcheck.tensors.convert import to_torch
-from graphcheck.tensors.metrics import difference, is_exact
+from graphcheck.tensors.metrics import difference
 
 Tensors = tuple[torch.Tensor, ...]
 
@@ -169,10 +168,12 @@ def of_module(fault: Fault, name: str, reference: Reference, others: Sequence[Ca
     for value, tensor in zip(values, Replay().get_all(values), strict=True):
         equal = (i for i, result in enumerate(results) if tensor is not None and _is_same(result, tensor))
         if (position := next(equal, None)) is not None and (
-            held := _border(fault, value, name, turn, len(ends))
+            held := borders.result(fault, value, name, turn, len(ends))
         ):
             kept[held] = position
-    fed = {i: held for i, tensor in enumerate(trees.tensors(call)) if (held := _operand(fault, tensor))}
+    fed = {
+        i: held for i, tensor in enumerate(trees.tensors(call)) if (held := borders.operand(fault, tensor))
+    }
     kept = {held: position for held, position in kept.items() if held not in fed.values()}
     if not kept:
         raise Unfit("the graph has no tensor of its own for its result")
@@ -273,49 +274,3 @@ def _numbers(call: Sample) -> list[Any]:
 def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
     alike = (one.shape, one.dtype) == (other.shape, other.dtype)
     return alike and difference(sampling.plain(one), sampling.plain(other)).error <= _REPLAYED
-
-
-def _operand(fault: Fault, tensor: torch.Tensor) -> str | None:
-    """Name the graph's tensor with these values. No fault lies before this one, so they agree."""
-    array, shadow = sampling.plain(tensor), fault.shadow
-    for _, partner in shadow.catalog.lookalikes(array, shadow.gate, constants=False):
-        item = shadow.catalog.items[partner.index]
-        alike = item.shape == array.shape and is_exact(item.dtype) == is_exact(array.dtype)
-        if not (alike and item.name in fault.graph.varying):
-            continue
-        if difference(array, shadow.catalog.read(partner), masks=True).error <= shadow.gate:
-            return item.name
-    return None
-
-
-def _border(fault: Fault, value: Value, module: str, turn: int, calls: int) -> str | None:
-    """Name the graph's tensor for a module's result. After a gross fault, the exporter's notes tell."""
-    graph, row = fault.graph, fault.shadow.rows.get(value)
-    inside = {n.name for n in graph.nodes if f"{module_of(n)}.".startswith(f"{module}.")}
-    read = {*graph.outputs, *(name for n in graph.nodes if n.name not in inside for name in n.input)}
-    read &= graph.varying
-    made = (name for n in graph.nodes if n.name in inside for name in n.output if name in read)
-    noted = [name for name in made if name in fault.tensors and fault.tensors[name].shape == value.shape]
-    paired = _result(fault, value)
-    if len(noted) != calls or (row and row.sure and row.verdict.passed and paired in noted):
-        return paired
-    return noted[turn]
-
-
-def _result(fault: Fault, value: Value) -> str | None:
-    """Name the graph's tensor for a result, right or wrong, or for a view of one."""
-    shadow, row, made = fault.shadow, fault.cause.row, value
-    if row and row.operand and row.operand[0] is value and fault.cause.shadow is shadow:
-        return shadow.catalog.items[row.operand[1].index].name
-    while made not in shadow.rows and made.step and made.step.moves and made.step.inputs:
-        made = made.step.inputs[0]
-    if made not in shadow.rows:
-        return None
-    catalog, own = shadow.catalog, shadow.rows[made].partner
-    if (tensor := Replay(shadow.given).get(value)) is not None:
-        array = sampling.plain(tensor)
-        for index in catalog.members[catalog.family[own.index]]:
-            alike = catalog.items[index].shape == array.shape == value.shape and catalog.readable(index)
-            if alike and not difference(array, catalog.read(Partner(index, array.shape))).error:
-                return catalog.items[index].name
-    return catalog.items[own.index].name if made is value and fault.finding.kind != "value" else None

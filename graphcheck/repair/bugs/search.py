@@ -47,6 +47,9 @@ class Search:
             shop.go_on("checking the result on all samples")
             result = shop.diagnose(seen.onnx.source.graph, seen.onnx)
         if not self._changes:
+            shop.advice += ["--strict accepts no gap, and no move closes these."] * bool(
+                shop.job.options.strict and result.comparison.gaps
+            )
             return None
         if isinstance(proved := self._proof.concluded(result), Flaw):
             shop.note("the proof of all changes together", proved.said, worst_error(result.comparison))

@@ -34,6 +34,10 @@ class Unit(NamedTuple):
     work: int
 
 
+def nodes_of(units: Sequence[Unit]) -> list[str]:
+    return [name for unit in units for name in unit.nodes]
+
+
 def ranked(
     recipe: Recipe, samples: Sequence[Feeds], work: Mapping[str, int], go_on: Callable[[], None]
 ) -> list[Unit]:

@@ -6,7 +6,7 @@ import bisect
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import onnx_ir as ir
 
@@ -17,16 +17,26 @@ from graphcheck.errors import ProviderError
 from graphcheck.graph import arithmetic
 from graphcheck.graph.file import Graph
 from graphcheck.precision import FP16, FP32
-from graphcheck.repair import surgery, writing
-from graphcheck.repair.lowering import dynamic, fp16, int8, observing, original, ranking, static, work
-from graphcheck.repair.lowering.ranking import Unit
-from graphcheck.repair.lowering.recipes import OUTPUTS, WIDER, Lowering, Recipe, Step
+from graphcheck.repair import writing
+from graphcheck.repair.lowering import (
+    describing,
+    dynamic,
+    fp16,
+    int8,
+    observing,
+    original,
+    ranking,
+    static,
+    work,
+)
+from graphcheck.repair.lowering.ranking import Unit, nodes_of
+from graphcheck.repair.lowering.recipes import WIDER, Lowering, Recipe
 from graphcheck.repair.lowering.scoring import Score, Scorer
 from graphcheck.repair.proof import Flaw, Proof
 from graphcheck.repair.surgery import Unfit
 from graphcheck.repair.workshop import OutOfTime, Repaired, Workshop, discard, quietly, worst_error
-from graphcheck.report.wording import counted, reason
-from graphcheck.results import Change, Figures, Repair
+from graphcheck.report.wording import counted
+from graphcheck.results import Figures, Repair
 from graphcheck.runtime import providers
 from graphcheck.tensors.trace import Op
 
@@ -110,7 +120,7 @@ class Search:
             lowering, seen = self._lowering(proof)
             recipe, score, kept = self._improved(lowering)
             units = functools.cache(functools.partial(self._ranked, recipe, seen))
-            floats = [] if score.has_room else self._fewest(recipe, units())
+            floats = [] if score.has_room else self._fewest(recipe, units, passes=score.passed)
             recipe = self._widened(lowering, recipe, kept, floats)
             while not isinstance(result := self._proved(lowering, recipe, floats, proof), Repaired):
                 if not (floats := _more(floats, result, units())):
@@ -188,7 +198,7 @@ class Search:
 
     def _widened(self, lowering: Lowering, recipe: Recipe, kept: list[str], floats: list[Unit]) -> Recipe:
         """Samples that were held out may fail by being clipped, and for that float is no cure."""
-        scorer, nodes = self._scorer, _nodes(floats)
+        scorer, nodes = self._scorer, nodes_of(floats)
 
         def scores(of: Recipe) -> list[Score]:
             with self._shop.trying(self._built(of, nodes), self._given) as candidate:
@@ -216,33 +226,30 @@ class Search:
             recipe, [self._given.feeds(s.case) for s in chosen], seen.work, self._shop.go_on
         )
 
-    def _fewest(self, recipe: Recipe, units: list[Unit]) -> list[Unit]:
+    def _fewest(self, recipe: Recipe, units: Callable[[], list[Unit]], *, passes: bool) -> list[Unit]:
         """Return the shortest start of the ranking that holds; when time is up, the shortest so far."""
-        held, products = [], {*recipe.roundings} - {*_between(recipe)}
-        free = next((count for count, unit in enumerate(units) if unit.nodes[0] in products), len(units))
+        held, products = [list[Unit]()] * passes, {*recipe.roundings} - {*_between(recipe)}
 
         def holds(count: int) -> bool:
             """Room for unseen inputs is worth any node but a product."""
-            nodes = _nodes(units[:count])
+            nodes = nodes_of(units()[:count])
             score = self._score(f"{len(nodes)} of {len(recipe.roundings)} nodes in float", recipe, nodes)
-            held.extend([count] * score.passed)
-            return score.has_room or (score.passed and count >= free)
+            held.extend([units()[:count]] * score.passed)
+            return score.has_room or (score.passed and bool(products & {*nodes_of(units()[: count + 1])}))
 
         try:
-            return units[: bisect.bisect_left(range(len(units)), True, key=holds)]
+            return units()[: bisect.bisect_left(range(len(units())), True, key=holds)]
         except OutOfTime:
             if not held:
                 raise
-            self._shop.advice.append(
-                "Time was up, so more is in float than need be; --time-limit gives it longer."
-            )
-            return units[: min(held)]
+            self._shop.advice.append("Time was up before the search was done; --time-limit gives it longer.")
+            return min(held, key=len)
 
     def _proved(
         self, lowering: Lowering, recipe: Recipe, floats: list[Unit], proof: Proof
     ) -> Repaired | set[str]:
         """Return the repair, or else the nodes that the proof blames."""
-        shop, scorer, nodes = self._shop, self._scorer, _nodes(floats)
+        shop, scorer, nodes = self._shop, self._scorer, nodes_of(floats)
         what = f"{_PROOF}, with {len(nodes)} of {len(recipe.roundings)} nodes in float"
         progress.step(what)
         candidate = shop.candidate(self._built(recipe, nodes), self._given)
@@ -259,42 +266,18 @@ class Search:
             }
             return self._retreat(candidate, _with_readers(candidate.source.graph, blamed))
         self._after = self._figures(candidate, scores)
-        return Repaired(candidate.source.graph.path, proved, self._changes(lowering, recipe, floats))
-
-    def _changes(self, lowering: Lowering, recipe: Recipe, floats: list[Unit]) -> list[Change]:
-        shop, nodes = self._shop, _nodes(floats)
-        steps = [*recipe.steps, *_returned(lowering, recipe, floats)]
+        refusals = [each.outcome for each in shop.tried if each.what.startswith(_PROOF)]
         if nodes and len(nodes) == len(recipe.roundings):
-            steps = [Step("returned every node to float", "no low file passed", [*filter(None, nodes)])]
             shop.advice.append("Nothing is left in low precision. A wider budget would keep some of it.")
-        elif refusals := [each.outcome for each in shop.tried if each.what.startswith(_PROOF)]:
-            shop.advice.append(
-                f"Less in float would do for the search's samples, but not for the proof: {refusals[-1]}."
-            )
-        opsets = surgery.opset_of(self._given.source.graph.model), surgery.opset_of(recipe.model)
-        if opsets[0] != opsets[1]:
-            why = "the float graph has that opset, or a scale for each channel needs it"
-            steps.append(Step("raised the opset from {} to {}".format(*opsets), why))
-        found = shop.first.comparison.findings
-        faults = [f for f in found if f.severity == "error" and f.kind not in ("budget", "precision")]
-        mended = [
-            Change(f.modules, f.nodes, f"made {f.modules[0] or 'its nodes'} anew", reason(f)) for f in faults
-        ]
-        return [*(self._change(recipe, step) for step in steps), *mended]
+        elif refusals:
+            shop.advice.append(f"With less in float, the proof failed: {refusals[-1]}.")
+        changes = describing.changes(shop, lowering, recipe, floats)
+        return Repaired(candidate.source.graph.path, proved, changes)
 
     def _retreat(self, candidate: OnnxCandidate, blamed: set[str]) -> set[str]:
         discard(candidate)
         self._shop.go_on()
         return blamed
-
-    def _change(self, recipe: Recipe, step: Step) -> Change:
-        wrapped = self._shop.job.reference.graph is None
-        modules = original.modules_of(recipe.model, step.nodes, wrapped=wrapped) or [""]
-        # The user's own graph may name its nodes otherwise, or not at all.
-        graph = self._shop.job.reference.graph or self._given.source.graph
-        named = {node.name for node in graph.nodes if not graph.is_numbered(node)}
-        foreign = step.code and any(repr(name) in step.code for name in {*step.nodes} - named)
-        return Change(modules, list(step.nodes), step.what, step.why, None if foreign else step.code)
 
     def _figures(self, candidate: OnnxCandidate, scores: Sequence[Score]) -> tuple[Figures, list[str]]:
         with quietly():
@@ -305,29 +288,9 @@ class Search:
         return figures, [product.node for product in products if not product.low]
 
 
-def _nodes(units: Sequence[Unit]) -> list[str]:
-    return [name for unit in units for name in unit.nodes]
-
-
 def _between(recipe: Recipe) -> list[str]:
     products = {node.name for node in recipe.model.graph if work.is_product(node.op_type)}
     return [name for name in recipe.roundings if name not in products]
-
-
-def _returned(lowering: Lowering, recipe: Recipe, floats: list[Unit]) -> Iterator[Step]:
-    """Describe the nodes that went back to float: the others first, then the products."""
-    ops = {OUTPUTS: "the outputs", **{node.name: node.op_type for node in recipe.model.graph}}
-    for noun, products in (("node", False), ("product", True)):
-        if not (units := [unit for unit in floats if work.is_product(ops[unit.nodes[0]]) == products]):
-            continue
-        nodes, worst = [*filter(None, _nodes(units))], max(units, key=lambda unit: unit.effect)
-        kinds = ", ".join(dict.fromkeys(ops[name] for name in _nodes(units)))
-        alike = f" and {len(worst.nodes) - 1} like it" * (len(worst.nodes) > 1)
-        why = "they cost the outputs most for the work that they save: "
-        why += f"{worst.effect:.2g} for {worst.nodes[0] or ops[OUTPUTS]}{alike} alone"
-        code = lowering.code(nodes) if nodes else None
-        where = "" if products else " between products"
-        yield Step(f"left {counted(len(_nodes(units)), noun)}{where} in float ({kinds})", why, nodes, code)
 
 
 def _with_readers(graph: Graph, names: set[str]) -> set[str]:
