@@ -56,9 +56,9 @@ def command(model: str, html: str | None, junit: str | None, **arguments: Any) -
 
 
 def _fix_command(comparison: Comparison, options: Options) -> str | None:
-    """Return this call as one of `fix`, less its reports. A dump has no graph, and a folder has several."""
-    findings = comparison.findings
-    if comparison.verdict != "mismatch" or not findings or options.dump or any(f.file for f in findings):
+    """Return this call as one of `fix`, less its reports. A dump has no graph, and fix takes only one."""
+    several = len({binding.file for binding in comparison.bindings}) > 1
+    if comparison.verdict != "mismatch" or not comparison.findings or options.dump or several:
         return None
     context, words = click.get_current_context(), ["graphcheck", "fix"]
     for parameter in context.command.params:

@@ -36,7 +36,7 @@ def fix(subject: Subject, options: Options, out: Path, seconds: float, workers: 
         files = _files(job, out)
         source, compare = files[0].step.source, functools.cache(functools.partial(_diagnosed, job, files))
         given = None if source.exported else source.graph.path
-        shop = _opened(job, files[0], compare, seconds)
+        shop = Workshop(job, _opening(job, files[0], compare), time.monotonic() + seconds, out.name)
         repaired, repair = _searched(shop, compare, seconds)
         repair = dataclasses.replace(repair, tried=shop.tried, advice=list(dict.fromkeys(shop.advice)))
         if repaired is None:
@@ -73,16 +73,14 @@ def _diagnosed(job: Job, files: list[Deployment]) -> Diagnosis:
     return found
 
 
-def _opened(job: Job, files: Deployment, compare: Callable[[], Diagnosis], seconds: float) -> Workshop:
+def _opening(job: Job, files: Deployment, compare: Callable[[], Diagnosis]) -> Diagnosis:
     """A low-precision file is compared on one sample at first, which mostly shows that it fails."""
     subject, graph = job.reference.subject, files.step.source.graph
     lowered = arithmetic.rounds_to_integers(graph) or arithmetic.float_policy(graph).lossy
     if lowered and files.step.source.foreign and len(job.options.ep) == 1:
         one = dataclasses.replace(subject, samples=subject.samples[:1], more=None, total=1)
-        first = dataclasses.replace(job, reference=job.reference.of(one)).against(files)
-    else:
-        first = compare()
-    return Workshop(job, first, time.monotonic() + seconds)
+        return dataclasses.replace(job, reference=job.reference.of(one)).against(files)
+    return compare()
 
 
 def _searched(

@@ -66,12 +66,12 @@ def declaring(model: ir.Model, results: Mapping[str, np.ndarray]) -> ir.Model:
     return model
 
 
-def stage(model: ir.Model, scratch: Path) -> Path:
+def stage(model: ir.Model, scratch: Path, name: str = "model.onnx") -> Path:
     """Save a model in a folder of its own."""
     prune(model)
     model.ir_version = max(model.ir_version, _UNLISTED_WEIGHTS)
-    path = Path(tempfile.mkdtemp(dir=scratch), "model.onnx")
-    ir.save(model, path, external_data="model.onnx.data", size_threshold_bytes=INLINE_BYTES)
+    path = Path(tempfile.mkdtemp(dir=scratch), name)
+    ir.save(model, path, "protobuf", f"{name}.data", INLINE_BYTES)
     return path
 
 

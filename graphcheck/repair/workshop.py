@@ -47,6 +47,7 @@ class Workshop:
     job: Job
     first: Diagnosis  # of the file as it was given or exported
     deadline: float
+    name: str  # of the file to write, which the report of a model in steps calls it by
     tried: list[Attempt] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
 
@@ -75,7 +76,7 @@ class Workshop:
     def candidate(self, model: ir.Model, like: OnnxCandidate) -> OnnxCandidate:
         """Save a model, and put it in the place of another candidate."""
         job = self.job
-        source = Source(Graph(surgery.stage(model, job.scratch), job.scratch), foreign=True)
+        source = Source(Graph(surgery.stage(model, job.scratch, self.name), job.scratch), foreign=True)
         target = source.on(like.target.worker, self._options(like), job.scratch).target
         return dataclasses.replace(like, source=source, target=target)
 

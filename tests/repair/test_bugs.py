@@ -113,6 +113,19 @@ def test_swapped_names_are_exchanged(fix, exported, save, out, swapped):
     assert interface(out) == interface(given) and "exchanged" in made.what
 
 
+class Pair(Heads):
+    def forward(self, x):
+        return self.one(x), self.two(x)
+
+
+def test_outputs_in_another_order_are_a_gap_that_strict_repairs(fix, exported, save, out):
+    model = Pair()
+    graph = exported(model, ROWS, results=("b", "a"))
+    graph.graph.output.reverse()
+    assert fix(model, ROWS, given := save(graph), strict=True).changes
+    assert difference(model, [(ROWS,)], out) is None and interface(out) == interface(given)
+
+
 FROZEN = """\
 import numpy as np
 import torch

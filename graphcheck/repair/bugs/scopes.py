@@ -117,9 +117,13 @@ def of_steps(fault: Fault, target: Value, others: Sequence[Case]) -> Scope:
         else target.shape
     )
     example = tuple(t.detach().reshape(item.shape).clone() for t, item in zip(tensors, items, strict=False))
-    ops = ", ".join(dict.fromkeys(step.op for step in steps if not step.moves)) or steps[-1].op
+    ops, folded = (
+        ", ".join(dict.fromkeys(s.op for s in steps if not s.moves and (s in busy) == varies))
+        for varies in (True, False)
+    )
     return Scope(
-        f"the recorded {ops} of {fault.place}",
+        f"the recorded {ops or steps[-1].op} of {fault.place}"
+        + f" ({folded} computed by torch)" * bool(folded),
         fault.finding.modules[0],
         Replayed(busy, roots, target, shape),
         example,
