@@ -14,7 +14,7 @@ ensure_env() (
 
     cd "$root"
     if command -v flock >/dev/null; then
-        exec 9<"$root/scripts/_env.sh"
+        exec 9>"$env.lock"
         flock 9
         if ready; then exit; fi
     fi
