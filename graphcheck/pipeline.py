@@ -91,7 +91,7 @@ class Job:
     options: Options
     workers: Workers
     scratch: Path
-    depth: str = "stages"
+    depth: str
 
     @classmethod
     def of(cls, subject: Subject, options: Options, workers: Workers, scratch: Path, depth: str) -> Job:

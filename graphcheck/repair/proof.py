@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from graphcheck import progress
 from graphcheck.candidates.onnx import taps
-from graphcheck.candidates.onnx.candidate import OnnxCandidate, Source
-from graphcheck.candidates.onnx.folder import Files
+from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.check import probes, sweep
 from graphcheck.check.examination import Examination, observe
 from graphcheck.check.examine import calibrated, examine
@@ -151,8 +150,5 @@ class Proof:
             return None
 
     def _on(self, like: OnnxCandidate, worker: Worker, options: Options) -> Diagnosis:
-        job = dataclasses.replace(self._shop.job, options=options, depth="layers")
-        candidate = Source(like.source.graph, foreign=True).on(worker, options, job.scratch)
         progress.step(f"proving it on {worker.name}")
-        with quietly():
-            return job.against(Files(None, candidate, candidate))
+        return self._shop.diagnose_on(like.source.graph, worker, options)

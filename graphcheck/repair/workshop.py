@@ -23,6 +23,7 @@ from graphcheck.options import Options
 from graphcheck.pipeline import Diagnosis, Job
 from graphcheck.repair import surgery
 from graphcheck.results import Attempt, Change, Comparison
+from graphcheck.runtime.client import Worker
 
 _LONGEST_OUTCOME = 200  # exporters' errors hold whole programs, in colour
 
@@ -75,9 +76,12 @@ class Workshop:
 
     def candidate(self, model: ir.Model, like: OnnxCandidate) -> OnnxCandidate:
         """Save a model, and put it in the place of another candidate."""
-        job = self.job
-        source = Source(Graph(surgery.stage(model, job.scratch, self.name), job.scratch), foreign=True)
-        target = source.on(like.target.worker, self._options(like), job.scratch).target
+        return self.opened(surgery.stage(model, self.job.scratch, self.name), like)
+
+    def opened(self, path: Path, like: OnnxCandidate) -> OnnxCandidate:
+        """Put a file in the place of another candidate."""
+        source = Source(Graph(path, self.job.scratch), foreign=True)
+        target = source.on(like.target.worker, self._options(like), self.job.scratch).target
         return dataclasses.replace(like, source=source, target=target)
 
     @contextlib.contextmanager
@@ -92,10 +96,13 @@ class Workshop:
     def _options(self, like: OnnxCandidate) -> Options:
         return dataclasses.replace(self.job.options, opt_level=like.target.opt_level)
 
-    def diagnose(self, graph: Graph, like: OnnxCandidate) -> Diagnosis:
-        """Run `compare` on a file."""
-        job = dataclasses.replace(self.job, options=self._options(like), depth="layers")
-        candidate = Source(graph, foreign=True).on(like.target.worker, job.options, job.scratch)
+    def diagnose(self, candidate: OnnxCandidate) -> Diagnosis:
+        """Run `compare` on a candidate's file, in a session like its own."""
+        return self.diagnose_on(candidate.source.graph, candidate.target.worker, self._options(candidate))
+
+    def diagnose_on(self, graph: Graph, worker: Worker, options: Options) -> Diagnosis:
+        job = dataclasses.replace(self.job, options=options, depth="layers")
+        candidate = Source(graph, foreign=True).on(worker, options, job.scratch)
         with quietly():
             return job.against(Files(None, candidate, candidate))
 

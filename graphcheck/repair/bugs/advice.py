@@ -48,9 +48,10 @@ def for_source(fault: Fault, cases: Sequence[Case]) -> list[str]:
     runs = [{s.site for s in case.tape.steps if s.site.module in names} for case in (fault.seen.case, *cases)]
     deciding = {step.site for step in fault.decisions}
     sometimes = set.union(*runs) - set.intersection(*runs)
-    said = dict(_frozen(deciding | sometimes, turns=_varies(fault, cases)))
+    turns = _varies(fault, cases)
+    said = dict(_frozen(deciding | sometimes, turns=turns))
     if finding.stage == "capture" and not said:
-        said = dict(_frozen(runs[0], turns=_varies(fault, cases)))
+        said = dict(_frozen(runs[0], turns=turns))
     lines = (
         f"{site.source}  `{linecache.getline(site.file or '', site.line).strip()}` {how}"
         for site, how in said.items()
@@ -73,19 +74,19 @@ def _frozen(sites: set[Site], *, turns: bool) -> Iterator[tuple[Site, str]]:
     for site in sorted((site for site in sites if site.file), key=lambda site: site.line):
         nodes = [n for n in _nodes(site.file or "") if n.lineno <= site.line <= (n.end_lineno or n.lineno)]
         for node in sorted(nodes, key=lambda node: (-node.lineno, _rank(node))):
-            called = getattr(
-                getattr(node, "func", None), "attr", getattr(getattr(node, "func", None), "id", "")
-            )
-            looped = isinstance(node, ast.While) or (turns and isinstance(node, ast.For))
-            if (
-                how := _BRANCH
-                if isinstance(node, ast.If | ast.IfExp)
-                else _LOOP
-                if looped
-                else _HOW.get(called)
-            ):
+            if how := _how(node, turns=turns):
                 yield Site(site.module, site.file, node.lineno), how
                 break
+
+
+def _how(node: ast.AST, *, turns: bool) -> str | None:
+    if isinstance(node, ast.If | ast.IfExp):
+        return _BRANCH
+    if isinstance(node, ast.While) or (turns and isinstance(node, ast.For)):
+        return _LOOP
+    if isinstance(node, ast.Call):
+        return _HOW.get(getattr(node.func, "attr", getattr(node.func, "id", "")))
+    return None
 
 
 def _rank(node: ast.AST) -> int:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from graphcheck.candidates.onnx import converting
@@ -113,7 +113,7 @@ def of_steps(fault: Fault, target: Value, others: Sequence[Case]) -> Scope:
     *tensors, result = Replay().get_all([*roots, target])
     shape = (
         items[-1].shape
-        if fault.finding.kind != "shape" and _size(items[-1].shape) == target.size
+        if fault.finding.kind != "shape" and math.prod(items[-1].shape) == target.size
         else target.shape
     )
     example = tuple(t.detach().reshape(item.shape).clone() for t, item in zip(tensors, items, strict=False))
@@ -132,10 +132,6 @@ def of_steps(fault: Fault, target: Value, others: Sequence[Case]) -> Scope:
         {items[-1].name: result.reshape(shape)},
         steps,
     )
-
-
-def _size(shape: tuple[int, ...]) -> int:
-    return int(np.prod(shape))
 
 
 def _resized(case: Case, like: Case) -> bool:

@@ -45,7 +45,7 @@ class Search:
                     return None
                 seen, fault = found, self._next_in(found)
             shop.go_on("checking the result on all samples")
-            result = shop.diagnose(seen.onnx.source.graph, seen.onnx)
+            result = shop.diagnose(seen.onnx)
         if not self._changes:
             shop.advice += ["--strict accepts no gap, and no move closes these."] * bool(
                 shop.job.options.strict and result.comparison.gaps
@@ -119,7 +119,7 @@ class Search:
                 edited = move.apply(surgery.load(fault.graph))
                 candidate = shop.candidate(surgery.declaring(edited.model, fault.results), fault.seen.onnx)
                 if fault.cause.value is None:  # only a whole comparison shows a fault of the whole model
-                    seen = shop.diagnose(candidate.source.graph, candidate).examined[0]
+                    seen = shop.diagnose(candidate).examined[0]
                 else:
                     seen = examine(observe(case, candidate, self._proof.options_for(case)))
                 error = max((output.error for output in seen.outputs.values()), default=None)

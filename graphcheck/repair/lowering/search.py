@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
@@ -12,7 +11,7 @@ import onnx_ir as ir
 
 from graphcheck import progress
 from graphcheck.candidates.onnx import saturation
-from graphcheck.candidates.onnx.candidate import OnnxCandidate, Source
+from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.errors import ProviderError
 from graphcheck.graph import arithmetic
 from graphcheck.graph.file import Graph
@@ -92,10 +91,7 @@ class Search:
         """Hold a repair of bugs to the same budget, which for fp16 asks more than `compare` does."""
         if repaired is None:
             return None
-        job = self._shop.job
-        source = Source(Graph(repaired.path, job.scratch), foreign=True)
-        target = source.on(self._given.target.worker, job.options, job.scratch).target
-        candidate = dataclasses.replace(self._given, source=source, target=target)
+        candidate = self._shop.opened(repaired.path, self._given)
         scores = self._scorer.scores(candidate, self._scorer.searched, self._scorer.held_out)
         if self._shop.start.tolerance.declared is FP16 and not all(score.passed for score in scores):
             self._shop.note("the file with its bugs repaired", _ROUNDED, scores[0].worst)
@@ -258,7 +254,7 @@ class Search:
             where = " on a sample that was held out" * scores[0].passed
             shop.note(what, f"it is over the budget{where}", max(score.worst for score in scores))
             return self._retreat(candidate, set())
-        result = shop.diagnose(candidate.source.graph, candidate)
+        result = shop.diagnose(candidate)
         if isinstance(proved := proof.concluded(result), Flaw):
             shop.note(what, proved.said, worst_error(result.comparison))
             blamed = {

@@ -135,16 +135,15 @@ class Static:
             *(name for name, _ in smoothed.values()),
             *[OUTPUTS] * (OUTPUTS not in self._readers),
         }
-        if masked := [name for name in qdq.roundings_of(qdq.in_float(low, model, idle)) if name in unbounded]:
+        rounded = qdq.roundings_of(qdq.in_float(low, model, idle))
+        if masked := [name for name in rounded if name in unbounded]:
             why = "they read a mask, or values that other inputs take far out of the samples' range"
             steps.append(
                 Step(f"left {counted(len(masked), 'node')} in float", why, masked, self.code(masked))
             )
-        roundings = {
-            n: each
-            for n, each in qdq.roundings_of(qdq.in_float(low, model, masked)).items()
-            if n in {*nodes, OUTPUTS}
-        }
+        qdq.in_float(low, model, masked)
+        readers = {*nodes, OUTPUTS} - {*masked}
+        roundings = {name: each for name, each in rounded.items() if name in readers}
         return Recipe(model, roundings, lambda floats: qdq.in_float(low.clone(), model, floats), steps)
 
     def _reads_unbounded(self, node: ir.Node) -> bool:
