@@ -36,7 +36,10 @@ class ProviderError(RunError):
 
 
 class ProviderCrash(ProviderError):
-    """The provider's process died or hung."""
+    """The provider itself broke down, which says nothing about the graph.
+
+    Its process died or hung, it ran out of memory, or its device failed or was passed over.
+    """
 
 
 def first_line(error: BaseException, limit: int = 400) -> str:

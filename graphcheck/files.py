@@ -5,8 +5,11 @@ from __future__ import annotations
 import json
 import math
 import os
+import shlex
+import subprocess
+import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +75,11 @@ def write_atomically(path: StrPath, data: str | bytes, ours: Callable[[Path], bo
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.", "choose another place.") from error
+
+
+def command_line(words: Sequence[str]) -> str:
+    """Return a command as this system's shell takes it."""
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 def strict_json(value: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -15,14 +16,25 @@ _listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", def
 
 def step(text: str) -> None:
     """Announce a step, such as "exporting with dynamo"."""
-    if listener := _listener.get():
-        listener(text)
+    if hear := _listener.get():
+        hear(text)
+
+
+def listener() -> Callable[[str], None] | None:
+    """Return whoever hears the steps now."""
+    return _listener.get()
+
+
+def redraw(text: str) -> str:
+    """Return what overwrites the terminal's current line, without codes that Windows' old console lacks."""
+    width = shutil.get_terminal_size().columns - 1
+    return f"\r{text[:width]:{width}}\r"
 
 
 @contextlib.contextmanager
-def listening(listener: Callable[[str], None] | None) -> Iterator[None]:
-    """Send the steps inside the block to `listener`."""
-    token = _listener.set(listener)
+def listening(hear: Callable[[str], None] | None) -> Iterator[None]:
+    """Send the steps inside the block to `hear`."""
+    token = _listener.set(hear)
     try:
         yield
     finally:
@@ -39,6 +51,8 @@ def counting(total: int | None, done: int = 0) -> Iterator[Callable[[], None]]:
     from rich.console import Console
 
     console, drawn = Console(stderr=True), -math.inf
+    if console.legacy_windows:
+        console = Console(stderr=True, color_system=None)
     clock = bars.TimeRemainingColumn() if total else bars.TimeElapsedColumn()
     bar = bars.Progress("samples", bars.BarColumn(), bars.MofNCompleteColumn(), clock, console=console)
     task = bar.add_task("", total=total, completed=done)
@@ -50,7 +64,7 @@ def counting(total: int | None, done: int = 0) -> Iterator[Callable[[], None]]:
             # It shares one line with the steps, so rich only renders it, and runs no display of its own.
             with console.capture() as capture:
                 console.print(bar.get_renderable())
-            sys.stderr.write(f"\r\x1b[K{capture.get().rstrip()}\r")
+            sys.stderr.write(f"{redraw('')}{capture.get().rstrip()}\r")
             sys.stderr.flush()
             drawn = time.monotonic()
 

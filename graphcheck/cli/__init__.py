@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import io
+import sys
 
 import click
 
@@ -16,6 +18,8 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # redirected on Windows, it has a code page of 256 letters
+            sys.stdout.reconfigure(errors="backslashreplace")
         words = list(args)
         try:
             return super().parse_args(ctx, args)

@@ -121,7 +121,7 @@ def _showing_progress() -> Iterator[None]:
 
     def show(text: str) -> None:
         supervise.note(text)
-        stream.write(f"\r\x1b[K{printable(text)[:76]}...\r" if live else f"{printable(text)}...\n")
+        stream.write(progress.redraw(f"{printable(text)}...") if live else f"{printable(text)}...\n")
         stream.flush()
 
     try:
@@ -129,4 +129,4 @@ def _showing_progress() -> Iterator[None]:
             yield
     finally:
         if live:
-            stream.write("\r\x1b[K")
+            stream.write(progress.redraw(""))

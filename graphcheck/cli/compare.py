@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import os
-import shlex
 from typing import Any
 
 import click
 
 from graphcheck import collector
 from graphcheck.cli import supervise
+from graphcheck.files import command_line
 from graphcheck.cli.common import EXIT_STATUS, Outcome, reporting
 from graphcheck.cli.flags import FLAGS, flags, to_options
 from graphcheck.options import Options
@@ -69,4 +69,4 @@ def _fix_command(comparison: Comparison, options: Options) -> str | None:
         for each in value if isinstance(value, tuple) else [value]:
             words += flag if each is True else [*flag, str(each)]
     names = (f"fixed{number or ''}.onnx" for number in itertools.count())
-    return shlex.join([*words, "--out", next(name for name in names if not os.path.exists(name))])
+    return command_line([*words, "--out", next(name for name in names if not os.path.exists(name))])

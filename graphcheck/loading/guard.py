@@ -21,7 +21,7 @@ _KEPT = {*_CONTAINERS, torch.Tensor, torch.nn.Parameter}
 @contextlib.contextmanager
 def preserved(module: Any, seed: int) -> Iterator[None]:
     """Run the block seeded, in eval mode and in full precision; then put everything back."""
-    with seeded(seed), _plain_kernels(), _restored(module), torch.no_grad():
+    with seeded(seed), plain_kernels(), _restored(module), torch.no_grad():
         if module is not None and any(m.training for m in module.modules()):
             with contextlib.suppress(NotImplementedError):  # an exported program has one mode
                 module.eval()
@@ -83,7 +83,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _plain_kernels() -> Iterator[None]:
+def plain_kernels() -> Iterator[None]:
     """Turn off the attention fast path, which no exporter takes, and TF32."""
     backends = torch.backends
     with contextlib.ExitStack() as stack:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+from graphcheck import progress
 
 
 class _Muted:
@@ -24,23 +27,30 @@ class _Muted:
             self._listener(text)
         return len(text)
 
+    def writelines(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            self.write(line)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
 
 @contextlib.contextmanager
 def quiet(on_print: Callable[[str], None] | None = None) -> Iterator[None]:
-    """Discard all output of the block; `on_print` hears what Python code prints."""
+    """Discard all output of the block but its progress; `on_print` hears what Python code prints."""
     with contextlib.ExitStack() as stack:
         null = stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
         _flush()
+        outside = {}
         for descriptor in (1, 2):
             with contextlib.suppress(OSError):  # closed by whoever started us
-                saved = os.dup(descriptor)
+                saved = outside[descriptor] = os.dup(descriptor)
                 stack.callback(os.close, saved)
                 stack.callback(os.dup2, saved, descriptor)
                 os.dup2(null.fileno(), descriptor)
         stack.callback(_flush)
+        if hear := progress.listener():
+            stack.enter_context(progress.listening(functools.partial(_aloud, hear, outside, null.fileno())))
         for name, listener in (("stdout", on_print), ("stderr", None)):
             muted = _Muted(getattr(sys, name), listener)
             stack.callback(setattr, muted, "muted", False)
@@ -50,6 +60,18 @@ def quiet(on_print: Callable[[str], None] | None = None) -> Iterator[None]:
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.CRITICAL)
         yield
+
+
+def _aloud(hear: Callable[[str], None], outside: dict[int, int], null: int, step: str) -> None:
+    """Show a step on the real descriptors. A Windows console's stream raises while its own points at NUL."""
+    _flush()
+    for descriptor, saved in outside.items():
+        os.dup2(saved, descriptor)
+    try:
+        hear(step)
+    finally:
+        for descriptor in outside:
+            os.dup2(null, descriptor)
 
 
 def _flush() -> None:

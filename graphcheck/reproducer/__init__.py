@@ -135,7 +135,7 @@ def _script(
         "finding": finding,
         "versions": environment(worker.version if worker else None, dynamo),
         "provider": worker and worker.name,
-        "plugin": worker and worker.provider.entry.plugin,
+        "plugin": worker and worker.plugin,
         "options": dict(worker.options) if worker else {},
         "opt_level": "ORT_DISABLE_ALL" if level == "none" else f"ORT_ENABLE_{level.upper()}",
         "inputs": list(example.inputs),

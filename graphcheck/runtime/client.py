@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, Self
 
 from graphcheck.errors import InputError, ProviderCrash, ProviderError
 from graphcheck.files import StrPath
-from graphcheck.runtime import builds
+from graphcheck.runtime import inlining, installing, messages
+from graphcheck.runtime.messages import tidy
 from graphcheck.runtime.process import Died, Process, Refused
 from graphcheck.runtime.providers import CPU, Provider
 from graphcheck.runtime.tensor_files import TensorFile, from_record, to_record
@@ -26,15 +27,11 @@ NOT_IN_BUILD = " has only "  # how the worker words it
 _START_SECONDS = 300
 _LOG_LINES = 3
 _MISSING_LIBRARY = re.compile(r"with error: (\S+): cannot open shared object")
-# onnxruntime starts a message with its status code, and with the C++ file and signature that raised it.
-_BOILERPLATE = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : (?:\w*FAIL : )*"
-    r"|/\S+\.(?:cc|cpp|h):\d+ [^()]*\([^()]*\)(?: const)?(?:::<lambda\(\)>)? (?:\[with [^\]]*\] )?"
-)
+_TOO_NEW = re.compile(r"Unsupported model IR version|till opset \d+")
 
 
 class Placed(NamedTuple):
-    """Who runs a node."""
+    """Who runs a node. Before onnxruntime 1.24, nodes have no names here if one provider runs them all."""
 
     provider: str
     node: str
@@ -48,6 +45,7 @@ class Worker:
         self.provider = provider
         self._lock = threading.RLock()
         self._keys = itertools.count()
+        self._inlined = False
         self._start()
 
     def _start(self) -> None:
@@ -85,24 +83,24 @@ class Worker:
             cause = f"The process for {provider.name}{where} {death} while loading.{self._said()}"
             return ProviderCrash(cause, self._remedy(""))
         except Refused as refusal:
-            cause = f"{provider.name} is not available{where}: {_tidy(str(refusal))}.{self._said()}"
+            cause = f"{provider.name} is not available{where}: {tidy(str(refusal))}.{self._said()}"
             return ProviderError(cause, self._remedy(cause))
         return None
 
     def _remedy(self, cause: str) -> str:
         provider, imports = self.provider, "version" in self._facts
         python = provider.python or sys.executable
-        if repair := builds.repair(self._facts.get("builds", {}), python, imports=imports):
+        if repair := installing.repair(self._facts.get("builds", {}), python, imports=imports):
             return repair
         if not imports:
             return f"install numpy and onnxruntime there, so that `{python} -c 'import onnxruntime'` works."
         if library := _MISSING_LIBRARY.search(cause):
             if library[1] == "libcuda.so.1":
                 return "use a machine with an NVIDIA GPU and its driver, where `nvidia-smi` works."
-            return f"put {library[1]} on the library path, or start afresh: {provider.entry.how}."
+            return f"put {library[1]} on the library path, or start afresh: {provider.how}."
         if provider.settings and NOT_IN_BUILD not in cause:
-            return f"check --ep-option {', '.join(dict(provider.settings))}; or {provider.entry.how}."
-        return f"{provider.entry.how}."
+            return f"check --ep-option {', '.join(dict(provider.settings))}; or {provider.how}."
+        return f"{provider.how}."
 
     @property
     def version(self) -> str:
@@ -123,13 +121,27 @@ class Worker:
         return self._facts["options"]
 
     @property
+    def plugin(self) -> tuple[str, int] | None:
+        """The module that a plugin was loaded from, and the position of its device among those it offers."""
+        self.check()
+        return self._facts["plugin"] and tuple(self._facts["plugin"])
+
+    @property
     def notices(self) -> list[str]:
         """What a report should say of this provider."""
         self.check()
         said = []
         if self._facts["simulated"]:
             said.append(f"{self.provider.short} ran on its simulator, since this machine has no such chip.")
-        if repair := builds.repair(self._facts["builds"], self.provider.python or sys.executable):
+        if dropped := self.provider.dropped:
+            said.append(
+                f"{', '.join(dropped)} was left out, since that cache may serve another graph's engine."
+            )
+        if self._inlined:
+            said.append(
+                f"{self.provider.short} got the weights inlined; older builds crash on external data."
+            )
+        if repair := installing.repair(self._facts["builds"], self.provider.python or sys.executable):
             said.append(repair)
         return said
 
@@ -159,9 +171,13 @@ class Worker:
             require_nodes: Fail if the provider takes no node.
             timeout: Seconds for loading, and again for each run.
         """
-        with self._lock:
+        with self._lock, contextlib.ExitStack() as stack:
             self.check()
             key = next(self._keys)
+            if self.provider.entry.inlines and (
+                copy := stack.enter_context(inlining.inlined(path, data_dir))
+            ):
+                path, data_dir, self._inlined = copy, None, True
             facts = self._call(
                 self._process,
                 "load the graph",
@@ -176,6 +192,8 @@ class Worker:
                 threads=threads,
                 fixed_dims={name: int(size) for name, size in (fixed_dims or {}).items()},
             )
+            if facts["placement"] is None:
+                facts["placement"] = messages.logged_placement(self._process.log(verbose=True))
             session = Session(self, self._process, key, facts, timeout)
             if require_nodes and self.name != CPU and all(p.provider != self.name for p in session.placement):
                 said = self._said()
@@ -187,30 +205,60 @@ class Worker:
         kinds = ", ".join(sorted({placed.op_type for placed in placement})[:8])
         causes = "operators, dtypes and options" + ("; it needs fixed shapes" * self.provider.static_shapes)
         return ProviderError(
-            f"{self.name} took no node of the graph's {len(placement)} ({kinds}), "
+            f"{self.name} took no node of the graph's {len(placement)} ({kinds or 'of any kind'}), "
             f"so nothing would run on it.{said}",
             f"check that it supports the model's {causes}. --ep cpu checks the export alone.",
         )
 
     def _call(self, process: Process, task: str, timeout: float | None, method: str, /, **given: Any) -> Any:
-        name = self.provider.name
+        name, falls_back = self.provider.name, self.provider.entry.falls_back
         with self._lock:
             process.send(method, **given)
             try:
-                return process.receive(timeout)
+                result = process.receive(timeout)
             except Refused as refusal:
-                raise ProviderError(
-                    f"{name} could not {task}: {_tidy(str(refusal))}.",
-                    "try another --ep, --opset or --exporter, or a lower --opt-level.",
-                ) from None
+                raise self._refusal(process, task, str(refusal)) from None
             except Died as death:
                 raise ProviderCrash(
                     f"The process for {name} {death} while trying to {task}.{self._said()}",
                     "try a lower --opt-level or another --ep, and report the crash to the provider's makers.",
                 ) from None
+            if falls_back and (said := next(filter(re.compile(falls_back).search, process.log()), None)):
+                process.stop()  # it keeps to the other device from now on
+                raise ProviderCrash(
+                    f"{name} would not {task} on the device that was asked for: {tidy(said)}.",
+                    "check that this device is there and supports the model, or ask for another.",
+                )
+            return result
+
+    def _refusal(self, process: Process, task: str, message: str) -> ProviderError:
+        """Tell a refusal of the graph from a breakdown, after which the next request gets a new process."""
+        cause = f"{self.provider.name} could not {task}: {tidy(message)}."
+        if messages.is_out_of_memory(message):
+            step = "it ran out of memory, so nothing is known of the graph. Free some, or use smaller inputs."
+        elif messages.is_device_failure(message) or not self._still_works(process):
+            step = (
+                "the device failed, so nothing is known of the graph. Check it and its driver, and run again."
+            )
+        elif _TOO_NEW.search(message):
+            step = f"onnxruntime {self.version} is older than this file. Upgrade it, or use a lower --opset."
+            return ProviderError(cause, step)
+        else:
+            return ProviderError(cause, "try another --ep, --opset or --exporter, or a lower --opt-level.")
+        process.stop()
+        return ProviderCrash(cause, step)
+
+    def _still_works(self, process: Process) -> bool:
+        process.send("prove")
+        try:
+            process.receive(_START_SECONDS)
+        except (Refused, Died):  # which is the answer
+            return False
+        return True
 
     def _said(self) -> str:
-        return "".join(f"\n  {_tidy(line)[:400]}" for line in self._process.log()[-_LOG_LINES:])
+        lines = list(dict.fromkeys(self._process.log()))
+        return "".join(f"\n  {tidy(line)[:400]}" for line in lines[-_LOG_LINES:])
 
     def close(self) -> None:
         """End the process, even in the middle of another thread's request."""
@@ -226,8 +274,18 @@ class Session:
     ) -> None:
         self._worker, self._process, self._key, self._timeout = worker, process, key, timeout
         self.placement = [Placed(*row) for row in facts["placement"]]
+        self._providers = {placed.node: placed.provider for placed in self.placement}
         self.inputs: list[str] = facts["inputs"]
         self.outputs: list[str] = facts["outputs"]
+
+    @property
+    def alive(self) -> bool:
+        """False once its worker has broken down."""
+        return self._process.alive
+
+    def provider_of(self, node: str) -> str | None:
+        """Return who runs a node of the file, where that is known."""
+        return self._providers.get(node, self._providers.get(""))
 
     def run(
         self, feeds: Mapping[str, Any], out_dir: StrPath, outputs: Iterable[str] | None = None
@@ -250,7 +308,7 @@ class Session:
 
     def close(self) -> None:
         """Free the graph's memory; results stay readable."""
-        if self._process.alive:
+        if self.alive:
             with contextlib.suppress(ProviderError):  # a worker that dies here has freed it too
                 self._request("free the graph", "close")
 
@@ -289,7 +347,3 @@ class Workers:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _tidy(message: str) -> str:
-    return " ".join(_BOILERPLATE.sub("", message).split()).rstrip(".")[:1500]

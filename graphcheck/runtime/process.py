@@ -16,10 +16,11 @@ from typing import Any
 
 _SCRIPT = Path(__file__).with_name("worker.py")
 _REPLY = b"graphcheck-reply:"
-_LOG_TAIL_BYTES = 8192
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # A time stamp, then "[E:onnxruntime:Default, file.cc:12 Function]".
-_LOG_PREFIX = re.compile(r"^\d{4}-\d\d-\d\d [\d:.]+ \[[A-Z]:[^\]]*\] *")
+_LOG_PREFIX = re.compile(r"^\d{4}-\d\d-\d\d [\d:.]+ \[([A-Z]):[^\]]*\] *")
+# They do what `Entry.caches` do.
+_CACHE_VARIABLES = ("ORT_TENSORRT_ENGINE_CACHE_ENABLE", "ORT_MIGRAPHX_MODEL_CACHE_PATH")
 
 
 class Refused(Exception):
@@ -50,6 +51,7 @@ class Process:
         self._lifeline = os.pipe() if sys.platform == "linux" else ()
         # numpy only moves bytes there, so it needs no pool of threads.
         environment = {"ORT_DISABLE_TELEMETRY": "1", **os.environ, "OPENBLAS_NUM_THREADS": "1"}
+        environment = {name: value for name, value in environment.items() if name not in _CACHE_VARIABLES}
         try:
             self._child = subprocess.Popen(
                 [python, str(_SCRIPT), description, *map(str, self._lifeline[:1])],
@@ -111,13 +113,19 @@ class Process:
             raise Refused(reply["error"].strip())
         return reply["result"]
 
-    def log(self) -> list[str]:
-        """Return the last lines that the provider printed for the latest graph or run."""
+    def log(self, *, verbose: bool = False) -> list[str]:
+        """Return the lines that the provider printed for the latest graph or run."""
         if self._log.closed:
             return []
-        self._log.seek(max(self._log_start, os.fstat(self._log.fileno()).st_size - _LOG_TAIL_BYTES))
-        lines = _COLOUR.sub("", self._log.read().decode(errors="replace")).splitlines()
-        return list(dict.fromkeys(_LOG_PREFIX.sub("", line.strip()) for line in lines if line.strip()))
+        self._log.seek(self._log_start)
+        # On Windows, onnxruntime writes its log in wide characters.
+        text = _COLOUR.sub("", self._log.read().replace(b"\0", b"").decode(errors="replace"))
+        lines = ((_LOG_PREFIX.match(line), line) for line in map(str.strip, text.splitlines()) if line)
+        return [
+            line[prefix.end() :] if prefix else line
+            for prefix, line in lines
+            if verbose or not prefix or prefix[1] not in "VI"
+        ]
 
     def stop(self) -> None:
         """End the worker; it holds nothing worth saving."""

@@ -5,61 +5,18 @@ from __future__ import annotations
 import difflib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from graphcheck.errors import InputError
 from graphcheck.files import StrPath
+from graphcheck.runtime import installing, precisions
 
 CPU = "CPUExecutionProvider"
 _SUFFIX = "ExecutionProvider"
-
-Settings = Mapping[str, str]
-
-
-def _is_on(options: Settings, key: str, default: str = "0") -> bool:
-    return options.get(key, default).lower() in ("1", "true")
-
-
-def _cuda_precision(options: Settings) -> str:
-    return "tf32" if _is_on(options, "use_tf32", "1") else "fp32"
-
-
-def _tensorrt_precision(options: Settings) -> str:
-    if _is_on(options, "trt_bf16_enable"):
-        return "bf16"
-    return "fp16" if _is_on(options, "trt_fp16_enable") else "tf32"
-
-
-def _openvino_precision(options: Settings) -> str:
-    config = options.get("load_config", "").lower()
-    if "inference_precision_hint" in config:
-        return "bf16" if '"bf16"' in config else "fp16" if '"f16"' in config else "fp32"
-    if asked := options.get("precision", "").upper():
-        return "fp16" if asked == "FP16" else "fp32"
-    device = options.get("device_type", "CPU").upper()
-    return "fp16" if "GPU" in device or "NPU" in device else "fp32"
-
-
-def _qnn_precision(options: Settings) -> str:
-    backend = options.get("backend_type") or Path(options.get("backend_path", "htp")).name
-    return "fp32" if "cpu" in backend.lower() else "fp16"
-
-
-def _cann_precision(options: Settings) -> str:
-    return "fp32" if options.get("precision_mode") in ("force_fp32", "must_keep_origin_dtype") else "fp16"
-
-
-def _coreml_precision(options: Settings) -> str:
-    return "fp32" if options.get("MLComputeUnits") == "CPUOnly" else "fp16"
-
-
-def _migraphx_precision(options: Settings) -> str:
-    if _is_on(options, "migraphx_bf16_enable"):
-        return "bf16"
-    return "fp16" if _is_on(options, "migraphx_fp16_enable") else "fp32"
+_WORDS = {"1": "True", "true": "True", "0": "False", "false": "False"}
 
 
 @dataclass(frozen=True)
@@ -68,53 +25,66 @@ class Entry:
 
     short: str
     name: str
-    how: str  # to get it
+    how: str  # to get it; {gpu_build} stands for the line that fits this machine
     plugin: str | None = None  # the module that names its library, where it can load into any build
     compiles: bool = False  # turns subgraphs into opaque nodes, so its optimized graph cannot be saved
     static_shapes: bool = False  # leaves nodes with a dynamic axis to the CPU
-    precision: Callable[[Settings], str] = lambda options: "fp32"
+    precision: Callable[[precisions.Settings], str] = lambda options: "fp32"
     # Each default yields to the user's option of that name, or of the names listed after its value.
     defaults: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     simulator_defaults: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # with no such chip
     behind: tuple[str, ...] = ()  # providers that take what this one leaves, ahead of the CPU
     needs_cuda: bool = False
     aliases: tuple[str, ...] = ()
+    worded: str | None = None  # a pattern for the switches that take only True and False, never 1 and 0
+    # Options that keep compiled graphs under a key of names alone, so that one may be served for another.
+    caches: tuple[str, ...] = ()
+    falls_back: str | None = None  # what it logs when it passes over the device that was asked for
+    inlines: bool = False  # some builds crash on external data
 
-
-def _own_environment(package: str) -> str:
-    return (
-        f"run `python -m venv ENV && ENV/bin/pip install numpy {package}`, and add --ep-python ENV/bin/python"
-    )
-
-
-_GPU_BUILD = _own_environment('"onnxruntime-gpu[cuda,cudnn]"')
 
 TABLE = (
     Entry("cpu", CPU, "run `pip install onnxruntime`"),
     Entry(
         "cuda",
         "CUDAExecutionProvider",
-        f"on a machine with an NVIDIA GPU and driver, {_GPU_BUILD}",
-        precision=_cuda_precision,
+        "on a machine with an NVIDIA GPU and driver, {gpu_build}",
+        precision=precisions.cuda,
         needs_cuda=True,
     ),
     Entry(
         "tensorrt",
         "TensorrtExecutionProvider",
-        f"on a machine with an NVIDIA GPU and TensorRT on the library path, {_GPU_BUILD}",
+        "on a machine with an NVIDIA GPU and TensorRT on the library path, {gpu_build}",
         compiles=True,
-        precision=_tensorrt_precision,
+        precision=precisions.tensorrt,
         behind=("CUDAExecutionProvider",),
         needs_cuda=True,
         aliases=("trt",),
+        worded=r"_enable$|^trt_(dump|force|detailed|load)_|_use_native_|_fallback$|_compatible$",
+        caches=("trt_engine_cache_enable",),
+        falls_back="doesn't have any DLA core|exceeds platform's maximum DLA core",
+    ),
+    Entry(
+        "tensorrt-rtx",
+        "NvTensorRTRTXExecutionProvider",
+        "on a machine with an NVIDIA RTX GPU, run `pip install onnxruntime-ep-nv-tensorrt-rtx`; "
+        "with a driver for CUDA 12, end that name in -cu12",
+        plugin="onnxruntime_ep_nv_tensorrt_rtx",
+        compiles=True,
+        precision=lambda options: "tf32",
+        caches=("nv_runtime_cache_path",),
     ),
     Entry(
         "openvino",
         "OpenVINOExecutionProvider",
-        _own_environment("onnxruntime-openvino"),
+        installing.own_environment("onnxruntime-openvino"),
         plugin="onnxruntime_ep_openvino",
         compiles=True,
-        precision=_openvino_precision,
+        precision=precisions.openvino,
+        defaults={"device_type": ("CPU", "device_id")},  # the plugin may list a GPU first
+        worded="^(en|dis)able_",
+        falls_back="Falling back to OV CPU",
     ),
     Entry(
         "qnn",
@@ -123,7 +93,7 @@ TABLE = (
         plugin="onnxruntime_qnn",
         compiles=True,
         static_shapes=True,
-        precision=_qnn_precision,
+        precision=precisions.qnn,
         defaults={"backend_type": ("htp", "backend_path")},
         # A Snapdragon 8 Gen 2. With no chip named, the simulator is ten times slower and skips fp16 rounding.
         simulator_defaults={"soc_model": ("43", "htp_arch")},
@@ -138,16 +108,18 @@ TABLE = (
     Entry(
         "cann",
         "CANNExecutionProvider",
-        f"on an Ascend machine with the CANN toolkit, {_own_environment('onnxruntime-cann')}",
+        f"on an Ascend machine with the CANN toolkit, {installing.own_environment('onnxruntime-cann')}",
         compiles=True,
-        precision=_cann_precision,
+        precision=precisions.cann,
     ),
     Entry(
         "coreml",
         "CoreMLExecutionProvider",
         "use macOS, where `pip install onnxruntime` includes it",
         compiles=True,
-        precision=_coreml_precision,
+        precision=precisions.coreml,
+        caches=("ModelCacheDirectory",),
+        inlines=True,
     ),
     Entry(
         "dml",
@@ -159,9 +131,11 @@ TABLE = (
     Entry(
         "migraphx",
         "MIGraphXExecutionProvider",
-        f"on a machine with an AMD GPU and ROCm, {_own_environment('onnxruntime-migraphx')}",
+        f"on a machine with an AMD GPU and ROCm, {installing.own_environment('onnxruntime-migraphx')}",
         compiles=True,
-        precision=_migraphx_precision,
+        precision=precisions.migraphx,
+        worded="_enable$|_use_native_|_tune$",
+        caches=("migraphx_model_cache_dir", "migraphx_load_compiled_model"),
     ),
     Entry(
         "xnnpack",
@@ -184,6 +158,17 @@ class Provider:
     @property
     def short(self) -> str:
         return self.entry.short
+
+    @property
+    def how(self) -> str:
+        """How to get it on this machine."""
+        how = self.entry.how
+        return how.format(gpu_build=installing.gpu_build()) if self.entry.needs_cuda else how
+
+    @property
+    def dropped(self) -> list[str]:
+        """The user's options that are not passed on."""
+        return [key for key, _ in self.settings if key in self.entry.caches]
 
     @property
     def options(self) -> dict[str, str]:
@@ -217,7 +202,7 @@ class Provider:
         )
 
     def _over(self, defaults: Mapping[str, tuple[str, ...]]) -> dict[str, str]:
-        given = dict(self.settings)
+        given = {key: value for key, value in self.settings if key not in self.entry.caches}
         kept = {key: value for key, (value, *rivals) in defaults.items() if given.keys().isdisjoint(rivals)}
         return kept | given
 
@@ -235,6 +220,8 @@ def resolve(
     for key, value in (options or {}).items():
         owner, colon, bare = key.strip().rpartition(":")
         text = str(int(value) if isinstance(value, bool) else value)
+        if entry.worded and re.search(entry.worded, bare):
+            text = _WORDS.get(text.lower(), text)
         if not colon:
             shared[bare] = text
         elif _entry(owner).name == entry.name:
@@ -248,7 +235,7 @@ def _entry(name: str) -> Entry:
     if known := _BY_SPELLING.get(name.lower()):
         return known
     if name.lower().endswith(_SUFFIX.lower()) and (stem := name[: -len(_SUFFIX)]):
-        how = "name an interpreter whose onnxruntime has it with --ep-python"
+        how = "install its plugin, or name an interpreter whose onnxruntime has it with --ep-python"
         return Entry(stem.lower(), stem + _SUFFIX, how, compiles=True)
     close = difflib.get_close_matches(name.lower(), _BY_SPELLING, n=1)
     raise InputError(

@@ -1,7 +1,7 @@
 """The process that runs one provider.
 
 This is a script, not a module: it runs in vendors' environments, which hold only numpy and onnxruntime and
-may have an older Python. Requests and replies are lines of JSON; `tensor_files.py` describes the tensors.
+may have Python 3.10. Requests and replies are lines of JSON; `tensor_files.py` describes the tensors.
 """
 
 from __future__ import annotations
@@ -15,18 +15,26 @@ if sys.path and os.path.realpath(sys.path[0]) == os.path.dirname(os.path.realpat
 import contextlib
 import ctypes
 import importlib
-import importlib.util
 import json
+import math
 import pathlib
+import pkgutil
+import random
+import re
 import signal
+from collections.abc import Iterator
 from typing import IO, Any
 
 REPLY = "graphcheck-reply:"
 CPU = "CPUExecutionProvider"
 ALIGNMENT = 64
+OLDEST = (1, 20)
+PLUGIN_NAME = re.compile(r"onnxruntime_(?!genai|extensions)")  # those two are large, and no providers
+# The kinds of device for each of QNN's backends. Where the HTP is missing, the CPU runs its simulator.
+BACKENDS = {"htp": ["NPU", "CPU"], "gpu": ["GPU"], "cpu": ["CPU", "NPU"]}
 LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
-# Types that onnxruntime cannot hand to numpy, as they appear in `tensor(...)`.
-RAW_TYPES = ("bfloat16", "float8", "float4", "int4", "int2")
+# Types that onnxruntime cannot hand to numpy, as they appear in `tensor(...)`, and their bits.
+RAW_TYPES = {"bfloat16": 16, "float8": 8, "float4": 4, "int4": 4, "int2": 2}
 # y = Relu(x) on float[1, 4] at opset 13: the graph that proves that a provider loads.
 PROBE = bytes.fromhex(
     "08073a3b0a0c0a0178120179220452656c751201675a130a0178120e0a0c080112080a02"
@@ -42,6 +50,7 @@ class Runtime:
         self.name = provider["name"]
         self.sessions: dict[int, Any] = {}
         self.device: Any = None
+        self.seeds = random.Random(0)
 
     def builds(self) -> dict[str, str]:
         """List the installed distributions that write to the `onnxruntime` folder."""
@@ -64,29 +73,63 @@ class Runtime:
     def load(self) -> dict[str, Any]:
         """Make the provider ready, or raise."""
         ort = self.ort
+        if tuple(map(int, ort.__version__.split(".")[:2])) < OLDEST:
+            raise LookupError(f"onnxruntime {ort.__version__} is older than {OLDEST[0]}.{OLDEST[1]}")
         if self.provider["needs_cuda"] and hasattr(ort, "preload_dlls"):
             ort.preload_dlls()  # finds the libraries of NVIDIA's wheels, which no search path lists
         available = ort.get_available_providers()
         self.name = next((name for name in available if name.lower() == self.name.lower()), self.name)
-        if self.name not in available:
-            self._register_plugin(available)
-        if self.name != CPU:
-            self._create(PROBE, self._session_options(), ())
-        return {"name": self.name, "simulated": self._simulated(), "options": self._settings()}
+        plugin = None if self.name in available else self._register_plugin(available)
+        self.prove()
+        return {
+            "name": self.name,
+            "simulated": self._simulated(),
+            "options": self._settings(),
+            "plugin": plugin,
+        }
 
-    def _register_plugin(self, available: list[str]) -> None:
-        module = self.provider["plugin"]
-        if not module or not importlib.util.find_spec(module):
+    def prove(self) -> None:
+        """Run the smallest graph, which a provider that works never refuses."""
+        if self.name != CPU:
+            session = self._create(PROBE, self._session_options(), ())
+            session.run(None, {"x": self.np.ones((1, 4), "f4")})
+
+    def _plugins(self) -> Iterator[tuple[str, Any]]:
+        """Yield each installed plugin's provider and module; their makers name them `onnxruntime_*`."""
+        known = self.provider["plugin"]
+        for found in pkgutil.iter_modules():
+            if found.name == known or (not known and PLUGIN_NAME.match(found.name)):
+                module = importlib.import_module(found.name)
+                yield from ((name, module) for name in getattr(module, "get_ep_names", list)())
+
+    def _register_plugin(self, available: list[str]) -> tuple[str, int]:
+        wanted = self.name.lower()
+        self.name, module = next((p for p in self._plugins() if p[0].lower() == wanted), (self.name, None))
+        if module is None:
             raise LookupError(f"onnxruntime {self.ort.__version__} has only {', '.join(available)}")
-        plugin = importlib.import_module(module)
-        self.ort.register_execution_provider_library(self.name, plugin.get_library_path())
+        if not hasattr(self.ort, "register_execution_provider_library"):
+            raise LookupError(f"onnxruntime {self.ort.__version__} is too old to load a plugin")
+        self.ort.register_execution_provider_library(self.name, module.get_library_path())
         devices = [device for device in self.ort.get_ep_devices() if device.ep_name == self.name]
         if not devices:
-            raise LookupError(f"{module} is installed, but finds no device")
+            raise LookupError(f"{module.__name__} is installed, but finds no device")
+        self.device = self._choose(devices)
+        return module.__name__, devices.index(self.device)
+
+    def _choose(self, devices: list[Any]) -> Any:
+        """Return the device that the options ask for. A plugin itself takes whichever it is handed."""
         options = self.provider["options"]
-        wanted = (options.get("backend_type") or options.get("device_type") or "").upper()
-        wanted = wanted.replace("HTP", "NPU")
-        self.device = next((d for d in devices if d.device.type.name == wanted), devices[0])
+        names = [[d.device.type.name, d.ep_metadata.get("ov_device", d.device.type.name)] for d in devices]
+        backend = options.get("backend_type") or os.path.basename(options.get("backend_path", ""))
+        wanted = next((kinds for key, kinds in BACKENDS.items() if key in backend.lower()), None)
+        wanted = [options["device_type"].upper()] if "device_type" in options else wanted
+        pairs = list(zip(devices, names, strict=True))
+        fitting = [d for kind in wanted for d, own in pairs if kind in own] if wanted else devices
+        index = options.get("device_id", "0")
+        if not (index.isdecimal() and int(index) < len(fitting)):
+            asked = f"{wanted[0] if wanted else 'device'}{f' {index}' * bool(fitting)}"
+            raise LookupError(f"it finds no {asked}, only {', '.join(own[1] for own in names)}")
+        return fitting[int(index)]
 
     def _simulated(self) -> bool:
         differs = self.provider["simulator_options"] != self.provider["options"]
@@ -137,6 +180,10 @@ class Runtime:
             self.ort.GraphOptimizationLevel, f"ORT_{LEVELS[opt_level]}"
         )
         options.intra_op_num_threads = threads or 0
+        # Before 1.24, only the verbose log says who runs a node.
+        tells = hasattr(self.ort.InferenceSession, "get_provider_graph_assignment_info")
+        options.log_severity_level = 3 if tells else 0
+        self._reseed()
         for name, size in fixed_dims.items():
             options.add_free_dimension_override_by_name(name, size)
         if save_optimized:
@@ -150,14 +197,13 @@ class Runtime:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", data_dir)
             with open(path, "rb") as file:
                 model = file.read()
-        session = self._create(model, options, disabled_optimizers)
-        if not hasattr(session, "get_provider_graph_assignment_info"):
-            raise RuntimeError(f"onnxruntime {self.ort.__version__} cannot say who runs a node; 1.24 can")
-        self.sessions[key] = session
-        parts = session.get_provider_graph_assignment_info()
+        with _inside(data_dir if self.ort.__version__.startswith("1.20.") else None):  # it lacks that entry
+            session = self.sessions[key] = self._create(model, options, disabled_optimizers)
+        parts = session.get_provider_graph_assignment_info() if tells else ()
+        placement = [(part.ep_name, n.name, n.op_type) for part in parts for n in part.get_nodes()]
         _trim_heap()
         return {
-            "placement": [(part.ep_name, n.name, n.op_type) for part in parts for n in part.get_nodes()],
+            "placement": placement if tells else None,
             "inputs": [value.name for value in session.get_inputs()],
             "outputs": [value.name for value in session.get_outputs()],
         }
@@ -165,6 +211,7 @@ class Runtime:
     def run(self, key: int, feeds: dict[str, Any], outputs: list[str], path: str) -> dict[str, Any]:
         """Run a session, and write its outputs to one file."""
         session = self.sessions[key]
+        self._reseed()
         given = {name: self._read(record) for name, record in feeds.items()}
         types = {value.name: value.type or "" for value in session.get_outputs()}
         tensors = [name for name in outputs if types.get(name, "").startswith("tensor")]
@@ -173,9 +220,9 @@ class Runtime:
             # Only this call returns such types, but it returns no sequences: those take a second run.
             wrap = self.ort.OrtValue.ortvalue_from_numpy
             wrapped = {name: wrap(v) if isinstance(v, self.np.ndarray) else v for name, v in given.items()}
-            values.update(zip(tensors, session.run_with_ort_values(tensors, wrapped)))  # noqa: B905
+            values.update(zip(tensors, session.run_with_ort_values(tensors, wrapped), strict=True))
         if rest := [name for name in outputs if name not in values]:
-            values.update(zip(rest, session.run(rest, given)))  # noqa: B905
+            values.update(zip(rest, session.run(rest, given), strict=True))
         with open(path, "wb") as file:
             records = {name: self._write(values.pop(name), file) for name in outputs}
         _trim_heap()
@@ -185,6 +232,14 @@ class Runtime:
         """Drop a session, and give its memory back."""
         self.sessions.pop(key, None)
         _trim_heap()
+
+    def _reseed(self) -> None:
+        """Make runs independent, and a check repeatable.
+
+        Left alone, Dropout seeds a weak generator with the next whole number in each run, so that some
+        elements get one draw for thousands of runs.
+        """
+        self.ort.set_seed(self.seeds.getrandbits(31))
 
     def _read(self, record: Any) -> Any:
         if isinstance(record, list):
@@ -196,7 +251,7 @@ class Runtime:
             return data.view(record["dtype"]).reshape(record["shape"])
         value = self.ort.OrtValue.ortvalue_from_shape_and_type(record["shape"], record["dtype"])
         if data.size:
-            ctypes.memmove(value.data_ptr(), data.ctypes.data, min(data.size, value.tensor_size_in_bytes()))
+            ctypes.memmove(value.data_ptr(), data.ctypes.data, min(data.size, _size_of(value)))
         return value
 
     def _write(self, value: Any, file: IO[bytes]) -> Any:
@@ -207,7 +262,7 @@ class Runtime:
             value = value.numpy()
         data: Any
         if isinstance(value, self.ort.OrtValue):
-            shape, dtype, size = value.shape(), value.element_type(), value.tensor_size_in_bytes()
+            shape, dtype, size = value.shape(), value.element_type(), _size_of(value)
             data = (ctypes.c_char * size).from_address(value.data_ptr()) if size else b""
         elif not isinstance(value, self.np.ndarray):
             return None  # an empty optional, a map or a sparse tensor
@@ -218,6 +273,24 @@ class Runtime:
         file.write(bytes(-file.tell() % ALIGNMENT))
         offset = file.tell()
         return {"shape": shape, "dtype": dtype, "offset": offset, "size": file.write(data)}
+
+
+def _size_of(value: Any) -> int:
+    """Return the bytes of a tensor of one of `RAW_TYPES`; older builds have no call for that."""
+    bits = next(bits for raw, bits in RAW_TYPES.items() if raw in value.data_type())
+    return -(-math.prod(value.shape()) * bits // 8)
+
+
+@contextlib.contextmanager
+def _inside(folder: str | None) -> Iterator[None]:
+    before = os.getcwd() if folder else ""
+    try:
+        if folder:
+            os.chdir(folder)
+        yield
+    finally:
+        if folder:
+            os.chdir(before)
 
 
 def _trim_heap() -> None:
@@ -252,7 +325,11 @@ def main() -> None:
         try:
             reply = {"result": getattr(runtime, method)(**arguments)}
         except Exception as error:
-            reply = {"error": str(error) or type(error).__name__}
+            reply = {
+                "error": f"MemoryError: {error}"
+                if isinstance(error, MemoryError)
+                else str(error) or repr(error)
+            }
         sys.stdout.flush()
         replies.write(f"\n{REPLY}{json.dumps(reply)}\n")
         replies.flush()

@@ -130,7 +130,7 @@ class Tapping:
             threads=self.threads,
             require_nodes=False,
         ) as session:
-            self.placed |= {placed.node: placed.provider for placed in session.placement}
+            self.placed |= {node.name: where for node in nodes if (where := session.provider_of(node.name))}
             return session.run({name: have[name] for name in session.inputs}, path.parent)
 
     def outputs(self, values: Mapping[str, Any] | None = None) -> dict[str, TensorFile]:

@@ -39,7 +39,7 @@ class Target:
     def open(self, feeds: Feeds | None = None) -> Session:
         """Load the user's own file as it would be deployed, unless it is loaded already."""
         sizes = self._sizes(feeds or {})
-        if self._session is None or self._session[0] != sizes:
+        if self._session is None or self._session[0] != sizes or not self._session[1].alive:
             self.close()
             session = self.worker.open(
                 self.graph.path, opt_level=self.opt_level, threads=self.threads, fixed_dims=sizes
