@@ -19,7 +19,7 @@ from graphcheck.check.examination import Examination
 from graphcheck.check.samples import examine_all
 from graphcheck.check.stepping import examine_steps
 from graphcheck.errors import ProviderError
-from graphcheck.explain import diagnosis
+from graphcheck.explain import diagnosis, refusal
 from graphcheck.explain.stages import Ladder
 from graphcheck.loading import hub_files, models
 from graphcheck.loading.subject import Subject
@@ -135,7 +135,11 @@ class Job:
 
     def against(self, candidate: Candidate | Deployment) -> Diagnosis:
         reference, options = self.reference, self.options
-        checked = self.check(candidate, options)
+        try:
+            checked = self.check(candidate, options)
+        except ProviderError as error:
+            parts = candidate.parts if isinstance(candidate, Files) and self.depth == "stages" else ()
+            raise functools.reduce(refusal.located, (part.target for part in parts), error) from None
         on_cpu, gaps = self._cross_check(candidate)
         examined = [checked.examined[0].adding(gaps=gaps), *checked.examined[1:]]
         evidence = [*(seen.evidence for seen in (*examined, *on_cpu)), *checked.evidence]

@@ -330,7 +330,8 @@ class Shadow:
     def _policy(self, steps: list[Step], partner: Partner) -> PrecisionPolicy:
         everywhere, declared = self.tolerance.everywhere, self.tolerance.declared
         shown = [kinds.policy_of(steps)]
-        if not everywhere.products_only or any(map(kinds.is_product, steps)):
+        # The graph may use a product where torch has an op of its own, as for a distance.
+        if not everywhere.products_only or any(map(kinds.is_product, steps)) or self._multiplies(partner):
             shown.append(everywhere)
         if declared.lossy:
             inside, roots = (
@@ -339,6 +340,9 @@ class Shadow:
             shown += map(of_dtype, {item.dtype for item in (*inside, *roots)})
             shown += [declared] * bool(declared.bits and any(Op.QUANTIZED in item.kind for item in inside))
         return coarsest(*shown)
+
+    def _multiplies(self, partner: Partner) -> bool:
+        return any(Op.PRODUCT in kind for kind in self.catalog.kinds(partner.index))
 
 
 def _is_light(step: Step, operand: Value) -> bool:

@@ -172,7 +172,7 @@ def _order(value: Value, ours: Shape, theirs: Shape) -> sampling.Order:
     view = next((view for view in _views(value) if view.shape == theirs), None)
     if view is None or ours != value.shape or not orders:
         return next((order for order in orders if tuple(ours[axis] for axis in order) == theirs), None)
-    labels = torch.arange(value.size).view(ours)
+    labels = torch.arange(value.size, device=value.device).view(ours)
     moved = Replay({value: lambda: labels}).get(view)
     same = (o for o in orders if moved is not None and labels.permute(o).ravel().equal(moved.ravel()))
     return next(same, None)

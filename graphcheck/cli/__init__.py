@@ -18,7 +18,9 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if isinstance(sys.stdout, io.TextIOWrapper):  # redirected on Windows, it has a code page of 256 letters
+        if isinstance(
+            sys.stdout, io.TextIOWrapper
+        ):  # redirected on Windows, it has a code page of 256 letters
             sys.stdout.reconfigure(errors="backslashreplace")
         words = list(args)
         try:

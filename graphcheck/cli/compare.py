@@ -11,9 +11,9 @@ import click
 
 from graphcheck import collector
 from graphcheck.cli import supervise
-from graphcheck.files import command_line
 from graphcheck.cli.common import EXIT_STATUS, Outcome, reporting
 from graphcheck.cli.flags import FLAGS, flags, to_options
+from graphcheck.files import command_line
 from graphcheck.options import Options
 from graphcheck.report.console import printable
 from graphcheck.report.destinations import OUTPUTS

@@ -32,7 +32,10 @@ def write(
     subject: Subject, options: Options, writer: Writer, wanted: Wanted | None, optimized: bool
 ) -> tuple[dict[str, Any], list[str]]:
     """Return the manifest's header, and notices. The graph is tapped as written, or as `optimized`."""
-    with Workers() as workers, tempfile.TemporaryDirectory(prefix="graphcheck-") as folder:
+    with (
+        Workers() as workers,
+        tempfile.TemporaryDirectory(prefix="graphcheck-", ignore_cleanup_errors=True) as folder,
+    ):
         (worker,) = start_workers(options, workers)
         reference = Reference(subject, options.seed, Path(folder))
         case = reference.run(subject.samples[0], 0)

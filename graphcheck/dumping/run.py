@@ -73,7 +73,7 @@ def dump(spec: str, options: Options, request: Request) -> dict[str, Any]:
 def compare_statistics(subject: Subject, options: Options, candidate: Dump) -> Comparison:
     """Check a dump that has no values to adopt, against the statistics of the reference's own run."""
     side = "onnx" if subject.module is None else "torch"
-    with tempfile.TemporaryDirectory(prefix="graphcheck-") as folder:
+    with tempfile.TemporaryDirectory(prefix="graphcheck-", ignore_cleanup_errors=True) as folder:
         request = Request(Path(folder), (side,), values=False)
         plain = dataclasses.replace(options, dump=None, opt_level="none")
         notices = _write_side(side, subject, plain, request, Writer(request.folder, values=False))

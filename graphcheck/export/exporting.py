@@ -76,7 +76,7 @@ def _through_cache(subject: Subject, keywords: dict[str, Any], seed: int, path: 
 
         @functools.cache
         def captured() -> Callable[..., Any]:
-            with tempfile.TemporaryDirectory() as scratch:
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
                 return _export(subject, keywords, seed, Path(scratch, path.name)).captured()
 
         return Exported(path, captured=captured, cached=True, **facts)

@@ -17,5 +17,5 @@ def export_once() -> None:
     """Fill the tables of `exporter_tables_kept`, and import what the exporter imports only on first use."""
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()).eval().requires_grad_(False)
     subject = Subject("warm-up", [Sample((torch.zeros(n, 2),)) for n in (2, 3)], model)
-    with tempfile.TemporaryDirectory() as folder, exporter_tables_kept():
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, exporter_tables_kept():
         export(subject, Options(), Path(folder))

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+from graphcheck.loading.guard import plain_kernels
 
 _aten = torch.ops.aten
 # A replayed tensor may have other strides than `view` needs.
@@ -51,6 +55,12 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return []
 
 
+@functools.cache
+def _has_one_precision(op: Any) -> bool:
+    """Most ops are such, and cost less than setting the switches does."""
+    return getattr(op, "is_view", False) or torch.Tag.pointwise in getattr(op, "tags", ())
+
+
 @dataclass(frozen=True)
 class Call:
     """An op with `Slot`s and `Blank`s in place of its tensor arguments."""
@@ -82,9 +92,11 @@ class Call:
 
         if wide and self.op is _aten.view.dtype:
             raise TypeError("bits cannot be reinterpreted in another width")
-        result = _SUBSTITUTES.get(self.op, self.op)(
-            *map_leaves(fill, self.args), **map_leaves(fill, self.kwargs)
-        )
+        # As in the recorded run; by default cuDNN convolves in TF32, which would pass for the layer's noise.
+        with contextlib.nullcontext() if _has_one_precision(self.op) else plain_kernels():
+            result = _SUBSTITUTES.get(self.op, self.op)(
+                *map_leaves(fill, self.args), **map_leaves(fill, self.kwargs)
+            )
         results = written + [t for t in tensors_in(result) if not any(t is w for w in written)]
         return [t.zero_() for t in results] if "empty" in name else results
 

@@ -110,7 +110,7 @@ class Workshop:
 def discard(candidate: OnnxCandidate) -> None:
     """Free the session and the file of an attempt."""
     candidate.close()
-    shutil.rmtree(candidate.source.graph.path.parent)
+    shutil.rmtree(candidate.source.graph.path.parent, ignore_errors=True)  # Windows keeps a mapped file
 
 
 def quietly() -> contextlib.AbstractContextManager[None]:

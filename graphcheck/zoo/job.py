@@ -83,7 +83,7 @@ def _compare(model: str, options: dict[str, Any], folder: str | None) -> Compari
 def _compare_shipped(
     model: str, options: dict[str, Any], folder: str | None, parcel: dict[str, Any]
 ) -> Comparison:
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, contextlib.chdir(scratch):
         shipping.unpack(parcel, Path(scratch))
         there, here = parcel["root"], os.path.join(scratch, "")
 

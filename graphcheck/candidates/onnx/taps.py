@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import re
@@ -202,7 +203,8 @@ class Tapped(Trace):
 def discard(values: Mapping[str, Any]) -> None:
     """Delete the files that hold these tensors."""
     for path in {tensor.path for tensor in flatten(values).values()}:
-        Path(path).unlink(missing_ok=True)
+        with contextlib.suppress(PermissionError):  # Windows keeps a mapped file; it goes with its folder
+            Path(path).unlink(missing_ok=True)
 
 
 def flatten(values: Mapping[str, Any]) -> dict[str, TensorFile]:

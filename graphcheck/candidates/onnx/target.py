@@ -34,6 +34,7 @@ class Target:
         self.graph, self.worker, self.scratch = graph, worker, scratch
         self.opt_level, self.threads = opt_level, threads
         self.placement: dict[str, int] = {}
+        self.unloaded: Feeds | None = None  # the inputs for which the provider would not load it
         self._session: tuple[dict[str, int], Session] | None = None
 
     def open(self, feeds: Feeds | None = None) -> Session:
@@ -41,9 +42,12 @@ class Target:
         sizes = self._sizes(feeds or {})
         if self._session is None or self._session[0] != sizes or not self._session[1].alive:
             self.close()
+            self.worker.check()
+            self.unloaded = feeds
             session = self.worker.open(
                 self.graph.path, opt_level=self.opt_level, threads=self.threads, fixed_dims=sizes
             )
+            self.unloaded = None
             self.placement = self.placement or {**collections.Counter(p.provider for p in session.placement)}
             self._session = (sizes, session)
         return self._session[1]

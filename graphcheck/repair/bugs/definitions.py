@@ -163,7 +163,7 @@ def _power(x: Any, exponent: Any) -> Tensor:
 
 def _shift(left: bool, x: Tensor, by: Any) -> Tensor:
     """A product with a power of two, or the floor of a quotient."""
-    powers = torch.tensor([1 << bit for bit in range(_BITS)])
+    powers = torch.tensor([1 << bit for bit in range(_BITS)], device=x.device)
     factor = 1 << by if isinstance(by, int) else powers[by.long()]
     wide = (
         x.long() * factor if left else torch.div(x.long() - x.long() % factor, factor, rounding_mode="trunc")

@@ -36,7 +36,7 @@ def as_lookup(step: Step) -> Step:
             [part.reshape(v.shape) for part, v in zip(flat.split(sizes), step.inputs, strict=True)], False
         )[0]
 
-    labels = torch.arange(1, sum(sizes) + 1, dtype=step.outputs[0].dtype)
+    labels = torch.arange(1, sum(sizes) + 1, dtype=step.outputs[0].dtype, device=step.outputs[0].device)
     other = torch.randn_like(labels)
     positions = run(labels).long().clamp(0, len(labels))  # 0 is a zero that the step fills in
     if torch.equal(positions.flatten(), labels.long()) or not torch.equal(
@@ -63,7 +63,9 @@ def as_products(op: Any, *args: Any, **kwargs: Any) -> Any:
         tables = {axis: matrix.tolist() for axis, matrix in matrices.items()}
     if not tables or not all(isinstance(x.shape[axis], int) for axis in tables):
         return NotImplemented
-    return _applied(x, {axis: torch.tensor(table, dtype=x.dtype) for axis, table in tables.items()})
+    return _applied(
+        x, {axis: torch.tensor(table, dtype=x.dtype, device=x.device) for axis, table in tables.items()}
+    )
 
 
 def _applied(x: Tensor, matrices: dict[int, Tensor]) -> Tensor:
