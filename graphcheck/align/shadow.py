@@ -22,6 +22,7 @@ from graphcheck.precision import FP32, INT8, PrecisionPolicy, Tolerance, coarses
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Step, Tape, Value, span
+from graphcheck.tensors import ties
 from graphcheck.tensors.metrics import MASKED, clipped_like, difference, is_exact
 from graphcheck.tensors.trace import Op, Trace
 
@@ -168,6 +169,8 @@ class Shadow:
             return None
         if value.step and kinds.leaves_ties_open(value.step) and (row := self._own_sorting(value, array)):
             return row
+        if row := self._ordered_otherwise(value, array):
+            return row
         found = self.catalog.lookalikes(array, self.gate, constants=not value.dynamic)
         if not is_exact(array.dtype):  # the integers from before a cast are not its result
             found = [pair for pair in found if not is_exact(self.catalog.items[pair[1].index].dtype)]
@@ -209,6 +212,21 @@ class Shadow:
                 verdict = self.judge(value, array, Partner(index, array.shape), calibrate_below=math.inf)
                 if verdict.passed:
                     return Row(value, Partner(index, array.shape), verdict)
+        return None
+
+    def _ordered_otherwise(self, value: Value, array: np.ndarray) -> Row | None:
+        """Indices that a sort put in order, where the graph sorts inside another node, as NMS does."""
+        ordering = value.step.inputs[-1].step if value.step and value.step.name == "index" else None
+        if not (ordering and kinds.leaves_ties_open(ordering) and array.ndim == 1 and is_exact(array.dtype)):
+            return None
+        keys = Replay(self.given).get(ordering.outputs[0])
+        if keys is None or keys.shape != array.shape or len(keys.unique()) == len(keys):
+            return None
+        for index, item in reversed([*enumerate(self.catalog.items)]):
+            if item.role == "result" and item.shape == array.shape and is_exact(item.dtype):
+                actual = self.catalog.read(partner := Partner(index, array.shape))
+                if ties.same_but_for_ties(sampling.plain(keys), array, actual):
+                    return Row(value, partner, Verdict(0.0, 0.0, True, "tie"))
         return None
 
     def _in_turn(self, found: list[Found], value: Value, shape: tuple[int, ...]) -> list[Found]:

@@ -90,12 +90,20 @@ class Lossy(Arithmetic):
             return results
         if "scaled_dot_product" in step.name:
             results = [self._attend(step, tensors).to(results[0].dtype), *results[1:]]
+        if step.name == "euclidean_dist" or (step.name == "cdist_forward" and step.call.argument("p") == 2):
+            results = [self._distances(*tensors).to(results[0].dtype)]
         return [self._round(result, unit=kinds.is_unit(step)) for result in results]
 
     def _round(self, tensor: Any, **facts: bool) -> Any:
         if not _is_float(tensor):
             return tensor
         return self._policy.round(tensor, lambda: _signs(tensor, self._generator), **facts)
+
+    def _distances(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        """Distances as a graph has them: from norms and a product, whose rounding does not cancel."""
+        left, right = left.float(), right.float().mT
+        norms = left.square().sum(-1, keepdim=True) + right.square().sum(-2, keepdim=True)
+        return (norms - 2 * self._round(left @ right)).clamp(min=0).sqrt()
 
     def _attend(self, step: Step, tensors: list[Any]) -> torch.Tensor:
         """Attention with its scores and weights rounded too, as a graph of separate nodes has them."""

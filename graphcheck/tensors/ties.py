@@ -40,3 +40,9 @@ def close(left: np.ndarray, right: np.ndarray, epsilon: float) -> bool:
     if left.dtype.kind in "biu":
         return np.array_equal(left, right)
     return np.allclose(left, right, rtol=epsilon, atol=0, equal_nan=True)
+
+
+def same_but_for_ties(keys: np.ndarray, expected: np.ndarray, actual: np.ndarray) -> bool:
+    """Say whether two lists that are sorted by `keys` differ only in the order among equal keys."""
+    runs = np.cumsum(np.append(False, keys[1:] != keys[:-1]))
+    return np.array_equal(expected[np.lexsort((expected, runs))], actual[np.lexsort((actual, runs))])

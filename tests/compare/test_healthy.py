@@ -136,3 +136,28 @@ def test_fixed_limits_replace_the_calibrated_ones(check, exported):
     graph = change_weight(exported(model, ROWS), "/0/", lambda w: w * 1.001)
     assert check(model, ROWS, graph, rtol=1e-2, atol=1e-2, strict=True).verdict == "pass"
     assert blamed(check(model, ROWS, graph, rtol=1e-5, atol=1e-5)) == ["0"]
+
+
+class Suppressing(nn.Module):
+    """With so many boxes, eager torchvision sorts what NMS kept, and its export leaves the order to NMS."""
+
+    def __init__(self, spread):
+        super().__init__()
+        self.corner, self.score = nn.Linear(6, 2), nn.Linear(6, 1)
+        self.score.weight.data *= spread
+        self.nms = pytest.importorskip("torchvision.ops").batched_nms
+
+    def forward(self, x):
+        corners, scores = self.corner(x).abs() * 100, self.score(x).sigmoid().flatten()
+        boxes = torch.cat([corners, corners + 20], 1)
+        return boxes[self.nms(boxes, scores, (x[:, 0] > 0).long(), 0.5)[:100]]
+
+
+@pytest.mark.parametrize("spread", [0, 1e-6])
+def test_ties_after_nms_may_come_in_any_order_and_nothing_else_may(check, exported, spread):
+    model, x = Suppressing(spread), torch.randn(1100, 6)
+    graph = exported(model, x)
+    result = check(model, x, graph, depth="layers")
+    assert (result.verdict, result.findings) == ("pass", []) and "tie" in result.outputs[0].detail
+    wrong = change_weight(graph, "/corner", lambda weight: weight * 1.001)
+    assert blamed(check(model, x, wrong, depth="layers"))[0] == "corner"

@@ -10,6 +10,7 @@ from torch import nn
 from graphcheck.align.alignment import align
 from graphcheck.graph.ops import kind_of
 from graphcheck.precision import FP16, POLICIES, Tolerance
+from graphcheck.tensors import ties
 from graphcheck.tensors.trace import Op, Trace, Traced
 
 X = torch.randn(12, 16, generator=torch.Generator().manual_seed(1))
@@ -98,3 +99,10 @@ def test_a_limit_grows_with_the_condition_of_its_layer(record):
 )
 def test_op_names_become_kinds(op, kind):
     assert kind_of(op) == kind
+
+
+def test_only_equal_keys_may_change_places():
+    keys, order = np.array([0.9, 0.5, 0.5, 0.1]), np.array([7, 3, 5, 2])
+    assert ties.same_but_for_ties(keys, order, np.array([7, 5, 3, 2]))
+    assert not ties.same_but_for_ties(keys, order, np.array([3, 7, 5, 2]))
+    assert not ties.same_but_for_ties(keys, order, np.array([7, 3, 3, 2]))

@@ -9,7 +9,8 @@ It behaves as onnxruntime's source says that those providers do:
 - CoreML of 1.24 and before crashes on external data (onnxruntime issue 28005).
 - OpenVINO logs a warning and takes the CPU when its NPU compiler fails (basic_backend.cc).
 
-The option `fail=N:MESSAGE` is no provider's: it makes a run fail on a batch of N, and `spoil=1` all later ones.
+The option `fail=N:MESSAGE` is no provider's: a run fails on a batch of N, and with `spoil=1` so does
+every later one.
 """
 
 import os
@@ -23,7 +24,9 @@ import onnx
 import onnxruntime as ort
 from onnx import TensorProto, helper, numpy_helper
 
-CUDA, TENSORRT, COREML, OPENVINO = (f"{n}ExecutionProvider" for n in ("CUDA", "Tensorrt", "CoreML", "OpenVINO"))
+CUDA, TENSORRT, COREML, OPENVINO = (
+    f"{n}ExecutionProvider" for n in ("CUDA", "Tensorrt", "CoreML", "OpenVINO")
+)
 Real, engines, spoiled = ort.InferenceSession, {}, []
 
 
@@ -57,7 +60,10 @@ def rounded(model, bits):
 
 class Session(Real):
     def __init__(self, model, options, providers, **keywords):
-        (self.name, self.settings), name = providers[0], os.path.basename(model) if isinstance(model, str) else ""
+        (self.name, self.settings), name = (
+            providers[0],
+            os.path.basename(model) if isinstance(model, str) else "",
+        )
         folder = os.path.dirname(model) if name else ""
         model = onnx.load(model, load_external_data=False) if name else onnx.load_from_string(model)
         self.nodes = [types.SimpleNamespace(name=n.name, op_type=n.op_type) for n in model.graph.node]

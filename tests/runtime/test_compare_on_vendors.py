@@ -151,22 +151,36 @@ def test_a_qdq_model_passes_as_int8(net, tmp_path):
     assert report.providers[QNN] > report.providers.get(CPU, 0)
 
 
-class Positioned(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.positions = nn.Parameter(torch.randn(16, 64))
-        self.norm = nn.LayerNorm(64)
-
-    def forward(self, x):
-        return self.norm(x + self.positions)
-
-
 @needs_qnn
 def test_qnns_own_layer_norm_bug_is_found_and_reproduced(tmp_path):
-    torch.manual_seed(0)
-    report = graphcheck.compare(Positioned().eval(), torch.randn(2, 16, 64), ep="qnn", repro=tmp_path)
+    model = Path(__file__).parents[2] / "models/transformer_broadcast.py"
+    report = graphcheck.compare(model, ep="qnn", samples=1, exporter="legacy", repro=tmp_path)
     if max(output.error for output in report.outputs) < 0.02:
         pytest.skip("QNN now normalizes a broadcast sum correctly")
-    assert (culprits(report), report.findings[0].stage) == (["norm"], "kernel")
+    assert (culprits(report), report.findings[0].stage) == (["blocks.0.norm1"], "kernel")
     script = subprocess.run([sys.executable, report.findings[0].repro], capture_output=True, text=True)
     assert script.returncode == 1 and "Traceback" not in script.stderr, script.stdout + script.stderr
+
+
+def test_the_node_that_a_compiler_refuses_is_named(net, vendor, monkeypatch):
+    real_open = Worker.open
+
+    def open_without_norms(worker, path, **options):
+        nodes = onnx.load(path, load_external_data=False).graph.node
+        if any(each.op_type == "LayerNormalization" for each in nodes):
+            raise ProviderError("Failed to finalize the graph.")
+        return real_open(worker, path, **options)
+
+    monkeypatch.setattr(Worker, "open", open_without_norms)
+    with pytest.raises(
+        ProviderError, match=r"first node that it refuses is \S+ \(LayerNormalization\) in norm"
+    ):
+        graphcheck.compare(*net, **vendor)
+
+
+def test_an_old_onnxruntime_finds_the_same_fault(net, tmp_path):
+    model, x, path = net
+    scale_weight(faulty := onnx.load(path), 1.001)
+    onnx.save(faulty, tmp_path / "faulty.onnx", save_as_external_data=True, size_threshold=256)
+    report = graphcheck.compare(model, x, tmp_path / "faulty.onnx", ep_python=environment("old"))
+    assert (culprits(report), list(report.providers), report.gaps) == (["mlp.0"], [CPU], [])

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import subprocess
@@ -14,7 +15,7 @@ from runtime.vendors import environment, needs_qnn
 from graphcheck.cli import main
 from graphcheck.errors import InputError, ProviderError
 from graphcheck.runtime.client import Workers
-from graphcheck.runtime.providers import CPU, resolve
+from graphcheck.runtime.providers import CPU, Provider, resolve
 
 X = np.random.default_rng(0).normal(size=(2, 16)).astype(np.float32)
 WEIGHTS = {"w": np.random.default_rng(1).normal(size=(16, 16)).astype(np.float32)}
@@ -105,6 +106,34 @@ def test_openvino_runs_in_its_own_environment_and_never_falls_back(workers, tmp_
         np.testing.assert_allclose(session.run({"x": X}, tmp_path)["y"].read(), X @ WEIGHTS["w"], atol=1e-5)
     with pytest.raises(ProviderError, match=r"(?s)not available.*check --ep-option device_type"):
         workers.get(resolve("openvino", {"device_type": "NPU.7"}, python)).check()
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "missing"),
+    [
+        ("openvino", {"device_type": "NPU"}, "NPU"),
+        ("openvino", {"device_type": "gpu.1"}, "GPU.1"),
+        ("openvino", {"device_id": 7}, "device 7"),
+        pytest.param("qnn", {"backend_type": "gpu"}, "GPU", marks=needs_qnn),
+    ],
+)
+def test_a_plugin_without_the_device_that_was_asked_for_does_not_run(workers, name, options, missing):
+    if name == "openvino":
+        pytest.importorskip("onnxruntime_ep_openvino")
+    if Path("/dev/dri").exists() or Path("/dev/accel").exists():
+        pytest.skip("this machine may have such a device")
+    with pytest.raises(ProviderError, match=f"finds no {missing}, only CPU"):
+        workers.get(resolve(name, options)).check()
+
+
+@needs_qnn
+def test_a_plugin_outside_the_table_is_found(tmp_path):
+    unlisted = dataclasses.replace(resolve("qnn").entry, plugin=None)
+    path = save(tmp_path, [node("MatMul", "x w", "y")], {"x": X}, weights=WEIGHTS)
+    with Workers() as workers:
+        worker = workers.get(Provider("qnnexecutionprovider", unlisted))
+        assert [placed.provider for placed in worker.open(path).placement] == ["QNNExecutionProvider"]
+        assert worker.plugin == ("onnxruntime_qnn", 0)
 
 
 @pytest.mark.parametrize("name", ["cuda", "tensorrt"])

@@ -11,6 +11,7 @@ import psutil
 import pytest
 from onnx import TensorProto
 from runtime.graphs import endless_loop, has_ended, node, save
+from runtime.vendors import environment
 
 from graphcheck.errors import ProviderCrash, ProviderError
 from graphcheck.runtime.client import Workers
@@ -21,6 +22,12 @@ from graphcheck.runtime.providers import resolve
 def cpu():
     with Workers() as workers:
         yield workers.get(resolve("cpu"))
+
+
+@pytest.fixture(scope="module", params=["newest", "oldest"])
+def any_build(request, cpu):
+    with Workers() as workers:
+        yield cpu if request.param == "newest" else workers.get(resolve("cpu", python=environment("old")))
 
 
 @pytest.mark.parametrize(
@@ -39,24 +46,24 @@ def cpu():
         pytest.param(np.array([0.5, -448], ml_dtypes.float8_e4m3fn), id="fp8"),
     ],
 )
-def test_values_cross_unchanged(cpu, tmp_path, array):
+def test_values_cross_unchanged(any_build, tmp_path, array):
     dtype = np.dtype(array.dtype.name)
     path = save(tmp_path, [node("Identity", "x", "y")], {"x": array.astype(dtype)})
-    with cpu.open(path) as session:
+    with any_build.open(path) as session:
         first = session.run({"x": array}, tmp_path)["y"]
         again = session.run({"x": first}, tmp_path)["y"]
     assert (again.shape, again.dtype) == (array.shape, dtype)
     assert again.read().tolist() == array.tolist()
 
 
-def test_int4_is_packed_as_onnxruntime_packs_it(cpu, tmp_path):
+def test_int4_is_packed_as_onnxruntime_packs_it(any_build, tmp_path):
     x = np.array([-8, 7, -1], ml_dtypes.int4)
     nodes = [
         node("DequantizeLinear", "x one", "wide"),
         node("QuantizeLinear", "wide one", "y", output_dtype=TensorProto.INT4),
     ]
     path = save(tmp_path, nodes, {"x": x}, "wide y", weights={"one": np.float32(1)})
-    with cpu.open(path, opt_level="none") as session:
+    with any_build.open(path, opt_level="none") as session:
         found = session.run({"x": x}, tmp_path)
     assert found["wide"].read().tolist() == found["y"].read().astype(int).tolist() == [-8, 7, -1]
 
@@ -82,16 +89,33 @@ def test_thousands_of_outputs_take_one_file_and_no_descriptors(cpu, tmp_path):
     assert psutil.Process().num_fds() < before + 5
 
 
-def test_external_data_elsewhere_and_the_saved_graph(cpu, tmp_path):
+def test_external_data_elsewhere_and_the_saved_graph(any_build, tmp_path):
     x, w = np.ones(1024, np.float32), np.arange(1024, dtype=np.float32)
     model = onnx.load(save(tmp_path, [node("Add", "x w", "y")], {"x": x}, weights={"w": w}))
     for name in ("data", "saved"):
         (tmp_path / name).mkdir()
     onnx.save(model, tmp_path / "data/m.onnx", save_as_external_data=True, location="w.bin")
     moved = (tmp_path / "data/m.onnx").rename(tmp_path / "moved.onnx")
-    cpu.open(moved, data_dir=tmp_path / "data", save_optimized=tmp_path / "saved/opt.onnx").close()
-    with cpu.open(tmp_path / "saved/opt.onnx") as session:
+    any_build.open(moved, data_dir=tmp_path / "data", save_optimized=tmp_path / "saved/opt.onnx").close()
+    with any_build.open(tmp_path / "saved/opt.onnx") as session:
         np.testing.assert_array_equal(session.run({"x": x}, tmp_path)["y"].read(), w + 1)
+
+
+def test_dropout_draws_every_element_anew_in_each_run(cpu, tmp_path):
+    x, weights = np.ones(8, np.float32), {"ratio": np.float32(0.5), "training": np.True_}
+    path = save(tmp_path, [node("Dropout", "x ratio training", "y")], {"x": x}, weights=weights)
+    with cpu.open(path, opt_level="none") as session:
+        kept = np.mean([session.run({"x": x}, tmp_path)["y"].read() > 0 for _ in range(200)], axis=0)
+    assert abs(kept - 0.5).max() < 0.2
+
+
+def test_real_lack_of_memory_is_a_breakdown(cpu, tmp_path):
+    size = np.array([1 << 55])
+    path = save(tmp_path, [node("ConstantOfShape", "size", "y")], {"size": size})
+    with cpu.open(path) as session, pytest.raises(ProviderCrash, match="ran out of memory"):
+        session.run({"size": size}, tmp_path)
+    with cpu.open(path) as session:
+        assert session.run({"size": np.array([2])}, tmp_path)["y"].shape == (2,)
 
 
 def test_a_refusal_carries_onnxruntimes_message(cpu, tmp_path):
