@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -9,14 +10,17 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ParamSpec
+from typing import TYPE_CHECKING, Any, ParamSpec
 
 from graphcheck import files
-from graphcheck.errors import GraphcheckError, first_line
+from graphcheck.errors import GraphcheckError, InputError, first_line
 from graphcheck.files import StrPath
 from graphcheck.options import Options
 from graphcheck.repair import request
 from graphcheck.results import Comparison
+
+if TYPE_CHECKING:
+    import numpy as np
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -24,6 +28,39 @@ _Arguments = ParamSpec("_Arguments")
 @dataclass(frozen=True)
 class Report(Comparison):
     """What `compare` or `fix` found; its fields are those of the JSON report."""
+
+    __slots__ = ("_kept",)  # no field, so copies, pickles and `vars` hold plain data alone
+
+    def tensors(self, name: str, *, own: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """Return the model's and the other side's values for one layer, in torch's layout.
+
+        Args:
+            name: A module, for what it returns; or the `value` or a node of one of the `layers`.
+            own: Compute the model's side from the other side's operands, so that no error is inherited.
+
+        Raises:
+            GraphcheckError: No layer has that name, or the model has been changed since.
+        """
+        if (kept := getattr(self, "_kept", None)) is None:
+            raise InputError(
+                "Only the report that compare() itself returned has tensors.",
+                "compare the file, and ask that report.",
+            )
+        return kept.tensors(name, own=own)
+
+    def to_pandas(self) -> Any:
+        """Return the layers as a `pandas.DataFrame`."""
+        from graphcheck.report import notebook
+
+        return notebook.table(self)
+
+    def _repr_html_(self) -> str:
+        from graphcheck.report import notebook
+
+        return notebook.framed(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
 
     def to_json(self) -> str:
         """Return the report as strict JSON."""
@@ -119,9 +156,18 @@ def compare(
     call = dict(locals())
 
     from graphcheck import pipeline
+    from graphcheck.explain.keeping import Kept
 
-    options = _options(call)
-    return _run(call, options, lambda subject, workers: pipeline.compare(subject, options, workers=workers))
+    options, kept = _options(call), Kept()
+    try:
+        report = _run(
+            call, options, lambda s, workers: pipeline.compare(s, options, workers=workers, kept=kept)
+        )
+    except BaseException:
+        kept.discard()
+        raise
+    object.__setattr__(report, "_kept", kept)
+    return report
 
 
 @_reporting
@@ -197,6 +243,6 @@ def assert_close(
 ) -> None:
     """Raise `AssertionError`, with the root causes as its message, unless `compare` passes."""
     __tracebackhide__ = True
-    report = compare(model, inputs, onnx, ep, **options)
+    report = copy.copy(compare(model, inputs, onnx, ep, **options))  # a traceback keeps no tensors alive
     if report.verdict != "pass":
         raise AssertionError(str(report))

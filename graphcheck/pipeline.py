@@ -20,6 +20,7 @@ from graphcheck.check.samples import examine_all
 from graphcheck.check.stepping import examine_steps
 from graphcheck.errors import ProviderError
 from graphcheck.explain import diagnosis, refusal
+from graphcheck.explain.keeping import Kept
 from graphcheck.explain.stages import Ladder
 from graphcheck.loading import hub_files, models
 from graphcheck.loading.subject import Subject
@@ -54,16 +55,20 @@ def compare(
     depth: str = "stages",
     exported: Exported | None = None,
     dump: Dump | None = None,
+    kept: Kept | None = None,
 ) -> Comparison:
     """Compare a model with its graph or its dump; a caller may have `exported` it, or opened the `dump`.
 
     `depth` is "outputs" (no findings; for packs of operators), "layers" (no stages) or "stages".
+    What is `kept` gives the layers' tensors afterwards.
     """
     with (
         contextlib.nullcontext(workers) if workers else Workers() as pool,
-        tempfile.TemporaryDirectory(prefix="graphcheck-", ignore_cleanup_errors=True) as folder,
+        contextlib.nullcontext(kept.folder)
+        if kept
+        else tempfile.TemporaryDirectory(prefix="graphcheck-", ignore_cleanup_errors=True) as folder,
     ):
-        job = Job.of(subject, options, pool, Path(folder), depth)
+        job = dataclasses.replace(Job.of(subject, options, pool, Path(folder), depth), kept=kept)
         if (dump := dump or open_dump(options)) and not dump.has_values:
             from graphcheck import dumping
 
@@ -92,6 +97,7 @@ class Job:
     workers: Workers
     scratch: Path
     depth: str
+    kept: Kept | None = None
 
     @classmethod
     def of(cls, subject: Subject, options: Options, workers: Workers, scratch: Path, depth: str) -> Job:
@@ -148,6 +154,8 @@ class Job:
         examined[0] = examined[0].adding(notices=notices)
         checked = dataclasses.replace(checked, examined=examined, evidence=evidence)
         comparison = summary.summarize(reference.subject, checked, causes, options)
+        if self.kept:
+            self.kept.add(causes, summary.shown_of(examined))
         return Diagnosis(comparison, causes, [*examined, *on_cpu])
 
     def attempt(self, candidate: Candidate | Deployment) -> Comparison:

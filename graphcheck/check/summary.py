@@ -32,14 +32,7 @@ def summarize(subject: Subject, checked: Checked, causes: Sequence[Cause], optio
     """Summarize one candidate. The verdict comes from all its evidence alone; `causes` only explain it."""
     examined, evidence = checked.examined, checked.evidence
     first, samples = examined[0], [seen for seen in examined if seen.case.probe is None]
-    files = [
-        [seen for seen in samples if seen.case.file == file]
-        for file in dict.fromkeys(s.case.file for s in samples)
-    ]
-    candidate, shown = (
-        first.candidate,
-        [next((seen for seen in each if seen.causes), each[0]) for each in files],
-    )
+    candidate, files, shown = first.candidate, _by_file(samples), shown_of(examined)
     graph = candidate if isinstance(candidate, OnnxCandidate) else None
     exported, placement = graph and graph.source.exported, collections.Counter[str]()
     for seen in shown if graph else ():
@@ -82,6 +75,17 @@ def summarize(subject: Subject, checked: Checked, causes: Sequence[Cause], optio
         budget=max(budgets, key=lambda budget: budget or 0.0),
         metrics=checked.metrics,
     )
+
+
+def shown_of(examined: Sequence[Examination]) -> list[Examination]:
+    """Return the sample of each file whose layers a report lists: the first with a fault, or the first."""
+    files = _by_file([seen for seen in examined if seen.case.probe is None])
+    return [next((seen for seen in each if seen.causes), each[0]) for each in files]
+
+
+def _by_file(samples: Sequence[Examination]) -> list[list[Examination]]:
+    names = dict.fromkeys(seen.case.file for seen in samples)
+    return [[seen for seen in samples if seen.case.file == name] for name in names]
 
 
 def _table(
