@@ -16,7 +16,7 @@ class Element:
     """The element that differs most."""
 
     index: tuple[int, ...]
-    expected: float
+    expected: float  # an int, and exact, in a tensor of integers
     actual: float
 
 
@@ -109,8 +109,12 @@ class Picture:
     high: float
     expected: list[int]
     actual: list[int]
-    peak: float  # the largest absolute difference
-    error_map: list[list[int]]  # channel groups by position groups; 255 stands for `peak`
+    peak: float  # the largest finite difference
+    error_map: list[list[int]]  # channel groups by position groups, in the shades of tensors/picture.py
+    shape: tuple[int, ...]
+    axis: int | None  # of the channels; a vector has none
+    worst: tuple[int, int] | None  # the channel and position that differ most, if any does
+    nonfinite: tuple[int, int]  # the NaNs and infinities of each side, which no bin holds
 
 
 @dataclass(frozen=True)
@@ -121,7 +125,7 @@ class Layer:
     value: str  # its name on the other side
     error: float  # its own
     limit: float
-    inherited: float | None = None  # against the plain reference run, from a sample of its elements
+    inherited: float | None = None  # against the plain reference run; an estimate, and at least `error`
     op: str | None = None
     source: str | None = None
     shape: tuple[int, ...] = ()

@@ -14,6 +14,7 @@ from graphcheck.align.blame import Cause
 from graphcheck.align.shadow import Row, Shadow
 from graphcheck.precision import Tolerance
 from graphcheck.reference import sampling
+from graphcheck.reference.channels import channel_axis
 from graphcheck.reference.replay import Replay, own_value
 from graphcheck.reference.tape import Step, Tape, Value
 from graphcheck.results import Coverage, Gap, Layer
@@ -67,7 +68,7 @@ def layer_of(shadow: Shadow, row: Row, *, pictures: bool) -> Layer:
         and (expected := own_value(shadow.given, value)) is not None
         and expected.shape == actual.shape
     ):
-        drawn = picture(expected, actual)
+        drawn = picture(expected, actual, channel_axis(value))
     op, source = (steps[-1].op, steps[-1].site.source) if steps else (None, None)
     modules, verdict = blame.modules_of(_working(shadow, value) or steps), row.verdict
     layer = Layer(modules, item.name, verdict.error, verdict.limit, inherited, op, source, value.shape)

@@ -19,7 +19,9 @@ from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
 from graphcheck.precision import PrecisionPolicy, coarsest
 from graphcheck.reference import kinds
-from graphcheck.results import Binding, Comparison, Coverage, Finding, Layer
+from graphcheck.reference.channels import channel_axis
+from graphcheck.results import Binding, Comparison, Coverage, Finding, Layer, Picture
+from graphcheck.tensors.picture import picture
 from graphcheck.tensors.trace import Op
 from graphcheck.verdict import verdict
 from graphcheck.versions import environment
@@ -108,7 +110,13 @@ def _table(
     findings = [
         dataclasses.replace(c.finding, layer=positions[id(e[1])]) for c, e in zip(causes, own, strict=True)
     ]
-    return [dataclasses.replace(layer, provider=layer.provider or provider) for _, layer in table], findings
+    return [_completed(layer, provider) for _, layer in table], findings
+
+
+def _completed(layer: Layer, provider: str | None) -> Layer:
+    """The inherited error is estimated from a few elements, which may miss those that make the own one."""
+    inherited = None if layer.inherited is None else max(layer.inherited, layer.error)
+    return dataclasses.replace(layer, inherited=inherited, provider=layer.provider or provider)
 
 
 def _row(cause: Cause, options: Options) -> Layer:
@@ -124,6 +132,8 @@ def _row(cause: Cause, options: Options) -> Layer:
     )
     if cause.shadow and cause.row:
         layer = layer_of(cause.shadow, cause.row, pictures=options.pictures)
+    if options.pictures and cause.row and cause.row.operand:
+        layer = dataclasses.replace(layer, picture=_of_operand(cause))
     if cause.value:  # a row of an output's budget keeps its own error, which is within its limit
         layer = dataclasses.replace(layer, error=finding.error, limit=finding.limit)
     modules, nodes = [*dict.fromkeys([*finding.modules, *layer.modules])], layer.nodes or finding.nodes
@@ -136,6 +146,14 @@ def _row(cause: Cause, options: Options) -> Layer:
         step=finding.step,
         file=finding.file,
     )
+
+
+def _of_operand(cause: Cause) -> Picture | None:
+    """Where a step is right and its operand is not, the finding's error and hint are of the operand."""
+    arrays = cause.arrays()
+    if not (cause.value and arrays and arrays[0].shape == arrays[1].shape):
+        return None
+    return picture(*arrays, channel_axis(cause.value))
 
 
 def _bindings(seen: Examination) -> Iterator[Binding]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 
 import numpy as np
@@ -11,7 +10,7 @@ from graphcheck.align import blame
 from graphcheck.align.blame import Cause
 from graphcheck.align.weights import leaves_of
 from graphcheck.precision import FP16, FP32
-from graphcheck.reference import sampling
+from graphcheck.reference import channels, sampling
 from graphcheck.tensors.metrics import HUGE, MASKED, as_real, difference
 
 _FEWEST = 4  # a pattern in fewer elements may be chance
@@ -24,8 +23,10 @@ _WIDEST_BORDER = 3  # the padding of a kernel of seven
 class _Pair:
     """Two arrays, and how much difference noise can explain."""
 
-    def __init__(self, expected: np.ndarray, actual: np.ndarray, limit: float, ops: str) -> None:
-        self.raw, self.limit = (expected, actual), limit
+    def __init__(
+        self, expected: np.ndarray, actual: np.ndarray, limit: float, axis: int | None, spatial: bool
+    ) -> None:
+        self.raw, self.limit, self.axis = (expected, actual), limit, axis
         self.a, self.b = (as_real(x).astype(np.float64) for x in (expected, actual))
         finite = np.isfinite(self.a) & (np.abs(self.a) < HUGE)
         self.top = float(np.abs(self.a[finite]).max(initial=0))
@@ -35,12 +36,10 @@ class _Pair:
         largest = float(np.abs(self.delta[np.isfinite(self.delta)]).max(initial=0))
         self.noise = min(limit * self.top, largest / _CLEARLY) if self.finite else limit * self.top
         self.wrong = ~(np.abs(self.delta) <= self.noise)
-        # Channels are on axis 1 in images and after a convolution, and last in sequences.
-        self.spatial = self.a.ndim > 2 and bool(
-            re.search("conv|pool|upsample|batch_norm|group_norm|pad", ops)
-        )
-        self.channel_axes = [] if self.a.ndim < 2 else [1 if self.spatial else self.a.ndim - 1]
-        self.channel_axes += [1] * (self.a.ndim > 3 and not self.spatial)
+        self.spatial = spatial and self.a.ndim > 2
+        # Beside the channels, one head or one column of an attention may be wrong.
+        others = (self.a.ndim - 1, 1) if self.a.ndim > 3 and not self.spatial else ()
+        self.channel_axes = [] if axis is None else [*dict.fromkeys((axis, *others))]
 
     def explains(self, model: np.ndarray | float) -> bool:
         return bool(np.abs(self.delta - model).max() <= self.noise)
@@ -58,9 +57,10 @@ def _pattern(cause: Cause) -> str | None:
         return None
     if cause.finding.kind in ("distribution", "shape") or (cause.row and cause.row.verdict.passed):
         return None
-    ops = " ".join(step.name for step in blame.busy_steps(cause.shadow, cause.value))
+    steps = blame.busy_steps(cause.shadow, cause.value)
+    spatial = any(channels.is_spatial(step) or "pad" in step.name for step in steps)
     with np.errstate(all="ignore"):
-        pair = _Pair(*arrays, cause.finding.limit, ops)
+        pair = _Pair(*arrays, cause.finding.limit, channels.channel_axis(cause.value), spatial)
         found = _from_graph(cause) if pair.finite else None
         return found or next(filter(None, (pattern(pair) for pattern in _PATTERNS)), None)
 
@@ -142,9 +142,10 @@ def _channels(pair: _Pair) -> str | None:
                 if abs(gain + 2) < FP32.gate
                 else f", by a factor of {_factor(gain)}"
             )
-            return (
-                f"only channel {which} differs" if bad.size == 1 else f"only channels {which} differ"
-            ) + how * bool(fits)
+            one, more = ("channel", "channels") if axis == pair.axis else ("index", "indices")
+            which += f" of axis {axis}" * (axis != pair.axis)
+            said = f"only {one} {which} differs" if bad.size == 1 else f"only {more} {which} differ"
+            return said + how * bool(fits)
     return None
 
 

@@ -92,6 +92,11 @@ def channel_axes(rank: int) -> set[int]:
     return set() if rank < 2 else {1 if rank > 2 else -1, -1 if rank < 4 else 1}
 
 
+def usual_channel_axis(rank: int) -> int | None:
+    """The likeliest of those, where nothing else tells; a vector has no channels."""
+    return None if rank < 2 else 1 if rank > 3 else rank - 1
+
+
 def channel_error(expected: np.ndarray, actual: np.ndarray) -> float:
     """Return the worst channel's error, against its own size or the whole tensor's, whichever is larger.
 
@@ -166,17 +171,38 @@ def nonfinite_detail(expected: np.ndarray, actual: np.ndarray) -> str:
     return "{} NaN and {} infinite values, where the reference has {} and {}".format(*counts[0], *counts[1])
 
 
+def element_gaps(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """Return how far each element is off, in two arrays of one shape.
+
+    It is infinite where a NaN, infinite or huge value disagrees, and 0 where both are masked out.
+    """
+    if is_exact(expected.dtype) and is_exact(actual.dtype):
+        # Floats cannot tell integers past 2**53 apart, and a difference of unsigned ones wraps round rightly.
+        left, right = (np.atleast_1d(x).astype(np.uint64) for x in (expected, actual))
+        return np.where(expected > actual, left - right, right - left).reshape(expected.shape).astype(float)
+    a, b = as_real(expected), as_real(actual)
+    b = b.reshape(a.shape)
+    with np.errstate(all="ignore"):
+        gaps = np.asarray(np.abs(a - b))
+        if _magnitude(a) < -MASKED and _magnitude(gaps) < HUGE:
+            return gaps
+        ordinary, wrong = _special(a, b, True)
+    return np.where(wrong, np.inf, np.where(ordinary, gaps, 0))
+
+
 def worst_element(expected: np.ndarray, actual: np.ndarray) -> Element | None:
     """Find the element that differs most, in two arrays of one shape."""
     if not expected.size:
         return None
-    a, b = as_real(expected), as_real(actual)
-    b = b.reshape(a.shape)
-    with np.errstate(all="ignore"):
-        ordinary, wrong = _special(a, b, False)
-        gaps = np.where(wrong, np.inf, np.where(ordinary, np.abs(a - b), 0))
-    index = np.unravel_index(int(gaps.argmax()), a.shape)
-    return Element(tuple(map(int, index)), float(a[index]), float(b[index]))
+    gaps = element_gaps(expected, actual)
+    index = np.unravel_index(int(gaps.argmax()), gaps.shape)
+    a, b = (
+        int(x.reshape(gaps.shape)[index])
+        if is_exact(x.dtype)
+        else float(as_real(x).reshape(gaps.shape)[index])
+        for x in (expected, actual)
+    )
+    return Element(tuple(map(int, index)), a, b)
 
 
 def _magnitude(values: np.ndarray) -> float:
