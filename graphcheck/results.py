@@ -207,6 +207,8 @@ class Repair:
     after: Figures | None = None
     in_float: list[str] = field(default_factory=list)  # the products that are not in low precision
     held_out: int = 0  # samples that the search did not see
+    first_findings: list[Finding] = field(default_factory=list)  # of the file as it was, if one was written
+    first_outputs: list[Output] = field(default_factory=list, repr=False)  # likewise
 
 
 @dataclass(frozen=True)
@@ -233,6 +235,7 @@ class Comparison:
     metrics: list[Metric] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     repair: Repair | None = None
+    cumulative: bool = False  # each layer's error includes all that came before it, as between two dumps
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as strict JSON data."""

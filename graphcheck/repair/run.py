@@ -47,7 +47,11 @@ def fix(subject: Subject, options: Options, out: Path, seconds: float, workers: 
         progress.step(f"writing {out}")
         writing.write(repaired.path, out, given)
         after = repair.after and dataclasses.replace(repair.after, bytes=writing.size_of(out))
-        repair = dataclasses.replace(repair, written=str(out), after=after)
+        first = shop.first.comparison
+        findings = [dataclasses.replace(finding, layer=None) for finding in first.findings]
+        repair = dataclasses.replace(
+            repair, written=str(out), after=after, first_findings=findings, first_outputs=first.outputs
+        )
         return dataclasses.replace(
             repaired.comparison, against=str(out), changes=repaired.changes, repair=repair
         )

@@ -78,6 +78,7 @@ def diff(left: Dump, right: Dump, options: Options | None = None, gaps: Sequence
         against=str(right.path),
         notices=notices,
         gaps=list(gaps),
+        cumulative=True,
     )
 
 
