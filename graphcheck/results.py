@@ -115,6 +115,7 @@ class Picture:
     axis: int | None  # of the channels; a vector has none
     worst: tuple[int, int] | None  # the channel and position that differ most, if any does
     nonfinite: tuple[int, int]  # the NaNs and infinities of each side, which no bin holds
+    of_operand: bool = False  # it shows what the layer read, and not its result
 
 
 @dataclass(frozen=True)

@@ -153,7 +153,8 @@ def _of_operand(cause: Cause) -> Picture | None:
     arrays = cause.arrays()
     if not (cause.value and arrays and arrays[0].shape == arrays[1].shape):
         return None
-    return picture(*arrays, channel_axis(cause.value))
+    drawn = picture(*arrays, channel_axis(cause.value))
+    return drawn and dataclasses.replace(drawn, of_operand=True)
 
 
 def _bindings(seen: Examination) -> Iterator[Binding]:
