@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import re
 import urllib.parse
 from pathlib import Path
 from typing import Any
 
 from graphcheck import files
+from graphcheck.errors import InputError
 from graphcheck.report import junit
 from graphcheck.report.console import printable
 from graphcheck.report.destinations import index_and_pages
@@ -19,6 +21,8 @@ from graphcheck.zoo.changes import Row
 from graphcheck.zoo.plan import Key
 
 FORMAT = 1
+
+_JOB_PAGE = re.compile(r".*-[0-9a-f]{8}\.html")  # as `Key.file_name` ends
 
 _COLOURS = {
     "pass": "green",
@@ -161,6 +165,22 @@ def markdown_text(run: Run) -> str:
     return "\n".join(lines + [f"{literal(notice)}\n" for notice in run.notices])
 
 
+def standing(run: Run, row: Row) -> tuple[str, str]:
+    """Say what a job's result means for the run, in a word and in a sentence."""
+    if row.failed and run.updated:
+        return "accepted", f"This run wrote the result into {run.updated}, so later runs accept it."
+    if row.failed and row.change == "regressed":
+        alone = "By itself it still passes, but it" if row.verdict == "pass" else "It"
+        return "regressed", f"{alone} is worse than in the baseline, which fails the run."
+    if row.failed:
+        return row.verdict, "This job fails the run."
+    if row.verdict != "pass":
+        return "waived", "This failure is accepted, and does not fail the run."
+    if row.change == "fixed":
+        return "fixed", "It is better than in the baseline."
+    return "pass", "It is no worse than in the baseline." if row.change == "same" else "This job passes."
+
+
 class Pages:
     """The index, and a folder of pages beside it."""
 
@@ -176,13 +196,30 @@ class Pages:
         return self._folder / f"{key.file_name}.html"
 
     def write_index(self, run: Run) -> None:
+        """Tell each page how the run judged its job, remove those of other runs, and write the index."""
         from graphcheck.report import html
 
+        back = urllib.parse.quote(f"../{self.index.name}")
         for row in run.rows:
-            if row.key not in self._links and self._page(row.key).exists():  # an earlier run left it
-                self.add(
-                    row.key, html.render(Comparison("error", model=str(row.key), error=row.summary["error"]))
-                )
+            if row.key in self._links:
+                page = self._page(row.key).read_text(encoding="utf-8")
+            elif row.verdict == "error" and row.change != "missing":  # it died before it could draw one
+                page = html.render(Comparison("error", model=str(row.key), error=row.summary["error"]))
+            else:
+                continue
+            word, sentence = standing(run, row)
+            banner = {"run": run, "row": row, "word": word, "sentence": sentence, "back": back}
+            self.add(row.key, html.framed(page, f"{word}: {row.key}", "zoo/banner.html.j2", **banner))
+        self._remove_others()
         environment = {name: v for row in run.rows for name, v in row.summary["environment"].items()}
         page = html.page("zoo/index.html.j2", run=run, links=self._links, environment=environment)
         files.write_atomically(self.index, page)
+
+    def _remove_others(self) -> None:
+        current = {self._page(key) for key in self._links}
+        for page in set(self._folder.glob("*.html")) - current:
+            if _JOB_PAGE.fullmatch(page.name) and page.is_file() and files.has_mark(page):
+                try:
+                    page.unlink()
+                except OSError as error:
+                    raise InputError(f"Cannot remove {page}: {error.strerror}.", "remove it.") from error
