@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from graphcheck.results import Attempt, Comparison, Cost, Figures, Finding, Metric, Output, Repair, Scored
+from graphcheck.precision import POLICIES
+from graphcheck.results import Attempt, Comparison, Cost, Figures, Finding, Layer, Metric, Output, Scored
 
 STAGES = {
     "capture": "torch captured another program than the one that runs eagerly",
@@ -15,16 +17,202 @@ STAGES = {
     "kernel": "the graph is right, and the provider computes it wrongly",
     "export": "the file itself is wrong",
 }
+MODEL = "(the model itself)"
+_RANKED_LAYERS = 3
+
+
+class Figure(NamedTuple):
+    """One measure of a file, before and after its repair."""
+
+    label: str
+    before: str | None
+    after: str | None
+    note: str = ""
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
+def scientific(number: float | str) -> str:
+    """JSON holds a number that is not finite as a string."""
+    return f"{float(number):.1e}" if number else "0"
+
+
+def some(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
+def modules(names: Sequence[str]) -> list[str]:
+    return [name or MODEL for name in names]
+
+
+def culprits(finding: Finding) -> list[str]:
+    return modules(finding.modules) or ["(unknown module)"]
+
+
+def against(report: Comparison) -> str:
+    where = f" on {next(iter(report.providers))}" if len(report.providers) == 1 else ""
+    return f"against {report.against}{where}, {report.precision}"
+
+
+def counts(report: Comparison) -> str:
+    """Count what there is to read, as "1 finding, 2 gaps"."""
+    errors = sum(finding.severity == "error" for finding in report.findings)
+    numbers = {"finding": errors, "warning": len(report.findings) - errors, "gap": len(report.gaps)}
+    said = ", ".join(counted(number, noun) for noun, number in numbers.items() if number)
+    return said + ", and --strict accepts none" * _fails_strictly(report)
+
+
+def _fails_strictly(report: Comparison) -> bool:
+    faulty = any(finding.severity == "error" for finding in report.findings)
+    return (
+        report.verdict == "mismatch"
+        and not (faulty or report.repair)
+        and bool(report.findings or report.gaps)
+    )
+
+
+def why(report: Comparison) -> str:
+    """Say what the verdict means."""
+    if report.verdict == "error":
+        return "The check could not be made in full, so this is neither a pass nor a mismatch."
+    if report.verdict == "pass":
+        return _why_it_passes(report)
+    kinds = {finding.kind for finding in report.findings if finding.severity == "error"}
+    if kinds == {"budget"}:
+        return "No layer is at fault, but the outputs lose more than their budget or a metric's bound allows."
+    if kinds:
+        return "The two sides differ by more than is allowed. Each finding is one cause of that."
+    if report.repair:
+        return "No file met all that a repair must prove."
+    if _fails_strictly(report):
+        return "No finding is an error, but what follows keeps this from being a pass."
+    return "The two sides could not be shown to agree, and no one layer explains it. See the notes below."
+
+
+def _why_it_passes(report: Comparison) -> str:
+    said = "No output differs by more than is allowed" if report.outputs else "The two sides never part"
+    sound = report.layers and not report.findings and all(row.error <= row.limit for row in report.layers)
+    said += ", and each layer that was compared is within its limit." if sound else "."
+    errors = [row.error for row in report.outputs if row.kind == "value"]
+    if POLICIES[report.precision].lossy and any(errors):
+        said += f" The limits allow for {report.precision}, and outputs still err by up to {max(errors):.1e},"
+        said += f" which is {100 * max(errors):.3g}% of their size."
+        if all(metric.bound is None for metric in report.metrics):
+            said += " Only you know if your task can bear that: --max-error and --metric set your own bound."
+    return said + " Warnings and gaps fail only under --strict." * bool(report.findings or report.gaps)
+
+
 def error(finding: Finding) -> str:
     if finding.kind in ("shape", "dtype", "nonfinite") or not math.isfinite(finding.error):
         return finding.kind
     return f"{finding.error:.1e}, " + (f"limit {finding.limit:.1e}" if finding.limit else "must be exact")
+
+
+def size(finding: Finding, report: Comparison) -> tuple[str, str]:
+    """Say how far off a finding is, and on which input, with a label."""
+    on = f" on {where}" if (where := occasion(finding)) else ""
+    if _is_unmet_bound(finding, report.metrics):
+        return "metric", f"{finding.detail}{on}"
+    return "error", error(finding) + on + (f": {finding.detail}" if finding.detail else "")
+
+
+def facts(finding: Finding, report: Comparison, most_nodes: int) -> Iterator[tuple[str, str]]:
+    """Yield all that is known of a finding, but for its modules, op and source line."""
+    if finding.nodes:
+        ran = f"  (on {finding.provider})" if finding.provider and len(report.providers) > 1 else ""
+        yield "nodes", some(finding.nodes, most_nodes) + ran
+    yield size(finding, report)
+    if worst := finding.worst:
+        yield (
+            "worst",
+            f"{list(worst.index)} is {_element(worst.actual)}, reference {_element(worst.expected)}",
+        )
+    if finding.stage:
+        yield "stage", f"{finding.stage}: {STAGES[finding.stage]}"
+    advice = {"hint": finding.hint, "workaround": finding.workaround, "repro": finding.repro}
+    yield from ((label, text) for label, text in advice.items() if text)
+    if finding.severity == "warning":
+        cause = "healthy runtimes differ on such an input too" if finding.probe else "no output shows it"
+        yield "severity", f"{cause}; --strict makes it fail"
+
+
+def _element(value: float) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.8g}"
+
+
+def worst_output(rows: Sequence[Output]) -> Output:
+    return max(rows, key=lambda o: (not o.passed, o.error / o.limit if o.limit else o.error))
+
+
+def _output_size(output: Output) -> str:
+    return output.detail or f"error {output.error:.1e}" + f", limit {output.limit or 0:.1e}" * bool(
+        output.limit
+    )
+
+
+def output(row: Output) -> str:
+    where = occasion(row)
+    return f"{row.name}{f' on {where}' * bool(where)}: {_output_size(row)}"
+
+
+def outputs(rows: Sequence[Output]) -> str:
+    """Say how many outputs differ, and which is the worst."""
+    total, failing = sum(o.count for o in rows), sum(o.count for o in rows if not o.passed)
+    share = f"{failing} of {total} differ" if failing else f"{total} compared"
+    if (steps := len({output.step for output in rows} - {None})) > 1:
+        first = min((o.step for o in rows if not o.passed and o.step is not None), default=None)
+        share += f" over {steps} steps" + f", from step {first} on" * (first is not None)
+    return f"{share}; worst is {output(worst_output(rows))}"
+
+
+def coverage(report: Comparison) -> str:
+    return f"{report.coverage.aligned} of {report.coverage.total} results aligned"
+
+
+def placement(report: Comparison) -> str:
+    return ", ".join(f"{count} on {name}" for name, count in report.providers.items())
+
+
+def swept(row: dict[str, Any]) -> str:
+    """Say what one of several providers did."""
+    nodes = sum(row["nodes"].values())
+    took = f"{row['precision']}, {row['nodes'].get(row['provider'], nodes)} of {nodes} nodes"
+    return f"{row['provider']}: {'could not run' if row['error'] else took}"
+
+
+def layer_error(report: Comparison) -> str:
+    """Name what a layer's `error` is in this report."""
+    return "error so far" if report.cumulative else "own error"
+
+
+def losing(report: Comparison) -> list[tuple[int, str]]:
+    """Return the position and text of the layers that lose most, unless a fault or a metric names some."""
+    faulty = any(finding.severity == "error" for finding in report.findings)
+    if not POLICIES[report.precision].lossy or faulty or any(metric.layers for metric in report.metrics):
+        return []
+    # The row of a random draw holds a test statistic, and no loss.
+    drawn = any(output.kind == "distribution" for output in report.outputs)
+    rows = [(n, row) for n, row in enumerate(report.layers) if not drawn or row.inherited is not None]
+    return [
+        (n, f"{row.error:.1e}  {', '.join(modules(row.modules)[:3]) or row.value}")
+        for n, row in sorted(rows, key=lambda entry: -entry[1].error)[:_RANKED_LAYERS]
+    ]
+
+
+def budget(report: Comparison) -> str:
+    if report.budget is None:
+        return ""
+    raised = any((output.limit or 0) > report.budget for output in report.outputs)
+    wider = ", and more for values near zero" * (raised and POLICIES[report.precision].lossy)
+    bounded = any(metric.bound is not None for metric in report.metrics)
+    wider += ", unless the default yields to a metric's bound" * bounded
+    return f"{report.budget:g} for each output part's relative error{wider}; --max-error sets it"
+
+
+def notes(report: Comparison) -> list[str]:
+    return ["The export came from the cache; --no-cache exports afresh."] * report.cached + report.notices
 
 
 def reason(finding: Finding) -> str:
@@ -46,8 +234,19 @@ def outcome(report: Comparison) -> str:
     return f"Wrote {written}, with {counted(len(report.changes), 'change')}."
 
 
-def figures(repair: Repair, precision: str) -> list[tuple[str, str]]:
-    """Return each figure of a low-precision file, before and after."""
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def figures(report: Comparison) -> list[Figure]:
+    """Return each figure of a repaired file, before and after."""
+    repair = report.repair
+    assert repair
+    if not (repair.before or repair.after):
+        if not (report.changes and repair.first_outputs and report.outputs):
+            return []
+        before, after = (_output_size(worst_output(rows)) for rows in (repair.first_outputs, report.outputs))
+        return [Figure("worst output", before, after)]
     spellings: dict[str, Callable[[Figures], str | None]] = {
         "error": lambda of: f"{of.error:.3g}",
         "held out": lambda of: None if of.held_out is None else f"{of.held_out:.3g}",
@@ -55,16 +254,35 @@ def figures(repair: Repair, precision: str) -> list[tuple[str, str]]:
         "size": lambda of: f"{of.bytes / 1e6:.3g} MB",
         "latency": lambda of: None if of.seconds is None else f"{of.seconds * 1e3:.3g} ms",
     }
-    notes = {
+    remarks = {
         "error": "the worst output on the samples of the search"
-        + ", with every result rounded" * (precision == "fp16"),
+        + ", with every result rounded" * (report.precision == "fp16"),
         "held out": f"the same on {counted(repair.held_out, 'sample')} held out of it",
         "low": "of the multiply-adds",
         "latency": "the first sample, on this machine",
     }
-    files = [of for of in (repair.before, repair.after) if of]
-    rows = ((label, " -> ".join(filter(None, map(spell, files)))) for label, spell in spellings.items())
-    return [(label, text + f"  ({notes.get(label)})" * (label in notes)) for label, text in rows if text]
+    rows = (
+        Figure(
+            label,
+            repair.before and spell(repair.before),
+            repair.after and spell(repair.after),
+            remarks.get(label, ""),
+        )
+        for label, spell in spellings.items()
+    )
+    return [row for row in rows if row.before or row.after]
+
+
+def mended(report: Comparison) -> list[Figure]:
+    """Return each finding of the file as it was, with what is left of it."""
+    assert report.repair
+
+    def said(finding: Finding) -> str:
+        return size(finding, report)[1]
+
+    left = {culprits(finding)[0]: said(finding) for finding in report.findings}
+    named = ((culprits(finding)[0], finding) for finding in report.repair.first_findings)
+    return [Figure(name, said(finding), left.get(name, "no finding")) for name, finding in named]
 
 
 def attempt(tried: Attempt) -> str:
@@ -73,12 +291,13 @@ def attempt(tried: Attempt) -> str:
     )
 
 
-def occasion(shown: Finding | Output, *, always: bool = False) -> str:
+def occasion(shown: Finding | Output | Layer, *, always: bool = False) -> str:
     """Say where it shows, as in "sample 3 (cat.png), step 2, in decoder.onnx"; empty for the only sample."""
-    sample = f"sample {shown.sample}" + f" ({shown.sample_name})" * bool(shown.sample_name)
-    if isinstance(shown, Finding) and shown.probe:
+    name = None if isinstance(shown, Layer) else shown.sample_name
+    sample = f"sample {shown.sample}" + f" ({name})" * bool(name)
+    if not isinstance(shown, Output) and shown.probe:
         sample = f"probe '{shown.probe}'"
-    elif not (always or shown.sample or shown.sample_name):
+    elif not (always or shown.sample or name):
         sample = ""
     step = "" if shown.step is None else f"step {shown.step}" if shown.step else "the prompt (step 0)"
     return ", ".join(filter(None, (sample, step, shown.file and f"in {shown.file}")))
@@ -107,7 +326,7 @@ def worst(metric: Metric) -> str:
 
 
 def layer(cost: Cost) -> str:
-    return ", ".join(module or "(the model itself)" for module in cost.modules) or ", ".join(cost.nodes)
+    return ", ".join(modules(cost.modules)) or ", ".join(cost.nodes)
 
 
 def effect(cost: Cost) -> str:
@@ -119,6 +338,6 @@ def costs(metric: Metric) -> str:
     return "; ".join(f"{layer(cost)} ({effect(cost)})" for cost in metric.layers)
 
 
-def is_unmet_bound(finding: Finding, metrics: list[Metric]) -> bool:
+def _is_unmet_bound(finding: Finding, metrics: list[Metric]) -> bool:
     """Such a finding's numbers are a metric's value and bound, and no error and limit."""
     return finding.kind == "budget" and any(not m.passed and m.bound == finding.limit for m in metrics)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import math
+import html
 from typing import Any
 
 import jinja2
@@ -12,27 +12,37 @@ from graphcheck._version import __version__
 from graphcheck.files import MARK
 from graphcheck.report import wording
 from graphcheck.report.console import printable
-from graphcheck.report.html import layers
+from graphcheck.report.html import layers, steps
 from graphcheck.results import Comparison
 
-__all__ = ["page", "render"]
+__all__ = ["framed", "page", "render"]
+
+# Where base.html.j2 takes a banner. Names are escaped, so none can pose as it.
+_BANNER = "<!-- banner -->"
 
 
 def render(comparison: Comparison) -> str:
-    """Return the page of `compare` or `diff`."""
-    rows = [layers.row_of(finding, comparison.layers) for finding in comparison.findings]
+    """Return the page of `compare`, `diff` or `fix`."""
+    comparison = layers.with_rows(comparison)
     return page(
         "report/html/comparison.html.j2",
         report=comparison,
-        findings=list(zip(comparison.findings, rows, strict=True)),
-        data=layers.page_data(comparison, rows),
+        data=layers.page_data(comparison),
+        changed=[layers.row_of_change(change, comparison.layers) for change in comparison.changes],
+        steps=steps.chart(comparison.outputs),
     )
+
+
+def framed(text: str, title: str, template: str, **context: Any) -> str:
+    """Put a title and a banner on a finished page, for what its caller learnt later."""
+    heading = f"<title>{html.escape(printable(title))} · "
+    return text.replace("<title>", heading, 1).replace(_BANNER, page(template, **context), 1)
 
 
 def page(template: str, **context: Any) -> str:
     """Fill a template, named by its path inside the package.
 
-    It extends "report/html/base.html.j2", whose blocks are `title`, `style`, `body` and `script`.
+    A whole page extends "report/html/base.html.j2", whose blocks are `title`, `style`, `body` and `script`.
     """
     return _environment().get_template(template).render(context)
 
@@ -47,16 +57,6 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals |= {"mark": MARK, "version": __version__, "wording": wording}
-    environment.filters["sci"] = _scientific
+    environment.filters["sci"] = wording.scientific
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment
-
-
-def _scientific(number: float | str | None) -> str:
-    if number is None:
-        return "none"
-    value = float(number)
-    if not value or not math.isfinite(value):
-        return f"{value:g}"
-    mantissa, exponent = f"{value:.1e}".split("e")
-    return f"{mantissa}e{int(exponent)}"

@@ -3,38 +3,55 @@
 from __future__ import annotations
 
 import base64
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
 
+from graphcheck.report import wording
 from graphcheck.report.console import printable
-from graphcheck.results import Comparison, Finding, Layer, Picture
+from graphcheck.results import Change, Comparison, Finding, Layer, Picture
+from graphcheck.tensors.picture import NOT_FINITE, PEAK
 
 MOST_PICTURES = 8000  # past this many layers, the page draws those nearest to their limits
 _NAME_LENGTH = 300
+_TALLEST = 255  # a bar is one byte
 
 
-def row_of(finding: Finding, layers: Sequence[Layer]) -> int | None:
-    """Return the index of the layer that shows a finding, if one does."""
-    if finding.layer is not None:
-        return finding.layer
-    rows = [
-        index
-        for index, layer in enumerate(layers)
-        if not layer.error <= layer.limit
-        and (layer.error == finding.error or not set(finding.modules).isdisjoint(layer.modules))
+def with_rows(comparison: Comparison) -> Comparison:
+    """Give a row to each finding that names none, as in a stored report or where two dumps stop pairing."""
+    layers, findings = list(comparison.layers), []
+    for finding in comparison.findings:
+        row = _likest(finding, comparison.layers) if finding.layer is None else finding.layer
+        if row is None:
+            row, name = len(layers), next(iter(finding.nodes), finding.kind)
+            own = Layer(finding.modules, name, finding.error, finding.limit, None, finding.op, finding.source)
+            layers.append(dataclasses.replace(own, sample=finding.sample, probe=finding.probe))
+        findings.append(dataclasses.replace(finding, layer=row))
+    return dataclasses.replace(comparison, layers=layers, findings=findings)
+
+
+def _likest(finding: Finding, layers: Sequence[Layer]) -> int | None:
+    rows = [n for n, layer in enumerate(layers) if _is_over(layer) and {*finding.modules} & {*layer.modules}]
+    return max(
+        rows, key=lambda n: (layers[n].error == finding.error, layers[n].op == finding.op), default=None
+    )
+
+
+def row_of_change(change: Change, layers: Sequence[Layer]) -> int | None:
+    """Return the layer of the repaired file that shows a change best."""
+    likeness = [
+        (not {*change.nodes}.isdisjoint(layer.nodes), not {*change.modules[:1]}.isdisjoint(layer.modules))
+        for layer in layers
     ]
-
-    def likeness(index: int) -> tuple[bool, ...]:
-        layer = layers[index]
-        named = not set(finding.modules).isdisjoint(layer.modules)
-        return named, layer.error == finding.error, layer.op == finding.op
-
-    return max(rows, key=likeness, default=None)
+    return max((n for n, like in enumerate(likeness) if any(like)), key=likeness.__getitem__, default=None)
 
 
-def page_data(comparison: Comparison, marked: Sequence[int | None]) -> dict[str, Any]:
-    """Return JSON data in which each text stands once, and layers refer to it by number."""
+def page_data(comparison: Comparison) -> dict[str, Any]:
+    """Return JSON data in which each text stands once, and layers refer to it by number.
+
+    Errors come as text too, so that the page rounds them exactly as the terminal does.
+    """
     texts: dict[str, int] = {}
 
     def text(value: str | None) -> int:
@@ -42,18 +59,45 @@ def page_data(comparison: Comparison, marked: Sequence[int | None]) -> dict[str,
 
     layers = comparison.layers
     drawn = set(sorted(range(len(layers)), key=lambda index: -_badness(layers[index]))[:MOST_PICTURES])
-    rows = [
-        [
-            [text(module) for module in layer.modules],
-            *map(text, (layer.value, layer.op, layer.source, layer.dtype, layer.provider)),
-            [int(size) for size in layer.shape],
-            *map(_number, (layer.error, layer.limit, layer.inherited)),
-            not layer.error <= layer.limit,
-            _picture(layer.picture) if layer.picture and index in drawn else None,
-        ]
-        for index, layer in enumerate(layers)
-    ]
-    return {"texts": [_clip(printable(value)) for value in texts], "layers": rows, "findings": list(marked)}
+    drawn |= {finding.layer for finding in comparison.findings if finding.layer is not None}
+    rows = []
+    for index, layer in enumerate(layers):
+        sizes = layer.error, layer.limit, layer.inherited
+        given = "" if comparison.cumulative else wording.occasion(layer, always=True)
+        rows.append(
+            [
+                [text(module) for module in layer.modules],
+                [*map(text, (layer.value, layer.op, layer.source, layer.dtype, layer.provider, given))],
+                [*map(_number, sizes)],
+                [text(None if size is None else wording.scientific(size)) for size in sizes],
+                [int(size) for size in layer.shape],
+                _is_over(layer),
+                _picture(layer.picture) if layer.picture and index in drawn else None,
+            ]
+        )
+    return {
+        "texts": [_clip(printable(value)) for value in texts],
+        "layers": rows,
+        "findings": [_finding(finding, comparison) for finding in comparison.findings],
+        "cumulative": comparison.cumulative,
+        "words": {"model": wording.MODEL, "error": wording.sentence(wording.layer_error(comparison))},
+        "shades": {"peak": PEAK, "notFinite": NOT_FINITE, "tallest": _TALLEST},
+    }
+
+
+def _finding(finding: Finding, comparison: Comparison) -> dict[str, Any]:
+    return {
+        "layer": finding.layer,
+        "warning": finding.severity == "warning",
+        "name": _clip(printable(wording.culprits(finding)[0])),
+        "size": printable(wording.size(finding, comparison)[1]),
+        "hint": printable(finding.hint or ""),
+        "error": _number(finding.error),
+    }
+
+
+def _is_over(layer: Layer) -> bool:
+    return not layer.error <= layer.limit
 
 
 def _badness(layer: Layer) -> float:
@@ -77,7 +121,15 @@ def _number(value: float | None) -> float | str | None:
 def _picture(picture: Picture) -> list[Any]:
     tallest = max([1, *picture.expected, *picture.actual])
     # Rounded up, so that a bin with a single outlier stays visible.
-    bars = [math.ceil(255 * count / tallest) for count in (*picture.expected, *picture.actual)]
+    bars = [math.ceil(_TALLEST * count / tallest) for count in (*picture.expected, *picture.actual)]
     shades = [shade for row in picture.error_map for shade in row]
-    packed = [base64.b64encode(bytes(values)).decode() for values in (bars, shades)]
-    return [*map(_number, (picture.low, picture.high, picture.peak)), len(picture.error_map), *packed]
+    return [
+        [*map(_number, (picture.low, picture.high, picture.peak))],
+        [base64.b64encode(bytes(values)).decode() for values in (bars, shades)],
+        len(picture.error_map),
+        picture.shape,
+        picture.axis,
+        picture.worst,
+        picture.nonfinite,
+        picture.of_operand,
+    ]

@@ -1,25 +1,65 @@
-// The data that layers.py packed, and helpers. Names reach the page only as text, never as markup.
+// The data that layers.py packed, the page's one state, and helpers. Names reach the page only as text.
 const $ = (id) => document.getElementById(id);
 const data = JSON.parse($("data").textContent);
+const textOf = (number) => data.texts[number];
 
-const layers = data.layers.map((row, index) => {
-  const modules = row[0].map((number) => data.texts[number]);
-  const [value, op, source, dtype, provider] = row.slice(1, 6).map((number) => data.texts[number]);
-  const [error, limit, inherited] = row.slice(7, 10).map((number) => (number === null ? null : Number(number)));
-  const name = modules.map((module) => module || "(model)").join(", ") || value;
+const layers = data.layers.map(([moduleNumbers, names, sizes, spelt, shape, over, picture], index) => {
+  const modules = moduleNumbers.map(textOf);
+  const [value, op, source, dtype, provider, input] = names.map(textOf);
+  const [error, limit, inherited] = sizes.map((size) => (size === null ? null : Number(size)));
+  const name = modules.map((module) => module || data.words.model).join(", ") || value;
   return {
-    index, modules, name, value, op, source, dtype, error, limit, inherited,
+    index, modules, name, value, op, source, dtype, input, error, limit, inherited, shape, over, picture,
     provider: provider.replace(/ExecutionProvider$/, ""),
-    shape: row[6], over: row[10], picture: row[11],
+    text: { error: textOf(spelt[0]), limit: textOf(spelt[1]), inherited: textOf(spelt[2]) },
     ratio: error === 0 ? 0 : error / limit,
     words: [name, value, op, source, provider].join("\n").toLowerCase(),
+    findings: [],
   };
 });
+data.findings.forEach((finding, index) => layers[finding.layer].findings.push({ ...finding, number: index + 1 }));
+
+// How a layer stands, the mildest first. Only a finding is red, so that it stands out from what it spoils.
+const TONES = ["sound", "over", "warned", "blamed"];
+for (const layer of layers) {
+  const blamed = layer.findings.some((finding) => !finding.warning);
+  layer.tone = blamed ? "blamed" : layer.findings.length ? "warned" : layer.over ? "over" : "sound";
+}
+
+// For ordering: an absent number is the least, and NaN the worst.
+const rank = (number) => (number === null ? -1 : Number.isNaN(number) ? Infinity : number);
+const isWorse = (a, b) => (TONES.indexOf(a.tone) - TONES.indexOf(b.tone) || rank(a.error) - rank(b.error)) > 0;
+const worstOf = (some) => some.reduce((worst, layer) => (isWorse(layer, worst) ? layer : worst));
+
+// Every part of the page shows this one layer: each adds a function to `views`, and changes it through `choose`.
+let chosen = layers.find((layer) => layer.tone === "blamed") ?? worstOf(layers);
+const views = [];
+
+function choose(layer = chosen) {
+  chosen = layer;
+  for (const view of views) view();
+}
+
+// Returns the item that a key leads to from `current`, if it is one of those that move through a list.
+function moved(event, items, current, [back, forth]) {
+  const at = items.indexOf(current);
+  const moves = { [back]: at - 1, [forth]: at + 1, PageUp: at - 10, PageDown: at + 10, Home: 0, End: Infinity };
+  if (!(event.key in moves) || event.altKey) return undefined;
+  event.preventDefault();
+  return items[Math.max(0, Math.min(items.length - 1, moves[event.key]))];
+}
+
+// Scrolls a box to one of its rows. Unlike `scrollIntoView`, it leaves the page, and a notebook round it, alone.
+function keepInView(box, row, covered = 0) {
+  const [outer, inner] = [box.getBoundingClientRect(), row.getBoundingClientRect()];
+  if (inner.top < outer.top + covered || inner.bottom > outer.bottom) {
+    box.scrollTop += inner.top - outer.top - (outer.height + covered - inner.height) / 2;
+  }
+}
 
 function scientific(number) {
-  if (number === null) return "";
-  if (number === 0 || Number.isNaN(number)) return String(number);
-  return Number.isFinite(number) ? number.toExponential(1).replace("+", "") : "inf";
+  if (!Number.isFinite(number)) return Number.isNaN(number) ? "nan" : "inf";
+  return number ? number.toExponential(1).replace(/e([+-])(\d)$/, "e$10$2") : "0";
 }
 
 function plain(number) {
@@ -27,12 +67,14 @@ function plain(number) {
   return size >= 0.01 && size < 1e5 ? String(Number(number.toPrecision(3))) : scientific(number);
 }
 
-// For ordering: an absent number is the least, and NaN the worst.
-const rank = (number) => (number === null ? -1 : Number.isNaN(number) ? Infinity : number);
-
 function add(parent, tag, attributes = {}, text = "") {
   const element = document.createElementNS(parent.namespaceURI, tag);
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
   element.textContent = text;
   return parent.appendChild(element);
+}
+
+// A long name wraps after its dots and slashes, and is never cut.
+function addName(parent, name) {
+  for (const part of name.split(/(?<=[^ ][./])/)) parent.append(part, document.createElement("wbr"));
 }
