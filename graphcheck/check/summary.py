@@ -136,7 +136,9 @@ def _row(cause: Cause, options: Options) -> Layer:
         layer = dataclasses.replace(layer, picture=_of_operand(cause))
     if cause.value:  # a row of an output's budget keeps its own error, which is within its limit
         layer = dataclasses.replace(layer, error=finding.error, limit=finding.limit)
-    modules, nodes = [*dict.fromkeys([*finding.modules, *layer.modules])], layer.nodes or finding.nodes
+    # The other layers that a metric's finding names have rows of their own.
+    named = finding.modules[:1] if finding.kind == "budget" else finding.modules
+    modules, nodes = [*dict.fromkeys([*named, *layer.modules])], layer.nodes or finding.nodes
     return dataclasses.replace(
         layer,
         modules=modules,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from graphcheck.results import Picture
@@ -24,8 +26,12 @@ def picture(expected: np.ndarray, actual: np.ndarray, axis: int | None = None) -
     gaps = element_gaps(expected, actual)
     if expected.dtype.kind == "c":
         gaps = gaps.max(axis=-1)
-    gaps = gaps.reshape(1, -1) if axis is None else np.moveaxis(gaps, axis, 0).reshape(gaps.shape[axis], -1)
-    channel, position = divmod(int(gaps.argmax()), gaps.shape[1])
+    grid = (1, 1, -1) if axis is None else (math.prod(gaps.shape[:axis]), gaps.shape[axis], -1)
+    gaps = gaps.reshape(grid)
+    # Among equals this is the first in the tensor's own order, as a finding's worst element is.
+    outer, channel, inner = map(int, np.unravel_index(gaps.argmax(), gaps.shape))
+    position = outer * gaps.shape[2] + inner
+    gaps = gaps.swapaxes(0, 1).reshape(gaps.shape[1], -1)
     peak = float(gaps.max(initial=0, where=np.isfinite(gaps)))
     sides = as_real(expected).ravel(), as_real(actual).ravel()
     return Picture(
