@@ -7,7 +7,18 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from graphcheck.precision import POLICIES
-from graphcheck.results import Attempt, Comparison, Cost, Figures, Finding, Layer, Metric, Output, Scored
+from graphcheck.results import (
+    Attempt,
+    Comparison,
+    Cost,
+    Element,
+    Figures,
+    Finding,
+    Layer,
+    Metric,
+    Output,
+    Scored,
+)
 
 STAGES = {
     "capture": "torch captured another program than the one that runs eagerly",
@@ -100,7 +111,7 @@ def _why_it_passes(report: Comparison) -> str:
         said += f" The limits allow for {report.precision}, and outputs still err by up to {max(errors):.1e},"
         said += f" which is {100 * max(errors):.3g}% of their size."
         if all(metric.bound is None for metric in report.metrics):
-            said += " Only you know if your task can bear that: --max-error and --metric set your own bound."
+            said += " Whether your task can bear that is yours to say, with --max-error or --metric."
     return said + " Warnings and gaps fail only under --strict." * bool(report.findings or report.gaps)
 
 
@@ -124,11 +135,8 @@ def facts(finding: Finding, report: Comparison, most_nodes: int) -> Iterator[tup
         ran = f"  (on {finding.provider})" if finding.provider and len(report.providers) > 1 else ""
         yield "nodes", some(finding.nodes, most_nodes) + ran
     yield size(finding, report)
-    if worst := finding.worst:
-        yield (
-            "worst",
-            f"{list(worst.index)} is {_element(worst.actual)}, reference {_element(worst.expected)}",
-        )
+    if finding.worst:
+        yield "worst", element(finding.worst)
     if finding.stage:
         yield "stage", f"{finding.stage}: {STAGES[finding.stage]}"
     advice = {"hint": finding.hint, "workaround": finding.workaround, "repro": finding.repro}
@@ -138,8 +146,9 @@ def facts(finding: Finding, report: Comparison, most_nodes: int) -> Iterator[tup
         yield "severity", f"{cause}; --strict makes it fail"
 
 
-def _element(value: float) -> str:
-    return str(value) if isinstance(value, int) else f"{value:.8g}"
+def element(of: Element) -> str:
+    actual, expected = (str(x) if isinstance(x, int) else f"{x:.8g}" for x in (of.actual, of.expected))
+    return f"{list(of.index)} is {actual}, reference {expected}"
 
 
 def worst_output(rows: Sequence[Output]) -> Output:
@@ -278,7 +287,7 @@ def mended(report: Comparison) -> list[Figure]:
     assert report.repair
 
     def said(finding: Finding) -> str:
-        return size(finding, report)[1]
+        return finding.detail if finding.kind == "budget" and finding.detail else size(finding, report)[1]
 
     left = {culprits(finding)[0]: said(finding) for finding in report.findings}
     named = ((culprits(finding)[0], finding) for finding in report.repair.first_findings)
@@ -321,21 +330,29 @@ def below_the_mean(metric: Metric) -> list[Scored]:
     return [scored for scored in metric.worst if not (scored.value < low or scored.value > high)]
 
 
+def worst_samples(metric: Metric) -> list[str]:
+    return [f"{scored.name} ({scored.value:.4g})" for scored in below_the_mean(metric)]
+
+
 def worst(metric: Metric) -> str:
-    return ", ".join(f"{scored.name} ({scored.value:.4g})" for scored in below_the_mean(metric))
+    return ", ".join(worst_samples(metric))
 
 
-def layer(cost: Cost) -> str:
+def _layer(cost: Cost) -> str:
     return ", ".join(modules(cost.modules)) or ", ".join(cost.nodes)
 
 
-def effect(cost: Cost) -> str:
+def _effect(cost: Cost) -> str:
     return f"{cost.effect:.1e}" if math.isfinite(cost.effect) else "another shape, or not finite"
 
 
-def costs(metric: Metric) -> str:
+def costliest(metric: Metric) -> list[str]:
     """Name the layers that cost most, each with the output's error that it alone makes."""
-    return "; ".join(f"{layer(cost)} ({effect(cost)})" for cost in metric.layers)
+    return [f"{_layer(cost)} ({_effect(cost)})" for cost in metric.layers]
+
+
+def costs(metric: Metric) -> str:
+    return "; ".join(costliest(metric))
 
 
 def _is_unmet_bound(finding: Finding, metrics: list[Metric]) -> bool:

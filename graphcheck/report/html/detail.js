@@ -29,8 +29,9 @@ function factsOf(layer) {
   // A row that holds its finding's error has no other to show: that may be an output's, or a weight's.
   const told = layer.findings.some((finding) => Object.is(Number(finding.error), layer.error));
   return [
-    ...layer.findings.flatMap(({ number, warning, size, hint }) => [
+    ...layer.findings.flatMap(({ number, warning, size, worst, hint }) => [
       [`${warning ? "Warning" : "Finding"} ${number}`, size, "toned"],
+      ["Worst", worst],
       ["Hint", hint],
     ]),
     [data.words.error, told ? "" : `${layer.text.error}, ${standing}`],
@@ -90,13 +91,12 @@ function drawMap({ peak, rows, shades, shape, axis, worst, ofOperand }) {
   addLabels(svg, positions > 1 ? [0, axis === null ? "element" : "position", positions - 1] : [], left, left + width * columns, floor + 15);
   if (axis !== null) drawChannels(svg, left, floor, channels, worst?.[0]);
 
-  const caption = [
+  $("map-note").textContent = [
     `${ofOperand ? "Both pictures are of the operand that this layer read, of shape" : "Shape"} [${shape.join(", ")}].`,
     axis === null ? "" : `Axis ${axis} holds ${channels === 1 ? "one channel" : `the ${channels} channels`}.`,
     worst ? `Worst at ${place(...worst)}.` : "All elements are equal.",
   ].join(" ");
-  $("map-note").textContent = caption;
-  $("map").onclick = (event) => ($("map-note").textContent = event.target.querySelector(":scope > title")?.textContent ?? caption);
+  $("map-cell").textContent = "Point at a cell for its size.";
   $("peak").textContent = scientific(peak);
   $("ramp").hidden = !peak;
   $("key-broken").hidden = !shades.includes(data.shades.notFinite);
@@ -115,6 +115,9 @@ function startDetail() {
   $("previous").onclick = () => choose(layers[chosen.index - 1]);
   $("next").onclick = () => choose(layers[chosen.index + 1]);
   $("to-table").onclick = () => $("scroller").scrollIntoView({ block: "center" });
+  $("map").onpointerover = ({ target }) => {
+    if (target.matches(".cell")) $("map-cell").textContent = target.textContent;
+  };
   views.push(drawDetail);
 }
 

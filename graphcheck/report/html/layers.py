@@ -91,6 +91,7 @@ def _finding(finding: Finding, comparison: Comparison) -> dict[str, Any]:
         "warning": finding.severity == "warning",
         "name": _clip(printable(wording.culprits(finding)[0])),
         "size": printable(wording.size(finding, comparison)[1]),
+        "worst": finding.worst and wording.element(finding.worst),
         "hint": printable(finding.hint or ""),
         "error": _number(finding.error),
     }
