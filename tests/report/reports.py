@@ -1,10 +1,23 @@
-"""Made-up comparisons for the tests of the report writers."""
+"""Made-up and stored comparisons for the tests of the report writers."""
 
 import dataclasses
+import json
 
 import numpy as np
 
-from graphcheck.results import Comparison, Coverage, Element, Finding, Layer, Output
+from graphcheck.results import (
+    Binding,
+    Comparison,
+    Cost,
+    Coverage,
+    Element,
+    Finding,
+    Gap,
+    Layer,
+    Metric,
+    Output,
+    Scored,
+)
 from graphcheck.tensors.picture import picture
 
 HOSTILE = [
@@ -50,13 +63,24 @@ def comparison(count=40, faulty=14):
     )  # fmt: skip
 
 
+def stored(path):
+    """Read a report as the first release wrote it, with no field that came later."""
+    fields = json.loads(path.read_text())["report"]
+    del fields["format"], fields["written_by_graphcheck"]
+    findings = [Finding(**f | {"worst": f["worst"] and Element(**f["worst"])}) for f in fields["findings"]]
+    parts = {"findings": findings, "coverage": Coverage(**fields["coverage"])}
+    parts |= {
+        key: [kind(**row) for row in fields[key]] for key, kind in (("layers", Layer), ("outputs", Output))
+    }
+    return Comparison(**fields | parts)
+
+
 def hostile():
     base = comparison()
     texts = (
         "op",
         "source",
         "kind",
-        "stage",
         "provider",
         "severity",
         "hint",
@@ -72,10 +96,18 @@ def hostile():
         layers=[
             dataclasses.replace(base.layers[14], modules=[n], **dict.fromkeys(fields, n)) for n in HOSTILE
         ],
-        outputs=[Output(name, 0, 1.0, None, False, name, name, name) for name in HOSTILE],
+        outputs=[Output(n, 0, 1.0, None, False, n, n, n, step, n, n) for step, n in enumerate(HOSTILE)],
         providers=dict.fromkeys(HOSTILE[:-1], 1),
         environment={name: name for name in HOSTILE},
-        sweep=[{"provider": name, "verdict": name, "error": name} for name in HOSTILE[:-1]],
+        sweep=[
+            {"provider": name, "verdict": name, "precision": name, "nodes": {}, "error": None}
+            for name in HOSTILE[:-1]
+        ],
+        gaps=[Gap(name, name) for name in HOSTILE],
+        bindings=[Binding("input", name, name, name) for name in HOSTILE],
+        metrics=[
+            Metric(n, n, 0.5, worst=[Scored(0, n, 0.1)], layers=[Cost([n], [n], 0.1, 0.1)]) for n in HOSTILE
+        ],
         model="</title>" + HOSTILE[0],
         against=HOSTILE[2],
         notices=HOSTILE,

@@ -1,139 +1,294 @@
+"""How the page behaves, on made-up and stored reports."""
+
 import dataclasses
+import html as escaping
 import math
-import shutil
+from pathlib import Path
 
 import pytest
-from report import reports
+from report import looking, reports
+from report.looking import chosen, column
 
-from graphcheck import files
+from graphcheck.ops import report as ops_report
+from graphcheck.ops.model import Group, Result, Target
+from graphcheck.ops.rows import Row, Run
 from graphcheck.report import html
-from graphcheck.results import Attempt, Change, Comparison, Figures, Layer, Repair
+from graphcheck.results import (
+    Attempt,
+    Binding,
+    Change,
+    Comparison,
+    Cost,
+    Figures,
+    Gap,
+    Layer,
+    Metric,
+    Output,
+    Repair,
+    Scored,
+)
+from graphcheck.zoo import baseline, changes
+from graphcheck.zoo import reports as zoo_reports
+from graphcheck.zoo.job import summarize
+from graphcheck.zoo.plan import Job, Key
 
-sync_api = pytest.importorskip("playwright.sync_api")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    with sync_api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Open a comparison's page offline, and fail on any error or request that it makes."""
-    problems = []
-    path = tmp_path / "report.html"
-
-    def open_page(comparison, **options):
-        files.write_atomically(path, html.render(comparison))
-        assert files.has_mark(path)
-        page = browser.new_page(offline=True, **options)
-        page.on("pageerror", problems.append)
-        page.on("console", lambda message: problems.append(message.text))
-        page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
-        page.goto(path.as_uri())
-        return page
-
-    yield open_page
-    for context in browser.contexts:
-        context.close()
-    assert problems == []
+RELEASED = Path(__file__).parents[1] / "compatibility/0.1.0/reports"
+CPU = "CPUExecutionProvider"
 
 
-def column(page, number):
-    return page.locator(f"#layers .layer td:nth-child({number})").all_text_contents()
+def densely_named(count):
+    report = reports.comparison(count)
+    parents = (f"features.denseblock{i // 12}.denselayer{i % 12}" for i in range(count))
+    layers = [
+        dataclasses.replace(layer, modules=[f"{parent}.conv1", f"{parent}.norm2"])
+        for layer, parent in zip(report.layers, parents, strict=True)
+    ]
+    return dataclasses.replace(report, layers=layers, findings=[reports.finding(modules=layers[14].modules)])
 
 
-def test_verdict_and_findings_need_no_script(show):
-    page = show(reports.comparison(), java_script_enabled=False)
-    assert page.text_content("#verdict") == "mismatch"
-    text = page.inner_text(".finding")
-    for part in ("blocks.3.mlp.fc", "net.py:93", "x = self.fc(x)", "2.0e-2", "translation", "only channel 5"):
-        assert part in text
+def test_without_scripts_the_page_says_what_the_terminal_does_and_has_no_dead_control(show):
+    page = show(report := reports.comparison(), "no script")
+    assert looking.unsaid(page, report) == set()
+    assert "translation: the exporter translated it to ONNX wrongly" in page.inner_text(".finding")
+    assert page.locator("button:visible, input:visible").count() == 0
+    assert "need scripts" in page.inner_text("main")
 
 
-def test_the_page_opens_on_the_faulty_layer_and_maps_its_channel(show):
-    page = show(reports.comparison())
-    assert page.text_content("#detail-name") == "blocks.3.mlp.fc"
-    assert page.locator("#histogram .expected").count() == 24
-    lit = page.locator("#map .cell:not([fill-opacity='0']) title").all_text_contents()
-    assert len(lit) == 24 and all(text.startswith("channel 4 to 5,") for text in lit)
-    assert page.locator("#tree .over .name").all_text_contents() == ["(model)", "blocks", "3", "mlp", "fc"]
-    fault, limit = (page.locator(f"#plot .{name}").bounding_box() for name in ("over", "limit"))
+def test_the_page_opens_on_the_faulty_layer(show):
+    page = show(report := reports.comparison())
+    assert chosen(page, report) == 14 and "need scripts" not in page.inner_text("main")
+    assert {cell.partition(",")[0] for cell in looking.cells(page)} == {"channel 5"}
+    assert page.locator("#tree .blamed .name").all_text_contents()[1:] == ["blocks", "3", "mlp", "fc"]
+    fault, limit = (page.locator(f"#plot .{name}").bounding_box() for name in ("dots.blamed", "limit"))
     assert fault["y"] + fault["height"] < limit["y"]
 
 
-def test_sorting_filtering_and_choosing(show):
-    page = show(reports.comparison())
-    page.click("#layers th >> text=Own error")
-    errors = [float(text) for text in column(page, 6)]
-    assert errors == sorted(errors, reverse=True) and column(page, 1)[0] == "14"
-    page.click("#layers th >> text=#")
-    page.fill("#filter", "QKV blocks.1.")
-    assert column(page, 2) == ["blocks.1.attn.qkv"]
-    page.click("#layers .layer")
-    assert page.text_content("#detail-name") == "blocks.1.attn.qkv"
-    page.fill("#filter", "")
+def test_the_chart_the_tree_the_table_and_the_detail_share_one_choice(show):
+    page = show(report := densely_named(37))
+    page.mouse.click(*looking.dots(page)[30])
+    assert chosen(page, report) == 30
+
+    branch = page.locator("#tree [title='features.denseblock0']")
+    branch.locator(".name").click()
+    assert chosen(page, report) == max(range(12), key=lambda at: report.layers[at].error)
+    assert looking.facts(page)["Own error"].startswith(branch.locator(".number").inner_text())
+
+    page.fill("#filter", "BLOCK2 layer11.")
+    assert column(page, "name") == ["features.denseblock2.denselayer11.conv1, .norm2"]
+    page.press("#filter", "Enter")
+    assert chosen(page, report) == 35
+
+    page.click("text=Show layer")  # which the filter hides
+    assert (chosen(page, report), page.input_value("#filter")) == (14, "")
+    page.click("#next")
     page.press("#scroller", "ArrowDown")
-    assert page.text_content("#detail-name") == "blocks.1.mlp.fc"
-    page.click("#tree .name[title='blocks.2']")
-    assert column(page, 1) == ["8", "9", "10", "11"]
-    page.click("#scope")
+    assert chosen(page, report) == 16
+
+    page.click("#layers th >> text=Own error")
+    errors = [float(text) for text in column(page, "error")]
+    assert errors == sorted(errors, reverse=True)
     page.check("#only-over")
-    assert column(page, 1) == ["14"]
-    page.click("text=Show layer")
-    assert page.text_content("#detail-name") == "blocks.3.mlp.fc"
+    assert column(page, "index") == ["14"]
+
+
+def test_each_of_400_layers_has_a_whole_name_and_is_reached_by_pointer_and_by_keys(show):
+    page = show(report := densely_named(400))
+    assert len(set(column(page, "name"))) == 400 and looking.cut_texts(page) == []
+    for at in (15, 200, 201, 399):
+        page.mouse.click(*looking.dots(page)[at])
+        assert chosen(page, report) == at
+    for key, at in (("Home", 0), ("PageDown", 10), ("ArrowRight", 11)):
+        page.press("#plot-box", key)
+        assert chosen(page, report) == at
+
+    page.focus("#next")
+    page.keyboard.press("Tab")
+    for key in ("Home", "ArrowRight", "ArrowRight", "ArrowRight", "ArrowLeft", "ArrowDown", "Enter"):
+        page.keyboard.press(key)
+    assert chosen(page, report) == 1
+    page.keyboard.press("Tab")
+    assert page.evaluate("document.activeElement.id") == "filter"
+
+
+def test_5000_layers_are_small_and_each_can_be_chosen(show, tmp_path):
+    page = show(report := reports.comparison(5000, faulty=4002))
+    assert (tmp_path / "report0.html").stat().st_size < 5e6
+    assert page.locator("#layers .layer").count() == 400 and chosen(page, report) == 4002
+    page.click("#later")
+    assert column(page, "index")[0] == "4400"
+    page.check("#spread")
+    page.mouse.click(*looking.dots(page)[4003])
+    assert chosen(page, report) == 4003
+
+
+def test_on_a_phone_nothing_is_cut_and_a_tapped_row_shows_its_detail(show):
+    name = "photos/validation/n01440764/ILSVRC2012_val_00000293.JPEG"
+    metric = Metric(
+        "top1", "logits", 0.9, 0.99, False, [Scored(3, name, 0.0)], layers=[Cost([name], [], 0.1, 0.1)]
+    )
+    more = {
+        "metrics": [metric],
+        "gaps": [Gap(name, "it is empty")],
+        "bindings": [Binding("input", name, name)],
+    }
+    page = show(report := dataclasses.replace(densely_named(37), **more), "phone")
+    assert looking.cut_texts(page) == []
+    page.locator("#layers .layer").nth(16).tap()
+    assert chosen(page, report) == 16 and 0 <= page.locator("#detail-name").bounding_box()["y"] < 350
+    page.tap("#to-table")
+    assert 0 <= page.locator("#layers [aria-selected=true]").bounding_box()["y"] < 700
+
+
+def test_after_back_a_filter_that_shows_its_text_filters(show, tmp_path):
+    show(reports.comparison()).fill("#filter", "blocks.1.attn")
+    page = show(Comparison("pass"))
+    page.go_back()
+    page.wait_for_function("() => document.getElementById('count').textContent === '1 of 40'")
+    assert page.input_value("#filter") == "blocks.1.attn"
+
+
+def test_the_page_works_in_a_sandboxed_frame_that_starts_hidden(show, tmp_path):
+    source = escaping.escape(html.render(report := reports.comparison()))
+    frame = f'<iframe hidden sandbox="allow-scripts" width="1000" height="800" srcdoc="{source}"></iframe>'
+    (path := tmp_path / "notebook.html").write_text(f'<meta charset="utf-8">{frame}', encoding="utf-8")
+    page = show(path)
+    page.eval_on_selector("iframe", "frame => frame.hidden = false")
+    inner = page.frames[1]
+    inner.wait_for_selector("#plot .ring")
+    inner.click("#next")
+    assert chosen(inner, report) == 15
 
 
 def test_hostile_names_stay_text(show):
     page = show(reports.hostile())
-    for row in page.locator("#layers .layer").all():
-        row.click()
+    page.eval_on_selector_all("#layers .layer", "rows => rows.forEach((row) => row.click())")
     page.hover("#plot")
-    assert (
-        column(page, 2)[:6] == page.locator(".finding h2.mono").all_text_contents()[:6] == reports.HOSTILE[:6]
-    )
-    assert "\\u202e" in column(page, 2)[6]
+    names = column(page, "name")
+    assert names[:6] == page.locator(".finding h2.mono").all_text_contents()[:6] == reports.HOSTILE[:6]
+    assert "\\u202e" in names[6]
     assert page.evaluate("[window.hacked, document.images.length, document.scripts.length]") == [None, 0, 2]
     assert page.locator("[onmouseover]").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
-def test_5000_layers_are_small_and_only_a_screenful_is_built(show, tmp_path):
-    page = show(reports.comparison(5000, faulty=4002))
-    assert (tmp_path / "report.html").stat().st_size < 10**7 / 2
-    assert page.locator("#layers .layer").count() < 100 and "4002" in column(page, 1)
-    page.evaluate("document.getElementById('scroller').scrollTop = 1e9")
-    page.click("#layers td >> text=/^4999$/")
-    assert page.text_content("#detail-name") == "blocks.1249.mlp.act"
-    page.locator("#plot").scroll_into_view_if_needed()
-    dot = page.locator("#plot .over").bounding_box()
-    page.mouse.click(dot["x"] + dot["width"] / 2 + 2, dot["y"] + 20)
-    assert page.text_content("#detail-name") == "blocks.1000.mlp.fc"
-
-
-def test_non_finite_and_bare_layers_are_drawn(show):
-    errors = [0.0, math.inf, math.nan, 1e-300]
-    layers = [Layer([], f"v{index}", error, 0.0) for index, error in enumerate(errors)]
-    page = show(
-        dataclasses.replace(reports.comparison(), layers=layers), viewport={"width": 400, "height": 700}
-    )
-    assert column(page, 4) == ["0", "inf", "NaN", "1.0e-300"]
+def test_non_finite_and_bare_layers_are_drawn_and_every_finding_has_a_row(show):
+    layers = [
+        Layer([], f"v{index}", error, 0.0) for index, error in enumerate([0.0, math.inf, math.nan, 1e-300])
+    ]
+    page = show(dataclasses.replace(reports.comparison(), layers=layers))
+    assert column(page, "error") == ["0", "inf", "nan", "1.0e-300", "2.0e-02"]
+    assert page.text_content("#detail-name") == "blocks.3.mlp.fc"
     assert page.is_visible("#no-picture") and "NaN" not in page.inner_html("#plot")
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
-def test_a_run_that_failed_says_why(show):
-    assert "no such provider" in show(Comparison("error", error="no such provider")).inner_text("main")
+@pytest.mark.parametrize("name", ["compare-mismatch", "diff", "compare-cannot-run"])
+def test_a_report_of_the_first_release_is_drawn(show, name):
+    page = show(report := reports.stored(RELEASED / f"{name}.json"))
+    assert page.text_content("#verdict") == report.verdict
+    assert len(column(page, "index")) == len(report.layers)
+    assert report.error is None or report.error in page.text_content("main")
+    for finding in report.findings:
+        assert report.layers[chosen(page, report)].error == finding.error
 
 
-def test_a_repair_shows_its_changes_and_its_figures_as_text(show):
+def test_a_stored_report_of_a_gpu_shows_who_ran_each_layer(show):
+    page = show(report := reports.stored(Path(__file__).with_name("data") / "cuda.json"))
+    assert looking.unsaid(page, report) == set()
+    assert column(page, "provider") == ["CUDA", "CUDA", "CPU", "CUDA"]
+    assert (chosen(page, report), looking.facts(page)["Ran on"]) == (1, "CUDA")
+
+
+def test_the_error_by_step_needs_no_script(show):
+    errors = [1e-7, 0.0, 1e-3, math.inf]
+    outputs = [Output("logits", 0, error, 1e-5, error < 1e-5, step=step) for step, error in enumerate(errors)]
+    outputs.append(Output("cache", 0, 1e-8, 1e-5, step=2))
+    page = show(Comparison("mismatch", outputs=outputs), "no script")
+    assert (
+        page.locator("#steps circle.blamed").all_text_contents()[0]
+        == "logits on step 2: error 1.0e-03, limit 1.0e-05"
+    )
+    heights = [dot.bounding_box()["y"] for dot in page.locator("#steps circle").all()]
+    assert (
+        heights[3]
+        < heights[2]
+        < page.locator("#steps line.limit").first.bounding_box()["y"]
+        < heights[0]
+        < heights[1]
+    )
+
+
+def test_a_low_precision_repair_shows_its_figures_before_and_after(show):
     figures = Figures(0.5, 0.6, 1.0, 10**7, 0.01), Figures(0.02, 0.03, 0.9, 11 * 10**6, 0.012)
     change = Change(["<b>stem</b>"], ["n"], "left 1 product in float", "it costs most", "f(['</pre><i>'])")
     repair = Repair("fixed.onnx", [Attempt("lowered anew", "over the budget", 0.2)], [], *figures, ["n"], 8)
-    page = show(Comparison("pass", changes=[change], repair=repair), java_script_enabled=False)
-    text = page.text_content("#repair")
+    page = show(Comparison("pass", changes=[change], repair=repair), "phone")
     assert all(
-        said in text for said in ("Wrote fixed.onnx", "<b>stem</b>", "</pre><i>", "0.6 -> 0.03", "90.0%")
+        said in page.inner_text("#repair") for said in ("Wrote fixed.onnx", "<b>stem</b>", "</pre><i>")
     )
+    assert page.locator("#before-after [data-label]").all_text_contents()[2:6] == [
+        "0.6",
+        "0.03",
+        "100.0%",
+        "90.0%",
+    ]
+    assert looking.cut_texts(page) == []
+
+
+def test_the_matrix_fits_a_phone_and_its_filter_survives_back(show, tmp_path):
+    def row(name, dtype, *verdicts):
+        target = Target(CPU)
+        results = [Result(0, target, verdict, reason="a long reason " * 9) for verdict in verdicts]
+        return Row(Group(name, dtype), target, results)
+
+    rows = [
+        row("nn.functional.scaled_dot_product_attention", d, "pass") for d in ("float32", "float16", "int64")
+    ]
+    run = Run([*rows, row("logit", "int64", "mismatch", *["pass"] * 4)])
+    (path := tmp_path / "matrix.html").write_text(ops_report.to_html(run), encoding="utf-8")
+    assert show(path, "no script").locator("input:visible, select:visible").count() == 0
+    page = show(path, "phone")
+    page.tap("td.mismatch summary")
+    assert looking.cut_texts(page) == []
+    assert page.inner_text("tr:has(td.mismatch) .column") == "CPU · int64"
+    page.fill("#name", "logit")
+    show(Comparison("pass"), "phone").go_back()
+    page.locator("#matrix tbody tr").first.wait_for(state="hidden")
+
+
+def write_zoo(index, results, waiver=None):
+    """`results` has each model's comparison in the baseline, and now."""
+    pages, rows = zoo_reports.Pages(str(index)), []
+    for name, (before, now) in results.items():
+        job = Job(Key(name, CPU), f"{name}.py", {}, waiver=waiver if now.verdict != "pass" else None)
+        rows.append(changes.judge(job, summarize(now), baseline.entry_of(job.key, summarize(before), "zoo")))
+        pages.add(job.key, html.render(now))
+    pages.write_index(zoo_reports.Run("zoo", rows, has_baseline=True))
+
+
+def passing(error):
+    return Comparison("pass", layers=[Layer(["encoder.layers.11.attention.output"], "v", error, 1.0)])
+
+
+def test_a_page_of_a_zoo_says_how_its_job_was_judged_and_leads_back(show, tmp_path):
+    results = {"worse": (passing(1e-7), passing(1e-3)), "known": (passing(1e-7), reports.comparison())}
+    write_zoo(index := tmp_path / "my zoo#1.html", results, "a bug of the exporter")
+    page = show(index, "phone")
+    assert looking.cut_texts(page) == [] and "grew to 1e-03" in page.inner_text("main")
+    page.tap("text=worse on cpu")
+    page.wait_for_selector("#verdict")
+    assert page.title().startswith("regressed: worse on cpu") and looking.cut_texts(page) == []
+    assert "attention.output grew to 1e-03" in page.inner_text("#job")
+    assert (looking.colour(page, "#job .badge"), looking.colour(page, "#verdict")) == ("bad", "muted")
+    page.tap("#job a")
+    page.tap("text=known on cpu")
+    assert "waived: a bug of the exporter" in page.inner_text("#job")
+
+
+def test_a_zoo_removes_the_page_of_a_model_that_is_gone_and_no_other_file(tmp_path):
+    same = passing(1e-7), passing(1e-7)
+    write_zoo(tmp_path / "index.html", {"kept": same, "gone": same})
+    folder = tmp_path / "index_models"
+    (folder / "notes-0123abcd.html").write_text("mine")
+    (folder / "saved.html").write_text(html.render(same[0]), encoding="utf-8")
+    write_zoo(tmp_path / "index.html", {"kept": same})
+    assert sorted(path.stem.partition("-")[0] for path in folder.iterdir()) == ["kept", "notes", "saved"]

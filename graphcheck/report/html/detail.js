@@ -124,6 +124,5 @@ function startDetail() {
 // Chooses a layer from a place on the page where its detail may be out of sight.
 function reveal(layer) {
   choose(layer);
-  const { top, bottom } = $("detail-name").getBoundingClientRect();
-  if (top < 0 || bottom > innerHeight / 2) $("detail").scrollIntoView({ block: "nearest" });
+  $("detail").scrollIntoView({ block: $("detail").offsetHeight < innerHeight ? "nearest" : "start" });
 }

@@ -1,5 +1,5 @@
 // The layer table. It is built a page at a time, so thousands of layers stay quick.
-const PAGE_ROWS = 500;
+const PAGE_ROWS = 400;
 const NAMES_LISTED = 4;
 const SHORT_PARENT = 10; // letters; such a parent reads better written out
 const varies = (key) => layers.some((layer) => layer[key] !== layers[0][key]);
