@@ -106,7 +106,8 @@ def hostile():
         gaps=[Gap(name, name) for name in HOSTILE],
         bindings=[Binding("input", name, name, name) for name in HOSTILE],
         metrics=[
-            Metric(n, n, 0.5, worst=[Scored(0, n, 0.1)], layers=[Cost([n], [n], 0.1, 0.1)]) for n in HOSTILE
+            Metric(n, n, 0.5, 0.9, False, worst=[Scored(0, n, 0.1)], layers=[Cost([n], [n], 0.1, 0.1)])
+            for n in HOSTILE
         ],
         model="</title>" + HOSTILE[0],
         against=HOSTILE[2],

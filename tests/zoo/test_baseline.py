@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from graphcheck.errors import InputError
+from graphcheck.report import html
 from graphcheck.results import Comparison, Coverage, Finding, Gap, Layer, Output
 from graphcheck.zoo import baseline, changes, reports, shipping
 from graphcheck.zoo.job import summarize
@@ -309,11 +310,11 @@ def test_names_stay_text_in_every_report(tmp_path):
     row = judged(None, result(fault(name)), Job(Key(name, CPU), "", {}))
     run = reports.Run(name, [row])
     pages = reports.Pages(str(tmp_path / "out" / "index.html"))
-    pages.add(row.key, "page")
+    pages.add(row.key, html.render(Comparison("pass")))
     pages.write_index(run)
     (page,) = (tmp_path / "out" / "index_models").iterdir()
     assert f'href="index_models/{page.name}"' in pages.index.read_text()
-    assert "<img" not in pages.index.read_text()
+    assert "<img" not in pages.index.read_text() + page.read_text()
     assert not any(markup in reports.markdown_text(run) for markup in ("<img", ">|", "[a]", "\x1b"))
     assert ElementTree.fromstring(reports.junit_text(run)).get("failures") == "1"
     assert json.loads(json.dumps(run.to_dict()))["models"][0]["name"] == name
