@@ -273,8 +273,8 @@ def figures(report: Comparison) -> list[Figure]:
     rows = (
         Figure(
             label,
-            repair.before and spell(repair.before),
-            repair.after and spell(repair.after),
+            spell(repair.before) if repair.before else None,
+            spell(repair.after) if repair.after else None,
             remarks.get(label, ""),
         )
         for label, spell in spellings.items()
