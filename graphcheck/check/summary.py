@@ -132,8 +132,10 @@ def _row(cause: Cause, options: Options) -> Layer:
     )
     if cause.shadow and cause.row:
         layer = layer_of(cause.shadow, cause.row, pictures=options.pictures)
-    if options.pictures and cause.row and cause.row.operand:
-        layer = dataclasses.replace(layer, picture=_of_operand(cause))
+    if cause.row and cause.row.operand:
+        op, source = finding.op or layer.op, finding.source or layer.source
+        drawn = _of_operand(cause) if options.pictures else None
+        layer = dataclasses.replace(layer, op=op, source=source, picture=drawn)
     if cause.value:  # a row of an output's budget keeps its own error, which is within its limit
         layer = dataclasses.replace(layer, error=finding.error, limit=finding.limit)
     # The other layers that a metric's finding names have rows of their own.
