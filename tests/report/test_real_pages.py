@@ -125,7 +125,9 @@ def test_a_fault_that_only_a_probe_shows(check, case, blamed):
 
 def test_integers_that_wrap(check, case, blamed):
     report = check(*case("uint8_shift_signed", pack=lambda codes: (codes.int() * 16).to(torch.int8)))
-    assert looking.facts(blamed(report, "pack"))["Worst"] == "[0, 0] is -112, reference 144"
+    facts, (finding,) = looking.facts(blamed(report, "pack")), report.findings
+    assert (facts["Worst"], facts["Source"]) == ("[0, 0] is -112, reference 144", finding.source)
+    assert facts["Own error"].startswith(f"{finding.error:.1e}, over")
 
 
 def test_integers_that_no_float_tells_apart(check, export, blamed):

@@ -26,8 +26,8 @@ function drawDetail() {
 function factsOf(layer) {
   const spoilt = data.cumulative && !layer.findings.length ? ", which it may inherit from the finding" : "";
   const standing = layer.over ? `over its limit of ${layer.text.limit}${spoilt}` : `within its limit of ${layer.text.limit}`;
-  // A row that holds its finding's error has no other to show: that may be an output's, or a weight's.
-  const told = layer.findings.some((finding) => Object.is(Number(finding.error), layer.error));
+  // A finding's row may hold an output's error, or a weight's, which only the finding's words explain.
+  const told = layer.findings.some(({ size }) => !Number.isFinite(layer.error) || size.startsWith(layer.text.error));
   return [
     ...layer.findings.flatMap(({ number, warning, size, worst, hint }) => [
       [`${warning ? "Warning" : "Finding"} ${number}`, size, "toned"],

@@ -93,7 +93,6 @@ def _finding(finding: Finding, comparison: Comparison) -> dict[str, Any]:
         "size": printable(wording.size(finding, comparison)[1]),
         "worst": finding.worst and wording.element(finding.worst),
         "hint": printable(finding.hint or ""),
-        "error": _number(finding.error),
     }
 
 
