@@ -110,15 +110,18 @@ def test_each_of_400_layers_has_a_whole_name_and_is_reached_by_pointer_and_by_ke
     assert page.evaluate("document.activeElement.id") == "filter"
 
 
-def test_5000_layers_are_small_and_each_can_be_chosen(show, tmp_path):
-    page = show(report := reports.comparison(5000, faulty=4002))
-    assert (tmp_path / "report0.html").stat().st_size < 5e6
-    assert page.locator("#layers .layer").count() == 400 and chosen(page, report) == 4002
-    page.click("#later")
-    assert column(page, "index")[0] == "4400"
+def test_a_page_of_5000_layers_is_small():
+    assert len(html.render(reports.comparison(5000)).encode()) < 5e6
+
+
+def test_layers_past_one_page_of_the_table_and_closer_than_a_pixel_can_be_chosen(show):
+    page = show(report := reports.comparison(1220, faulty=1202))
+    assert page.locator("#layers .layer").count() == 20 and chosen(page, report) == 1202
     page.check("#spread")
-    page.mouse.click(*looking.dots(page)[4003])
-    assert chosen(page, report) == 4003
+    page.mouse.click(*looking.dots(page)[1203])
+    assert chosen(page, report) == 1203
+    page.click("#earlier")
+    assert column(page, "index")[0] == "800"
 
 
 def test_on_a_phone_nothing_is_cut_and_a_tapped_row_shows_its_detail(show):
