@@ -64,5 +64,3 @@ class Options:
             raise InputError(f"seed cannot be {self.seed}.", "give a number from 0 to 4294967295.")
         if not self.ep:
             raise InputError("No provider was named.", "leave ep out to use the CPU.")
-        if self.onnx is not None and self.dump is not None:
-            raise InputError("--onnx and --dump both name the thing to check.", "give one of them.")

@@ -37,7 +37,10 @@ def open_dump(options: Options) -> Dump | None:
         return None
     from graphcheck import dumps
 
-    return dumps.open_dump(options.dump)
+    dump = dumps.open_dump(options.dump)
+    if options.onnx is not None and dump.arranged:  # else the file is what gives the dump its shapes
+        raise InputError("--onnx and --dump both name the thing to check.", "give one of them.")
+    return dump
 
 
 def begin(spec: str, options: Options, workers: Workers) -> Dump | None:

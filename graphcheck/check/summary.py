@@ -69,7 +69,7 @@ def summarize(subject: Subject, checked: Checked, causes: Sequence[Cause], optio
             graph.target.worker.version if graph else None, bool(exported and exported.exporter == "dynamo")
         ),
         subject.name,
-        candidate.label if options.onnx is None else str(options.onnx),
+        candidate.label if options.onnx is None or not candidate.runs else str(options.onnx),
         list(dict.fromkeys(notices)),
         cached=bool(exported and exported.cached),
         gaps=list(dict.fromkeys(gap for each in evidence for gap in each.gaps)),

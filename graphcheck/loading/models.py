@@ -136,7 +136,7 @@ def _from_onnx(spec: str, path: Path, inputs: Any, options: Options, given: Hook
     model = onnx_inputs.read_model(path)
     subject = Subject(spec, [], onnx=path, to_onnx_inputs=given.to_onnx_inputs, state=given.state)
     if inputs is None and options.inputs is None:
-        subject.samples = [onnx_inputs.make_up(model, path)]
+        subject.samples, subject.made_up = [onnx_inputs.make_up(model, path)], True
         made = failures.describe(subject, subject.samples[0])
         subject.notices.append(f"The inputs were made up ({made}); give real ones with --inputs.")
         return subject

@@ -41,4 +41,5 @@ class Subject:
     arg: dict[str, Any] = field(default_factory=dict)  # what its constructor was given
     to_onnx_inputs: Callable[..., Any] | None = None
     state: dict[str, str] = field(default_factory=dict)  # the graph's output -> its input at the next step
+    made_up: bool = False  # the inputs were drawn at random, for want of any
     prefix: str = ""  # the name of `module` in the whole model, where it is only a part
