@@ -44,6 +44,7 @@ class _Rule:
 _RULES = {
     "NHWC": _Rule("nchw", "n h w c"),
     "NDHWC": _Rule("ncdhw", "n d h w c"),
+    "NFC": _Rule("ncw", "n w c"),
     "HWCN": _Rule("nchw", "h w c n"),
     "CHWN": _Rule("nchw", "c h w n"),
     "DHWCN": _Rule("ncdhw", "d h w c n"),

@@ -1,43 +1,94 @@
-"""Observes a dump: which run of the model it holds, and which of its tensors are the outputs."""
+"""Observes a dump: how much of it aligns with the model, and which of its tensors are the outputs."""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import operator
 from collections.abc import Iterator
-
-import numpy as np
 
 from graphcheck import layouts
 from graphcheck.align import blame, resync, strays
 from graphcheck.align.alignment import Alignment, align
 from graphcheck.align.blame import Cause
 from graphcheck.align.shadow import Shadow
-from graphcheck.candidates.dump import inputs
 from graphcheck.candidates.dump.candidate import DumpCandidate
-from graphcheck.check import dumped_share
+from graphcheck.check import dumped_runs, dumped_share
 from graphcheck.check.examination import Examination, begin
 from graphcheck.check.examine import calibrated
 from graphcheck.check.pairing import Pairing
 from graphcheck.dumps.dump import Dump
 from graphcheck.errors import InputError
 from graphcheck.options import Options
-from graphcheck.precision import POLICIES, Tolerance
+from graphcheck.precision import POLICIES
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.model import Case, Reference
 from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Value
-from graphcheck.tensors.trace import Trace, Traced
-
-_GIVE_UP = 64  # results in a row without a partner: more than any block of a network holds
-_NEARLY_ALL = 0.9  # of a dump's results; no other input will do better
+from graphcheck.results import Gap
+from graphcheck.tensors.trace import Traced
 
 
-def observe(reference: Reference, candidate: DumpCandidate, options: Options) -> Examination:
+def observe_all(reference: Reference, candidate: DumpCandidate, options: Options) -> list[Examination]:
+    """Observe each sample that a dump holds. A later one that cannot be checked is a gap."""
+    candidate = dataclasses.replace(candidate, in_series=bool(candidate.dump.samples))
+    observed, gaps = [_observe(reference, candidate, options)], []
+    for item in dumped_runs.further(candidate):
+        if isinstance(item, Gap):
+            gaps.append(item)
+            continue
+        try:
+            observed.append(_observe(reference, item, options))
+        except InputError as error:
+            gaps.append(Gap(str(item.dump.path), error.cause.rstrip(".")))
+    gaps += _not_dumped(reference, options, len(observed))
+    return [observed[0].adding(gaps=gaps), *observed[1:]]
+
+
+def _not_dumped(reference: Reference, options: Options, count: int) -> list[Gap]:
+    subject = reference.subject
+    why = f"the dump holds {count} runs of the model" if count > 1 else "a dump holds one run of the model"
+    asked = {"--samples": (options.samples or 1) > count, "--steps": (options.steps or 1) > 1}
+    gaps = [Gap(option, why) for option, given in asked.items() if given]
+    streamed = itertools.islice(
+        subject.more() if subject.more else (), max(count - len(subject.samples), 0), None
+    )
+    if not asked["--samples"] and next(streamed, None):
+        gaps.append(Gap("the other samples", why))
+    return [*subject.gaps, *gaps]
+
+
+def _observe(reference: Reference, candidate: DumpCandidate, options: Options) -> Examination:
     """Align a dump with the model, on the dump's own inputs where it holds them, and judge its outputs."""
-    dump, tolerance = candidate.dump, candidate.tolerance(options)
-    case, trace, notices = _best_case(reference, candidate, tolerance)
+    case, candidate, own_inputs, notice = dumped_runs.repeated(reference, candidate, options)
+    alignment, aligned = _aligned(case, candidate, options)
+    # Where a layer's last op is lost, the one before it may take its place, and be all that differs.
+    for name in _blamed(alignment) & candidate.dump.unfinished.keys():
+        rest = dataclasses.replace(candidate, dump=candidate.dump.setting_aside(name))
+        again = _aligned(case, rest, options)
+        if len(again[0].causes) < len(alignment.causes):
+            candidate, (alignment, aligned) = rest, again
+    dump = candidate.dump
+    causes, said = _check_share(alignment, dump, aligned)
+    if not own_inputs and any(_is_first(alignment.shadow, cause) for cause in causes):
+        said.append(_about_inputs(reference, dump))
+    _note_padding(alignment.shadow, dump)
+    outputs = dict(_outputs(alignment.shadow))
+    seen = begin(case, candidate, options).adding(
+        causes=causes, notices=[notice, *said], gaps=candidate.gaps(options)
+    )
+    pairing, deployed = (
+        Pairing({p: t.name for p, t in outputs.items()}),
+        {t.name: t for t in outputs.values()},
+    )
+    seen = seen.but(deployed=deployed, pairing=pairing, written=alignment, alignment=alignment)
+    return calibrated(seen.but(outputs=seen.judged(deployed, calibrate=False)))
+
+
+def _aligned(case: Case, candidate: DumpCandidate, options: Options) -> tuple[Alignment, set[str]]:
+    """Return the alignment, and the names of the results that it explains."""
+    dump, trace, tolerance = candidate.dump, candidate.trace(case), candidate.tolerance(options)
     lossy = POLICIES[dump.precision].lossy
     alignment = align(case.tape, trace, tolerance, {}, lossy=lossy)
     aligned = dumped_share.aligned(alignment.shadow, dump)
@@ -48,68 +99,32 @@ def observe(reference: Reference, candidate: DumpCandidate, options: Options) ->
             alignment, aligned = again, dumped_share.aligned(again.shadow, dump)
     if not alignment.causes and (stray := strays.first_stray(alignment.shadow)):
         alignment = dataclasses.replace(alignment, causes=(stray,))
-    causes, said = _check_share(alignment, dump, aligned)
-    _note_padding(alignment.shadow, dump)
-    outputs = dict(_outputs(alignment.shadow))
-    seen = begin(case, candidate, options).adding(
-        causes=causes, notices=notices + said, gaps=candidate.gaps(options)
-    )
-    pairing, deployed = (
-        Pairing({p: t.name for p, t in outputs.items()}),
-        {t.name: t for t in outputs.values()},
-    )
-    seen = seen.but(deployed=deployed, pairing=pairing, written=alignment, alignment=alignment)
-    return calibrated(seen.but(outputs=seen.judged(deployed, calibrate=False)))
+    return alignment, aligned
 
 
-def _cases(reference: Reference, dump: Dump) -> Iterator[tuple[Case, list[str]]]:
-    """Yield each run that the dump may be of, with what the user should be told about it."""
-    for sample, kept in inputs.variants(reference.subject, dump):
-        try:
-            case = reference.run(sample, 0)
-        except InputError:  # that tensor was no input; the run that is chosen says what it ran on
-            continue
-        lacking = f", and on the sample's {', '.join(kept)}, which the dump lacks" if kept else ""
-        yield case, [f"The model ran on the dump's own inputs{lacking}."]
-    for index, sample in enumerate(reference.subject.samples):
-        yield (
-            reference.run(sample, index),
-            [f"No input was found in the dump, so the model ran on sample {index}."],
-        )
+def _blamed(alignment: Alignment) -> set[str]:
+    """Name the tensors of the findings, and their copies among the operands."""
+    catalog = alignment.shadow.catalog
+    families = (catalog.family[cause.row.partner.index] for cause in alignment.causes if cause.row)
+    return {catalog.items[index].name for family in families for index in catalog.members[family]}
 
 
-def _best_case(
-    reference: Reference, candidate: DumpCandidate, tolerance: Tolerance
-) -> tuple[Case, Trace, list[str]]:
-    scored, seen, total = [], set(), len(dumped_share.counted(candidate.dump))
-    for case, notices in _cases(reference, candidate.dump):
-        if (mark := tuple((array.shape, hash(array.tobytes())) for array in case.inputs.values())) in seen:
-            continue
-        seen.add(mark)
-        trace = candidate.trace(case)
-        shadow = Shadow(case.tape, trace, tolerance, {})
-        for _, missed in shadow.sweep(0):
-            if missed > _GIVE_UP:
-                break
-        scored.append((_agreeing(shadow), case, trace, notices))
-        if scored[-1][0] >= _NEARLY_ALL * total:
-            break
-    most = max(item[0] for item in scored)
-    tied = [item[1:] for item in scored if item[0] == most]
-
-    def merit(item: tuple[Case, Trace, list[str]]) -> int:
-        """A sweep stops at the first fault, which may come before the inputs matter."""
-        alignment = align(item[0].tape, item[1], tolerance, {})
-        return max(_agreeing(alignment.shadow) - len(alignment.causes), 0)
-
-    return max(tied, key=merit) if len(tied) > 1 else tied[0]
+def _is_first(shadow: Shadow, cause: Cause) -> bool:
+    """Say whether other inputs would explain a fault as well: nothing that it reads was seen to agree."""
+    if cause.value is None:
+        return not dumped_runs.agreeing(shadow)
+    return any(value.dynamic and value not in shadow.rows for value in shadow.operands(cause.value))
 
 
-def _agreeing(shadow: Shadow) -> int:
-    """Count the computed results that agree. A mask is no evidence: it agrees with any other of zeros."""
-    rows = (row for value, row in shadow.rows.items() if value.step is not None and value.dynamic)
-    glimpses = (row.value.glimpse for row in rows if row.verdict.passed)
-    return sum(glimpse is None or glimpse.size < 3 or len(np.unique(glimpse)) > 2 for glimpse in glimpses)
+def _about_inputs(reference: Reference, dump: Dump) -> str:
+    """Refuse to blame a first layer whose input is known to be missing, and warn where it may be."""
+    advice = "give the inputs that the device was fed, with --inputs."
+    if dump.lost_input and dump.lost_input.problem:
+        cause = dump.lost_input.problem.cause
+        raise InputError(f"The dump's input is lost, and it is not the model's sample: {cause}", advice)
+    if reference.subject.made_up:
+        raise InputError(f"{dump.path} holds no inputs, and it is not of those that were made up.", advice)
+    return f"Other inputs would look like this fault too. If they may differ, {advice}"
 
 
 def _source(shadow: Shadow, output: Value) -> Value:
@@ -153,11 +168,22 @@ def _check_share(alignment: Alignment, dump: Dump, aligned: set[str]) -> tuple[t
     shadow, results = alignment.shadow, dumped_share.counted(dump)
     explained = aligned | dump.steps_towards(aligned)
     alone = [entry.name for entry in results if entry.name not in explained]
-    agreeing, share = _agreeing(shadow), f"{len(results) - len(alone)} of the dump's {len(results)} results"
+    agreeing, share = (
+        dumped_runs.agreeing(shadow),
+        f"{len(results) - len(alone)} of the dump's {len(results)} results",
+    )
     if len(alignment.causes) > 2 and not resync.sound_products(shadow):
         agreeing, alone = 0, [entry.name for entry in results]  # only what has no weights agrees
     if (2 * len(alone) <= len(results) and agreeing) or (alignment.causes and (agreeing or not alone)):
         return alignment.causes, [f"{share} aligned; the first that did not is {name}." for name in alone[:1]]
+    # What was lost might have made up the half, and a copy of the input shows nothing.
+    if not alignment.causes and dump.unread and 2 * len(alone) <= len(results) + dump.lost_results:
+        raise dump.nothing_compared()
+    if not (alignment.causes or alone):
+        raise InputError(
+            f"{dump.path} holds no result that the model computes, so there is nothing to compare.",
+            "dump some of the layers.",
+        )
     unpaired = shadow.span(*(value for value in shadow.tape.outputs if value not in shadow.rows))
     steps = [step for step in unpaired if not step.moves and step.outputs[0].dynamic]
     detail = (

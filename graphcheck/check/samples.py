@@ -32,9 +32,10 @@ def examine_all(
     measures = Measures(options)
     with contextlib.closing(candidate):
         if isinstance(candidate, DumpCandidate):
-            seen = dumped.observe(reference, candidate, options)
-            measures.add_examined(seen)
-            checked = Checked([examine(measures.lenient(seen)).adding(gaps=_not_dumped(reference, options))])
+            observed = dumped.observe_all(reference, candidate, options)
+            for seen in observed:
+                measures.add_examined(seen)
+            checked = Checked([examine(measures.lenient(seen)) for seen in observed])
         else:
             assert isinstance(candidate, OnnxCandidate)
             checked = _on_graph(reference, candidate, options, measures, shallow)
@@ -100,16 +101,6 @@ def _telling(reference: Reference, ahead: list[Item]) -> Case:
             with contextlib.suppress(InputError):  # it is named as a gap when its turn comes
                 best = reference.run(sample, index)
     return best
-
-
-def _not_dumped(reference: Reference, options: Options) -> list[Gap]:
-    """A dump holds one run, of one sample."""
-    subject, why = reference.subject, "a dump holds one run of the model"
-    asked = {"--samples": (options.samples or 1) > 1, "--steps": (options.steps or 1) > 1}
-    gaps = [Gap(option, why) for option, given in asked.items() if given]
-    if not asked["--samples"] and subject.more and next(subject.more(), None):
-        gaps.append(Gap("the other samples", why))
-    return [*subject.gaps, *gaps]
 
 
 def named(seen: Examination) -> Examination:

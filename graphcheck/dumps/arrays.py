@@ -12,9 +12,8 @@ from typing import IO
 
 import numpy as np
 
-from graphcheck.dumps.checks import checked_shape, damaged, known_dtype, reading
+from graphcheck.dumps.checks import UnsafeFile, checked_shape, damaged, head, known_dtype, reading
 from graphcheck.dumps.dump import Entry
-from graphcheck.errors import InputError
 from graphcheck.layouts import Shape
 
 _MAGIC = b"\x93NUMPY"
@@ -43,7 +42,7 @@ def npy_header(stream: IO[bytes], size: int, file: str) -> tuple[Shape, bool, np
     """Read the header of `size` bytes of `.npy`: shape, whether in Fortran order, and dtype."""
     start = stream.read(8)
     if start[:1] == b"\x80":
-        raise InputError(f"{file} is a pickle, not an array.", _NO_PICKLES)
+        raise UnsafeFile(f"{file} is a pickle, not an array.", _NO_PICKLES)
     if len(start) < 8 or not start.startswith(_MAGIC):
         raise damaged(file, "it does not start as a .npy file does")
     length = stream.read(2 if start[6] == 1 else 4)
@@ -52,7 +51,7 @@ def npy_header(stream: IO[bytes], size: int, file: str) -> tuple[Shape, bool, np
         raise damaged(file, f"its header claims {count} bytes, in a file of {size}")
     shape, fortran, dtype = _parse_header(length + stream.read(count), len(length))
     if dtype.hasobject:
-        raise InputError(f"{file} holds pickled objects, not numbers.", _NO_PICKLES)
+        raise UnsafeFile(f"{file} holds pickled objects, not numbers.", _NO_PICKLES)
     if dtype.kind not in "biufc" or dtype.char in "gG":
         # numpy saves bfloat16 as two bytes of no type.
         dtype = known_dtype("bfloat16" if dtype == "V2" else str(dtype), file)
@@ -83,11 +82,11 @@ def npy_from_bytes(data: bytes, file: str) -> np.ndarray:
 
 def check_pt(source: str | IO[bytes], file: str) -> None:
     """Refuse, without importing torch, what is not a whole archive as `torch.save` writes."""
-    if not zipfile.is_zipfile(source):
-        raise InputError(
-            f"{file} is truncated, or is a bare pickle and not a saved tensor.",
-            "copy or write the dump again; graphcheck never loads a pickle.",
-        )
+    if zipfile.is_zipfile(source):
+        return
+    if isinstance(source, str) and head(source, 1) == b"\x80":
+        raise UnsafeFile(f"{file} is a bare pickle, not a saved tensor.", _NO_PICKLES)
+    raise damaged(file, "it is truncated, or is no saved tensor")
 
 
 def read_pt(source: str | IO[bytes], file: str) -> np.ndarray:
@@ -122,5 +121,5 @@ def _scan_archive(source: str | IO[bytes], file: str) -> int:
                     program = stream.read(_MAX_PICKLE)
                 for code, argument, _ in pickletools.genops(program):
                     if code.name == "GLOBAL" and not str(argument).startswith(("torch", "collections ")):
-                        raise InputError(f"{file} is a pickle that calls {argument!r}.", _NO_PICKLES)
+                        raise UnsafeFile(f"{file} is a pickle that calls {argument!r}.", _NO_PICKLES)
     return size

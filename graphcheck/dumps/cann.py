@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import functools
 import math
 import os
@@ -11,17 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from graphcheck import layouts
-from graphcheck.dumps import scopes
+from graphcheck.dumps import ascend, scopes
 from graphcheck.dumps.arrays import read_raw
 from graphcheck.dumps.checks import checked_shape, damaged, head, inside, known_dtype, natural, reading
-from graphcheck.dumps.dump import Dump, Entry, Run, set_layout
+from graphcheck.dumps.dump import Dump, Entry, Run, attempt, lost, set_layout, unread
 from graphcheck.errors import InputError
 from graphcheck.layouts import Shape
 
 MAX_HEADER_BYTES = 16 << 20
 _NANO = b"\x5a" * 4
 _VERSION = re.compile(rb".{8}\n\x03\d\.\d", re.DOTALL)
-_NAME = re.compile(r"([^.]+)\.(.+?)(?:\.\d{1,20}){1,3}\.(\d{16})(?:\.\d+){0,4}")
+_NAME = re.compile(r"[^.]+\..+\.\d{1,20}\.\d{16}(?:\.\d{1,20}){0,4}")
 
 _DTYPES = {
     1: "float32", 2: "float16", 3: "int8", 4: "uint8", 5: "int16", 6: "uint16", 7: "int32", 8: "int64",
@@ -31,11 +30,17 @@ _DTYPES = {
 _FORMATS = {
     0: None, 1: "NHWC", 2: None, 3: "NC1HWC0", 4: "FRACTAL_Z", 12: "NC1HWC0", 14: "CHWN", 16: "HWCN",
     25: "C1HWNCoC0", 27: "NDHWC", 29: "FRACTAL_NZ", 30: None, 31: "DHWCN", 32: "NDC1HWC0",
-    33: "FRACTAL_Z_3D", 35: None, 40: None,
+    33: "FRACTAL_Z_3D", 35: None, 40: None, 47: None,
 }  # fmt: skip
-# Real dumps hold these, and one such tensor should not cost the user the whole dump.
-_UNREAD_DTYPES = {13: "string", 29: "uint1", 33: "hifloat8"}
-_UNREAD_FORMATS = {13: "FRACTAL_Z_C04"}
+# Real dumps hold these, so a gap calls them by name.
+_UNREAD_DTYPES = {
+    13: "string", 28: "int4", 29: "uint1", 30: "int2", 31: "uint2", 32: "complex32", 33: "hifloat8",
+    36: "float8_e8m0", 37: "float6_e3m2", 38: "float6_e2m3", 39: "float4_e2m1", 40: "float4_e1m2",
+}  # fmt: skip
+_UNREAD_FORMATS = {
+    13: "FRACTAL_Z_C04", 28: "FRACTAL_ZZ", 37: "FRACTAL_Z_3D_TRANSPOSE", 38: "FRACTAL_ZN_LSTM",
+    39: "FRACTAL_Z_G", 43: "ND_RNN_BIAS", 44: "FRACTAL_ZN_RNN", 48: "FRACTAL_Z_WINO", 49: "C1HWC0",
+}  # fmt: skip
 
 # The fields that are read, as number: name and type; `*` repeats. Field 7 of DumpData is an attribute,
 # which has no size, or in an older schema a workspace, which has.
@@ -65,47 +70,48 @@ def runs(folder: str, names: list[str]) -> list[Run]:
 
 
 def _is_op_file(folder: str, name: str) -> bool:
-    """A file with such a name counts whatever it holds, so that a damaged one is refused, not passed over."""
+    """A file with such a name counts whatever it holds, so that a damaged one is a gap, not passed over."""
     if _NAME.fullmatch(name) or (name.isdigit() and len(name) > 12):
         return True
     return not name.endswith(".npy") and bool(_VERSION.match(head(os.path.join(folder, name), 13)))
 
 
 def _read(folder: str, names: list[str]) -> Dump:
-    full_names = _mapping(os.path.join(folder, "mapping.csv"))
-    ops, unread = [], list[str]()
-    for name in names:
-        file = inside(folder, name)
-        header, start = _header(file)
-        full = full_names.get(name, name)
-        parts = _NAME.fullmatch(full)
-        op, node = (parts[1], parts[2]) if parts else ("", name)
-        node = header.op_name.decode(errors="replace") or node
-        when = int(parts[3]) if parts else header.dump_time
-        ops.append(
-            (
-                when,
-                natural(full[parts.end(2) :] if parts else name),
-                _entries(file, header, start, op, node, unread),
-            )
-        )
+    ops, nameless = [], []
+    for name, full in ascend.full_names(folder, names).items():
+        op = ascend.op_of(full) if isinstance(full, str) and _NAME.fullmatch(full) else None
+        nameless += [full] if isinstance(full, InputError) else []
+        when, entries = _op(folder, name, op)
+        ids = str(full).rpartition(op.name)[2] if op else name
+        ops.append((op.when if op else when, natural(ids), entries))
     ops.sort(key=lambda op: op[:2])
-    notices = (
-        [f"Tensors that graphcheck cannot read were left out ({len(unread)}): {unread[0]}."] if unread else []
-    )
+    notices = [
+        f"{e.cause} Such files ({len(nameless)}) are known by their headers alone." for e in nameless[:1]
+    ]
     return Dump("cann", Path(folder), [entry for *_, entries in ops for entry in entries], notices)
 
 
-def _mapping(file: str) -> dict[str, str]:
-    """Read the full names of the files whose own were too long."""
-    if not os.path.isfile(file):
-        return {}
-    with reading(file, "CSV"), open(file, encoding="utf-8-sig", newline="") as stream:
-        return {row[0].strip(): row[1].strip() for row in csv.reader(stream) if len(row) > 1}
+def _op(folder: str, name: str, op: ascend.Op | None) -> tuple[float, list[Entry]]:
+    """Return when an op ran, by its header, and its tensors."""
+    kind, node = op[:2] if op else ("", name)
+    try:
+        file = inside(folder, name)
+        header, start, size = _header(file)
+    except InputError as error:
+        return math.inf, [unread(node, error, "unknown")]
+    node = header.op_name.decode(errors="replace") or node
+    parts = (*header.input, *header.output, *header.buffer, *header.attr, *header.space)
+    claimed = start + sum(part.size for part in parts)
+    entries = _entries(file, header, start, kind, node)
+    if claimed != size:  # then no offset can be trusted
+        cause = "it is truncated, or its header is wrong" if claimed > size else "its header is wrong"
+        problem = damaged(file, f"{cause} (the header describes {claimed} bytes, and the file has {size})")
+        entries = [lost(entry, problem) for entry in entries] or [unread(node, problem)]
+    return header.dump_time, entries
 
 
-def _header(file: str) -> tuple[Any, int]:
-    """Return the header and where the data starts, once the header accounts for the file's size."""
+def _header(file: str) -> tuple[Any, int, int]:
+    """Return the header, where the data starts, and the file's size."""
     with reading(file, "a CANN dump"), open(file, "rb", buffering=0) as stream:
         size, prefix = os.fstat(stream.fileno()).st_size, stream.read(8)
         if prefix.startswith(_NANO):
@@ -115,24 +121,16 @@ def _header(file: str) -> tuple[Any, int]:
             raise damaged(
                 file, f"it is truncated, or its header's length is wrong ({length} of {size} bytes)"
             )
-        header = _message_class().FromString(stream.read(length))
-    parts = (*header.input, *header.output, *header.buffer, *header.attr, *header.space)
-    claimed = 8 + length + sum(part.size for part in parts)
-    if claimed != size:
-        cause = "it is truncated, or its header is wrong" if claimed > size else "its header is wrong"
-        raise damaged(file, f"{cause} (the header describes {claimed} bytes, and the file has {size})")
-    return header, 8 + length
+        return _message_class().FromString(stream.read(length)), 8 + length, size
 
 
-def _entries(file: str, header: Any, offset: int, op: str, node: str, unread: list[str]) -> list[Entry]:
+def _entries(file: str, header: Any, offset: int, op: str, node: str) -> list[Entry]:
     entries, modules = [], scopes.from_onnx(node)
     for side, role, tensors in (("input", "operand", header.input), ("output", "result", header.output)):
         for slot, tensor in enumerate(tensors):
             name = f"{node}.{side}.{slot}"
-            if kind := _UNREAD_DTYPES.get(tensor.data_type) or _UNREAD_FORMATS.get(tensor.format):
-                unread.append(f"{name} is {kind}")
-            elif tensor.data_type or tensor.size:  # an optional input that was not given has neither
-                entry = _entry(name, file, tensor, offset, role)
+            if tensor.data_type or tensor.size:  # an optional input that was not given has neither
+                entry = attempt(name, functools.partial(_entry, name, file, tensor, offset, role), role)
                 entry.node, entry.op, entry.modules = node, op, modules
                 entries.append(entry)
             offset += tensor.size
@@ -140,11 +138,14 @@ def _entries(file: str, header: Any, offset: int, op: str, node: str, unread: li
 
 
 def _entry(name: str, file: str, tensor: Any, offset: int, role: str) -> Entry:
-    for what, number, known in (("dtype", tensor.data_type, _DTYPES), ("layout", tensor.format, _FORMATS)):
+    for what, number, known, others in (
+        ("dtype", tensor.data_type, _DTYPES, _UNREAD_DTYPES),
+        ("layout", tensor.format, _FORMATS, _UNREAD_FORMATS),
+    ):
         if number not in known:
             raise InputError(
-                f"{file} gives {name} the unknown {what} number {number}.",
-                "move this file out of the folder, or convert the dump to .npy with msaccucmp.",
+                f"{file} has it in the unknown {what} {others.get(number, f'number {number}')}.",
+                "convert the dump to .npy with msaccucmp.",
             )
     dtype, shape = known_dtype(_DTYPES[tensor.data_type], file), checked_shape(tensor.shape.dim, file)
     if math.prod(shape) * dtype.itemsize > tensor.size:

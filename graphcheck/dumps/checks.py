@@ -29,6 +29,10 @@ _INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 3
 DTYPES = frozenset(_PLAIN + _INTEGERS + NARROW)
 
 
+class UnsafeFile(InputError):
+    """A pickle, or a name that leads out of the folder. It is no accident, so the whole dump is refused."""
+
+
 def damaged(file: StrPath, cause: str) -> InputError:
     return InputError(f"{file} is damaged: {cause}.", COPY_AGAIN)
 
@@ -77,7 +81,7 @@ def inside(folder: StrPath, name: str, named_by: StrPath = "") -> str:
     if not plain_name or os.path.islink(path):
         root = os.path.realpath(folder)
         if os.path.commonpath([root, os.path.realpath(path)]) != root:
-            raise InputError(
+            raise UnsafeFile(
                 f"{named_by or folder} refers to {name}, which is outside the dump's folder.",
                 "put the file itself in the folder.",
             )
@@ -90,7 +94,7 @@ def subfolder(folder: StrPath, name: str) -> str:
     """Return a dump's own subfolder, which must not be a link to another place."""
     path = os.path.join(folder, name)
     if os.path.islink(path):
-        raise InputError(
+        raise UnsafeFile(
             f"{path} is a link, which may lead outside the dump.", "put the folder itself there."
         )
     return path

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
+import itertools
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,12 +16,16 @@ from typing import Any
 import numpy as np
 
 from graphcheck import layouts
+from graphcheck.dumps.checks import COPY_AGAIN, UnsafeFile
 from graphcheck.errors import InputError
 from graphcheck.layouts import Shape
+from graphcheck.results import Gap
 from graphcheck.tensors.trace import Trace, Traced
 
 _PRECISIONS = {"float16": "fp16", "bfloat16": "bf16", "int8": "int8", "uint8": "int8"}
 _LOW_SHARE = 0.25  # of the results, before a dump counts as computed in a low precision
+# Ops that finish a layer, so that their operand resembles the layer's result and is not it.
+_FINISHING = re.compile("bias|add|norm|relu|clip", re.IGNORECASE)
 
 _name_of = functools.cache(lambda dtype: dtype.name)  # numpy works it out anew each time
 
@@ -32,7 +39,7 @@ class Entry:
     stored_shape: Shape  # as in the file
     file: str
     load: Callable[[], np.ndarray] | None = None  # in the file's order; None where only statistics were kept
-    role: str = "result"  # one of `Traced.role`, or "scratch" for an output that is no activation
+    role: str = "result"  # one of `Traced.role`; "scratch" is no activation, and "unknown" an op's lost file
     node: str = ""
     op: str = ""
     layout: str | None = None  # None for the logical order
@@ -42,6 +49,10 @@ class Entry:
     source: str | None = None
     statistics: dict[str, float] | None = None  # as recorded: some of min, max, mean and norm
     parents: tuple[str, ...] | None = None
+    problem: InputError | None = None  # why it cannot be read; then only its name and place are known
+    packed: bool = False  # in an archive or in text, where damage shows only once it is read
+    # What bare bytes leave open: "dtype" (and shape), "shape", the "order" of its axes, or "scale".
+    bare: str = ""
 
     @property
     def shape(self) -> Shape | None:
@@ -79,6 +90,15 @@ class Dump:
     calls: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # in msprobe's spelling
     data: dict[str, Entry] = field(default_factory=dict)  # by the `data_name` that calls use
     stated_precision: str | None = None
+    unread: list[Entry] = field(default_factory=list)  # those of `entries` with a problem move here
+    lost_input: Entry | None = None  # the one of them that held the model's input
+    unfinished: dict[str, str] = field(
+        default_factory=dict
+    )  # results just before the lost end of their layer
+    ordered: bool = True  # False where the entries are not known to be in execution order
+    arranged: bool = True  # False until `arranging` has given bare files their shapes and axis orders
+    samples: list[Run] = field(default_factory=list)  # the same run's further samples
+    sample: int = 0  # the number that the tool gave this one
     _dirty: bool = False
 
     def __post_init__(self) -> None:
@@ -90,6 +110,60 @@ class Dump:
                 repeats[name] += 1
                 entry.name = f"{name}#{repeats[name] + 1}"
             taken.add(entry.name)
+        leading = itertools.takewhile(lambda entry: entry.problem or entry.role == "constant", self.entries)
+        # Where no input is marked, it is the first op's operand.
+        feeds = [entry for entry in self.entries if entry.role == "input"]
+        feeds = feeds or [entry for entry in leading if entry.role in ("operand", "unknown")]
+        self.lost_input = self.lost_input or next((entry for entry in feeds if entry.problem), None)
+        self.unfinished = self.unfinished | {
+            before.name: entry.name
+            for before, entry in itertools.pairwise(self.results)
+            if entry.problem and not before.problem and _FINISHING.search(entry.op)
+        }
+        self.unread = [*self.unread, *(entry for entry in self.entries if entry.problem)]
+        self.entries = [entry for entry in self.entries if not entry.problem]
+
+    @property
+    def gaps(self) -> list[Gap]:
+        """Name each tensor that could not be read, with the cause."""
+        return [Gap(entry.name, entry.problem.cause.rstrip(".")) for entry in self.unread if entry.problem]
+
+    @property
+    def lost_results(self) -> int:
+        return sum(entry.role in ("result", "unknown") for entry in self.unread)
+
+    def but(self, **fields: Any) -> Dump:
+        return dataclasses.replace(self, **{"notices": list(self.notices), **fields})
+
+    def setting_aside(self, name: str) -> Dump:
+        """Return the dump with an unfinished result as one more gap."""
+        cause = f"it differs, as it would if it were only a step towards the lost {self.unfinished[name]}."
+        problem = InputError(cause, COPY_AGAIN)
+        kept = (entry for entry in self.entries if self.origins.get(entry.name) != name)
+        return self.but(entries=[lost(entry, problem) if entry.name == name else entry for entry in kept])
+
+    def comparable(self) -> Dump:
+        """Return the dump without the tensors that fail when read, or refuse one that has no result left."""
+        dump = self.but(entries=[*map(tried, self.entries)])
+        if any(entry.load or entry.statistics for entry in dump.results):
+            return dump
+        if dump.unread and not dump.results:
+            raise dump.nothing_compared()
+        held = "results with neither values nor statistics" if dump.results else "only inputs or weights"
+        raise InputError(
+            f"{self.path} holds {held}, so there is nothing to compare.",
+            "give the folder that holds the layers' results, or dump them with their values.",
+        )
+
+    def nothing_compared(self) -> InputError:
+        """The error of a dump that has lost so many tensors that the rest show nothing."""
+        first = next((entry for entry in self.unread if entry.role == "result"), self.unread[0])
+        assert first.problem
+        return InputError(
+            f"Too little of {self.path} could be read to compare it. Of {len(self.unread)} unread "
+            f"tensor{'s' * (len(self.unread) > 1)}, the first is {first.name}: {first.problem.cause}",
+            first.problem.next_step,
+        )
 
     @property
     def results(self) -> list[Entry]:
@@ -211,6 +285,44 @@ class Run:
 
     path: str  # what the user passes to pick this one
     open: Callable[[], Dump]
+    stray: bool = False  # such files often lie beside a dump, as the inputs that were fed do
+    series: str = ""  # the same for the samples of one run
+
+
+def unread(name: str, problem: InputError, role: str = "result") -> Entry:
+    """Return the entry that stands for a tensor that cannot be read."""
+    if isinstance(problem, UnsafeFile):
+        raise problem
+    return Entry(name, np.dtype(np.uint8), (0,), "", role=role, problem=problem)
+
+
+def attempt(name: str, describe: Callable[[], Entry], role: str = "result") -> Entry:
+    """Describe a tensor. One that cannot be read does not cost the others."""
+    try:
+        return describe()
+    except InputError as error:
+        return unread(name, error, role)
+
+
+def lost(entry: Entry, problem: InputError) -> Entry:
+    """Return an entry as one that cannot be read after all."""
+    return dataclasses.replace(unread(entry.name, problem, entry.role), node=entry.node, op=entry.op)
+
+
+def tried(entry: Entry) -> Entry:
+    """Return the entry once it is known to give numbers."""
+    try:
+        if entry.bare == "scale":
+            raise InputError(
+                f"{entry.file} holds quantized integers, without their scale.",
+                "run again without --use_native_output_files.",
+            )
+        if entry.packed:
+            entry.raw()
+            entry.packed = False
+    except InputError as error:
+        return lost(entry, error)
+    return entry
 
 
 def set_layout(entry: Entry, layout: str) -> bool:

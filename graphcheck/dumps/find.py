@@ -6,16 +6,33 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from graphcheck.dumps import cann, checks, mindspore, msprobe, native, onnx_data, plain, polygraphy
+from graphcheck.dumps import (
+    ascend_statistics,
+    cann,
+    checks,
+    mindspore,
+    msprobe,
+    native,
+    onnx_data,
+    plain,
+    polygraphy,
+    qnn,
+)
 from graphcheck.dumps.dump import Dump, Run
 from graphcheck.errors import InputError
 from graphcheck.files import StrPath
 
-# Each has `runs(folder, file names)`. The first that recognizes a folder reads it.
-_READERS = (native, msprobe, mindspore, onnx_data, cann, polygraphy, plain)
+# Each takes a folder and the names of its files. The first that recognizes a folder reads it.
+_READERS = (
+    native.runs, msprobe.runs, qnn.runs, mindspore.runs, onnx_data.runs, cann.runs, ascend_statistics.runs,
+    polygraphy.runs, plain.runs, qnn.loose_runs,
+)  # fmt: skip
+_OWN_SUBFOLDERS = (native.runs, msprobe.runs, qnn.runs)
 MAX_DEPTH = 10
 MAX_FOLDERS = 50_000
-_FORMATS = "graphcheck's own, CANN, MindSpore, msprobe, Polygraphy JSON, ONNX test data, or .npy files"
+_FORMATS = (
+    "graphcheck's own, CANN, MindSpore, msprobe, qnn-net-run, Polygraphy, ONNX test data, or .npy files"
+)
 _LISTED = 3
 
 
@@ -29,8 +46,14 @@ def open_dump(path: StrPath) -> Dump:
     taken = given if os.path.isfile(given) else runs[0].path
     with checks.reading(taken, "a dump"):
         dump = runs[0].open()
+    if problem := next((entry.problem for entry in dump.unread if not dump.entries), None):
+        raise problem if len({gap.why for gap in dump.gaps}) == 1 else dump.nothing_compared()
     if not dump.entries and not dump.calls:
         raise InputError(f"{taken} lists no tensors.", "check what the dump was told to record.")
+    dump.samples = [run for run in runs[1:] if run.series and run.series == runs[0].series]
+    # What was fed is no other dump, once it has been read as this one's inputs.
+    fed = {os.path.dirname(os.path.abspath(entry.file)) for entry in dump.entries if entry.role == "input"}
+    runs = [runs[0], *(run for run in runs[1:] if not (run in dump.samples or _is_among(run, fed)))]
     if len(runs) > 1:
         others = ", ".join(run.path for run in runs[1 : 1 + _LISTED]) + (", ..." * (len(runs) > 1 + _LISTED))
         dump.notices.insert(
@@ -42,24 +65,28 @@ def open_dump(path: StrPath) -> Dump:
     return dump
 
 
+def _is_among(run: Run, folders: set[str]) -> bool:
+    path = os.path.abspath(run.path)
+    return run.stray and bool(folders & {path, os.path.dirname(path)})
+
+
 def _runs(path: str) -> list[Run]:
     if os.path.isdir(path):
-        # Stray arrays, such as the inputs that were fed, often lie beside a vendor's dump.
-        found = sorted(_walk(path), key=lambda item: item[0] is plain)
-        return [run for _, run in found]
+        return sorted(_walk(path), key=lambda run: run.stray)
     file = path if os.path.exists(path) else path.rpartition("#")[0]
     if not os.path.isfile(file):
         return []
     real = os.path.realpath(file) if os.path.islink(file) else file
-    _, runs = _recognize(os.path.dirname(real) or ".", [os.path.basename(real)])
+    folder, names = os.path.dirname(real) or ".", [os.path.basename(real)]
+    runs = qnn.loose_runs(folder, names) or _recognize(folder, names)[1]
     return runs if file == path else [run for run in runs if run.path.endswith(path[len(file) :])]
 
 
 def _recognize(folder: str, names: list[str]) -> tuple[object, list[Run]]:
-    return next(((reader, runs) for reader in _READERS if (runs := reader.runs(folder, names))), (None, []))
+    return next(((reader, runs) for reader in _READERS if (runs := reader(folder, names))), (None, []))
 
 
-def _walk(root: str) -> Iterator[tuple[object, Run]]:
+def _walk(root: str) -> Iterator[Run]:
     pending, seen = [(root, 0)], 0
     while pending:
         folder, depth = pending.pop()
@@ -69,8 +96,8 @@ def _walk(root: str) -> Iterator[tuple[object, Run]]:
         if staging.is_dir() and (not items or (staging / native.SWAPPING).exists()):
             raise native.incomplete(folder)
         reader, runs = _recognize(folder, sorted(item.name for item in items if item.is_file()))
-        yield from ((reader, run) for run in runs)
-        if reader in (native, msprobe) or depth == MAX_DEPTH:
+        yield from runs
+        if reader in _OWN_SUBFOLDERS or depth == MAX_DEPTH:
             continue
         children = [item.path for item in items if item.is_dir(follow_symlinks=False)]
         pending += [(child, depth + 1) for child in sorted(children, key=checks.natural, reverse=True)]

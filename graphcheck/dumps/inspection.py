@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import fnmatch
 import io
+import math
 import os
 import re
 from dataclasses import dataclass
@@ -14,7 +16,9 @@ import numpy as np
 
 from graphcheck import files, layouts
 from graphcheck.dumps.checks import NARROW
-from graphcheck.dumps.dump import Dump, Entry
+from graphcheck.dumps.dump import Dump, Entry, tried
+from graphcheck.dumps.find import open_dump
+from graphcheck.dumps.qnn import graph, shapes
 from graphcheck.dumps.statistics import summarize
 from graphcheck.errors import InputError
 from graphcheck.layouts import Shape
@@ -24,6 +28,12 @@ FORMAT = 1
 BINS = 16
 MOST_VALUES = 4096  # in JSON; --save has no limit
 _LISTED = 5
+_LEFT_OPEN = {
+    "shape": "The files have no shapes, and no order. --onnx FILE gives both, and --shape one tensor's.",
+    "order": "The files do not say how their axes lie; an image's channels were taken to be last.",
+    "dtype": "Nothing names the dtype of the _native.raw files, so they are shown as bytes.",
+    "scale": "The quantized _native.raw files are shown as integers, since they lack their scale.",
+}
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,24 @@ class Shown:
     part: np.ndarray  # what the slice selects
     in_device_order: bool
     notices: list[str]
+
+
+def opened(path: str, onnx: str | None, *, thoroughly: bool) -> Dump:
+    """Open a dump, and say what its files leave open. Some damage shows only `thoroughly`, by reading all."""
+    dump = open_dump(path)
+    if onnx is not None and dump.arranged:
+        raise InputError(
+            f"--onnx gives shapes to a dump of bare files, and {path} has its own.", "leave it out."
+        )
+    dump = dump if onnx is None else graph.described(dump, onnx)
+    dump = dump.but(entries=[*map(tried, dump.entries)]) if thoroughly else dump
+    left_open = {entry.bare for entry in dump.results}
+    dump.notices += [notice for bare, notice in _LEFT_OPEN.items() if bare in left_open]
+    if dump.samples:
+        dump.notices.append(
+            f"This is the first of {1 + len(dump.samples)} samples; next is {dump.samples[0].path}."
+        )
+    return dump
 
 
 def describe(entry: Entry) -> dict[str, Any]:
@@ -57,6 +85,7 @@ def listing(dump: Dump) -> dict[str, Any]:
         "format": FORMAT,
         "dump": {"path": str(dump.path), "kind": dump.format, "precision": dump.precision},
         "notices": dump.notices,
+        "gaps": [dataclasses.asdict(gap) for gap in dump.gaps],
         "tensors": [describe(entry) for entry in dump.entries],
     }
 
@@ -72,13 +101,19 @@ def find(dump: Dump, wanted: str) -> Entry:
         lambda i, entry: wanted in entry.name or fnmatch.fnmatchcase(entry.name, wanted),
         lambda i, entry: wanted in os.path.basename(entry.file),
     )
+    gone = [entry for entry in dump.unread if wanted in (entry.name, entry.node) and entry.role != "operand"]
     for test in tests:
+        if gone and test is not tests[0]:
+            break
         if found := [entry for i, entry in enumerate(dump.entries) if test(i, entry)]:
             found = [entry for entry in found if entry.role == "result"] or found
             if len(found) == 1:
                 return found[0]
             names = ", ".join(entry.name for entry in found[:_LISTED]) + ", ..." * (len(found) > _LISTED)
             raise InputError(f"{wanted} fits {len(found)} tensors: {names}", "give one whole name.")
+    for entry in gone or [entry for entry in dump.unread if wanted in entry.name]:
+        assert entry.problem
+        raise InputError(f"{entry.name} cannot be read: {entry.problem.cause}", entry.problem.next_step)
     close = difflib.get_close_matches(wanted, [entry.name for entry in dump.entries], 1)
     guess = f"did you mean {close[0]}? Or " if close else ""
     raise InputError(f"{dump.path} has no tensor {wanted}.", f"{guess}leave the name out to list them.")
@@ -97,7 +132,20 @@ def parse_shape(text: str) -> Shape:
     return tuple(map(int, parts))
 
 
-def apply_shape(entry: Entry, shape: Shape | None, layout: str | None, groups: int | None) -> None:
+def with_shape(entry: Entry, shape: Shape | None, layout: str | None, groups: int | None) -> Entry:
+    """Return an entry with what the user says of it, and its file does not."""
+    if entry.bare not in ("shape", "order") or not (shape := shape or (layout and entry.shape) or None):
+        _apply_shape(entry, shape, layout, groups)
+        return entry
+    name = layouts.canonical(layout) if layout else shapes.usual_layout(shape)
+    name = None if name in layouts.HOST else name
+    if math.prod(needed := layouts.device_shape(shape, name or "ND")) != math.prod(entry.stored_shape):
+        cause = shapes.misfit(entry, f"{shape} takes {math.prod(needed)}").cause
+        raise InputError(cause, "give the logical shape in torch's order.")
+    return shapes.reshaped(entry, shape, name)
+
+
+def _apply_shape(entry: Entry, shape: Shape | None, layout: str | None, groups: int | None) -> None:
     """Tell an entry what its file does not."""
     layout = layouts.canonical(layout) if layout else entry.layout
     groups = groups or entry.groups

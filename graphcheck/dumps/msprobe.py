@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -11,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from graphcheck.dumps import arrays, checks
-from graphcheck.dumps.dump import Dump, Entry, Run
+from graphcheck.dumps import arrays, call_order, checks
+from graphcheck.dumps.dump import Dump, Entry, Run, attempt
+from graphcheck.errors import InputError
 
 _MODULE = re.compile(r"(?:Module|Cell)\.(?:(.*)\.)?([^.]+)\.forward\.\d+")
 _API = re.compile(r"[^.]+\.(.+)\.\d+\.forward")
@@ -28,24 +30,44 @@ def runs(folder: str, names: list[str]) -> list[Run]:
 def _read(folder: str) -> Dump:
     file = checks.inside(folder, "dump.json")
     document = checks.read_json(file)
-    parents, sources = _beside(folder, "construct.json"), _sources(folder)
-    tensors = checks.subfolder(folder, "dump_tensor_data")
-    entries, data = [], {}
+    parents, stacks = _parents(folder), _stacks(folder)
+    tensors, sources = checks.subfolder(folder, "dump_tensor_data"), _sources(stacks)
+    entries, data, notices = [], {}, []
     with checks.reading(file, "an msprobe dump"):
-        recorded = document["data"].items()
-        calls = [(key, call) for key, call in recorded if _MODULE.fullmatch(key) or _API.fullmatch(key)]
+        recorded, saved = document["data"], document.get("task") == "tensor"
+        keys = [key for key in recorded if _MODULE.fullmatch(key) or _API.fullmatch(key)]
+        # msprobe writes `data` last, so it comes first only where every key was sorted.
+        if len(keys) > 1 and _is_sorted(document) and _is_sorted(recorded):
+            seen = [key for side in (parents, stacks) if not _is_sorted(side) for key in side]
+            keys = call_order.restored({key: _flow(key, recorded[key]) for key in keys}, parents, seen)
+            notices.append(f"The keys of {file} were sorted, so the calls were ordered by what they read.")
+        calls = [(key, recorded[key]) for key in keys]
         for key, call in calls:
             op, modules = _place(key, parents)
             for name, role, record in _tensors(key, call):
-                entry = _entry(name, role, record, tensors, file)
+                entry = attempt(
+                    name, functools.partial(_entry, name, role, record, tensors, file, saved), role
+                )
                 entry.node, entry.op, entry.modules, entry.source = key, op, modules, sources.get(key)
                 entries.append(entry)
-                if entry.load:
-                    data[record.get("data_name") or record["datapath"]] = entry
-    notices = []
+                if entry.load and (named := record.get("data_name") or record.get("datapath")):
+                    data[named] = entry
     if left_out := len(recorded) - len(calls):
         notices.append(f"Only the forward pass is read: {left_out} other records of {file} were left out.")
     return Dump("msprobe", Path(folder), entries, notices, calls=calls, data=data)
+
+
+def _is_sorted(mapping: dict[str, Any]) -> bool:
+    return list(mapping) == sorted(mapping)
+
+
+def _flow(key: str, call: dict[str, Any]) -> call_order.Flow:
+    flow = call_order.Flow(set(), set())
+    for _, role, record in _tensors(key, call):
+        if role != "constant" and record.get("Max") != record.get("Min"):  # any op may make zeros
+            mark = str([record.get(name) for name in _STATISTICS])
+            (flow.makes if role == "result" else flow.reads).add(mark)
+    return flow
 
 
 def _beside(folder: str, name: str) -> dict[str, Any]:
@@ -57,25 +79,39 @@ def _beside(folder: str, name: str) -> dict[str, Any]:
         return dict(checks.read_json(checks.inside(folder, name)))
 
 
-def _sources(folder: str) -> dict[str, str]:
-    """Return the innermost line of the user's own code for each call."""
-    sources: dict[str, str] = {}
+def _parents(folder: str) -> dict[str, str]:
+    """Return the call of a module that each call ran in."""
+    with checks.reading(os.path.join(folder, "construct.json"), "msprobe's modules"):
+        listed = _beside(folder, "construct.json").items()
+        return {key: str(parent[0] if isinstance(parent, list) else parent) for key, parent in listed}
+
+
+def _stacks(folder: str) -> dict[str, tuple[str, ...]]:
+    """Return each call's frames. Stacks are numbered as they first occur; older versions repeat each."""
+    stacks: dict[str, tuple[str, ...]] = {}
     with checks.reading(os.path.join(folder, "stack.json"), "msprobe's stacks"):
-        for key, value in _beside(folder, "stack.json").items():
-            keys, frames = value if key.isdigit() else ([key], value)  # older versions repeat each stack
-            for found in filter(None, map(_FRAME.match, frames or ())):
-                if not _LIBRARY.search(found[1]):
-                    sources |= dict.fromkeys(keys, f"{os.path.basename(found[1])}:{found[2]}")
-                    break
+        listed = _beside(folder, "stack.json")
+        for key in sorted(listed, key=lambda key: int(key) if key.isdigit() else 0):
+            keys, frames = listed[key] if key.isdigit() else ([key], listed[key])
+            stacks |= dict.fromkeys(keys, tuple(map(str, frames or ())))
+    return stacks
+
+
+def _sources(stacks: dict[str, tuple[str, ...]]) -> dict[str, str]:
+    """Return the innermost line of the user's own code for each call."""
+    sources = {}
+    for key, frames in stacks.items():
+        own = (found for found in map(_FRAME.match, frames) if found and not _LIBRARY.search(found[1]))
+        if found := next(own, None):
+            sources[key] = f"{os.path.basename(found[1])}:{found[2]}"
     return sources
 
 
-def _place(key: str, parents: dict[str, Any]) -> tuple[str, tuple[str, ...]]:
+def _place(key: str, parents: dict[str, str]) -> tuple[str, tuple[str, ...]]:
     """Return a call's op and the module that it ran in."""
     if module := _MODULE.fullmatch(key):
         return module[2], (module[1] or "",)
-    parent = parents.get(key)
-    module = _MODULE.fullmatch(str(parent[0] if isinstance(parent, list) else parent))
+    module = _MODULE.fullmatch(parents.get(key, ""))
     return key.rsplit(".", 2)[0], (module[1] or "",) if module else ()
 
 
@@ -100,7 +136,8 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, dict[str, Any]]]:
             yield from _leaves(f"{name}.{key}", item)
 
 
-def _entry(name: str, role: str, record: dict[str, Any], tensors: str, listing: str) -> Entry:
+def _entry(name: str, role: str, record: dict[str, Any], tensors: str, listing: str, saved: bool) -> Entry:
+    """Describe a record; in a dump whose tensors were `saved`, it must have a file."""
     dtype, shape = (
         checks.known_dtype(record["dtype"], listing),
         checks.checked_shape(record["shape"], listing),
@@ -114,11 +151,26 @@ def _entry(name: str, role: str, record: dict[str, Any], tensors: str, listing: 
     # An old `datapath` is a path on the writer's machine.
     data_name = record.get("data_name") or os.path.basename(record.get("datapath") or "")
     if data_name and data_name != "-1":
-        entry.file = checks.inside(tensors, data_name, listing)
-        if not data_name.endswith(".npy"):
-            arrays.check_pt(entry.file, entry.file)
-        entry.load = functools.partial(_load, entry)
+        entry.file = _saved_file(tensors, data_name, listing, bool(entry.statistics))
+        entry.load, entry.packed = functools.partial(_load, entry), True
+    elif saved and not math.prod(shape):
+        entry.load = functools.partial(np.empty, shape, dtype)
+    elif saved:
+        raise InputError(f"{listing} names no file for it.", "leave this call out of the dump.")
     return entry
+
+
+def _saved_file(tensors: str, name: str, listing: str, summarized: bool) -> str:
+    if not summarized and os.path.basename(name) == name and not os.path.lexists(os.path.join(tensors, name)):
+        raise InputError(
+            f"{os.path.join(tensors, name)} is missing, as are its statistics: "
+            "msprobe saves neither for a tensor in FRACTAL_NZ.",
+            "cast the tensor to ND with torch_npu.npu_format_cast, if it is needed.",
+        )
+    file = checks.inside(tensors, name, listing)
+    if not name.endswith(".npy"):
+        arrays.check_pt(file, file)
+    return file
 
 
 def _load(entry: Entry) -> np.ndarray:

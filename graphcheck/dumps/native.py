@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 from typing import Any
 
 from graphcheck import files, layouts
 from graphcheck.dumps import arrays, checks
-from graphcheck.dumps.dump import Dump, Entry, Run
+from graphcheck.dumps.dump import Dump, Entry, Run, attempt
 from graphcheck.errors import InputError
 from graphcheck.options import PRECISIONS
 
@@ -45,7 +46,10 @@ def _read(folder: str) -> Dump:
                 f"{file} has format {manifest['format']}, and this graphcheck reads format {FORMAT}.",
                 "upgrade graphcheck.",
             )
-        entries = [_entry(record, folder, file) for record in manifest["tensors"]]
+        entries = [
+            attempt(str(record["name"]), functools.partial(_entry, record, folder, file), record["role"])
+            for record in manifest["tensors"]
+        ]
         return Dump(
             "graphcheck",
             Path(folder),

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from graphcheck.dumps import checks, scopes
-from graphcheck.dumps.dump import Dump, Entry, Run
+from graphcheck.dumps.dump import Dump, Entry, Run, attempt
 from graphcheck.errors import InputError
 from graphcheck.files import StrPath
 
@@ -37,17 +37,20 @@ def _in_order(names: list[str]) -> list[str]:
 
 def _read(folder: str, names: list[str]) -> Dump:
     entries = []
-    for file_name in names:
-        file = checks.inside(folder, file_name)
-        name, array = _tensor(file)
-        name, role = name or Path(file).stem, "input" if file_name.startswith("input") else "result"
-        load = functools.partial(lambda file: _tensor(file)[1], file)
-        entries.append(
-            Entry(name, array.dtype, array.shape, file, load, role, name, modules=scopes.from_onnx(name))
-        )
+    for name in names:
+        role = "input" if name.startswith("input") else "result"
+        entries.append(attempt(Path(name).stem, functools.partial(_entry, folder, name, role), role))
     dump = Dump("onnx-test-data", Path(folder), entries)
     dump.outputs = [entry.name for entry in dump.results]
     return dump
+
+
+def _entry(folder: str, file_name: str, role: str) -> Entry:
+    file = checks.inside(folder, file_name)
+    name, array = _tensor(file)
+    name = name or Path(file).stem
+    modules = scopes.from_onnx(name)
+    return Entry(name, array.dtype, array.shape, file, lambda: _tensor(file)[1], role, name, modules=modules)
 
 
 def _tensor(file: str) -> tuple[str, np.ndarray]:

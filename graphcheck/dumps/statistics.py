@@ -31,6 +31,14 @@ def summarize(array: np.ndarray) -> dict[str, float]:
     return {**finite, "nan": nans, "inf": infinities}
 
 
+def without_padding(statistics: Mapping[str, float], padded: int, size: int) -> dict[str, float]:
+    """Return what a blocked tensor's statistics say of its `size` elements, if the padding is zeros."""
+    if size in (padded, 0):
+        return dict(statistics)
+    kept = {key: value for key, value in statistics.items() if value or key not in ("min", "max")}
+    return kept | ({"mean": kept["mean"] * padded / size} if "mean" in kept else {})
+
+
 def is_masked(statistics: Mapping[str, float]) -> bool:
     return statistics.get("min", 0) <= _MASKED and math.isfinite(statistics.get("max", 0))
 

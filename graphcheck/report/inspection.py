@@ -38,7 +38,8 @@ def listing_text(document: dict[str, Any]) -> str:
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True)]
     count = f"{len(tensors)} tensor{'s' * (len(tensors) != 1)}"
     title = printable(f"{dump['path']}: {dump['kind']} dump, {count}, {dump['precision']}")
-    return "\n".join([title, *table, *_notes(document)])
+    gaps = [printable(f"not read: {gap['what']}: {gap['why']}") for gap in document["gaps"]]
+    return "\n".join([title, *table, *gaps, *_notes(document)])
 
 
 def tensor_text(document: dict[str, Any], values: np.ndarray | None, slices: str | None) -> str:

@@ -92,7 +92,8 @@ def compiled_ops(model, args, kwargs):
                 values[name] for node in group for name in node.input if name in values and name not in made
             ]
             results = [values[name] for name in group[-1].output if name in values]
-            ops.append(Op("".join(node.name for node in group), group[0].op_type, operands, results))
+            name, tensors = "".join(node.name for node in group), [n for n in group[-1].output if n in values]
+            ops.append(Op(name, group[0].op_type, operands, results, tensors=tuple(tensors)))
     return [op for op in ops if op.outputs]
 
 

@@ -132,7 +132,8 @@ def test_a_manifest_that_lies_is_refused(tmp_path, change, cause):
     manifest = json.loads((folder / "manifest.json").read_text())
     manifest["tensors"][0] |= change
     (folder / "manifest.json").write_text(json.dumps(manifest))
-    assert_refused(folder, folder, cause)
+    assert_refused(folder, folder, cause, name=["block.0/convolution"])
+    assert run("inspect", folder).exit_code == (2 if "outside" in cause else 0)
 
 
 def test_a_newer_format_is_refused(tmp_path):

@@ -148,3 +148,11 @@ def test_a_dump_of_which_under_half_aligns_fails(tiny, tmp_path):
     folder = vendors.write_plain(tmp_path, dict(enumerate(results + strangers)))
     (finding,) = graphcheck.compare(*tiny, dump=folder).findings
     assert "only 3 of the dump's 7 results align" in finding.detail
+
+
+@pytest.mark.parametrize("part", ["", "outputs", "outputs/0000000001.json"])
+def test_polygraphys_folders_of_iterations_bring_their_own_inputs(tiny, part):
+    """Polygraphy 0.53.6 wrote them, with `--iterations 2 --save-inputs d/inputs --save-outputs d/outputs`."""
+    found = graphcheck.compare(*tiny, dump=SAMPLES / "polygraphy_folders" / part)
+    assert (found.verdict, found.coverage.aligned) == ("pass", 10)
+    assert "The model ran on the dump's own inputs." in found.notices

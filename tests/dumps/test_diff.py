@@ -145,3 +145,24 @@ def test_the_command_writes_every_report(tmp_path):
     )
     assert "block.0" in page.read_text()
     assert 'failures="1"' in junit.read_text()
+
+
+@pytest.mark.parametrize("width", [20, 7], ids=["same-shape", "another-shape"])
+def test_a_dump_that_stops_at_a_slice_is_no_fault_of_the_layer_that_it_lacks(tmp_path, width):
+    results = chain()
+    token = results[-1][:, :, 0, 1]
+    last = token @ np.random.default_rng(0).normal(size=(20, width)).astype("f4")
+    assert compared(tmp_path, [*results, last], [*results, token], ("layer", "op")).verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        pytest.param(lambda x: x[:, :, 0, 1], lambda x: x[:, :, 1, 1], id="another-place"),
+        pytest.param(lambda x: x[:, :, 0, 1], lambda x: x[:, :9, 0, 1], id="another-size"),
+        pytest.param(lambda x: x.mean((2, 3)), lambda x: x.max((2, 3)), id="maximum-for-mean"),
+    ],
+)
+def test_a_wrong_last_selection_is_a_fault(tmp_path, right, wrong):
+    sides = ([*chain(), last(chain()[-1])] for last in (right, wrong))
+    assert compared(tmp_path, *sides, ("layer", "op")).verdict == "mismatch"

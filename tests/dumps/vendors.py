@@ -30,6 +30,7 @@ class Op:
     inputs: list
     outputs: list
     module: str = ""
+    tensors: tuple = ()  # the ONNX names of its outputs
 
 
 def usual_layout(array):
@@ -124,6 +125,27 @@ def write_msprobe(folder, ops, values=True):
     }
     (folder / "dump.json").write_text(json.dumps({"task": "tensor", "level": "L0", "data": data}))
     return folder
+
+
+def write_qnn(folder, tensors, sample=0, snpe=False, last=True, native=False, listed=None):
+    """A stand-in for qnn-net-run, after its SDK's sample app; `listed` is the datatype in its metadata."""
+    results, records = Path(folder, f"Result_{sample}"), []
+    for name, array in tensors.items():
+        name = name.lstrip("/") if snpe else re.sub(r"^(?=\d)|\W", "_", name)
+        array = np.moveaxis(array, 1, -1) if last and array.ndim == 4 else array
+        own = native and array.dtype != np.float32
+        file = results / f"{name}{'_native' * own}.raw"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes((array if own else array.astype("f4")).tobytes())
+        records.append(
+            f"    - tensor_name: {name}\n      id: {len(records) + 2}\n"
+            f"      datatype: QNN_DATATYPE_{listed}\n      dimensions: {list(array.shape)}\n"
+        )
+    if listed:
+        head = "---\ncommand: qnn-net-run --model libnet.so --input_list /data/local/tmp/fed.txt --debug\n"
+        graph = "inferences_completed: 1\ngraphs:\n  - graph_name: net\n    output_tensors:\n"
+        Path(folder, "execution_metadata.yaml").write_text(head + graph + "".join(records))
+    return Path(folder)
 
 
 def write_plain(folder, arrays):

@@ -24,6 +24,7 @@ class DumpCandidate:
 
     dump: Dump
     label: str
+    in_series: bool = False  # it is one of several samples, so its number says which
     provider = None
     runs = False
 
@@ -36,10 +37,11 @@ class DumpCandidate:
         return Tolerance(policy, FP32, options.rtol, options.atol, options.max_error)
 
     def gaps(self, options: Options) -> list[Gap]:
-        """Name the options that a dump cannot honour."""
+        """Name the tensors that could not be read, and the options that a dump cannot honour."""
         given = (name for name in _NEED_A_GRAPH if getattr(options, name) != getattr(Options(), name))
         flags = (name.replace("_options", "_option").replace("_", "-") for name in given)
-        return [Gap(f"--{flag}", "a dump holds one run, and cannot be run again") for flag in flags]
+        why = "a dump holds one run, and cannot be run again"
+        return [*self.dump.gaps, *(Gap(f"--{flag}", why) for flag in flags)]
 
     def outputs(self, sample: Asked) -> Outputs:
         """Return those that the dump marks; most formats mark none."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from graphcheck import layouts
 from graphcheck.dumps.dump import Dump
+from graphcheck.dumps.qnn import names, shapes
 from graphcheck.loading import trees
 from graphcheck.loading.subject import Sample, Subject
 from graphcheck.tensors.convert import to_numpy, to_torch
@@ -34,7 +36,7 @@ def variants(subject: Subject, dump: Dump) -> Iterator[tuple[Sample, list[str]]]
     leaves = {
         path: leaf for path, leaf in trees.named_inputs(subject, sample) if isinstance(leaf, torch.Tensor)
     }
-    options = {path: _options(path, leaf, offered) for path, leaf in leaves.items()}
+    options = {path: _options(path, leaf, offered, dump.arranged) for path, leaf in leaves.items()}
     for chosen in itertools.islice(_assignments(options, list(leaves), set()), MOST_VARIANTS):
         if not chosen:
             continue
@@ -60,7 +62,11 @@ def _assignments(
         yield from _assignments(options, paths[1:], used)
 
 
-def _options(path: str, leaf: torch.Tensor, offered: list[Traced]) -> list[tuple[Traced, np.ndarray]]:
+def _options(
+    path: str, leaf: torch.Tensor, offered: list[Traced], shaped: bool
+) -> list[tuple[Traced, np.ndarray]]:
+    if not shaped:
+        return _bare_options(path, leaf, offered)
     ranked = sorted(offered, key=lambda item: (item.name != path, item.shape != tuple(leaf.shape)))
     arrays = ((item, _as_input(item, leaf)) for item in ranked)
     found = list(itertools.islice(((item, array) for item, array in arrays if array is not None), _OPTIONS))
@@ -68,6 +74,20 @@ def _options(path: str, leaf: torch.Tensor, offered: list[Traced]) -> list[tuple
     with np.errstate(over="ignore"):
         certain = [(i, a) for i, a in found if i.name == path or np.array_equal(a, own.astype(a.dtype))]
     return certain[:1] or found
+
+
+def _bare_options(path: str, leaf: torch.Tensor, offered: list[Traced]) -> list[tuple[Traced, np.ndarray]]:
+    """A file of bare values may be of another batch size, have its channels last, and hold ids as floats."""
+    found = []
+    for item in [item for item in offered if names.key(item.name) == names.key(path)] or offered:
+        values, shape = item.read(), tuple(leaf.shape)
+        shape = (values.size // max(math.prod(shape[1:]), 1), *shape[1:]) if shape else shape
+        if math.prod(shape) != values.size or not (leaf.is_floating_point() or (values % 1 == 0).all()):
+            continue
+        for layout in reversed(shapes.layouts_of(shape)):
+            device = values.reshape(layouts.device_shape(shape, layout or "ND"))
+            found.append((item, layouts.to_logical(device, layout or "ND", shape)))
+    return sorted(found, key=lambda option: option[1].shape != tuple(leaf.shape))
 
 
 def _as_input(item: Traced, leaf: torch.Tensor) -> np.ndarray | None:

@@ -45,6 +45,11 @@ class Pairing:
         self.dumps = (left, right)
         self.by_statistics = not all(entry.load for dump in self.dumps for entry in _activations(dump))
         self.position = {entry: i for dump in self.dumps for i, entry in enumerate(dump.entries)}
+        # A tensor whose namesake was lost must not be paired with whatever else is near.
+        gone = [{entry.name for entry in dump.unread} for dump in (right, left)]
+        self.spared = {
+            e for dump, names in zip(self.dumps, gone, strict=True) for e in dump.entries if e.name in names
+        }
         self.partner: dict[Entry, Pair] = {}
         self.echoes: dict[Entry, Pair] = {}
         named = self._by_name()
@@ -112,7 +117,7 @@ class Pairing:
 
     def _by_value(self, doubtful: list[Pair]) -> None:
         """Take the closest candidates first, so that a look-alike finds its place taken."""
-        entries = [_activations(dump) for dump in self.dumps]
+        entries = [[e for e in _activations(dump) if e not in self.spared] for dump in self.dumps]
         if any(all(entry in self.partner for entry in side) for side in entries):
             return
         rivals = {pair.entry(side): pair.distance.l2 for pair in doubtful for side in (0, 1)}

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from graphcheck.dumps.diff import views
+from graphcheck.dumps.diff import slices, views
 from graphcheck.dumps.diff.pairing import RELATED, Pair, Pairing
 from graphcheck.dumps.diff.views import Distance
 from graphcheck.dumps.dump import Dump, Entry
@@ -34,15 +34,25 @@ class Parting:
     def __init__(self, pairing: Pairing, policy: PrecisionPolicy, options: Options) -> None:
         self.pairing, self.policy, self.options = pairing, policy, options
         # The dump with the larger share of partners is the one in which a missing partner means something.
-        self.results = [dump.results for dump in pairing.dumps]
+        self.results = [[e for e in dump.results if e not in pairing.spared] for dump in pairing.dumps]
         shares = [sum(map(pairing.is_aligned, side)) / max(len(side), 1) for side in self.results]
         self.side = int((shares[1], -len(self.results[1])) >= (shares[0], -len(self.results[0])))
         self._unpaired = [[entry for entry in side if not pairing.is_aligned(entry)] for side in self.results]
+        self._slices: dict[Entry, bool] = {}
         self.pairs = sorted([*pairing.pairs, *self._guesses()], key=self._place)
         self.limits: dict[Pair, float] = {}
         self.first: Pair | None = None
         self.dismissed: list[Pair] = []
         self._judge()
+
+    def is_slice(self, side: int, entry: Entry) -> bool:
+        if entry not in self._slices:
+            self._slices[entry] = slices.is_slice(self.pairing.dumps[side], entry)
+        return self._slices[entry]
+
+    def is_guessed(self, entry: Entry) -> bool:
+        """Say whether an entry was compared with what ran in its place."""
+        return any(entry in (pair.entry(0), pair.entry(1)) for pair in self.limits)
 
     def _place(self, pair: Pair) -> int:
         return self.pairing.position[pair.entry(self.side)]
@@ -90,7 +100,7 @@ class Parting:
         parents = _parents(self.pairing.dumps[self.side])
         after: dict[Entry, Distance] = {}  # of the closest among the next pairs computed from an entry
         found = set()
-        for entry in reversed(self.results[self.side]):
+        for entry in reversed(self.pairing.dumps[self.side].results):
             nearest, pair = after.get(entry), pairs.get(entry)
             if pair and nearest and not pair.named and self._recovers(pair, nearest):
                 found.add(pair)
@@ -109,6 +119,8 @@ class Parting:
 
     def _is_only_difference(self, pair: Pair) -> bool:
         """Where all else corresponds, so do these two."""
+        if any(dump.lost_results for dump in self.pairing.dumps) and not self.pairing.spared:
+            return False
         if pair.entry(0) in self.pairing.partner:
             return not self._unpaired[self.side] and len(self._outliers) == 1
         return self._unpaired == [[pair.entry(0)], [pair.entry(1)]]
@@ -133,11 +145,15 @@ class Parting:
                 start = bisect.bisect(places, anchor)
                 others = (other for other in spare[start : start + 4 * _REACH] if other not in offered)
                 pairs = (pairing.pair(*((other, entry) if side else (entry, other))) for other in others)
-                options = list(itertools.islice(filter(None, pairs), _REACH))
+                options = list(itertools.islice(filter(self._is_plausible, filter(None, pairs)), _REACH))
                 if options:
                     best = min(options, key=_unlikeliness)
                     offered.add(best.entry(1 - side))
                     yield best
+
+    def _is_plausible(self, pair: Pair) -> bool:
+        """A slice did not run in the place of a layer that computes."""
+        return self.is_slice(0, pair.entry(0)) == self.is_slice(1, pair.entry(1))
 
 
 def _is_layer(entry: Entry) -> bool:

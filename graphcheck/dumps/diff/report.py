@@ -10,12 +10,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphcheck._version import __version__
-from graphcheck.dumps.diff import views
+from graphcheck.dumps.diff import sides, views
 from graphcheck.dumps.diff.pairing import RELATED, Pair, Pairing
 from graphcheck.dumps.diff.parting import CLOSE, Parting
 from graphcheck.dumps.dump import Dump, Entry
 from graphcheck.options import Options
-from graphcheck.precision import POLICIES, coarsest
+from graphcheck.precision import POLICIES, PrecisionPolicy, coarsest
 from graphcheck.results import Comparison, Coverage, Finding, Gap, Layer
 from graphcheck.tensors import metrics
 from graphcheck.tensors.picture import picture
@@ -28,9 +28,16 @@ _FEW_CHANNELS = 8
 def diff(left: Dump, right: Dump, options: Options | None = None, gaps: Sequence[Gap] = ()) -> Comparison:
     """Compare `right` with `left`, which is the reference; `gaps` are those that the caller knows of."""
     options = options or Options()
+    left, right = sides.ready(left, right)
+    gaps = list(gaps)
+    if not (left.ordered or right.ordered):
+        gaps.append(
+            Gap("the order of the layers", "neither dump has one, so they are ranked by error; give --onnx")
+        )
     policy = POLICIES.get(options.precision) or coarsest(POLICIES[left.precision], POLICIES[right.precision])
-    pairing = Pairing(left, right)
-    parting = Parting(pairing, policy, options)
+    parting = _parting(left, right, policy, options)
+    pairing, (left, right) = parting.pairing, parting.pairing.dumps
+    gaps = list(dict.fromkeys([*gaps, *left.gaps, *right.gaps]))
     rows = [pair for pair in parting.limits if pair.entry(0).role == "result" or pair is parting.first]
     findings = [_finding(parting, parting.first)] if parting.first else _unpaired_ends(parting)
     results = parting.results[parting.side]
@@ -48,6 +55,7 @@ def diff(left: Dump, right: Dump, options: Options | None = None, gaps: Sequence
     if pairing.by_statistics:
         notices.append("Only statistics were compared, so a fault that leaves them alone goes unseen.")
         gaps = [*gaps, Gap("the values", "a dump holds only their statistics")]
+    gaps += [] if findings else _unmatched_outputs(parting)
     if options.max_error is not None:
         gaps = [*gaps, Gap("--max-error", "it needs the values of the model's outputs")]
     if missing := _missing_by_name(parting):
@@ -60,6 +68,9 @@ def diff(left: Dump, right: Dump, options: Options | None = None, gaps: Sequence
     inside = pairing.dumps[parting.side].steps_towards({entry.name for entry in paired})
     explained = sum(e in paired or e in pairing.echoes or e.name in inside for e in results)
     too_few = 2 * explained < coverage.total or not _says_something(parting, rows)
+    losing = max(pairing.dumps, key=lambda dump: dump.lost_results)
+    if too_few and not findings and losing.unread and 2 * (explained + losing.lost_results) >= coverage.total:
+        raise losing.nothing_compared()
     if too_few:
         notices.append(
             f"Too little aligned ({coverage.aligned} of {coverage.total} results). "
@@ -82,11 +93,37 @@ def diff(left: Dump, right: Dump, options: Options | None = None, gaps: Sequence
     )
 
 
+def _parting(left: Dump, right: Dump, policy: PrecisionPolicy, options: Options) -> Parting:
+    """Where a layer's last op is lost, the one before it may take its partner, and be all that differs."""
+    parting = Parting(Pairing(left, right), policy, options)
+    if (first := parting.first) and not first.named:
+        for side, dump in enumerate((left, right)):
+            if first.entry(side).name in dump.unfinished and len(dump.results) > 1:
+                rest = dump.setting_aside(first.entry(side).name)
+                again = Parting(Pairing(left, rest) if side else Pairing(rest, right), policy, options)
+                parting = parting if again.first else again
+    return parting
+
+
 def _says_something(parting: Parting, rows: list[Pair]) -> bool:
     """Zeros and casts of the input agree between any two models."""
     if not parting.pairing.by_statistics:
         return any(pair.named or (pair.left.size and np.ptp(pair.left.sketch)) for pair in rows)
     return any(not np.isnan(pair.left.numbers - pair.right.numbers).all() for pair in rows)
+
+
+def _unmatched_outputs(parting: Parting) -> list[Gap]:
+    """Name the model's outputs that one dump marks, and that the other stops short of."""
+    pairing = parting.pairing
+    return [
+        Gap(entry.name, f"it is an output of the model, and {other.path} has nothing like it")
+        for dump, other in (pairing.dumps, pairing.dumps[::-1])
+        for entry in dump.results
+        if entry.name in dump.outputs
+        and entry not in pairing.spared
+        and not pairing.is_aligned(entry)
+        and not parting.is_guessed(entry)
+    ]
 
 
 def _missing_by_name(parting: Parting) -> str | None:
@@ -194,12 +231,17 @@ def _channel_hint(a: np.ndarray, b: np.ndarray, limit: float) -> str | None:
 
 def _unpaired_ends(parting: Parting) -> list[Finding]:
     """Two runs of one model end alike. One dump may stop early, but both cannot go on in their own ways."""
-    pairing, ends = parting.pairing, []
+    pairing, tails = parting.pairing, []
     for results in parting.results:
         aligned = [i for i, entry in enumerate(results) if pairing.is_aligned(entry)]
         if not aligned or aligned[-1] == len(results) - 1:
             return []
-        ends.append(results[aligned[-1] + 1])
+        tails.append(results[aligned[-1] + 1 :])
+    # A dump that only cuts up what it has has stopped too, unless the other ends on another cut.
+    work = [next((e for e in tail if not parting.is_slice(side, e)), None) for side, tail in enumerate(tails)]
+    if work.count(None) == 1:
+        return []
+    ends = [entry or tail[0] for entry, tail in zip(work, tails, strict=True)]
     shapes = [entry.shape or entry.stored_shape for entry in ends]
     return [
         Finding(

@@ -40,7 +40,11 @@ class View:
 
     @functools.cached_property
     def summary(self) -> dict[str, float]:
-        if self.entry.statistics and not (self.layout and self.entry.load):
+        if self.entry.statistics and self.layout and not self.entry.load:
+            return statistics.without_padding(
+                self.entry.statistics, math.prod(self.entry.stored_shape), self.size
+            )
+        if self.entry.statistics and not self.layout:
             return self.entry.statistics
         return statistics.summarize(self.read()) if self.entry.load else {}
 
@@ -80,7 +84,7 @@ def padded_view(dump: Dump, entry: Entry) -> View:
 def views_as(dump: Dump, entry: Entry, shape: Shape) -> list[View]:
     """Return the ways in which undoing a layout that the dump left open gives this shape."""
     if (
-        not entry.load
+        not (entry.load or entry.layout)
         or not 0 < math.prod(shape) <= math.prod(entry.stored_shape) <= math.prod(shape) * _MOST_PADDING
     ):
         return []
