@@ -47,6 +47,7 @@ class Group:
     minimum: int = 0  # fewer compared cases than this, averaged over its configurations, fail the run
     providers: Sequence[str] = ()  # the only ones that it is enabled on; empty for all
     reason: str | None = None  # why there are no cases
+    unread: Sequence[Sequence[str]] = field(default=(), compare=False)  # a dump's lost tensors, each with why
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,7 @@ def _detail_lines(run: Run, row: Row) -> list[str]:
 
 def _remarks(run: Run) -> Iterator[str]:
     yield from run.shortfalls
+    yield from (f"Not checked: {gap.what}: {gap.why}" for gap in run.gaps)
     for entry in run.fixed:
         yield f"The known failure of {entry.op} no longer fails; remove its entry ({entry.reason})."
 
@@ -121,6 +122,10 @@ def to_junit(run: Run) -> str:
         status = "mismatch" if run.strict else "skipped"
         cases.append(
             junit.Case(f"known failure of {entry.op}", status, f"no longer fails: {entry.reason}", "ops")
+        )
+    for gap in run.gaps:
+        cases.append(
+            junit.Case(f"not checked: {gap.what}", "mismatch" if run.strict else "skipped", gap.why, "ops")
         )
     return junit.render("graphcheck ops", cases)
 

@@ -139,10 +139,15 @@ class Run:
         return found
 
     @property
+    def gaps(self) -> list[Gap]:
+        """The tensors of the replayed calls that could not be read."""
+        return list(dict.fromkeys(Gap(*pair) for row in self.rows for pair in row.group.unread))
+
+    @property
     def verdict(self) -> str:
         states = [_STATES[row.status] for row in self.rows] + [State.UNPROVED for _ in self.shortfalls]
         stale = (Gap(f"the known failure of {entry.op}", "it no longer fails") for entry in self.fixed)
-        return verdict([Evidence(tuple(states), gaps=tuple(stale))], strict=self.strict)
+        return verdict([Evidence(tuple(states), gaps=(*stale, *self.gaps))], strict=self.strict)
 
     @property
     def summary(self) -> dict[str, int]:
@@ -165,6 +170,7 @@ class Run:
             "ops": [self._row(row) for row in self.rows],
             "fixed": [{k: v for k, v in dataclasses.asdict(e).items() if v is not None} for e in self.fixed],
             "too_few": self.shortfalls,
+            "gaps": [dataclasses.asdict(gap) for gap in self.gaps],
             "notices": self.notices,
             "environment": self.environment,
         }

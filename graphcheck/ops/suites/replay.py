@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from graphcheck import dumps
+from graphcheck.dumps.dump import tried
 from graphcheck.errors import InputError
 from graphcheck.loading import guard
 from graphcheck.ops import unspecified
@@ -36,6 +37,7 @@ _open = functools.cache(dumps.open_dump)
 def groups(request: Request, options: Options) -> tuple[list[Group], list[str]]:
     """Return a group for each recorded call of an operator."""
     dump = _open(request.replay)
+    dump = dump.but(entries=[*map(tried, dump.entries)])
     recorded_calls = [(key, entry) for key, entry in dump.calls if not key.startswith(("Module.", "Cell."))]
     if not recorded_calls:
         raise InputError(
@@ -48,15 +50,33 @@ def groups(request: Request, options: Options) -> tuple[list[Group], list[str]]:
         op = _MSPROBE_SUFFIX.sub("", key)
         name = key if op != key else f"{key}.{seen[key]}"
         seen[key] += 1
+        unread, needed = _unread(dump, key, entry)
         for record in recorded.tensor_records(arguments_of(entry)):
             record.pop("bytes", None)
-            if request.portable and (data := _data(dump, record)) is not None:
+            if request.portable and not needed and (data := _data(dump, record)) is not None:
                 record["bytes"] = inline(data)
-        found += groups_of(name, op, [entry], request, None if request.portable else request.replay)
+        for group in groups_of(name, op, [entry], request, None if request.portable else request.replay):
+            lacking = Group(name, group.dtype, group.variant, reason=f"its argument {needed} cannot be read")
+            found.append(dataclasses.replace(lacking if needed else group, unread=unread))
     notices = list(dump.notices)
     if modules := len(dump.calls) - len(recorded_calls):
         notices.append(f"{modules} records of modules were left out: they lack the modules' settings.")
     return found, notices
+
+
+def _unread(dump: dumps.Dump, key: str, call: Record) -> tuple[list[tuple[str, str]], str | None]:
+    """Return a call's tensors that cannot be read, with the causes, and the first argument among them."""
+    arguments, results = (
+        {record.get("data_name") for record in recorded.tensor_records(part)} if dump.unread else set()
+        for part in (arguments_of(call), call.get("output"))
+    )
+    own = [
+        (entry, gap)
+        for entry, gap in zip(dump.unread, dump.gaps, strict=True)
+        if entry.node == key or entry.name in arguments or entry.name in results
+    ]
+    needed = (e.name for e, _ in own if e.name in arguments or (e.node == key and e.role != "result"))
+    return [(gap.what, gap.why) for _, gap in own], next(needed, None)
 
 
 def arguments_of(entry: Record) -> list[Any]:
