@@ -74,7 +74,7 @@ def describe(entry: Entry) -> dict[str, Any]:
         "shape": entry.shape,
         "dtype": entry.dtype_name,
         "layout": entry.layout,
-        "device_shape": entry.stored_shape if entry.layout and entry.load else None,
+        "device_shape": entry.stored_shape if entry.layout and (entry.load or entry.shape is None) else None,
         "statistics": entry.statistics,
         "file": entry.file,
     }

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 from dumps import vendors
-from dumps.helpers import SAMPLES, copy_of
+from dumps.helpers import SAMPLES, TINY, copy_of, report
 from dumps.vendors import START
 
 from graphcheck.dumps import open_dump
@@ -137,6 +137,11 @@ def test_canns_statistics_are_compared_with_any_dump(tmp_path, write):
     for reference in (SAMPLES / "polygraphy", good):
         assert diff(open_dump(reference), open_dump(good)).verdict == "pass"
         assert "block" in diff(open_dump(reference), open_dump(bad)).findings[0].nodes[0]
+
+
+def test_padded_statistics_blame_the_convolution_of_a_fused_op(tmp_path):
+    found = report("compare", TINY, "--dump", cann_statistics(tmp_path, "cann/faulty"))[1]
+    assert [finding["modules"][0] for finding in found["findings"]] == ["block.0"]
 
 
 def test_checksums_alone_are_nothing_to_compare(tmp_path):

@@ -89,9 +89,9 @@ def test_a_right_run_passes_whole(tmp_path, found, form, precision):
 def test_a_fault_is_found_at_its_layer(tmp_path, node, gain, rename, options):
     folder, module = vendors.write_qnn(tmp_path / "out", rename(tensors(node, gain))), node.split("/")[-2]
     assert blamed(compared(folder, **options)) == [module]
-    for other in ("polygraphy", "cann/dump", "msprobe/statistics_L1") if gain < 0 else ("polygraphy",):
+    for other in ("cann/dump", "mindspore/statistic_synthetic") if gain < 0 else ("polygraphy",):
         (finding,) = diff(open_dump(folder), open_dump(SAMPLES / other)).findings
-        assert module in finding.modules or finding.nodes[0] in ("output", "Functional.conv2d.2.forward")
+        assert module in finding.modules
 
 
 def test_outputs_alone_are_judged(tmp_path):
@@ -147,7 +147,7 @@ def test_two_bare_dumps_say_that_they_have_no_order(tmp_path):
     ("form", "options", "cut", "cause"),
     [
         ({}, {}, 1001, "truncated"),
-        ({}, {}, 1000, "no tensor of the model has that size"),
+        ({}, {}, 960, "no tensor of the model that it could be has that size"),
         ({}, {"onnx": GRAPH}, 960, "gives it the shape"),
         ({"listed": "FLOAT_32"}, {}, 960, "takes 1728"),
         ({"listed": "FLOAT_32"}, {}, None, "lists it"),
@@ -167,6 +167,22 @@ def test_quantized_integers_without_a_scale_are_not_judged(tmp_path, dtype, list
     found = changed(lambda a: ((a - a.min()) / np.ptp(a) * np.iinfo(dtype).max).astype(dtype))
     with pytest.raises(InputError, match="without their scale"):
         compared(vendors.write_qnn(tmp_path / "out", found, native=True, listed=listed))
+
+
+@pytest.mark.parametrize("rename", [dict, numbered])
+def test_a_run_of_another_batch_size_is_not_judged_by_the_sizes_that_happen_to_fit(tmp_path, rename):
+    with pytest.raises(InputError, match="has that size"):
+        compared(vendors.write_qnn(tmp_path / "out", rename(changed(lambda array: array[:1]))))
+
+
+def test_a_batch_that_was_split_over_folders_runs_on_each_listed_input(tmp_path):
+    vendors.write_qnn(tmp_path / "out", tensors(), listed="FLOAT_32")
+    for n in range(2):
+        vendors.write_qnn(tmp_path / "out", {name: array[n : n + 1] for name, array in tensors().items()}, n)
+        X[n].numpy().tofile(tmp_path / f"{n}.raw")
+    (tmp_path / "fed.txt").write_text("0.raw\n1.raw\n")
+    result = compared(tmp_path / "out", strict=True)
+    assert (result.verdict, [output.sample for output in result.outputs]) == ("pass", [0, 1])
 
 
 def test_indices_that_were_widened_to_floats_are_compared_as_indices(tmp_path):

@@ -1,5 +1,7 @@
+import dataclasses
 import json
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -128,6 +130,15 @@ def test_msprobe_dumps_replay(workers):
     assert [*loose.values(), *drawn.values()] == ["pass"] * 9
     with pytest.raises(InputError, match="level L1"):
         run_ops(workers, replay=str(MSPROBE / "tensor_L0"))
+
+
+def test_a_tensor_that_cannot_be_read_is_a_gap_and_the_other_calls_replay(workers, tmp_path):
+    folder = shutil.copytree(MSPROBE / "tensor_L1_args", tmp_path / "dump")
+    next(folder.rglob("Torch.abs.0.forward.input.0.pt")).unlink()
+    run = run_ops(workers, "Torch.abs*", "Torch.sum*", replay=str(folder))
+    assert [gap["what"] for gap in run.to_dict()["gaps"]] == ["Torch.abs.0.forward.input.0"]
+    assert (run.verdict, dataclasses.replace(run, strict=True).verdict) == ("pass", "mismatch")
+    assert [row.group.name for row in run.rows if row.compared] == ["Torch.sum.0.forward"]
 
 
 def test_a_training_dump_replays_gradients_and_calls_nothing_unknown(workers, tmp_path):

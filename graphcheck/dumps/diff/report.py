@@ -154,19 +154,22 @@ def _layer(pair: Pair, limit: float, drawn: bool) -> Layer:
 
 
 def _span(parting: Parting, side: int, last: Entry) -> list[Entry]:
-    """Return the results that led to `last` since one that had a partner, the likeliest culprit first."""
+    """Return the results that led to `last` since one that agreed, the likeliest culprit first."""
     pairing, entries = parting.pairing, parting.pairing.dumps[side].entries
-    span = [last]
+    span, limit = [last], parting.limits[parting.first] if parting.first else math.inf
+
+    def agrees(entry: Entry) -> bool:
+        pair = pairing.partner.get(entry) or pairing.echoes.get(entry)
+        return pair is not None and pair.distance.error <= parting.limits.get(pair, limit)
+
     if last.parents is not None:
-        by_name = {
-            entry.name: entry for entry in entries if entry.role == "result" and not pairing.is_aligned(entry)
-        }
+        by_name = {entry.name: entry for entry in entries if entry.role == "result" and not agrees(entry)}
         for entry in span:  # grows as it is walked
             span += [by_name.pop(name) for name in entry.parents or () if name in by_name]
     else:
         for entry in reversed(entries[: pairing.position[last]]):
             if entry.role == "result":
-                if pairing.is_aligned(entry):
+                if agrees(entry):
                     break
                 span.append(entry)
     return sorted(span, key=lambda entry: not _WEIGHTED.search(entry.op))
@@ -190,6 +193,8 @@ def _finding(parting: Parting, pair: Pair) -> Finding:
         hint = "this weight differs, so the dumps are not of the same weights"
     elif _inputs_differ(parting, pair):
         hint = "the inputs differ: dump both sides on the same input"
+    elif not any(dump.ordered for dump in parting.pairing.dumps):
+        hint = "with no order known, this is the least wrong tensor, which need not be the first"
     return Finding(
         ([module for module in modules if module] or modules)[:3],
         span[0].op or None,

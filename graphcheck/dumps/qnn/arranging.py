@@ -72,6 +72,8 @@ def arranged(dump: Dump, templates: Sequence[Template], other: str, sampler: Sam
     index = _Index(templates, sampler)
     options = {entry: index.options(entry) for entry in dump.entries}
     chosen = _choose(options, templates)
+    if 2 * len(chosen) < len(options):  # where most sizes fit nothing, the others fit by accident
+        chosen = {entry: option for entry, option in chosen.items() if option.likeness > _ALIKE}
     entries = {
         entry: _read_as(entry, chosen[entry], index) if entry in chosen else index.unplaced(entry, other)
         for entry in dump.entries
@@ -102,6 +104,7 @@ class _Index:
         places = {template.name: place for place, template in enumerate(templates)}
         self._by_key = {key: places[name] for key, name in names.by_key(places).items()}
         self._scopes = [{names.key(module) for module in template.modules} for template in templates]
+        self._every_scope = set[str]().union(*self._scopes)
         self._tables: dict[tuple[int, ...], np.ndarray] = {}
 
     def namesake(self, entry: Entry) -> int | None:
@@ -129,6 +132,8 @@ class _Index:
             own = [option for option in found if option.place == namesake]
             best = max((option.likeness for option in own), default=0.0)
             found = own if best > _ALIKE else own + [option for option in found if option.likeness > _ALIKE]
+        elif scope in self._every_scope and not any(scope in self._scopes[o.place] for o in found):
+            found = [option for option in found if option.likeness > _ALIKE]  # its size fits by accident
         return sorted(found, key=lambda option: -option.likeness - option.hints)[:_KEPT]
 
     def _readings(self, entry: Entry) -> Iterator[tuple[Entry, list[int]]]:
@@ -157,7 +162,7 @@ class _Index:
         if entry.bare not in ("shape", "dtype"):
             return entry
         place = self.namesake(entry)
-        expected = f"no tensor of {other} has that size"
+        expected = f"no tensor of {other} that it could be has that size"
         if place is not None:
             expected = f"in {other} it has the shape {self.templates[place].shape}"
         return lost(entry, shapes.misfit(entry, expected))
