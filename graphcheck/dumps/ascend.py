@@ -63,7 +63,7 @@ def full_names(folder: str, names: list[str]) -> dict[str, str | InputError]:
     except checks.UnsafeFile:
         raise
     except InputError as error:
-        return {name: error if name in short else name for name in names}
+        return {name: error if is_shortened(name) else name for name in names}
     exact = dict(rows)
     return {name: exact.get(name) or _rounded(folder, name, short, rows) for name in names}
 
@@ -74,7 +74,9 @@ def _mapping(folder: str) -> list[tuple[str, str]]:
         raise InputError(f"{folder} has no {MAPPING}, which gives this file's name.", checks.COPY_AGAIN)
     table = tables.read(checks.inside(folder, name))
     filled = ([cell for cell in row if cell] for row in table.rows.values())
-    return [(table.number(a.lstrip("'")), b) for row in filled for a, b in itertools.pairwise(row)]
+    # The full name has the most fields, wherever it stands, and an index may stand beside the two.
+    rows = (sorted(row, key=lambda cell: (cell.count("."), len(cell))) for row in filled if len(row) > 1)
+    return [(table.number(row[-2].lstrip("'")), row[-1]) for row in rows]
 
 
 def _rounded(folder: str, name: str, short: list[str], rows: list[tuple[str, str]]) -> str | InputError:

@@ -63,6 +63,8 @@ def _tensors(file: str, op: ascend.Op | None) -> Iterator[ascend.Tensor]:
     table = tables.read(file)
     header, lines = _split(table, file, _OF_TENSOR if op else _OF_OP | _OF_TENSOR)
     rows = {line: dict(zip(header, cells, strict=False)) for line, cells in lines.items()}
+    for row in rows.values():  # pandas may write whole numbers as reals
+        row |= {key: re.sub(r"[.,]0+$", "", row[key]) for key in ("slot", "timestamp") if key in row}
     # A spreadsheet rounds timestamps, and the rows were written in their order.
     timed = all(re.fullmatch("[0-9]{1,20}", row.get("timestamp", "")) for row in rows.values())
     for line, row in rows.items():
@@ -106,8 +108,8 @@ def _mended(cells: list[str], at: int) -> list[str]:
 def _entry(row: dict[str, str], whole: bool, table: tables.Table, file: str, label: str) -> Entry:
     if not whole:
         raise checks.damaged(label, "it is truncated")
-    if row["inputoutput"].lower() not in ("input", "output") or not row["slot"]:
-        raise checks.damaged(label, "it names no input or output")
+    if row["inputoutput"].lower() not in ("input", "output") or "" in (row["slot"], row.get("opname")):
+        raise checks.damaged(label, "it names no input or output of an op")
     with checks.reading(label, "a row of statistics"):
         sizes = () if row["shape"] == "-" else re.split("[,x]", row["shape"].strip("()[]").lower())
         shape = checks.checked_shape((int(size) for size in sizes if size.strip()), label)

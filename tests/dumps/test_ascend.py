@@ -71,6 +71,7 @@ def test_the_weights_that_msprobe_saves_beside_onnx_results_are_no_results(tmp_p
         '7.30195E+18,"{full}"\n',
         "7,30195E+18;{full};\n",
         "7301946285510430000,{full}\n",
+        "0,{full},{short}\n",
     ],
 )
 def test_a_mapping_that_a_spreadsheet_saved_reads_the_same(tmp_path, text):

@@ -152,7 +152,8 @@ def test_a_dump_that_stops_at_a_slice_is_no_fault_of_the_layer_that_it_lacks(tmp
     results = chain()
     token = results[-1][:, :, 0, 1]
     last = token @ np.random.default_rng(0).normal(size=(20, width)).astype("f4")
-    assert compared(tmp_path, [*results, last], [*results, token], ("layer", "op")).verdict == "pass"
+    found = compared(tmp_path, [*results, last], [*results, token], ("layer", "op"))
+    assert (found.verdict, [gap.what for gap in found.gaps]) == ("pass", ["layer12 and on"])
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphcheck._version import __version__
-from graphcheck.dumps.diff import sides, views
+from graphcheck.dumps.diff import ends, sides, views
 from graphcheck.dumps.diff.pairing import RELATED, Pair, Pairing
 from graphcheck.dumps.diff.parting import CLOSE, Parting
 from graphcheck.dumps.dump import Dump, Entry
@@ -39,7 +39,7 @@ def diff(left: Dump, right: Dump, options: Options | None = None, gaps: Sequence
     pairing, (left, right) = parting.pairing, parting.pairing.dumps
     gaps = list(dict.fromkeys([*gaps, *left.gaps, *right.gaps]))
     rows = [pair for pair in parting.limits if pair.entry(0).role == "result" or pair is parting.first]
-    findings = [_finding(parting, parting.first)] if parting.first else _unpaired_ends(parting)
+    findings = [_finding(parting, parting.first)] if parting.first else ends.findings(parting)
     results = parting.results[parting.side]
     paired = {pair.entry(parting.side) for pair in rows if pair.named or pair.distance.l2 <= RELATED}
     coverage = Coverage(sum(entry in paired or entry in pairing.echoes for entry in results), len(results))
@@ -55,7 +55,7 @@ def diff(left: Dump, right: Dump, options: Options | None = None, gaps: Sequence
     if pairing.by_statistics:
         notices.append("Only statistics were compared, so a fault that leaves them alone goes unseen.")
         gaps = [*gaps, Gap("the values", "a dump holds only their statistics")]
-    gaps += [] if findings else _unmatched_outputs(parting)
+    gaps += [] if findings else ends.gaps(parting)
     if options.max_error is not None:
         gaps = [*gaps, Gap("--max-error", "it needs the values of the model's outputs")]
     if missing := _missing_by_name(parting):
@@ -110,20 +110,6 @@ def _says_something(parting: Parting, rows: list[Pair]) -> bool:
     if not parting.pairing.by_statistics:
         return any(pair.named or (pair.left.size and np.ptp(pair.left.sketch)) for pair in rows)
     return any(not np.isnan(pair.left.numbers - pair.right.numbers).all() for pair in rows)
-
-
-def _unmatched_outputs(parting: Parting) -> list[Gap]:
-    """Name the model's outputs that one dump marks, and that the other stops short of."""
-    pairing = parting.pairing
-    return [
-        Gap(entry.name, f"it is an output of the model, and {other.path} has nothing like it")
-        for dump, other in (pairing.dumps, pairing.dumps[::-1])
-        for entry in dump.results
-        if entry.name in dump.outputs
-        and entry not in pairing.spared
-        and not pairing.is_aligned(entry)
-        and not parting.is_guessed(entry)
-    ]
 
 
 def _missing_by_name(parting: Parting) -> str | None:
@@ -232,31 +218,3 @@ def _channel_hint(a: np.ndarray, b: np.ndarray, limit: float) -> str | None:
     if not 0 < len(wrong) <= min(_FEW_CHANNELS, len(errors) // 3) or np.median(errors) > errors.max() / 10:
         return None
     return f"the error is in channel{'s' * (len(wrong) > 1)} {', '.join(map(str, wrong))} of {len(errors)}"
-
-
-def _unpaired_ends(parting: Parting) -> list[Finding]:
-    """Two runs of one model end alike. One dump may stop early, but both cannot go on in their own ways."""
-    pairing, tails = parting.pairing, []
-    for results in parting.results:
-        aligned = [i for i, entry in enumerate(results) if pairing.is_aligned(entry)]
-        if not aligned or aligned[-1] == len(results) - 1:
-            return []
-        tails.append(results[aligned[-1] + 1 :])
-    # A dump that only cuts up what it has has stopped too, unless the other ends on another cut.
-    work = [next((e for e in tail if not parting.is_slice(side, e)), None) for side, tail in enumerate(tails)]
-    if work.count(None) == 1:
-        return []
-    ends = [entry or tail[0] for entry, tail in zip(work, tails, strict=True)]
-    shapes = [entry.shape or entry.stored_shape for entry in ends]
-    return [
-        Finding(
-            list(dict.fromkeys(module for entry in ends for module in entry.modules))[:3],
-            ends[0].op or ends[1].op or None,
-            ends[0].source or ends[1].source,
-            [entry.node for entry in reversed(ends)],
-            "shape",
-            math.inf,
-            0.0,
-            detail=f"nothing corresponds from {ends[0].name} {shapes[0]} and {ends[1].name} {shapes[1]} on",
-        )
-    ]

@@ -10,6 +10,7 @@ import numpy as np
 from graphcheck.dumps.dump import Dump, Entry
 
 _CUTTING = re.compile(r"slice|split|\b(select|narrow|chunk|unbind|__getitem__)\b", re.IGNORECASE)
+_COMPUTING = re.compile(r"pool|mean|reduce|conv|matmul|gemm|linear|dense", re.IGNORECASE)
 _SOURCES = 12  # earlier tensors that are tried: the op's operands, and the results of the block before it
 _STARTS = 32  # places that hold the part's first element; a ReLU's zero has many
 _MOST_AXES = 6
@@ -19,7 +20,7 @@ def is_slice(dump: Dump, entry: Entry) -> bool:
     """Go by the op's name, or else by the values, since a Gather may as well be an embedding."""
     if _CUTTING.search(entry.op) and "assign" not in entry.op.lower():
         return True
-    if not entry.load or entry.shape is None:
+    if _COMPUTING.search(entry.op) or not entry.load or entry.shape is None:
         return False
     before = (
         other for other in reversed(dump.entries[: dump.entries.index(entry)]) if other.role != "constant"
