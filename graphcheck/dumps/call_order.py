@@ -1,4 +1,4 @@
-"""Puts msprobe's calls back in the order that they ran, where a tool has sorted the keys of `dump.json`."""
+"""Puts msprobe's calls back in the order that they ran, where a tool has moved the keys of `dump.json`."""
 
 from __future__ import annotations
 

@@ -36,11 +36,17 @@ def _read(folder: str) -> Dump:
     with checks.reading(file, "an msprobe dump"):
         recorded, saved = document["data"], document.get("task") == "tensor"
         keys = [key for key in recorded if _MODULE.fullmatch(key) or _API.fullmatch(key)]
-        # msprobe writes `data` last, so it comes first only where every key was sorted.
-        if len(keys) > 1 and _is_sorted(document) and _is_sorted(recorded):
+        # msprobe writes `task` first, and the calls as they end.
+        if _is_sorted(recorded) or list(document)[1:].count("task"):
             seen = [key for side in (parents, stacks) if not _is_sorted(side) for key in side]
-            keys = call_order.restored({key: _flow(key, recorded[key]) for key in keys}, parents, seen)
-            notices.append(f"The keys of {file} were sorted, so the calls were ordered by what they read.")
+            listed, keys = (
+                keys,
+                call_order.restored({key: _flow(key, recorded[key]) for key in keys}, parents, seen),
+            )
+            moved = (
+                f"The keys of {file} were sorted or shuffled, so the calls were ordered by what they read."
+            )
+            notices += [moved] * (keys != listed)
         calls = [(key, recorded[key]) for key in keys]
         for key, call in calls:
             op, modules = _place(key, parents)

@@ -160,6 +160,14 @@ def test_statistics_with_semicolons_decimal_commas_and_rounded_times_read_the_sa
     assert described(open_dump(file)) == clean
 
 
+def test_a_dump_json_in_any_other_order_is_put_back_too(tmp_path):
+    file = next(copy_of("msprobe/statistics_L1", tmp_path).rglob("dump.json"))
+    clean = described(open_dump(file))
+    document = json.loads(file.read_text())
+    file.write_text(json.dumps({"data": dict(reversed(document.pop("data").items())), **document}))
+    assert described(open_dump(file)) == clean
+
+
 @pytest.mark.parametrize("others", ["kept", "sorted", "lost"])
 @pytest.mark.parametrize("sample", ["tensor_L0", "statistics_L1", "tensor_mix"])
 def test_a_dump_json_with_sorted_keys_keeps_its_order(tmp_path, sample, others):
