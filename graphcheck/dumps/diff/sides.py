@@ -87,8 +87,8 @@ def _by_error(left: Dump, right: Dump) -> tuple[Dump, Dump]:
     theirs, errors = {entry.name: entry for entry in right.entries}, {}
     for entry in left.results:
         if (other := theirs.get(entry.name)) and other.stored_shape == entry.stored_shape:
-            pair = (views.View(dump, e, e.stored_shape) for dump, e in ((left, entry), (right, other)))
-            errors[entry.name] = views.measure(*pair, by_statistics=False).error  # type: ignore[call-arg]
+            a, b = views.View(left, entry, entry.stored_shape), views.View(right, other, other.stored_shape)
+            errors[entry.name] = views.measure(a, b, by_statistics=False).error
     left, right = (
         dump.but(
             entries=sorted(dump.entries, key=lambda e: (e.role != "input", errors.get(e.name, math.inf)))

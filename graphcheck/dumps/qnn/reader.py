@@ -99,6 +99,7 @@ def _parts_of_batch(folder: str, files: list[tuple[Declared, str]]) -> int:
 
 def _entry(name: str, folder: str, relative: str, tensor: Declared | None = None, parts: int = 1) -> Entry:
     file, native = checks.inside(folder, relative), _is_native(relative)
+    dtype: np.dtype
     dtype, bare = np.dtype(np.float32), "" if tensor else "shape"
     if native and tensor:
         dtype, bare = checks.known_dtype(tensor.dtype, file), "scale" * tensor.quantized
