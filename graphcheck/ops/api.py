@@ -55,7 +55,8 @@ def check(
             and `strict`, as in `graphcheck.compare`.
 
     Raises:
-        AssertionError: A case fails, or too few were compared. The message has the smallest failing case.
+        AssertionError: A case fails or is rejected by a kernel, or too few were compared. The message has
+            the smallest failing case.
     """
     __tracebackhide__ = True
     if unknown := sorted(options.keys() - _OPTIONS):
@@ -78,7 +79,7 @@ def check(
     if settings.repro:
         repros.write(rows, settings.repro)
     result = Run(rows, entries, strict=settings.strict)
-    if result.verdict != "pass":
+    if result.verdict != "pass" or result.rejecting:  # the caller asserts that these cases run
         raise AssertionError("\n".join(report.problems(result)))
 
 

@@ -13,11 +13,11 @@ import onnx_ir as ir
 import torch
 
 from graphcheck import pipeline
-from graphcheck.errors import ProviderCrash, ProviderError
+from graphcheck.errors import ProviderError
 from graphcheck.export import Exported
 from graphcheck.loading import trees
 from graphcheck.loading.subject import Subject
-from graphcheck.ops import graphs, model
+from graphcheck.ops import graphs, health, model
 from graphcheck.ops.call import Observed
 from graphcheck.ops.model import Result, Target
 from graphcheck.ops.pack import Ready, spans
@@ -30,10 +30,6 @@ from graphcheck.tensors.convert import to_numpy
 from graphcheck.tensors.metrics import as_real
 
 _STRUCTURAL = ("shape", "dtype")
-
-
-class Refusal(ProviderError):
-    """The provider would not load the graph."""
 
 
 def result_of(member: Ready, target: Target, verdict: str, **facts: Any) -> Result:
@@ -85,7 +81,7 @@ class Trial:
         worker = workers.get(self._provider)
         self._provider_name = worker.name
         with self._open(workers, self._exported.path) as session:
-            self._run = functools.partial(self._outputs, session)
+            self._run = functools.partial(self._outputs, workers, session)
             self._first = self._run()
             self._again = functools.cache(self._run)
             undone = [self._undone(at, session) for at in range(len(self._members))]
@@ -101,7 +97,7 @@ class Trial:
         for at, part in enumerate(graphs.cut_apart(self._exported.path, self._spans)):
             try:
                 with self._open(workers, part) as session:
-                    self._outputs(session)
+                    self._outputs(workers, session)
             except ProviderError as error:
                 found[at] = error
         return found
@@ -129,14 +125,16 @@ class Trial:
                 threads=self._target.threads,
                 require_nodes=False,
             )
-        except ProviderCrash:
-            raise
         except ProviderError as error:
-            raise Refusal(error.cause.replace(f"Load model from {path} failed:", "")) from error
+            tidy = type(error)(error.cause.replace(f"Load model from {path} failed:", ""))
+            raise health.of_loading(tidy, workers, self._provider) from error
 
-    def _outputs(self, session: Session) -> list[Any]:
-        feeds = self._feeds
-        found = session.run({name: feeds[name] for name in session.inputs}, Path(self._exported.path).parent)
+    def _outputs(self, workers: Workers, session: Session) -> list[Any]:
+        feeds = {name: self._feeds[name] for name in session.inputs}
+        try:
+            found = session.run(feeds, Path(self._exported.path).parent)
+        except ProviderError as error:
+            raise health.of_running(error, workers, self._provider) from None
         return [found[name] for name in session.outputs]
 
     def _compared(self, workers: Workers) -> list[Output]:

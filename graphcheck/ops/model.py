@@ -17,12 +17,13 @@ REFUSED = "refused"  # the provider would not load the graph
 FELL_BACK = "fell_back"  # the CPU ran it in the provider's place
 FOLDED = "folded"  # the exporter left no node for the provider to run
 RUNTIME_FAILED = "runtime_failed"  # an error while running, a crash or a hang
+REJECTED = "rejected"  # a kind of that, and no breakdown: a healthy provider's kernel would not take the case
 REFERENCE_FAILED = "reference_failed"  # eager torch rejects the call
 SHAPE_ONLY = "shape_only"  # random, and too small for a test of its distribution
 INVALID = "invalid"  # its pattern rules it out for this configuration
 IGNORED = "ignored"  # skipped by a known-failure entry
 
-UNSUPPORTED = (EXPORT_FAILED, REFUSED, FELL_BACK)
+UNSUPPORTED = (REJECTED, EXPORT_FAILED, REFUSED, FELL_BACK)
 FAILURES = (MISMATCH, RUNTIME_FAILED, *UNSUPPORTED)
 
 
@@ -59,17 +60,22 @@ class Result:
     verdict: str
     case: str = ""  # the call, as text
     size: int = 0  # elements in and out; the smallest failure is the one reported
-    kind: str | None = None  # of a mismatch: value, shape, dtype, nonfinite, distribution, fusion or kernel
+    kind: str | None = None  # value, shape, dtype, nonfinite, distribution, fusion or kernel; or REJECTED
     reason: str | None = None
     output: int | None = None  # position of the output that differs from torch's
     error: float | None = None
     limit: float | None = None
     known: int | None = None  # position of the known-failure entry that accepts it
 
+    @property
+    def outcome(self) -> str:
+        """The verdict, with a kernel's rejection apart from other failures at run time."""
+        return REJECTED if self.kind == REJECTED else self.verdict
+
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """A row's smallest mismatch, examined alone."""
+    """A row's smallest failure of one outcome, examined alone."""
 
     result: Result
     stage: str | None = None
@@ -78,3 +84,4 @@ class Diagnosis:
     blob: str | None = None  # replays a generated case
     script: str | None = None  # the reproducer, among `files`
     files: dict[str, str] = field(default_factory=dict, repr=False)  # by relative path, in base64
+    repro: str | None = None  # where the reproducer was written

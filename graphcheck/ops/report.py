@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.text import Text
 
 from graphcheck.ops import model
-from graphcheck.ops.rows import STATUSES, Row, Run
+from graphcheck.ops.model import Diagnosis
+from graphcheck.ops.rows import STANDINGS, Row, Run
 from graphcheck.report import junit
 from graphcheck.report.console import printable
 
@@ -17,45 +18,85 @@ _STYLES = {
     "pass": "green",
     "mismatch": "bold red",
     "error": "bold magenta",
+    "partial": "yellow",
     "unsupported": "yellow",
     "known": "cyan",
 }
-_LISTED_ROWS = 100  # past this, only the rows that fail the run are listed
+# By a row's status: the outcome that gives it, and the verb for one case and for more.
+_LEADS = {
+    "pass": (model.PASS, "passes", "pass"),
+    "mismatch": (model.MISMATCH, "mismatches", "mismatch"),
+    "error": (model.RUNTIME_FAILED, "could not be run", "could not be run"),
+    "known": ("known", "is a known failure", "are known failures"),
+}
+_LISTED_ROWS = 100  # past this, only the rows with a failure are listed
 _LINE_LENGTH = 400
 
 
+def _outcomes(row: Row) -> Counter[str]:
+    return Counter(result.outcome if result.known is None else "known" for result in row.results)
+
+
+def _lead(row: Row) -> tuple[str, str, str]:
+    return _LEADS.get(row.status, _LEADS["pass"])
+
+
+def share(row: Row) -> str:
+    """Say how many cases gave the row its status, as "1 of 5 cases mismatches"."""
+    if not row.results:
+        return "no cases"
+    outcome, singular, plural = _lead(row)
+    count, total = _outcomes(row)[outcome], len(row.results)
+    return f"{count} of {total} case{'s' * (total != 1)} {singular if 1 in (count, total) else plural}"
+
+
 def tally(row: Row) -> str:
-    """Return what became of a row's cases, as "18 pass, 2 export failed"."""
-    counts = Counter(
-        "known" if result.known is not None and result.verdict != model.IGNORED else result.verdict
-        for result in row.results
-    )
-    return ", ".join(f"{count} {verdict.replace('_', ' ')}" for verdict, count in counts.most_common())
+    """Say what became of all of a row's cases, as "1 of 5 cases mismatches; 3 pass, 1 export failed"."""
+    others = [(outcome, count) for outcome, count in _outcomes(row).most_common() if outcome != _lead(row)[0]]
+    rest = ", ".join(f"{count} {outcome.replace('_', ' ')}" for outcome, count in others)
+    return f"{share(row)}; {rest}" if rest else share(row)
 
 
 def details(run: Run, row: Row) -> dict[str, str]:
-    """Return the facts of a row's smallest failure, by label."""
-    failure, diagnosis = row.smallest_failure, row.diagnosis
-    facts = {"the rest" if row.partial else "why": run.reason(row), "case": failure and failure.case}
+    """Return the facts of a row's smallest failure, and of its smallest rejected case, by label."""
+    diagnosis, rejection = row.diagnosis, row.smallest(model.REJECTED)
+    facts = {"the rest" if row.partial else "why": run.reason(row)}
     if diagnosis:
-        facts |= {"stage": diagnosis.stage, "hint": diagnosis.hint, "workaround": diagnosis.workaround}
-        facts |= {"replay": diagnosis.blob and f"--blob '{diagnosis.blob}'", "reproducer": row.repro}
-    # Each way of drawing is a case of its own, and may fail for a reason of its own.
-    others = [r for r in row.failures(model.MISMATCH) if r.kind == "distribution" and r != failure]
-    facts["also"] = "; ".join(f"{result.case}: {result.reason}" for result in others)
+        facts |= {"case": diagnosis.result.case, "stage": diagnosis.stage, "hint": diagnosis.hint}
+        facts |= {
+            "workaround": diagnosis.workaround,
+            "replay": _replay(diagnosis),
+            "reproducer": diagnosis.repro,
+        }
+        # Each way of drawing is a case of its own, and may fail for a reason of its own.
+        others = [
+            r for r in row.failures(model.MISMATCH) if r.kind == "distribution" and r != diagnosis.result
+        ]
+        facts["also"] = "; ".join(f"{result.case}: {result.reason}" for result in others)
+    if rejection and rejection != diagnosis:
+        facts |= {"also rejected": rejection.result.case, "because": rejection.result.reason}
+        facts |= {"its replay": _replay(rejection), "its reproducer": rejection.repro}
     return {label: text for label, text in facts.items() if text}
 
 
+def _replay(diagnosis: Diagnosis) -> str | None:
+    return diagnosis.blob and f"--blob '{diagnosis.blob}'"
+
+
 def _headline(row: Row) -> str:
-    return f"{row.group.name} ({row.label}): {tally(row) or 'no cases'}"
+    return f"{row.group.name} ({row.label}): {tally(row)}"
+
+
+def _has_failure(row: Row) -> bool:
+    return bool(row.failures(model.MISMATCH, model.RUNTIME_FAILED, model.REJECTED))
 
 
 def _detail_lines(run: Run, row: Row) -> list[str]:
     facts = details(run, row)
-    if row.status not in ("mismatch", "error"):
+    if not _has_failure(row):
         facts.pop("case", None)
     shortened = {
-        k: v if len(v) <= _LINE_LENGTH or k == "replay" else f"{v[:_LINE_LENGTH]}..."
+        k: v if len(v) <= _LINE_LENGTH or k.endswith(("replay", "reproducer")) else f"{v[:_LINE_LENGTH]}..."
         for k, v in facts.items()
     }
     return [f"{label}: {' '.join(text.split())}" for label, text in shortened.items()]
@@ -68,54 +109,58 @@ def _remarks(run: Run) -> Iterator[str]:
         yield f"The known failure of {entry.op} no longer fails; remove its entry ({entry.reason})."
 
 
+def _notes(run: Run) -> Iterator[str]:
+    yield from run.notices
+    if rejected := sum(len(row.failures(model.REJECTED)) for row in run.rejecting):
+        cases = f"{rejected} case{'s' * (rejected > 1)}"
+        yield f"Kernels rejected {cases} that torch runs. With --strict, that fails the run."
+    yield from _remarks(run)
+
+
 def problems(run: Run) -> Iterator[str]:
     """Yield, as plain lines, why a run failed."""
     for row in run.rows:
-        if row.status != "pass":
-            yield f"{row.status}: {_headline(row)}"
+        if row.standing != "pass" or _has_failure(row):
+            yield f"{row.standing}: {_headline(row)}"
             yield from (f"  {line}" for line in _detail_lines(run, row))
     yield from _remarks(run)
 
 
 def show(run: Run, console: Console) -> None:
     """Print the rows, the worst last, and then the totals."""
-    order = ("pass", "known", "unsupported", "error", "mismatch")
-    listed = order if len(run.rows) <= _LISTED_ROWS else order[-2:]
-    for row in sorted(
-        (row for row in run.rows if row.status in listed), key=lambda row: order.index(row.status)
-    ):
-        status = (f"{row.status:<12}", _STYLES[row.status])
+    order = ("pass", "partial", "known", "unsupported", "error", "mismatch")
+    listed = [row for row in run.rows if len(run.rows) <= _LISTED_ROWS or _has_failure(row)]
+    for row in sorted(listed, key=lambda row: order.index(row.standing)):
+        status = (f"{row.standing:<12}", _STYLES[row.standing])
         console.print(Text.assemble(status, printable(_headline(row))), soft_wrap=True)
         for line in _detail_lines(run, row):
             console.print(f"{'':12}{printable(line)}", soft_wrap=True)
     console.print()
-    for remark in (*run.notices, *_remarks(run)):
+    for remark in _notes(run):
         console.print(printable(remark), soft_wrap=True)
-    partial = sum(row.partial for row in run.rows)
+    partial = sum(row.partial for row in run.rows if row.standing == "pass")
     totals = [
         f"{count} {status}"
         + (f" ({partial} with some cases unsupported)" if status == "pass" and partial else "")
-        for status, count in run.summary.items()
+        for status, count in run.totals.items()
         if count
     ]
     compared = f"{sum(row.compared for row in run.rows)} of {sum(len(row.results) for row in run.rows)}"
     verdict = (run.verdict.upper(), _STYLES[run.verdict])
     console.print(Text.assemble(verdict, f"  {', '.join(totals)}; {compared} cases compared"), soft_wrap=True)
-    if listed != order:
+    if len(listed) < len(run.rows):
         console.print("Only failures are listed; --html and --json have every row.")
 
 
 def to_junit(run: Run) -> str:
     """Return a test case for each row, and one for each other reason that fails the run."""
-    cases = [
-        junit.Case(
-            f"{row.group.name}[{row.label}]",
-            row.status,
-            "\n".join([*_detail_lines(run, row), tally(row)]),
-            "ops",
-        )
-        for row in run.rows
-    ]
+    cases = []
+    for row in run.rows:
+        status = "skipped" if row.standing == "partial" else row.status
+        if run.strict and row.failures(model.REJECTED):
+            status = "mismatch"
+        lines = [f"{row.standing}: {tally(row)}", *_detail_lines(run, row)]
+        cases.append(junit.Case(f"{row.group.name}[{row.label}]", status, "\n".join(lines), "ops"))
     if run.shortfalls:
         cases.append(junit.Case("enough cases were compared", "error", "\n".join(run.shortfalls), "ops"))
     for entry in run.fixed:
@@ -144,14 +189,15 @@ def to_html(run: Run) -> str:
         lines[row.group.name, "" if row.group.variant == model.PLAIN else row.group.variant][column(row)] = (
             row
         )
-        totals[column(row)][row.status] += 1
+        totals[column(row)][row.standing] += 1
     return html.page(
         "ops/matrix.html.j2",
         run=run,
         lines=lines,
         totals=dict(sorted(totals.items())),
-        statuses=STATUSES,
-        remarks=[*run.notices, *_remarks(run)],
+        statuses=STANDINGS,
+        remarks=list(_notes(run)),
+        share=share,
         tally=tally,
         details=details,
         environment=run.environment,

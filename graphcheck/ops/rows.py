@@ -16,6 +16,7 @@ from graphcheck.verdict import Evidence, State, verdict
 
 FORMAT = 1
 STATUSES = ("pass", "mismatch", "unsupported", "error", "known")
+STANDINGS = ("pass", "partial", *STATUSES[1:])
 _STATES = {
     "pass": State.MATCHED,
     "mismatch": State.WRONG,
@@ -26,6 +27,8 @@ _STATES = {
 _LISTED_FAILURES = 10
 # OpInfo is rich in edge cases, so a usable operator may fail on most; but a stray pass proves nothing.
 _PASSING_SHARE = 0.2
+# Below this share of compared cases, more of an operator is unknown than known, so it has not been judged.
+_JUDGED_SHARE = 0.5
 _NOT_COMPARED = (*model.UNSUPPORTED, model.REFERENCE_FAILED, model.FOLDED, model.SHAPE_ONLY, model.INVALID)
 
 
@@ -40,17 +43,20 @@ class Row:
     group: Group
     target: Target
     results: list[Result] = field(default_factory=list)
-    diagnosis: Diagnosis | None = None
-    unexamined: str | None = None  # why the diagnosis did not finish
-    repro: str | None = None  # where the reproducer was written
+    diagnoses: dict[str, Diagnosis] = field(default_factory=dict)  # by outcome
+    unexamined: str | None = None  # why a diagnosis did not finish
 
-    def failures(self, *verdicts: str) -> list[Result]:
-        """Return these verdicts' results that no entry accepts, smallest first and marginal ones last."""
-        found = [r for r in self.results if r.verdict in verdicts and r.known is None]
+    def failures(self, *outcomes: str) -> list[Result]:
+        """Return these outcomes' results that no entry accepts, smallest first and marginal ones last."""
+        found = [r for r in self.results if r.outcome in outcomes and r.known is None]
         return sorted(found, key=lambda result: (_marginal(result), result.size, result.index))
 
-    def count(self, *verdicts: str) -> int:
-        return sum(result.verdict in verdicts for result in self.results)
+    def count(self, *outcomes: str) -> int:
+        return sum(result.outcome in outcomes for result in self.results)
+
+    def smallest(self, outcome: str) -> Diagnosis | None:
+        """Return the smallest failure with this outcome, and what is known of it."""
+        return self.diagnoses.get(outcome) or next(map(Diagnosis, self.failures(outcome)), None)
 
     @property
     def compared(self) -> int:
@@ -69,22 +75,24 @@ class Row:
         return "pass" if passed and enough else "unsupported"
 
     @property
-    def partial(self) -> bool:
-        """Whether the row passes although some of its cases are unsupported."""
-        return self.status == "pass" and bool(self.count(*model.UNSUPPORTED))
+    def standing(self) -> str:
+        """The status, with a pass on too few of the row's valid cases set apart as "partial"."""
+        few = self.compared < _JUDGED_SHARE * (len(self.results) - self.count(model.INVALID))
+        return "partial" if self.status == "pass" and few else self.status
 
     @property
-    def smallest_failure(self) -> Result | None:
-        """The case that stands for the row's status."""
-        if self.diagnosis:
-            return self.diagnosis.result
+    def partial(self) -> bool:
+        """Whether the row passes although some of its cases are unsupported, or few were compared."""
+        return self.standing == "partial" or (self.status == "pass" and bool(self.count(*model.UNSUPPORTED)))
+
+    @property
+    def diagnosis(self) -> Diagnosis | None:
+        """The case that stands for the row's status, and what is known of it."""
         if self.status == "known":
-            return min((r for r in self.results if r.known is not None), key=lambda r: (r.size, r.index))
-        reasons = model.UNSUPPORTED if self.status == "pass" else _NOT_COMPARED
-        for outcome in (model.MISMATCH, model.RUNTIME_FAILED, *reasons):
-            if found := self.failures(outcome):
-                return found[0]
-        return None
+            accepted = (result for result in self.results if result.known is not None)
+            return Diagnosis(min(accepted, key=lambda result: (result.size, result.index)))
+        reasons = model.UNSUPPORTED if self.standing == "pass" else _NOT_COMPARED
+        return next(filter(None, map(self.smallest, (model.MISMATCH, model.RUNTIME_FAILED, *reasons))), None)
 
     @property
     def label(self) -> str:
@@ -146,17 +154,29 @@ class Run:
     @property
     def verdict(self) -> str:
         states = [_STATES[row.status] for row in self.rows] + [State.UNPROVED for _ in self.shortfalls]
-        stale = (Gap(f"the known failure of {entry.op}", "it no longer fails") for entry in self.fixed)
-        return verdict([Evidence(tuple(states), gaps=(*stale, *self.gaps))], strict=self.strict)
+        gaps = [Gap(f"the known failure of {entry.op}", "it no longer fails") for entry in self.fixed]
+        gaps += [Gap(row.group.name, "a kernel rejects a case") for row in self.rejecting]
+        return verdict([Evidence(tuple(states), gaps=(*gaps, *self.gaps))], strict=self.strict)
+
+    @property
+    def rejecting(self) -> list[Row]:
+        """The rows with a rejected case that no entry accepts."""
+        return [row for row in self.rows if row.failures(model.REJECTED)]
 
     @property
     def summary(self) -> dict[str, int]:
         statuses = Counter(row.status for row in self.rows)
         return {status: statuses[status] for status in STATUSES}
 
+    @property
+    def totals(self) -> dict[str, int]:
+        """Like `summary`, with the partial rows apart from those that passed."""
+        standings = Counter(row.standing for row in self.rows)
+        return {standing: standings[standing] for standing in STANDINGS}
+
     def reason(self, row: Row) -> str | None:
         """Say why a row is not a plain pass."""
-        failure = row.smallest_failure
+        failure = row.diagnosis and row.diagnosis.result
         if failure and failure.known is not None:
             return self.entries[failure.known].reason
         return failure.reason or "its pattern rules every case out" if failure else row.group.reason
@@ -167,6 +187,7 @@ class Run:
             "format": FORMAT,
             "verdict": self.verdict,
             "summary": self.summary,
+            "totals": self.totals,
             "ops": [self._row(row) for row in self.rows],
             "fixed": [{k: v for k, v in dataclasses.asdict(e).items() if v is not None} for e in self.fixed],
             "too_few": self.shortfalls,
@@ -176,24 +197,38 @@ class Run:
         }
 
     def _row(self, row: Row) -> dict[str, Any]:
-        smallest = row.smallest_failure
-        failures = row.failures(model.MISMATCH) + row.failures(model.RUNTIME_FAILED)
-        facts = {key: getattr(row.diagnosis, key, None) for key in ("stage", "hint", "workaround", "blob")}
+        diagnosis, rejection = row.diagnosis, row.smallest(model.REJECTED)
+        smallest = diagnosis and diagnosis.result
+        failures = [
+            r for each in (model.MISMATCH, model.RUNTIME_FAILED, model.REJECTED) for r in row.failures(each)
+        ]
+        facts = {
+            key: getattr(diagnosis, key, None) for key in ("stage", "hint", "workaround", "blob", "repro")
+        }
         return {
             "name": row.group.name,
             "status": row.status,
+            "standing": row.standing,
             "partial": row.partial,
             "dtype": row.group.dtype,
             "variant": row.group.variant,
             "provider": row.target.provider,
             "threads": row.target.threads,
             "cases": len(row.results),
+            "compared": row.compared,
             "counts": dict(sorted(Counter(result.verdict for result in row.results).items())),
             "reason": self.reason(row),
             "case": smallest and smallest.case,
             "kind": smallest and smallest.kind,
             **facts,
-            "repro": row.repro,
+            "rejected": rejection
+            and {
+                "cases": len(row.failures(model.REJECTED)),
+                "case": rejection.result.case,
+                "reason": rejection.result.reason,
+                "blob": rejection.blob,
+                "repro": rejection.repro,
+            },
             "failures": [
                 {key: getattr(result, key) for key in ("case", "verdict", "kind", "reason", "error", "limit")}
                 for result in failures[:_LISTED_FAILURES]

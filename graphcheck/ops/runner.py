@@ -9,20 +9,30 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from graphcheck.errors import GraphcheckError, ProviderError, first_line
 from graphcheck.export import export
 from graphcheck.export.patches import exporter_tables_kept
-from graphcheck.ops import blame, known, model, pack
+from graphcheck.ops import blame, health, known, model, pack
 from graphcheck.ops.call import Builder
-from graphcheck.ops.judge import Refusal, Trial, result_of
+from graphcheck.ops.judge import Trial, result_of
 from graphcheck.ops.model import Group, Result, Target
 from graphcheck.ops.pack import Ready
 from graphcheck.options import Options
 from graphcheck.runtime.client import Workers
 
-# The verdict and reason of each failing call, by position in its pack; under None, of a call not yet found.
-Failures = dict[int | None, tuple[str, str]]
+
+class Failure(NamedTuple):
+    """Why a call gave nothing to compare."""
+
+    verdict: str
+    reason: str
+    kind: str | None = None
+
+
+# By position in the pack; under None, of a call not yet found.
+Failures = dict[int | None, Failure]
 
 
 class Checker:
@@ -108,11 +118,13 @@ class Checker:
             except pack.Uncaptured as error:
                 follow_ups.append(self._uncaptured(members, targets, error.reasons))
             except blame.Untranslated as error:
-                failures: Failures = {at: (model.EXPORT_FAILED, why) for at, why in error.reasons.items()}
+                failures: Failures = {
+                    at: Failure(model.EXPORT_FAILED, why) for at, why in error.reasons.items()
+                }
                 follow_ups.append(self._split(members, targets, failures, complete=True))
             except GraphcheckError as error:
                 at, why = blame.explain(error)
-                follow_ups.append(self._split(members, targets, {at: (model.EXPORT_FAILED, why)}))
+                follow_ups.append(self._split(members, targets, {at: Failure(model.EXPORT_FAILED, why)}))
             else:
                 follow_ups += [
                     self._try(Trial(members, subject, exported, self._options, target), members, target)
@@ -165,8 +177,7 @@ class Checker:
             if at not in failures:
                 rest.append(member)
                 continue
-            verdict, reason = failures[at]
-            yield from (self._marked(result_of(member, target, verdict, reason=reason)) for target in targets)
+            yield from (self._marked(result_of(member, each, **failures[at]._asdict())) for each in targets)
         yield from self._again(rest, targets, whole=complete)
 
     def _uncaptured(
@@ -181,14 +192,16 @@ class Checker:
             yield from results
             for member in others:
                 if results[0].verdict == model.EXPORT_FAILED:
-                    failure = model.EXPORT_FAILED, reasons[members.index(member)]
+                    failure = Failure(model.EXPORT_FAILED, reasons[members.index(member)])
                     yield from self._split([member], targets, {0: failure})
                 else:
                     yield from self._run([member], targets)
         yield from self._run([member for at, member in enumerate(members) if at not in reasons], targets)
 
 
-def _failure(error: Exception) -> tuple[str, str]:
+def _failure(error: Exception) -> Failure:
     if not isinstance(error, GraphcheckError):
-        return model.RUNTIME_FAILED, f"graphcheck itself failed: {first_line(error)}"
-    return model.REFUSED if isinstance(error, Refusal) else model.RUNTIME_FAILED, error.cause
+        return Failure(model.RUNTIME_FAILED, f"graphcheck itself failed: {first_line(error)}")
+    if isinstance(error, health.Rejection):
+        return Failure(model.RUNTIME_FAILED, error.cause, model.REJECTED)
+    return Failure(model.REFUSED if isinstance(error, health.Refusal) else model.RUNTIME_FAILED, error.cause)

@@ -71,7 +71,7 @@ def sweep(
     entries: Sequence[Entry],
     executor: Executor,
 ) -> list[Row]:
-    """Check every group on every target that it is enabled on, then examine each row's smallest failure."""
+    """Check every group on every target that it is enabled on, then examine each row's smallest failures."""
     rows: dict[tuple[int, Target], Row] = {}
     for group in groups:
         enabled = [target for target in targets if not group.providers or target.provider in group.providers]
@@ -81,25 +81,28 @@ def sweep(
             indices = list(range(start, min(start + PACK_SIZE, group.count)))
             executor.submit(Task("check", group, indices, enabled, options, entries if any(own) else ()))
     _gather(rows, executor, _Progress("cases", sum(row.group.count for row in rows.values())))
-    failing = [(row, failure) for row in rows.values() if (failure := _to_examine(row))]
+    failing = [(row, failure) for row in rows.values() for failure in _to_examine(row, options)]
     for row, failure in failing:
         executor.submit(Task("diagnose", row.group, [failure.index], [row.target], options, entries, failure))
     _gather(rows, executor, _Progress("failures examined", len(failing)))
     return list(rows.values())
 
 
-def _to_examine(row: Row) -> Result | None:
-    shrinks = row.status == "error" and row.group.source == "generated"
-    return row.smallest_failure if row.status == "mismatch" or shrinks else None
+def _to_examine(row: Row, options: Options) -> list[Result]:
+    """A mismatch has a stage to be found. Other failures are examined only to shrink or reproduce them."""
+    shrinks = row.group.source == "generated"
+    worst = row.failures(model.MISMATCH) or (row.failures(model.RUNTIME_FAILED) if shrinks else [])
+    return worst[:1] + (row.failures(model.REJECTED)[:1] if shrinks or options.repro else [])
 
 
 def _gather(rows: dict[tuple[int, Target], Row], executor: Executor, shown: _Progress) -> None:
     for task, answer in executor.answers():
         if task.action == "diagnose":
             row = rows[id(task.group), task.targets[0]]
-            row.diagnosis, row.unexamined = (
-                (answer, None) if isinstance(answer, Diagnosis) else (None, str(answer))
-            )
+            if isinstance(answer, Diagnosis):
+                row.diagnoses[answer.result.outcome] = answer
+            else:
+                row.unexamined = str(answer)
             shown.advance(1, task.group.name)
             continue
         results = answer if isinstance(answer, list) else _lost(task, str(answer), executor)

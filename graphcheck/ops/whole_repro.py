@@ -1,4 +1,4 @@
-"""A reproducer of a whole call, where `compare` cannot cut one out: random draws, or a missing node."""
+"""A reproducer of a whole call, where `compare` cannot cut one out: random draws, no node, no result."""
 
 from __future__ import annotations
 

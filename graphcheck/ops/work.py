@@ -78,15 +78,16 @@ def perform(task: Task, workers: Workers) -> Answer:
 
 
 def _diagnose(call: Call, diagnosis: Diagnosis, options: Options, workers: Workers) -> Diagnosis:
-    """Find the stage of a mismatch, and gather its reproducer if one is wanted."""
+    """Find the stage of a mismatch, and gather a reproducer if one is wanted."""
     failure = diagnosis.result
-    if failure.verdict != model.MISMATCH or failure.kind in ("fusion", "kernel"):
+    if failure.outcome not in (model.MISMATCH, model.REJECTED) or failure.kind in ("fusion", "kernel"):
         return diagnosis
     member = pack.prepare(failure.index, call, options.seed)
     with tempfile.TemporaryDirectory(prefix="graphcheck-ops-") as folder:
         options = options_for(options, member, failure.target)
         options = dataclasses.replace(options, repro=options.repro and folder)
-        finding = None if failure.kind == "distribution" else _finding(member, failure, options, workers)
+        has_layer = failure.kind not in ("distribution", model.REJECTED)
+        finding = _finding(member, failure, options, workers) if has_layer else None
         facts: dict[str, Any] = {key: getattr(finding, key, None) for key in ("stage", "hint", "workaround")}
         diagnosis = dataclasses.replace(diagnosis, **facts)
         script = Path(finding.repro) if finding and finding.repro else None
