@@ -1,9 +1,10 @@
-"""JUnit XML, which CI systems show as test results."""
+"""JUnit XML, which CI systems show as test results. It follows junit-10.xsd of Jenkins's xunit plugin."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
@@ -22,6 +23,8 @@ _ELEMENTS = {
     "unsupported": "skipped",
     "known": "skipped",
 }
+# GitLab's parser drops a whole file for one text over 10 MB, and names from a model can be of any length.
+_MOST_CHARACTERS = 50_000
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ def render(suite_name: str, cases: Sequence[Case]) -> str:
     """Return a document with one test suite."""
     kinds = [_ELEMENTS[case.status] for case in cases]
     totals = {
-        "name": printable(suite_name),
+        "name": _text(suite_name),
         "tests": str(len(cases)),
         "failures": str(kinds.count("failure")),
         "errors": str(kinds.count("error")),
@@ -47,10 +50,9 @@ def render(suite_name: str, cases: Sequence[Case]) -> str:
     }
     root = ElementTree.Element("testsuites", totals)
     suite = ElementTree.SubElement(root, "testsuite", totals, skipped=str(kinds.count("skipped")))
-    for case, kind in zip(cases, kinds, strict=True):
-        names = {"name": printable(case.name), "classname": printable(case.classname or suite_name)}
+    for case, kind, names in zip(cases, kinds, _distinct_names(suite_name, cases), strict=True):
         element = ElementTree.SubElement(suite, "testcase", names, time=f"{case.seconds:.3f}")
-        text = printable(case.message, lines=True)  # XML cannot hold most control characters
+        text = _text(case.message, lines=True)
         if kind:
             ElementTree.SubElement(element, kind, message=text.partition("\n")[0]).text = text
         elif text:
@@ -60,19 +62,38 @@ def render(suite_name: str, cases: Sequence[Case]) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n<!-- {MARK} -->\n{body}\n'
 
 
+def _text(text: str, *, lines: bool = False) -> str:
+    """XML cannot hold most control characters, nor half of a surrogate pair."""
+    cut = text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."
+    return printable(cut, lines=lines)
+
+
+def _distinct_names(suite_name: str, cases: Sequence[Case]) -> Iterator[dict[str, str]]:
+    """Of cases with one name GitLab reads only the first, so a pass would hide a failure."""
+    taken: set[tuple[str, str]] = set()
+    repeats: Counter[str] = Counter()
+    for case in cases:
+        classname, name = _text(case.classname or suite_name), _text(case.name)
+        distinct = name
+        while (classname, distinct) in taken:
+            repeats[name] += 1
+            distinct = f"{name} ({repeats[name] + 1})"
+        taken.add((classname, distinct))
+        yield {"name": distinct, "classname": classname}
+
+
 def cases_of(comparison: Comparison) -> list[Case]:
     """Return a case for each finding, gap and metric, and one for the verdict where none carries it."""
     model, failed = comparison.model, comparison.verdict == "mismatch"
-    # Warnings and gaps fail only under --strict, which shows as a mismatch with no error among the findings.
+    # Warnings and gaps fail only under --strict, which shows as a mismatch that nothing else explains.
     strict = failed and all(finding.severity != "error" for finding in comparison.findings)
+    strict &= all(metric.passed for metric in comparison.metrics)
     cases = []
-    taken: dict[str, int] = {}
     for finding in comparison.findings:
         name = next(iter(finding.modules), "") or "(model)"
         name += f" on {finding.provider}" if comparison.sweep and finding.provider else ""
-        taken[name] = count = taken.get(name, 0) + 1  # CI systems merge cases of one name
         status = "mismatch" if strict or (failed and finding.severity == "error") else "pass"
-        cases.append(Case(name if count == 1 else f"{name} ({count})", status, _describe(finding), model))
+        cases.append(Case(name, status, _describe(finding), model))
     for gap in comparison.gaps:
         cases.append(Case(f"not checked: {gap.what}", "mismatch" if strict else "skipped", gap.why, model))
     if not any(case.status == comparison.verdict for case in cases):
