@@ -6,9 +6,9 @@ import torch
 
 from graphcheck.ops import plan, run, sweep, work
 from graphcheck.ops.call import Call
-from graphcheck.ops.model import Group, Target
+from graphcheck.ops.model import Group, Result, Target
 from graphcheck.ops.request import Request
-from graphcheck.ops.rows import Run
+from graphcheck.ops.rows import Row, Run
 from graphcheck.ops.runner import Checker
 from graphcheck.options import Options
 
@@ -26,6 +26,15 @@ def run_ops(workers, *names, options=None, diagnose=False, **request):
 
 def statuses(result):
     return {row.group.name: row.status for row in result.rows}
+
+
+def row_of(*outcomes, name="add", **fields):
+    """A made-up row, with one case for each outcome."""
+    cpu, results = Target("cpu"), []
+    for at, outcome in enumerate(outcomes):
+        verdict, kind = ("runtime_failed", outcome) if outcome == "rejected" else (outcome, None)
+        results.append(Result(at, cpu, verdict, f"call {at}", kind=kind, reason=f"cause {at}", **fields))
+    return Row(Group(name, "float32"), cpu, results)
 
 
 def check_calls(workers, calls, options=None, entries=()):

@@ -6,16 +6,14 @@ from xml.etree import ElementTree
 
 import pytest
 from click.testing import CliRunner
-from ops.checking import run_ops
+from ops.checking import row_of, run_ops
 
 from graphcheck.cli import main
 from graphcheck.errors import InputError
 from graphcheck.ops import known, repros
-from graphcheck.ops.model import Diagnosis, Group, Result, Target
-from graphcheck.ops.rows import Row, Run
+from graphcheck.ops.model import Diagnosis
 
 SAMPLES = Path(__file__).parent / "samples"
-CPU = Target("cpu")
 
 
 def invoke(*arguments):
@@ -110,31 +108,11 @@ def test_a_known_file_saved_on_windows_reads_the_same(tmp_path):
     assert known.load(tmp_path / "k.toml") == known.load(sample) != ()
 
 
-def row_of(*verdicts, name="add", **fields):
-    return Row(Group(name, "float32"), CPU, [Result(0, CPU, verdict, **fields) for verdict in verdicts])
-
-
-@pytest.mark.parametrize(
-    ("row", "status", "verdict"),
-    [
-        (row_of("pass", "pass", "export_failed"), "pass", "pass"),
-        (row_of("pass", *["export_failed", "refused"] * 3), "unsupported", "pass"),
-        (row_of("shape_only"), "unsupported", "error"),
-        (row_of("pass", "runtime_failed"), "error", "error"),
-        (row_of("runtime_failed", "mismatch"), "mismatch", "mismatch"),
-        (row_of("mismatch", known=0), "known", "pass"),
-        (row_of("ignored", known=0), "known", "error"),
-    ],
-)
-def test_cases_add_up_to_a_status_and_a_verdict(row, status, verdict):
-    assert (row.status, Run([row]).verdict) == (status, verdict)
-
-
 def test_a_reproducer_stays_in_its_folder_and_replaces_nothing_foreign(tmp_path):
     row = row_of("mismatch", name="../add")
-    row.diagnosis = Diagnosis(row.results[0], script="repro.py", files={"repro.py": "cGFzcw=="})
+    row.diagnoses["mismatch"] = Diagnosis(row.results[0], script="repro.py", files={"repro.py": "cGFzcw=="})
     (foreign := tmp_path / "add-float32-cpu").mkdir()
     (foreign / "repro.py").write_text("mine")
     repros.write([row], tmp_path)
-    assert row.repro == str(tmp_path / "add-float32-cpu-2/repro.py")
+    assert row.diagnosis.repro == str(tmp_path / "add-float32-cpu-2/repro.py")
     assert (foreign / "repro.py").read_text() == "mine"

@@ -50,7 +50,11 @@ def test_each_failure_in_a_pack_stays_with_its_case(workers):
         (Call("custom", untranslatable, (X,)), "export_failed", None),
         (Call("branch", uncapturable, (X,)), "export_failed", None),
         (exported_as(no_kernel, torch.sin, X), "refused", None),
-        (exported_as(lambda x, i: x[i + 9], lambda x, i: x[i], X, torch.tensor([1])), "runtime_failed", None),
+        (
+            exported_as(lambda x, i: x[i + 9], lambda x, i: x[i], X, torch.tensor([1])),
+            "runtime_failed",
+            "rejected",
+        ),
         (Call("mm", torch.mm, (X, X)), "reference_failed", None),
         (Call("rand_like", torch.rand_like, (X,)), "shape_only", None),
         (GOOD, "pass", None),
