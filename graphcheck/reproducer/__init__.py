@@ -109,7 +109,10 @@ def widen_ports(example: Example) -> None:
         graph.node.append(helper.make_node("Cast", [name], [port.name], to=onnx.TensorProto.FLOAT))
     # A bug report's file should pass onnx.checker, which wants a type for each output.
     if example.model.ByteSize() < _INLINE_BYTES:
-        inferred = onnx.shape_inference.infer_shapes(example.model).graph
+        try:
+            inferred = onnx.shape_inference.infer_shapes(example.model).graph
+        except onnx.shape_inference.InferenceError:  # a shape that the graph declares wrongly may be the bug
+            inferred = graph
         types = (v.type.tensor_type for v in (*inferred.output, *inferred.value_info) if v.name == port.name)
         if known := next((each for each in types if each.elem_type), None):
             rank = len(known.shape.dim) if known.HasField("shape") else expected.ndim
