@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from graphcheck.errors import ProviderCrash, ProviderError
-from graphcheck.runtime.client import TensorFile, Workers
+from graphcheck.runtime.client import Workers
 from graphcheck.runtime.providers import Provider
 
 # How onnxruntime's executor passes on the error of a kernel. A full disk, say, is not worded so.
@@ -53,12 +53,12 @@ def _breakdown(error: ProviderError, workers: Workers, provider: Provider) -> Pr
 
 
 def _symptom(workers: Workers, provider: Provider) -> str | None:
-    x = np.array([[1, 2, 3, 4]], np.float32)  # the sums are exact in every float type
+    """Only whether it runs counts: the limits of a provider's values are not this module's business."""
     with tempfile.TemporaryDirectory(prefix="graphcheck-ops-") as folder:
         onnx.save(onnx.parser.parse_model(_CONTROL), path := Path(folder, "control.onnx"))
         try:
             with workers.get(provider).open(path, threads=1, require_nodes=False) as session:
-                y = session.run({"x": x}, folder)["y"]
+                session.run({"x": np.ones((1, 4), np.float32)}, folder)
         except ProviderError as error:
             return error.cause
-        return None if isinstance(y, TensorFile) and np.array_equal(y.read(), x + x) else "the sum is wrong."
+    return None

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from ops.checking import check_calls, exported_as
+from runtime.vendors import needs_qnn
 
 from graphcheck import ops
 from graphcheck.errors import ProviderCrash, ProviderError
@@ -34,6 +35,12 @@ def test_a_rejected_case_has_its_cause_and_a_reproducer_and_the_others_are_judge
 )
 def test_only_a_kernels_error_in_a_living_provider_is_a_rejection(workers, error):
     assert health.of_running(error, workers, providers.resolve("cpu")) is error
+
+
+@pytest.mark.parametrize("name", ["cpu", pytest.param("qnn", marks=needs_qnn)])
+def test_a_healthy_provider_passes_the_control(workers, name):
+    meaning = health.of_running(ProviderError(FROM_KERNEL), workers, providers.resolve(name))
+    assert isinstance(meaning, health.Rejection)
 
 
 @pytest.mark.parametrize(("owner", "method"), [(Session, "run"), (Worker, "open")])
