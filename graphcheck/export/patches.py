@@ -28,7 +28,8 @@ def exporter_tables_kept() -> Iterator[None]:
     with (
         _patched(f"{_EXPORTER}._registration", "onnxscript_apis.get_torchlib_ops", _kept),
         _patched(f"{_EXPORTER}._registration", "ONNXRegistry.from_torchlib", _kept_registry),
-        _patched("torch._export.utils", "_materialize_cpp_cia_ops", _kept),
+        _patched("torch.export.decomp_utils", "_collect_all_valid_cia_ops", _kept),
+        _patched("torch.export.exported_program", "_collect_all_valid_cia_ops", _kept),
     ):
         yield
 
