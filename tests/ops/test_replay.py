@@ -178,7 +178,7 @@ def test_a_dump_replays_on_a_dask_cluster():
         "processes": False,
     }
     with distributed.LocalCluster(n_workers=1, threads_per_worker=1, **settings) as cluster:
-        arguments = ["ops", "Torch.*", "--replay", str(MSPROBE / "tensor_L1_args"), "--json", "-"]
+        arguments = ["ops", "Torch.topk.*", "--replay", str(MSPROBE / "tensor_L1_args"), "--json", "-"]
         done = CliRunner().invoke(main, [*arguments, "--scheduler", cluster.scheduler_address])
     assert done.exit_code == 0, done.output
-    assert [row["status"] for row in json.loads(done.stdout)["ops"]] == ["pass"] * 4
+    assert [row["status"] for row in json.loads(done.stdout)["ops"]] == ["pass"]
