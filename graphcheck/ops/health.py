@@ -54,7 +54,7 @@ def _breakdown(error: ProviderError, workers: Workers, provider: Provider) -> Pr
 
 def _symptom(workers: Workers, provider: Provider) -> str | None:
     """Only whether it runs counts: the limits of a provider's values are not this module's business."""
-    with tempfile.TemporaryDirectory(prefix="graphcheck-ops-") as folder:
+    with tempfile.TemporaryDirectory(prefix="graphcheck-ops-", ignore_cleanup_errors=True) as folder:
         onnx.save(onnx.parser.parse_model(_CONTROL), path := Path(folder, "control.onnx"))
         try:
             with workers.get(provider).open(path, threads=1, require_nodes=False) as session:

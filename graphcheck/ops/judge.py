@@ -151,10 +151,10 @@ class Trial:
             return None
         if not (work := graphs.work_of(self._nodes[at])):
             return model.FOLDED, "the export holds no node for the provider to run"
-        name, placed = self._provider_name, {row.node: row.provider for row in session.placement}
-        if missed := [node for node in work if placed.get(node.name or "", name) != name]:
+        placed = {node: session.provider_of(node.name or "") for node in work}
+        if missed := [node for node in work if placed[node] not in (None, self._provider_name)]:
             kinds = ", ".join(sorted({node.op_type for node in missed}))
-            return model.FELL_BACK, f"{kinds} ran on {placed[missed[0].name]}"
+            return model.FELL_BACK, f"{kinds} ran on {placed[missed[0]]}"
         return None
 
     def _verdicts(self, at: int, outputs: Sequence[Output], undone: tuple[str, str] | None) -> list[Result]:

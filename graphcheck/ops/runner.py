@@ -111,7 +111,7 @@ class Checker:
             return
         subject = pack.subject_of(members)
         follow_ups: list[Iterator[Result]] = []  # they start only after this pack's files and errors are gone
-        with tempfile.TemporaryDirectory(prefix="graphcheck-ops-") as folder:
+        with tempfile.TemporaryDirectory(prefix="graphcheck-ops-", ignore_cleanup_errors=True) as folder:
             try:
                 with exporter_tables_kept(), blame.translating_on():
                     exported = export(subject, self._options, Path(folder))

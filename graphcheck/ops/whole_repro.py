@@ -27,7 +27,7 @@ def write(member: Ready, failure: Result, options: Options, workers: Workers) ->
     """Write the graph, its data and the script into `options.repro`, and return the script."""
     provider = providers.resolve(options.ep[0], options.ep_options, options.ep_python)
     subject = subject_of([member])
-    with tempfile.TemporaryDirectory(prefix="graphcheck-ops-") as folder:
+    with tempfile.TemporaryDirectory(prefix="graphcheck-ops-", ignore_cleanup_errors=True) as folder:
         exported = export(subject, options, Path(folder))
         model = onnx.load(exported.path)
     position = len(member.expected) - 1 if failure.output is None else failure.output

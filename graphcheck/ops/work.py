@@ -83,7 +83,7 @@ def _diagnose(call: Call, diagnosis: Diagnosis, options: Options, workers: Worke
     if failure.outcome not in (model.MISMATCH, model.REJECTED) or failure.kind in ("fusion", "kernel"):
         return diagnosis
     member = pack.prepare(failure.index, call, options.seed)
-    with tempfile.TemporaryDirectory(prefix="graphcheck-ops-") as folder:
+    with tempfile.TemporaryDirectory(prefix="graphcheck-ops-", ignore_cleanup_errors=True) as folder:
         options = options_for(options, member, failure.target)
         options = dataclasses.replace(options, repro=options.repro and folder)
         has_layer = failure.kind not in ("distribution", model.REJECTED)

@@ -77,7 +77,7 @@ def feed(graph: Graph, way: Way, inputs: Inputs, label: str) -> dict[str, np.nda
                 "give samples of the shapes that the graph takes, or export those axes as dynamic.",
             )
         with np.errstate(over="ignore"):
-            feeds[port.name] = np.array(array, dtype=port.dtype, order="C", copy=None)
+            feeds[port.name] = np.asarray(array, dtype=port.dtype, order="C")
     return feeds
 
 
