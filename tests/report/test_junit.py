@@ -69,7 +69,8 @@ def test_a_failure_names_module_line_and_hint():
 def test_hostile_names_stay_text():
     suite = suite_of(dataclasses.replace(reports.hostile(), sweep=[]))
     assert [case.get("name") for case in suite][:6] == reports.HOSTILE[:6]
-    assert {element.tag for element in suite.iter()} == {"testsuite", "testcase", "failure"}
+    tags = {element.tag for element in suite.iter()}
+    assert tags == {"testsuite", "testcase", "failure", "skipped", "system-out"}
 
 
 @pytest.mark.parametrize("status", ["pass", "mismatch", "error", "skipped"])

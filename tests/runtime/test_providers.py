@@ -122,7 +122,8 @@ def test_a_plugin_without_the_device_that_was_asked_for_does_not_run(workers, na
         pytest.importorskip("onnxruntime_ep_openvino")
     if Path("/dev/dri").exists() or Path("/dev/accel").exists():
         pytest.skip("this machine may have such a device")
-    with pytest.raises(ProviderError, match=f"finds no {missing}, only CPU"):
+    # OpenVINO's plugin offers no device at all on an AMD processor.
+    with pytest.raises(ProviderError, match=rf"finds no ({missing}, only CPU|device\.)"):
         workers.get(resolve(name, options)).check()
 
 
