@@ -136,6 +136,10 @@ class _Search:
                 # Wide limits confirm a near miss too, a few layers on; the true partner is confirmed at once.
                 if after <= 1 or not shadow.tolerance.policy.lossy:
                     break
+        if len(confirmed) > 1 and not (drawn or shadow.catalog.has_graph):
+            # With no graph to rule it out, a later block's sum is borne out at once, by that block's ReLU.
+            confirmed.sort(key=lambda pair: pair[0])
+            confirmed = [(-trial.agreeing_after(shadow, row, _STALL), row) for _, row in confirmed]
         if confirmed:
             row = min(confirmed, key=lambda pair: pair[0])[1]
             return self._settle(random_ops.judged(shadow, row, array) if drawn else row, tensor)

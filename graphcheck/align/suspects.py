@@ -84,7 +84,7 @@ def suspects_for(shadow: Shadow, value: Value, replay: Replay, unsettled: bool) 
     )
     deep = kinds.count_products(steps) > trial.MOST_PRODUCTS
     # A dump's order is all that is known of its graph, so there only the next few tensors are tried.
-    most = (0 if deep else _MOST) if catalog.has_graph else _FEW * unsettled
+    most = (0 if deep else _MOST) if catalog.has_graph else _FEW
     far = [suspect for suspect in suspects if not suspect.near][:most]
     dropped = [_measured(catalog, value, array, i) for i in skipped if catalog.fits(i, array.shape)]
     others = []

@@ -137,15 +137,25 @@ def _source(shadow: Shadow, output: Value) -> Value:
 def _unpaired_outputs(shadow: Shadow, dump: Dump, aligned: set[str]) -> dict[int, str]:
     """Pair the model's outputs with the dump's last results, if one of each has found no partner."""
     catalog, names = shadow.catalog, [entry.name for entry in dump.results if entry.load]
-    last = max((i for i, name in enumerate(names) if name in aligned), default=-1)
-    spare = [name for name in dump.outputs or names[last + 1 :][::-1] if name in catalog.position]
-    spare = [name for name in spare if name not in aligned]
+    taken = aligned | dump.steps_towards(aligned) - {*dump.outputs}
+    last = max((catalog.position[name] for name in names if name in aligned), default=-1)
+    spare = [name for name in dump.outputs or names[::-1] if name in catalog.position and name not in taken]
+    used = {step for value in shadow.rows for step in shadow.span(value)}
+
+    def may_be(name: str, output: Value) -> bool:
+        if name in dump.outputs or catalog.position[name] > last:
+            return _may_be(shadow, name, output, name in dump.outputs)
+        # One of several heads ends before the others do. An output that a later layer bears out is no head.
+        source, index = _source(shadow, output), catalog.position[name]
+        head = source.step not in used and index > max(shadow.roots(source), default=-1)
+        return head and catalog.fits(index, output.shape)
+
     pairs, news = {}, False
     for position, output in enumerate(shadow.tape.outputs):
         if row := shadow.rows.get(_source(shadow, output)):
             if row.partner.order is None and _source(shadow, output).shape == output.shape:
                 pairs[position] = catalog.items[row.partner.index].name
-        elif name := next((n for n in spare if _may_be(shadow, n, output, n in dump.outputs)), None):
+        elif name := next((name for name in spare if may_be(name, output)), None):
             spare.remove(name)
             pairs[position], news = name, True
     return pairs if news else {}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from graphcheck import layouts
 from graphcheck.dumps import checks, scopes, tables
-from graphcheck.dumps.dump import Entry
+from graphcheck.dumps.dump import Entry, unread
 from graphcheck.errors import InputError
 
 MAPPING = "mapping.csv"
@@ -66,6 +66,25 @@ def full_names(folder: str, names: list[str]) -> dict[str, str | InputError]:
         return {name: error if is_shortened(name) else name for name in names}
     exact = dict(rows)
     return {name: exact.get(name) or _rounded(folder, name, short, rows) for name in names}
+
+
+def absent(folder: str) -> list[Entry]:
+    """Return an unread entry for each file that the folder's mapping lists, and that is not there."""
+    names = set(os.listdir(folder))
+    if MAPPING not in map(str.lower, names):
+        return []
+    try:
+        rows = _mapping(folder)
+    except InputError as error:  # each shortened file has said so already
+        return [] if any(map(is_shortened, names)) else [unread(MAPPING, error, "unknown")]
+    stems = {name.partition(".")[0] for name in names}
+    left = list(filter(is_shortened, names - {short for short, _ in rows}))
+    return [
+        unread(full, InputError(f"{folder} has no file {short}, which {MAPPING} lists.", checks.COPY_AGAIN))
+        for short, full in rows
+        if _NUMBER.fullmatch(short) and full not in names and short.partition(".")[0] not in stems
+        if not any(_stands_for(short, name) for name in left)
+    ]
 
 
 def _mapping(folder: str) -> list[tuple[str, str]]:

@@ -51,6 +51,14 @@ def _needs(flows: Mapping[str, Flow], parents: Mapping[str, str]) -> dict[str, s
         for mark in flows[key].makes - flows[key].reads:
             makers[mark].append(key)
     needs = {key: {maker for mark in flow.reads for maker in makers[mark]} for key, flow in flows.items()}
+    operands = {key: set(makers) for key, makers in needs.items()}
+    for key in flows:  # nothing in a module runs before that module's operands are there
+        around = {key}
+        outer = parents.get(key, key)
+        while outer in flows and outer not in around:
+            around.add(outer)
+            needs[key] |= operands[outer] - around
+            outer = parents.get(outer, key)
     for keys in series.values():  # the calls of one function or module are numbered
         for earlier, later in itertools.pairwise(keys):
             needs[later].add(earlier)

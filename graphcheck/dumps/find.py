@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from graphcheck.dumps import (
+    ascend,
     ascend_statistics,
     cann,
     checks,
@@ -46,6 +47,7 @@ def open_dump(path: StrPath) -> Dump:
     taken = given if os.path.isfile(given) else runs[0].path
     with checks.reading(taken, "a dump"):
         dump = runs[0].open()
+        dump.unread += ascend.absent(taken) if os.path.isdir(taken) else []
     if problem := next((entry.problem for entry in dump.unread if not dump.entries), None):
         raise problem if len({gap.why for gap in dump.gaps}) == 1 else dump.nothing_compared()
     if not dump.entries and not dump.calls:

@@ -29,8 +29,8 @@ BINS = 16
 MOST_VALUES = 4096  # in JSON; --save has no limit
 _LISTED = 5
 _LEFT_OPEN = {
-    "shape": "The files have no shapes, and no order. --onnx FILE gives both, and --shape one tensor's.",
-    "order": "The files do not say how their axes lie; an image's channels were taken to be last.",
+    "shape": "A file has no shape and no order, unless the graph of --onnx names it. --shape gives one.",
+    "order": "The files do not say how their axes lie; from four axes on, channels were taken to be last.",
     "dtype": "Nothing names the dtype of the _native.raw files, so they are shown as bytes.",
     "scale": "The quantized _native.raw files are shown as integers, since they lack their scale.",
 }

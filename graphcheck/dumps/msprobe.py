@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import os
 import re
@@ -39,10 +40,8 @@ def _read(folder: str) -> Dump:
         # msprobe writes `task` first, and the calls as they end.
         if _is_sorted(recorded) or list(document)[1:].count("task"):
             seen = [key for side in (parents, stacks) if not _is_sorted(side) for key in side]
-            listed, keys = (
-                keys,
-                call_order.restored({key: _flow(key, recorded[key]) for key in keys}, parents, seen),
-            )
+            listed, flows = keys, {key: _flow(key, recorded[key]) for key in keys}
+            keys = call_order.restored(flows, parents or _parents_by_name(keys), seen)
             moved = (
                 f"The keys of {file} were sorted or shuffled, so the calls were ordered by what they read."
             )
@@ -90,6 +89,23 @@ def _parents(folder: str) -> dict[str, str]:
     with checks.reading(os.path.join(folder, "construct.json"), "msprobe's modules"):
         listed = _beside(folder, "construct.json").items()
         return {key: str(parent[0] if isinstance(parent, list) else parent) for key, parent in listed}
+
+
+def _parents_by_name(keys: list[str]) -> dict[str, str]:
+    """Without construct.json, `a.b` ran in `a`: in its one call, or in the call of the same number."""
+    calls: dict[str, list[str]] = {}
+    for key in sorted(keys, key=checks.natural):
+        if module := _MODULE.fullmatch(key):
+            calls.setdefault(module[1] or "", []).append(key)
+    parents: dict[str, str] = {}
+    for name, own in calls.items():
+        outer = name
+        while outer and (outer := outer.rpartition(".")[0]) not in calls:
+            pass  # a list of modules is never called
+        around = calls.get(outer, []) if name else []
+        if len(around) in (1, len(own)):
+            parents.update(zip(own, itertools.cycle(around)))
+    return parents
 
 
 def _stacks(folder: str) -> dict[str, tuple[str, ...]]:

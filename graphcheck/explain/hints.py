@@ -122,6 +122,8 @@ def _scaled_beside_bias(pair: _Pair) -> str | None:
         if pair.explains(shift):
             return "each channel has a constant offset of its own, as from another bias"
         gain = float((a * pair.delta).sum() / (a * a).sum())
+        if pair.explains(shift - a):
+            return "each channel holds one value throughout, whatever its input"
         if pair.explains(gain * a + shift):
             return f"apart from its bias, every element is {_factor(gain)} times the reference"
     return None

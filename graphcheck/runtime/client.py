@@ -99,7 +99,8 @@ class Worker:
                 return "use a machine with an NVIDIA GPU and its driver, where `nvidia-smi` works."
             return f"put {library[1]} on the library path, or start afresh: {provider.how}."
         if provider.settings and NOT_IN_BUILD not in cause:
-            return f"check --ep-option {', '.join(dict(provider.settings))}; or {provider.how}."
+            other_build = "" if provider.python else f"; or {provider.how}"
+            return f"check --ep-option {', '.join(dict(provider.settings))}{other_build}."
         return f"{provider.how}."
 
     @property

@@ -53,6 +53,9 @@ def test_files_ran_in_the_order_of_their_timestamps_and_a_long_name_comes_from_t
         (folder / "mapping.csv").write_text(f"{LONG}.npy,{long}.npy\n")
     found = diff(open_dump(tmp_path / "dump"), open_dump(tmp_path / "faulty"))
     assert [finding.nodes for finding in found.findings] == [["_block_block_0_Conv_block_block_2_Relu"]]
+    (folder / f"{LONG}.npy").rename(tmp_path / "lost")
+    assert [gap.what for gap in open_dump(folder).gaps] == [f"{long}.npy"]
+    (tmp_path / "lost").rename(folder / f"{LONG}.npy")
     (folder / "mapping.csv").unlink()
     assert ["no mapping.csv" in gap.why for gap in open_dump(folder).gaps] == [True]
 

@@ -147,6 +147,14 @@ def test_the_command_writes_every_report(tmp_path):
     assert 'failures="1"' in junit.read_text()
 
 
+def test_a_strided_slice_is_known_by_its_values_and_meets_one_that_is_named(tmp_path):
+    last = chain()[-1][:, ::2]
+    reference = vendors.write_plain(tmp_path / "a", {f"layer{i}": x for i, x in enumerate([*chain(), last])})
+    ops = [vendors.Op(f"op{i}", "Add", [], [x]) for i, x in enumerate(chain())]
+    vendors.write_cann(tmp_path / "b", [*ops, vendors.Op("cut", "Slice", [], [last * 0])])
+    assert diff(open_dump(reference), open_dump(tmp_path / "b")).verdict == "mismatch"
+
+
 @pytest.mark.parametrize("width", [20, 7], ids=["same-shape", "another-shape"])
 def test_a_dump_that_stops_at_a_slice_is_no_fault_of_the_layer_that_it_lacks(tmp_path, width):
     results = chain()

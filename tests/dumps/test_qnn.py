@@ -198,7 +198,7 @@ def test_indices_that_were_widened_to_floats_are_compared_as_indices(tmp_path):
 
 def test_inspect_takes_shapes_from_the_graph_or_the_user(tmp_path):
     folder, mix = vendors.write_qnn(tmp_path / "out", tensors()), tensors()["/mix/Conv_output_0"]
-    assert "--onnx FILE gives both" in run("inspect", folder).stdout
+    assert "unless the graph of --onnx names it" in run("inspect", folder).stdout
     listed = report("inspect", folder, "--onnx", GRAPH)[1]["tensors"]
     assert [(t["name"], tuple(t["shape"])) for t in listed] == [(n, a.shape) for n, a in tensors().items()]
     for words in ((folder, "mix", "--onnx", GRAPH), (folder / MIX, "--shape", "2,18,4,3")):

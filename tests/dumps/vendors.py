@@ -123,7 +123,8 @@ def write_msprobe(folder, ops, values=True):
         }
         for op in ops
     }
-    (folder / "dump.json").write_text(json.dumps({"task": "tensor", "level": "L0", "data": data}))
+    task = "tensor" if values else "statistics"
+    (folder / "dump.json").write_text(json.dumps({"task": task, "level": "L0", "data": data}))
     return folder
 
 

@@ -121,13 +121,18 @@ class Pairing:
         if any(all(entry in self.partner for entry in side) for side in entries):
             return
         rivals = {pair.entry(side): pair.distance.l2 for pair in doubtful for side in (0, 1)}
+        places: list[tuple[int, int]] = []  # of the pairs so far, on both sides, in order
         for near, _, a, b in sorted(self._candidates(entries), key=lambda candidate: candidate[:2]):
             if any(near > rivals.get(view.entry, math.inf) / 10 for view in (a, b)):
                 continue  # it takes much better evidence to overrule a name
             free = [view.entry for view in (a, b) if not self.is_aligned(view.entry)]
             taken = self.partner.get(a.entry) or self.partner.get(b.entry)
             if len(free) == 2:
-                self._keep(Pair(a, b, views.measure(a, b, self.by_statistics)))
+                place = self.position[a.entry], self.position[b.entry]
+                # Four numbers are loosely alike for many tensors, so there the order has to agree as well.
+                if not (self.by_statistics and near > _CHANCE and _crosses(place, places)):
+                    bisect.insort(places, place)
+                    self._keep(Pair(a, b, views.measure(a, b, self.by_statistics)))
             elif free and taken and near <= 4 * taken.distance.error + _rounding(free[0]):
                 echo = Pair(a, b, views.measure(a, b, self.by_statistics))
                 if echo.distance.error <= 1.1 * taken.distance.error + _rounding(free[0]):
@@ -191,6 +196,12 @@ class _Table:
 
     def _key(self, rows: np.ndarray) -> np.ndarray:
         return np.nan_to_num(rows[..., 1]) if self.by_statistics else rows.sum(axis=-1)
+
+
+def _crosses(place: tuple[int, int], places: list[tuple[int, int]]) -> bool:
+    at = bisect.bisect(places, place)
+    theirs = [other for _, other in (*places[max(at - 1, 0) : at], place, *places[at : at + 1])]
+    return theirs != sorted(theirs)
 
 
 def _activations(dump: Dump) -> list[Entry]:

@@ -180,6 +180,7 @@ def _finding(parting: Parting, pair: Pair) -> Finding:
     elif _inputs_differ(parting, pair):
         hint = "the inputs differ: dump both sides on the same input"
     elif not any(dump.ordered for dump in parting.pairing.dumps):
+        detail = detail.replace("first part", "differ")
         hint = "with no order known, this is the least wrong tensor, which need not be the first"
     return Finding(
         ([module for module in modules if module] or modules)[:3],

@@ -77,8 +77,9 @@ def _both_bare(left: Dump, right: Dump) -> tuple[Dump, Dump]:
     )
     if not (left.results and right.results):
         return left, right
-    if left.ordered != right.ordered:
-        return (left, _arranged(right, left)) if left.ordered else (_arranged(left, right), right)
+    known = [(dump.ordered, -sum(bool(entry.bare) for entry in dump.results)) for dump in (left, right)]
+    if known[0] != known[1] and max(known)[0]:  # the one that knows more says how the other is read
+        return (left, _arranged(right, left)) if known[0] > known[1] else (_arranged(left, right), right)
     return (left, right) if left.ordered else _by_error(left, right)
 
 

@@ -42,8 +42,11 @@ def _holds(whole: np.ndarray, part: np.ndarray) -> bool:
     places = np.argwhere(whole == part.flat[peak])[:_STARTS]
     for axes in itertools.combinations(range(whole.ndim), len(sizes)) if len(places) else ():
         shape = [dict(zip(axes, sizes, strict=True)).get(axis, 1) for axis in range(whole.ndim)]
-        for start in places - np.unravel_index(peak, shape):
-            block = whole[tuple(slice(at, at + size) for at, size in zip(start, shape, strict=True))]
-            if start.min() >= 0 and np.array_equal(block, part.reshape(shape)):
-                return True
+        # A slice takes a run of an axis, or every few elements of all of it.
+        strides = ({1, -(-n // size) if size > 1 else 1} for n, size in zip(whole.shape, shape, strict=True))
+        for steps in itertools.product(*strides):
+            for start in places - np.multiply(np.unravel_index(peak, shape), steps):
+                block = whole[tuple(map(slice, start, start + np.multiply(shape, steps), steps))]
+                if start.min() >= 0 and np.array_equal(block, part.reshape(shape)):
+                    return True
     return False

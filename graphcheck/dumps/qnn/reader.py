@@ -60,10 +60,24 @@ def _read(folder: str, files: list[str], *, whole: bool) -> Dump:
     by_name = {_SUFFIX.sub("", file): file for file in in_order}
     results, ordered = _results(folder, by_name, listed, whole)
     sample = int(number[1]) if number else 0
+    if number and whole:
+        results += _lacking(home, sample, {*by_name, *(entry.name for entry in results)})
     inputs, said = _inputs(home.parent, sample, listed) if whole else ([], [])
     dump = Dump("qnn", Path(folder), inputs + results, notices + said, ordered=ordered, sample=sample)
     dump.arranged, dump.stated_precision = False, _precision(dump, listed)
     return dump
+
+
+def _lacking(home: Path, sample: int, held: set[str]) -> list[Entry]:
+    """Every sample runs the same graph, so a file that the next one has is lost from this one."""
+    near = (home.with_name(f"Result_{other}") for other in (sample - 1, sample + 1))
+    theirs = {_SUFFIX.sub("", file): other.name for other in near for file in _listed(str(other))}
+    known = set(map(names.key, held))
+    return [
+        unread(name, InputError(f"{home.name} has no file for it, though {other} has.", checks.COPY_AGAIN))
+        for name, other in sorted(theirs.items())
+        if names.key(name) not in known
+    ]
 
 
 def _is_native(file: str) -> bool:
