@@ -14,13 +14,11 @@ from graphcheck.align.blame import Cause
 from graphcheck.align.shadow import Row, Shadow
 from graphcheck.precision import Tolerance
 from graphcheck.reference import sampling
-from graphcheck.reference.channels import channel_axis
 from graphcheck.reference.replay import Replay, own_value
 from graphcheck.reference.tape import Step, Tape, Value
 from graphcheck.results import Coverage, Gap, Layer
 from graphcheck.tensors.convert import dtype_name
 from graphcheck.tensors.metrics import as_real, is_exact
-from graphcheck.tensors.picture import picture
 from graphcheck.tensors.trace import Op, Trace
 
 _FUSED = Op.PRODUCT | Op.CACHES | Op.NORM
@@ -63,15 +61,18 @@ def layer_of(shadow: Shadow, row: Row, *, pictures: bool) -> Layer:
         and not value.random
     ):
         inherited = float(sampling.distances(sampling.glimpse(actual)[None], value.glimpse)[0])
+        inherited = math.inf if sampling.lost_to_nan(value.glimpse, actual) else inherited
     if (
         pictures
         and (expected := own_value(shadow.given, value)) is not None
         and expected.shape == actual.shape
     ):
-        drawn = picture(expected, actual, channel_axis(value))
+        drawn = blame.picture_of(value, expected, actual)
     op, source = (steps[-1].op, steps[-1].site.source) if steps else (None, None)
     modules, verdict = blame.modules_of(_working(shadow, value) or steps), row.verdict
-    layer = Layer(modules, item.name, verdict.error, verdict.limit, inherited, op, source, value.shape)
+    layer = Layer(
+        modules, item.name, verdict.error, verdict.limit, inherited, op, source, blame.known_shape(value)
+    )
     nodes = blame.nodes_of(shadow, row.partner)
     return dataclasses.replace(
         layer, dtype=dtype_name(item.dtype), provider=item.provider, picture=drawn, nodes=nodes

@@ -13,10 +13,12 @@ from graphcheck.align.catalog import Partner
 from graphcheck.align.shadow import Row, Shadow
 from graphcheck.align.weights import leaves_of
 from graphcheck.reference import kinds
+from graphcheck.reference.channels import channel_axis
 from graphcheck.reference.replay import own_value
 from graphcheck.reference.tape import Return, Site, Step, Value, descendants
-from graphcheck.results import Finding
+from graphcheck.results import Finding, Picture
 from graphcheck.tensors.metrics import difference, nonfinite_detail, worst_element
+from graphcheck.tensors.picture import picture
 from graphcheck.tensors.trace import Op
 
 MOST_MODULES = 3  # a product, its norm and its activation, which a runtime fuses
@@ -134,6 +136,27 @@ def cause_of(shadow: Shadow, row: Row) -> Cause:
     return _with_difference(_with_nodes(cause, row), row)
 
 
+def known_shape(value: Value) -> tuple[int, ...]:
+    """A product flattens its batch, and the user knows it unflattened."""
+    views = [step.outputs[0].shape for step in value.users if "view" in step.name and step.outputs]
+    if len(value.users) == len(views) == 1 and (added := len(views[0]) - len(value.shape)) > 0:
+        return views[0] if value.shape[1:] and views[0][1 + added :] == value.shape[1:] else value.shape
+    return value.shape
+
+
+def unflattened(value: Value, expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return both sides of a value in its `known_shape`, unless they have another than the value."""
+    if not expected.shape == actual.shape == value.shape:
+        return expected, actual
+    return expected.reshape(known_shape(value)), actual.reshape(known_shape(value))
+
+
+def picture_of(value: Value, expected: np.ndarray, actual: np.ndarray) -> Picture | None:
+    """Draw both sides of a value."""
+    shown, axis = unflattened(value, expected, actual), channel_axis(value)
+    return picture(*shown, axis and axis + shown[0].ndim - expected.ndim)
+
+
 def nodes_of(shadow: Shadow, partner: Partner) -> list[str]:
     """Name the nodes of a partner's span."""
     return shadow.catalog.nodes(shadow.catalog.span(partner.index)[0])
@@ -143,6 +166,7 @@ def located(cause: Cause) -> Cause:
     """Add the nodes and the worst element of a cause's pair."""
     assert cause.shadow and cause.partner
     arrays = cause.arrays()
+    arrays = unflattened(cause.value, *arrays) if arrays and cause.value else arrays
     worst = worst_element(*arrays) if arrays and arrays[0].shape == arrays[1].shape else None
     return cause.but(nodes=nodes_of(cause.shadow, cause.partner), worst=worst)
 
@@ -192,7 +216,7 @@ def _with_nodes(cause: Cause, row: Row) -> Cause:
 def _with_difference(cause: Cause, row: Row) -> Cause:
     """Set the kind of difference and the worst element."""
     assert cause.shadow and cause.partner and cause.value
-    item, arrays, readers = cause.shadow.catalog.items[cause.partner.index], cause.arrays(), cause.value.users
+    item, arrays = cause.shadow.catalog.items[cause.partner.index], cause.arrays()
     if arrays is None or arrays[0].shape != arrays[1].shape:
         detail = f"shape {list(item.shape)}, where the reference has {list(cause.value.shape)}"
         return cause.but(kind="shape", error=np.inf, detail=cause.finding.detail or detail)
@@ -201,12 +225,7 @@ def _with_difference(cause: Cause, row: Row) -> Cause:
         return cause.but(
             detail="the random draws follow another distribution" if row.verdict.limit else frozen
         )
-    # Linear flattens its batch, and the user knows it unflattened.
-    if len(readers) == 1 and "view" in readers[0].name and readers[0].outputs[0].size == arrays[0].size:
-        arrays = (
-            arrays[0].reshape(readers[0].outputs[0].shape),
-            arrays[1].reshape(readers[0].outputs[0].shape),
-        )
+    arrays = unflattened(cause.value, *arrays)
     found, ours = difference(*arrays, masks=True), arrays[0].dtype
     cause = cause.but(worst=worst_element(*arrays), error=found.error if row.operand else row.verdict.error)
     if found.nonfinite:

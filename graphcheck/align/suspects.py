@@ -14,6 +14,7 @@ import torch
 from graphcheck.align import random_ops, trial
 from graphcheck.align.catalog import Catalog, Partner, Shape
 from graphcheck.align.shadow import SMALLEST_TELLING, Row, Shadow
+from graphcheck.precision import FP16
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Replay, own_value
 from graphcheck.reference.tape import Step, Value, span
@@ -155,6 +156,8 @@ def _one_of_each(catalog: Catalog, indices: list[int], shape: tuple[int, ...]) -
 def _measured(catalog: Catalog, value: Value, array: np.ndarray, index: int) -> Suspect:
     partner, item = Partner(index, array.shape), catalog.items[index]
     ours, theirs = sampling.glimpse(array), sampling.glimpse(catalog.read(partner))
+    if item.dtype == np.float16:  # what it cannot hold is infinite there, which a sample has as 0
+        ours = np.where(np.abs(ours) > FP16.largest, 0.0, ours)
     gap = float(sampling.distances(theirs[None], ours)[0])
     if gap > NEAR and (turned := catalog.transposed(array, [index], NEAR)):
         return Suspect(turned[0][1], turned[0][0], True)

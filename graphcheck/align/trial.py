@@ -110,9 +110,11 @@ def _agrees_anew(shadow: Shadow, value: Value, tensor: Any, cause: Row) -> bool:
         or found.partner.index < cause.partner.index
     ):
         return False
-    # A small mask or a tensor of zeros agrees with too much to prove anything.
+    # A small mask, or a tensor of zeros or of NaN, agrees with too much to prove anything.
     array = sampling.plain(tensor)
     with np.errstate(invalid="ignore"):
+        if np.isnan(array).all():
+            return False
         varied = bool((array != array.flat[0]).any())
     return (
         varied and array.size >= _FEWEST_EXACT if array.dtype.kind in "biu" else varied or bool(array.flat[0])

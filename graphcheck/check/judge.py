@@ -175,7 +175,8 @@ class Judge:
     def floor(self, position: int, part: Part | None = None, rms: float = 0.0) -> float:
         """The limit of the noisiest step before an output, and a little for its depth."""
         noisiest, last, policy, depth = self._rounding(position)
-        last = [part.source] if part and part.source else last
+        # Where one step computes all, a part's source may be only a view of it, as of a complex result.
+        last = [part.source] if noisiest and part and part.source else last
         own = limits.floor([*noisiest, *last], policy, rms, self._tolerance)
         return max(own, self._approximation(part, rms)) + depth
 

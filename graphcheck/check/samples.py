@@ -17,7 +17,7 @@ from graphcheck.check.checked import Checked
 from graphcheck.check.examination import Examination, observe
 from graphcheck.check.examine import calibrated, examine
 from graphcheck.check.measures import Measures
-from graphcheck.check.streaming import Item, Stream, copied, fitting, released
+from graphcheck.check.streaming import Item, Stream, fitting, released
 from graphcheck.errors import InputError
 from graphcheck.options import Options
 from graphcheck.reference.model import SHORT_LIST, Case, Reference
@@ -47,7 +47,7 @@ def _on_graph(
     reference: Reference, candidate: OnnxCandidate, options: Options, measures: Measures, shallow: bool
 ) -> Checked:
     others = reference.others()
-    ahead = [*map(_own, itertools.islice(others, None if shallow else SHORT_LIST))]
+    ahead = [*itertools.islice(others, None if shallow else SHORT_LIST)]
     short = shallow or len(reference.cases) + len(ahead) <= SHORT_LIST
     telling = _telling(reference, ahead)
     fed = feeding.settle(candidate, telling, candidate.tolerance(options, telling), reference.subject)
@@ -77,10 +77,6 @@ def _on_graph(
     causes = [cause.but(provider=candidate.provider) for cause in whole]
     examined = [first.adding(causes=causes, gaps=gaps), *rest]
     return dataclasses.replace(checked, examined=examined, notices=notices)
-
-
-def _own(item: Item) -> Item:
-    return item if isinstance(item, Gap) else (item[0], copied(item[1]))
 
 
 def _drained(ahead: list[Item], others: Iterator[Item]) -> Iterator[Item]:

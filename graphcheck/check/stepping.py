@@ -25,7 +25,7 @@ from graphcheck.check.ledger import Ledger
 from graphcheck.check.measures import Measures
 from graphcheck.check.merging import same_fault
 from graphcheck.check.scripts import Planned
-from graphcheck.check.streaming import copied, released
+from graphcheck.check.streaming import released
 from graphcheck.errors import InputError
 from graphcheck.options import Options
 from graphcheck.reference.model import Reference, label_of
@@ -81,7 +81,7 @@ class _Stepping:
             if isinstance(item, Gap):
                 self._ledger.lack(item)
             else:
-                yield next(numbers), copied(item)
+                yield next(numbers), item
 
     def _probed(self, notices: list[str]) -> Iterator[Examination]:
         """A probe is one call, and nothing reads its cache."""

@@ -20,7 +20,6 @@ from graphcheck.check.ledger import Ledger, badness
 from graphcheck.check.measures import Measures
 from graphcheck.check.merging import same_fault
 from graphcheck.errors import InputError, ProviderCrash, ProviderError, first_line
-from graphcheck.loading import trees
 from graphcheck.loading.subject import Sample
 from graphcheck.options import Options
 from graphcheck.reference.model import Case, Reference, label_of
@@ -53,15 +52,10 @@ def released(seen: Examination) -> Examination:
     return seen.but(written=None, alignment=None, faithful=None).adding(gaps=gaps)
 
 
-def copied(sample: Sample) -> Sample:
-    """A loader may fill the same memory again for its next sample."""
-    return dataclasses.replace(trees.copy_sample(sample), name=sample.name)
-
-
 def fitting(reference: Reference, first: Examination, index: int, sample: Sample) -> Case | Gap:
     """Record a sample of a stream. One that either side cannot take is a gap, and the run goes on."""
     try:
-        case = reference.run(copied(sample), index)
+        case = reference.run(sample, index)
         first.onnx.feeds(case)
     except InputError as error:
         return Gap(label_of(sample, index), error.cause.splitlines()[0])
@@ -208,8 +202,6 @@ class Stream:
         held = self._held | {index: _Held(max(map(badness, outputs), default=0.0), sample)}
         worst = [i for i in sorted(held, key=lambda i: -held[i].badness)[:_WORST] if held[i].badness]
         self._held = {i: each for i, each in held.items() if i in (*worst, *self._measures.worst)}
-        if index in self._held:
-            self._held[index] = held[index]._replace(sample=copied(sample))
 
     def _again(self, index: int, sample: Sample) -> Examination | None:
         if isinstance(case := fitting(self._reference, self._first, index, sample), Gap):

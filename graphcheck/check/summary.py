@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from graphcheck.align.alignment import layer_of
-from graphcheck.align.blame import Cause
+from graphcheck.align.blame import Cause, picture_of
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.candidates.onnx.carrying import OWN
 from graphcheck.check import pairing
@@ -19,9 +19,7 @@ from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
 from graphcheck.precision import PrecisionPolicy, coarsest
 from graphcheck.reference import kinds
-from graphcheck.reference.channels import channel_axis
 from graphcheck.results import Binding, Comparison, Coverage, Finding, Layer, Picture
-from graphcheck.tensors.picture import picture
 from graphcheck.tensors.trace import Op
 from graphcheck.verdict import verdict
 from graphcheck.versions import environment
@@ -157,7 +155,7 @@ def _of_operand(cause: Cause) -> Picture | None:
     arrays = cause.arrays()
     if not (cause.value and arrays and arrays[0].shape == arrays[1].shape):
         return None
-    drawn = picture(*arrays, channel_axis(cause.value))
+    drawn = picture_of(cause.value, *arrays)
     return drawn and dataclasses.replace(drawn, of_operand=True)
 
 

@@ -33,6 +33,7 @@ class _Pair:
         self.delta = np.where((self.a == self.b) | (np.isnan(self.a) & np.isnan(self.b)), 0, self.b - self.a)
         masked = self.a.min(initial=0) <= MASKED and self.a.max(initial=0) < -MASKED / 10
         self.finite = bool(np.isfinite(self.delta).all() and finite.all() and not masked)
+        self.finite &= bool(self.delta.any())  # integers past 2**53 can differ by less than a float shows
         largest = float(np.abs(self.delta[np.isfinite(self.delta)]).max(initial=0))
         self.noise = min(limit * self.top, largest / _CLEARLY) if self.finite else limit * self.top
         self.wrong = ~(np.abs(self.delta) <= self.noise)

@@ -119,8 +119,9 @@ class _Stream:
                 return
             count, good = count + 1, good + isinstance(item, Sample)
             self._longest = max(self._longest, count)
-            if isinstance(item, Sample) and not item.name and good < count:
-                item = dataclasses.replace(item, name=f"item {count - 1}")  # its number skips the gaps
+            if isinstance(item, Sample):  # a source may write the next one into the same memory
+                name = item.name or f"item {count - 1}" * (good < count)  # its number skips the gaps
+                item = dataclasses.replace(trees.copy_sample(item), name=name)
             yield item
 
 

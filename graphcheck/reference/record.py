@@ -144,10 +144,12 @@ class _Recorder(TorchDispatchMode):
         code = getattr(inspect.getattr_static(module, "forward", None), "__code__", None)
         start = Site(name, code.co_filename, code.co_firstlineno) if code and custom else Site(name)
         with _disable_current_modes():
-            for tensor in filter(self.memory.holds, tensors_in(output)):
+            for place, tensor in enumerate(filter(self.memory.holds, tensors_in(output))):
                 value = self.memory.read(tensor, start)
                 through = value.step is None or value.step.index < entered
-                entry = Return(name, self._last.get(name, start), len(self.tape.steps), through, custom)
+                entry = Return(
+                    name, self._last.get(name, start), len(self.tape.steps), through, custom, place
+                )
                 self.tape.returns.setdefault(value, []).append(entry)
         if isinstance(module, torch.nn.RNNBase):
             _mark_inner(self.tape.steps[entered:], module.bidirectional)

@@ -31,12 +31,20 @@ def _indices(shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
 
 def glimpse(array: np.ndarray) -> np.ndarray:
     """Return the elements at fixed flat positions, with 0 for those that are not ordinary numbers."""
+    values = _picked(array)
+    return np.where(np.abs(values) < HUGE, values, 0.0)
+
+
+def lost_to_nan(sample: np.ndarray, array: np.ndarray) -> bool:
+    """Say whether an array has NaN where another's glimpse has a number."""
+    return bool(sample[np.isnan(_picked(array))].any())
+
+
+def _picked(array: np.ndarray) -> np.ndarray:
     if not array.size:
         return np.zeros(0)
-    picked = array[_indices(array.shape)] if array.ndim else array.reshape(1)
     with np.errstate(invalid="ignore"):
-        values = picked.astype(np.float64)
-    return np.where(np.abs(values) < HUGE, values, 0.0)
+        return (array[_indices(array.shape)] if array.ndim else array.reshape(1)).astype(np.float64)
 
 
 def glimpse_of(tensor: torch.Tensor) -> np.ndarray | None:

@@ -93,6 +93,7 @@ class Return:
     position: int  # steps recorded so far
     passed_through: bool  # the value existed before the module was called
     custom: bool  # not one of torch.nn's own classes, so it may branch
+    place: int = 0  # among the tensors that the call returned
 
 
 @dataclass(eq=False)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import IO
+
 from rich.console import Console
 
 
@@ -11,6 +13,19 @@ def make_console(*, stderr: bool = False) -> Console:
     if not console.is_terminal:
         console.width = max(console.width, 120)
     return console
+
+
+def text_console(buffer: IO[str]) -> Console:
+    """Return one that writes plain text. In a notebook, rich would draw it and write nothing."""
+    return Console(
+        file=buffer,
+        width=120,
+        markup=False,
+        emoji=False,
+        highlight=False,
+        color_system=None,
+        force_jupyter=False,
+    )
 
 
 def printable(text: str, *, lines: bool = False) -> str:

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from graphcheck.report import wording
-from graphcheck.report.console import printable
+from graphcheck.report.console import printable, text_console
 from graphcheck.results import Comparison, Finding, Repair
 
 _STYLES = {"pass": "bold green", "mismatch": "bold red", "error": "bold red", "warning": "bold yellow"}
@@ -30,10 +30,7 @@ _NODES = 4
 def as_text(comparison: Comparison) -> str:
     """Return what `show` prints, without colour."""
     buffer = io.StringIO()
-    show(
-        comparison,
-        Console(file=buffer, width=120, markup=False, emoji=False, highlight=False, color_system=None),
-    )
+    show(comparison, text_console(buffer))
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
 
@@ -106,7 +103,9 @@ def _headline(comparison: Comparison) -> Text:
 
 def _title(number: int, finding: Finding, *, brief: bool) -> Text:
     first, *others = wording.culprits(finding)
-    rest = (f" (with {', '.join(others)})" if others else "") + (f"  {finding.op}" if finding.op else "")
+    rest = (f" (with {', '.join(others).replace(wording.MODEL, wording.MODEL[1:-1])})" if others else "") + (
+        f"  {finding.op}" if finding.op else ""
+    )
     if brief:
         rest += f"  {finding.source or ''}  {wording.error(finding)}"
     label = "warning: " if finding.severity == "warning" else ""

@@ -126,6 +126,8 @@ def size(finding: Finding, report: Comparison) -> tuple[str, str]:
     on = f" on {where}" if (where := occasion(finding)) else ""
     if _is_unmet_bound(finding, report.metrics):
         return "metric", f"{finding.detail}{on}"
+    if (finding.detail or "").startswith(f"{error(finding)} "):  # as "shape [2], where ..." does
+        return "error", f"{finding.detail}{on}"
     return "error", error(finding) + on + (f": {finding.detail}" if finding.detail else "")
 
 

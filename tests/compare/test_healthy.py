@@ -43,6 +43,11 @@ HEALTHY = {
 }
 
 
+def test_a_lone_transform_keeps_its_own_floor_behind_a_view(check):
+    model = Lambda(lambda x: torch.view_as_real(torch.fft.rfft(x)))
+    assert check(model, torch.randn(31), strict=True).verdict == "pass"
+
+
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_correct_export_is_silent(check, name):
     result = check(sandwich(HEALTHY[name]), ROWS, strict=True)

@@ -68,6 +68,15 @@ def test_an_fp16_overflow_is_one_finding(check, exported):
     assert "fp16 ends at 65504" in finding.hint
 
 
+def test_an_overflow_of_most_elements_is_not_blamed_on_the_layer_before(check, exported):
+    nn, x = torch.nn, torch.randn(2, 8, 32)
+    model = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32), nn.GELU(), nn.LayerNorm(32))
+    model[0].weight.data *= 20
+    model[1].weight.data *= 9000
+    result = check(model, x, convert_float_to_float16(exported(model, x), keep_io_types=True))
+    assert [(finding.modules[0], finding.kind) for finding in result.findings] == [("1", "nonfinite")]
+
+
 def test_an_unexpected_loss_everywhere_is_one_finding(check, case):
     model, x, graph, _ = case
     half = convert_float_to_float16(graph, keep_io_types=True)

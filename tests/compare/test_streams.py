@@ -12,6 +12,7 @@ import torch
 from small_models import Lambda, blamed, change_weight, insert_after, node, sandwich
 from torch import nn
 
+import graphcheck
 from graphcheck import pipeline, progress
 from graphcheck.check import ledger
 from graphcheck.loading.subject import Sample, Subject
@@ -158,3 +159,20 @@ def test_the_bar_is_drawn_only_on_a_terminal(monkeypatch, terminal_):
         advance()
     assert ("2/9" in screen.getvalue()) == terminal_
     assert "\n" not in screen.getvalue()
+
+
+@pytest.mark.parametrize("count", [3, 40])
+def test_a_generator_may_fill_one_buffer_again_and_again(check, exported, count):
+    class Branch(nn.Module):
+        def forward(self, x):
+            return x * 2 if x.max() > 10 else x
+
+    def reusing(loud):
+        buffer = torch.zeros(4, 6)
+        for index in range(count):
+            yield (buffer.copy_(torch.randn(4, 6) * (30 if index == loud else 1)),)
+
+    model = nn.Sequential(nn.Linear(6, 8), Branch()).eval()
+    found = graphcheck.compare(model, reusing(loud=1), exporter="legacy")
+    assert [(finding.modules[0], finding.sample) for finding in found.findings] == [("1", 1)]
+    assert check(model, reusing(loud=None), exported(model, torch.randn(4, 6)), strict=True).verdict == "pass"

@@ -10,7 +10,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from small_models import IMAGE, SEQUENCE, Cnn, change_weight, encoder
+from small_models import IMAGE, SEQUENCE, Cnn, change_weight, encoder, insert_after, node
 from torch import nn
 
 import graphcheck
@@ -46,7 +46,7 @@ def test_each_module_gives_what_it_returns_on_both_sides(exported, save):
     np.testing.assert_allclose(*report.tensors("4", own=True), atol=1e-4)
     with pytest.raises(graphcheck.GraphcheckError, match=r"Did you mean 1\.query"):
         report.tensors("1.querry")
-    model[0].weight.data *= 2
+    model[0].weight.data[1, 2] += 1e-4
     with pytest.raises(graphcheck.GraphcheckError, match="changed since"):
         report.tensors("1")
 
@@ -61,6 +61,37 @@ def test_a_fused_module_gives_its_row_and_a_later_samples_fault_that_sample(expo
     model, samples = nn.Sequential(nn.Hardtanh(-9, 9)), [(torch.ones(1, 4),), (torch.full((1, 4), 7.0),)]
     report = graphcheck.compare(model, samples, save(exported(nn.Hardtanh(-5, 5), *samples[0])))
     assert [side.tolist() for side in report.tensors(report.findings[0].modules[0])] == [[[7] * 4], [[5] * 4]]
+
+
+def test_a_blamed_module_shows_its_fault_whichever_result_or_extra_node_holds_it(exported, save):
+    class Two(nn.Module):
+        def __init__(self, second):
+            super().__init__()
+            self.second = second
+
+        def forward(self, x):
+            return x.tanh(), self.second(x)
+
+    first, x = nn.Linear(6, 8), torch.randn(2, 3, 5, 6)
+    model = nn.Sequential(first, Two(nn.Sigmoid()))
+    report = graphcheck.compare(model, x, save(exported(nn.Sequential(first, Two(nn.Softsign())), x)))
+    for name in ("1", ""):
+        np.testing.assert_allclose(report.tensors(name)[1], nn.Softsign()(first(x)).detach(), atol=1e-6)
+
+    graph = exported(model, x)
+    insert_after(graph, node(graph, "/0/", "Add"), ("Mul", np.float32(1.1), {}))
+    report = graphcheck.compare(model, x, save(graph))
+    expected, actual = report.tensors(report.findings[0].modules[0])
+    np.testing.assert_allclose(actual, expected * 1.1, atol=1e-5)
+
+
+def test_a_findings_worst_element_indexes_its_rows_tensors(exported, save):
+    model, x = nn.Sequential(nn.Linear(6, 8), nn.Tanh()), torch.randn(2, 3, 5, 6)
+    report = graphcheck.compare(model, x, save(change_weight(exported(model, x), "/0/", np.negative)))
+    worst, layer = report.findings[0].worst, report.layers[report.findings[0].layer]
+    expected, actual = report.tensors(layer.value)
+    assert layer.shape == expected.shape == (2, 3, 5, 8)
+    assert (expected[tuple(worst.index)], actual[tuple(worst.index)]) == (worst.expected, worst.actual)
 
 
 def test_activations_lie_on_disk_for_as_long_as_the_report_lives(exported, save, tmp_path, monkeypatch):
@@ -94,7 +125,7 @@ model.add_module('"><img src=x>', Odd())
 report = graphcheck.compare(model, torch.randn(2, 4), exporter="legacy")
 table = report.to_pandas()
 expected, actual = report.tensors(table[table.blamed].module.item())
-print(len(table), round(float((actual / expected).mean()), 2))
+print(len(table), round(float((actual / expected).mean()), 2), str(report).split()[0])
 report
 """
 
@@ -106,7 +137,8 @@ def test_a_report_draws_itself_in_a_kernel():
     with run_kernel() as kernel:
         reply = kernel.execute_interactive(CELL, output_hook=messages.append, timeout=300)
     assert reply["content"]["status"] == "ok", reply["content"]
-    assert "".join(m["content"]["text"] for m in messages if m["msg_type"] == "stream") == "2 0.67\n"
+    assert "".join(m["content"]["text"] for m in messages if m["msg_type"] == "stream") == "2 0.67 MISMATCH\n"
+    assert not [m for m in messages if m["msg_type"] == "display_data"]
     [drawn] = [m["content"]["data"]["text/html"] for m in messages if m["msg_type"] == "execute_result"]
     page = html.unescape(re.search(r'srcdoc="([^"]*)"', drawn)[1])
     assert "MISMATCH" in page.upper() and "x * (2 if" in page and "<img" not in drawn + page

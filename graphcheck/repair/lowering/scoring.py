@@ -18,7 +18,6 @@ from graphcheck.check import screening
 from graphcheck.check.examination import observe
 from graphcheck.check.judge import Judge
 from graphcheck.check.measures import Measures
-from graphcheck.check.streaming import copied
 from graphcheck.errors import ProviderCrash, ProviderError
 from graphcheck.precision import FP16
 from graphcheck.reference.model import Case
@@ -68,7 +67,6 @@ class Scorer:
         reference, start = self._shop.job.reference, self._shop.start
         yield from (Sample(case, case.tape.results) for case in reference.cases)
         for index, sample in (item for item in reference.others() if not isinstance(item, Gap)):
-            sample = copied(sample)
             case = dataclasses.replace(
                 start.case, index=index, sample=sample, inputs=reference.inputs(sample)
             )
