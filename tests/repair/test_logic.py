@@ -131,6 +131,15 @@ def test_external_data_stays_external_and_nobody_elses_is_replaced(tmp_path, out
     assert (weight_in(out), data.stat().st_size) == (1.0, 4096)
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with SIGINT ignored, and Python then leaves it so."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("when", ["saving", "renaming"])
 def test_ctrl_c_leaves_the_old_result_or_the_new_one(tmp_path, out, monkeypatch, when):
     old, new = (
