@@ -80,8 +80,9 @@ def _has(op: Any, dtype: torch.dtype, variant: str) -> bool:
 
 
 def _samples(op: Any, dtype: torch.dtype, requires_grad: bool, seed: int) -> list[Any]:
+    """`sample_inputs` wraps this function for torch's own tests, and reads the source of the whole stack."""
     with guard.seeded(seed), warnings.catch_warnings(action="ignore"):
-        return list(op.sample_inputs("cpu", dtype, requires_grad=requires_grad, set_seed=False))
+        return list(op.sample_inputs_func(op, "cpu", dtype, requires_grad))
 
 
 def _builder(op: Any, sample: Any, variant: str) -> Builder | None:
