@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from graphcheck.runtime.client import Workers
+
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
@@ -10,6 +12,12 @@ def _own_export_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GRAPHCHECK_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module")
+def workers():
+    with Workers() as pool:
+        yield pool
 
 
 def pytest_collection_modifyitems(items):

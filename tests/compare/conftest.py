@@ -8,13 +8,6 @@ import torch
 from graphcheck import pipeline
 from graphcheck.loading import models
 from graphcheck.options import Options
-from graphcheck.runtime.client import Workers
-
-
-@pytest.fixture(scope="package")
-def workers():
-    with Workers() as pool:
-        yield pool
 
 
 @pytest.fixture(autouse=True)

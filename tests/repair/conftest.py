@@ -3,7 +3,7 @@ import warnings
 import onnx
 import pytest
 import torch
-from compare.conftest import _seeded, save, workers  # noqa: F401
+from compare.conftest import _seeded, save  # noqa: F401
 
 from graphcheck.loading import models
 from graphcheck.options import Options
@@ -32,7 +32,7 @@ def exported(tmp_path):
 
 
 @pytest.fixture
-def fix(workers, out):  # noqa: F811
+def fix(workers, out):
     """`fix` on a worker that is already running."""
 
     def fix(model, samples=None, given=None, *, seconds=request.SECONDS, **options):

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from compare.conftest import _seeded  # noqa: F401
 from onnxruntime import quantization
 from report import looking
 from small_models import ROWS, Lambda, change, change_weight, sandwich
@@ -19,20 +20,8 @@ from graphcheck.dumps.diff import diff
 from graphcheck.loading import models, script
 from graphcheck.options import Options
 from graphcheck.repair import run as repairing
-from graphcheck.runtime.client import Workers
 
 TESTS = Path(__file__).parents[1]
-
-
-@pytest.fixture(scope="module")
-def workers():
-    with Workers() as pool:
-        yield pool
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
 
 
 @pytest.fixture

@@ -21,12 +21,6 @@ X = np.random.default_rng(0).normal(size=(2, 16)).astype(np.float32)
 WEIGHTS = {"w": np.random.default_rng(1).normal(size=(16, 16)).astype(np.float32)}
 
 
-@pytest.fixture(scope="module")
-def workers():
-    with Workers() as workers:
-        yield workers
-
-
 @pytest.mark.parametrize(
     ("name", "options", "full_name", "precision"),
     [
