@@ -55,7 +55,8 @@ def open_dump(path: StrPath) -> Dump:
     dump.samples = [run for run in runs[1:] if run.series and run.series == runs[0].series]
     # What was fed is no other dump, once it has been read as this one's inputs.
     fed = {os.path.dirname(os.path.abspath(entry.file)) for entry in dump.entries if entry.role == "input"}
-    runs = [runs[0], *(run for run in runs[1:] if not (run in dump.samples or _is_among(run, fed)))]
+    samples = set(dump.samples)
+    runs = [runs[0], *(run for run in runs[1:] if not (run in samples or _is_among(run, fed)))]
     if len(runs) > 1:
         others = ", ".join(run.path for run in runs[1 : 1 + _LISTED]) + (", ..." * (len(runs) > 1 + _LISTED))
         dump.notices.insert(

@@ -42,7 +42,7 @@ def runs(folder: str, names: list[str]) -> list[Run]:
     beside = [file for file, kind in kinds.items() if kind == "input"]
     files = outputs or beside
     # A folder of iterations may be large, and only its first file is likely to be opened.
-    later = [file for file in files if _number(file) is not None][1:]
+    later = dict.fromkeys([file for file in files if _number(file) is not None][1:])
     found = [run for file in files if file not in later for run in _runs_of(file, beside)]
     return found + [Run(file, functools.partial(_first, file, beside), not outputs) for file in later]
 

@@ -6,7 +6,7 @@ import base64
 import dataclasses
 import functools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,11 +46,12 @@ def groups(request: Request, options: Options) -> tuple[list[Group], list[str]]:
         )
     found: list[Group] = []
     seen: Counter[str] = Counter()
+    lost = _Lost(dump)
     for key, entry in recorded_calls:
         op = _MSPROBE_SUFFIX.sub("", key)
         name = key if op != key else f"{key}.{seen[key]}"
         seen[key] += 1
-        unread, needed = _unread(dump, key, entry)
+        unread, needed = lost.of(key, entry)
         for record in recorded.tensor_records(arguments_of(entry)):
             record.pop("bytes", None)
             if request.portable and not needed and (data := _data(dump, record)) is not None:
@@ -64,19 +65,29 @@ def groups(request: Request, options: Options) -> tuple[list[Group], list[str]]:
     return found, notices
 
 
-def _unread(dump: dumps.Dump, key: str, call: Record) -> tuple[list[tuple[str, str]], str | None]:
-    """Return a call's tensors that cannot be read, with the causes, and the first argument among them."""
-    arguments, results = (
-        {record.get("data_name") for record in recorded.tensor_records(part)} if dump.unread else set()
-        for part in (arguments_of(call), call.get("output"))
-    )
-    own = [
-        (entry, gap)
-        for entry, gap in zip(dump.unread, dump.gaps, strict=True)
-        if entry.node == key or entry.name in arguments or entry.name in results
-    ]
-    needed = (e.name for e, _ in own if e.name in arguments or (e.node == key and e.role != "result"))
-    return [(gap.what, gap.why) for _, gap in own], next(needed, None)
+class _Lost:
+    """A dump's unread tensors, by their names and by their calls."""
+
+    def __init__(self, dump: dumps.Dump) -> None:
+        self._unread = list(zip(dump.unread, dump.gaps, strict=True))
+        self._by_name: dict[str | None, list[int]] = defaultdict(list)
+        self._by_node: dict[str, list[int]] = defaultdict(list)
+        for place, entry in enumerate(dump.unread):
+            self._by_name[entry.name].append(place)
+            self._by_node[entry.node].append(place)
+
+    def of(self, key: str, call: Record) -> tuple[list[tuple[str, str]], str | None]:
+        """Return a call's tensors that cannot be read, with the causes, and the first argument among them."""
+        if not self._unread:
+            return [], None
+        arguments, results = (
+            {record.get("data_name") for record in recorded.tensor_records(part)}
+            for part in (arguments_of(call), call.get("output"))
+        )
+        places = set(self._by_node[key]).union(*(self._by_name[name] for name in arguments | results))
+        own = [self._unread[place] for place in sorted(places)]
+        needed = (e.name for e, _ in own if e.name in arguments or (e.node == key and e.role != "result"))
+        return [(gap.what, gap.why) for _, gap in own], next(needed, None)
 
 
 def arguments_of(entry: Record) -> list[Any]:
