@@ -11,7 +11,7 @@ from rich.text import Text
 from graphcheck.ops import model
 from graphcheck.ops.model import Diagnosis
 from graphcheck.ops.rows import STANDINGS, Row, Run
-from graphcheck.report import junit
+from graphcheck.report import junit, wording
 from graphcheck.report.console import printable
 
 _STYLES = {
@@ -47,7 +47,7 @@ def share(row: Row) -> str:
         return "no cases"
     outcome, singular, plural = _lead(row)
     count, total = _outcomes(row)[outcome], len(row.results)
-    return f"{count} of {total} case{'s' * (total != 1)} {singular if 1 in (count, total) else plural}"
+    return f"{count} of {wording.counted(total, 'case')} {singular if 1 in (count, total) else plural}"
 
 
 def tally(row: Row) -> str:
@@ -112,7 +112,7 @@ def _remarks(run: Run) -> Iterator[str]:
 def _notes(run: Run) -> Iterator[str]:
     yield from run.notices
     if rejected := sum(len(row.failures(model.REJECTED)) for row in run.rejecting):
-        cases = f"{rejected} case{'s' * (rejected > 1)}"
+        cases = wording.counted(rejected, "case")
         yield f"Kernels rejected {cases} that torch runs. With --strict, that fails the run."
     yield from _remarks(run)
 

@@ -54,10 +54,10 @@ def diff(left: Dump, right: Dump, options: Options | None = None, gaps: Sequence
     notices = list(dict.fromkeys([*left.notices, *right.notices]))
     if pairing.by_statistics:
         notices.append("Only statistics were compared, so a fault that leaves them alone goes unseen.")
-        gaps = [*gaps, Gap("the values", "a dump holds only their statistics")]
+        gaps.append(Gap("the values", "a dump holds only their statistics"))
     gaps += [] if findings else ends.gaps(parting)
     if options.max_error is not None:
-        gaps = [*gaps, Gap("--max-error", "it needs the values of the model's outputs")]
+        gaps.append(Gap("--max-error", "it needs the values of the model's outputs"))
     if missing := _missing_by_name(parting):
         notices.append(missing)
     if close := [pair for pair in parting.dismissed if pair.distance.l2 <= CLOSE]:
@@ -88,7 +88,7 @@ def diff(left: Dump, right: Dump, options: Options | None = None, gaps: Sequence
         model=str(left.path),
         against=str(right.path),
         notices=notices,
-        gaps=list(gaps),
+        gaps=gaps,
         cumulative=True,
     )
 
