@@ -7,10 +7,20 @@ from typing import Any
 
 from graphcheck._version import __version__
 from graphcheck.api import Report, assert_close, compare, fix
-from graphcheck.errors import GraphcheckError
+from graphcheck.errors import GraphcheckError, GraphcheckWarning
 from graphcheck.results import Finding
 
-__all__ = ["Finding", "GraphcheckError", "Report", "__version__", "assert_close", "compare", "fix", "layouts"]
+__all__ = [
+    "Finding",
+    "GraphcheckError",
+    "GraphcheckWarning",
+    "Report",
+    "__version__",
+    "assert_close",
+    "compare",
+    "fix",
+    "layouts",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -7,13 +7,14 @@ import dataclasses
 import functools
 import inspect
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 from graphcheck import files
-from graphcheck.errors import GraphcheckError, InputError, first_line
+from graphcheck.errors import GraphcheckError, GraphcheckWarning, InputError, first_line
 from graphcheck.files import StrPath
 from graphcheck.options import Options
 from graphcheck.repair import request
@@ -122,13 +123,15 @@ def compare(
     rtol: float | None = None,
     atol: float | None = None,
     max_error: float | None = None,
-    probe: bool = False,
+    probe: bool | None = None,
     strict: bool = False,
     no_cache: bool = False,
     html: StrPath | None = None,
     junit: StrPath | None = None,
     repro: StrPath | None = None,
     skip_output: str | Sequence[str] = (),
+    skip_input: str | Sequence[str] = (),
+    accept: str | Sequence[str] = (),
     module: str | None = None,
     steps: int | None = None,
     samples: int | None = None,
@@ -146,6 +149,7 @@ def compare(
         model: A `torch.nn.Module`, or a MODEL as the command line spells it.
         inputs: A sample (a tensor, a tuple of arguments or a dict of keywords), a list of samples,
             any other iterable of them such as a DataLoader, or a path as for `--inputs`.
+        probe: True for all probes, and False for none. By default a few other sizes and values are tried.
         export_options: Keywords for `torch.onnx.export`, as `EXPORT_OPTIONS` in a model file.
         state, to_onnx_inputs, preprocess: As `STATE` and the functions of these names in a model file.
         The others are the options of `graphcheck compare`.
@@ -212,7 +216,7 @@ def _options(call: Mapping[str, Any]) -> Options:
         return (given,) if isinstance(given, str) or callable(given) else tuple(given)
 
     fields = {field.name: call[field.name] for field in dataclasses.fields(Options) if field.name in call}
-    fields |= {name: several(call[name]) for name in ("ep", "skip_output", "metric")}
+    fields |= {name: several(call[name]) for name in ("ep", "skip_output", "skip_input", "accept", "metric")}
     fields["ep_options"] = {key: str(value) for key, value in (call["ep_options"] or {}).items()}
     fields["inputs"] = call["inputs"] if isinstance(call["inputs"], str | os.PathLike) else None
     fields["arg"] = dict(call["arg"] or {})
@@ -241,8 +245,16 @@ def _run(call: Mapping[str, Any], options: Options, work: Callable[[Any, Any], C
 def assert_close(
     model: Any, inputs: Any = None, onnx: StrPath | None = None, ep: Any = "cpu", **options: Any
 ) -> None:
-    """Raise `AssertionError`, with the root causes as its message, unless `compare` passes."""
+    """Raise `AssertionError`, with the root causes as its message, unless `compare` passes.
+
+    A pass raises a `GraphcheckWarning` for each of its warnings and gaps, since it returns no report to read.
+    """
     __tracebackhide__ = True
     report = copy.copy(compare(model, inputs, onnx, ep, **options))  # a traceback keeps no tensors alive
     if report.verdict != "pass":
         raise AssertionError(str(report))
+
+    from graphcheck.report import wording
+
+    for caveat in wording.caveats(report):
+        warnings.warn(caveat, GraphcheckWarning, stacklevel=2)

@@ -17,6 +17,10 @@ class GraphcheckError(Exception):
         return f"{self.cause}\nNext: {self.next_step}" if self.next_step else self.cause
 
 
+class GraphcheckWarning(UserWarning):
+    """A pass has a warning or a gap."""
+
+
 class InputError(GraphcheckError):
     """The call or an input file is wrong."""
 

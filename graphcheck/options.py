@@ -34,13 +34,17 @@ class Options:
     rtol: float | None = None
     atol: float | None = None
     max_error: float | None = None
-    probe: bool = False
+    probe: bool | None = None  # all probes, or none; by default, a few quick ones
     strict: bool = False
     cache: bool = True
     repro: StrPath | None = None
     threads: int | None = None  # onnxruntime's intra-op threads
     pictures: bool = False  # gather what the report page draws
     skip_output: Sequence[str] = ()  # globs of outputs that the candidate leaves out on purpose
+    skip_input: Sequence[str] = ()  # globs of inputs that it freezes on purpose
+    accept: Sequence[str] = ()  # globs of modules and ops whose deviation is meant
+    # The CPU provider keeps an fp16 file's results in float32, where a GPU rounds each.
+    round_fp16: bool = True
     module: str | None = None  # the one submodule that the file holds
     steps: int | None = None  # calls of a model that carries a cache or state
     samples: int | None = None  # at most so many

@@ -13,7 +13,7 @@ from graphcheck.align.blame import Cause
 from graphcheck.candidates import Candidate
 from graphcheck.candidates.onnx.candidate import Source
 from graphcheck.candidates.onnx.folder import Deployment, Files, files_of
-from graphcheck.check import scripts, summary, sweep
+from graphcheck.check import pooling, scripts, summary, sweep
 from graphcheck.check.checked import Checked
 from graphcheck.check.examination import Examination
 from graphcheck.check.samples import examine_all
@@ -22,10 +22,11 @@ from graphcheck.errors import ProviderError
 from graphcheck.explain import diagnosis, refusal
 from graphcheck.explain.keeping import Kept
 from graphcheck.explain.stages import Ladder
+from graphcheck.graph import arithmetic
 from graphcheck.loading import hub_files, models
 from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
-from graphcheck.precision import POLICIES
+from graphcheck.precision import FP16, POLICIES
 from graphcheck.preflight import open_dump, start_workers
 from graphcheck.reference import submodule
 from graphcheck.reference.model import Reference
@@ -125,7 +126,9 @@ class Job:
         on = functools.partial(Source.on, options=options, scratch=scratch)
         return {each.provider.name: sources.map(functools.partial(on, worker=each)) for each in chosen}
 
-    def check(self, candidate: Candidate | Deployment, options: Options) -> Checked:
+    def check(
+        self, candidate: Candidate | Deployment, options: Options, beside: Examination | None = None
+    ) -> Checked:
         reference, shallow = self.reference, self.depth == "outputs"
         if not isinstance(candidate, Files):
             return examine_all(reference, candidate, options)
@@ -135,7 +138,8 @@ class Job:
             if not shallow and (planned := scripts.plan(reference, candidate, options)):
                 checked = examine_steps(reference, planned, options)
             else:
-                checked = examine_all(reference, candidate.step, options, shallow=shallow)
+                checked = examine_all(reference, candidate.step, options, shallow=shallow, beside=beside)
+        checked = pooling.with_pooled_flips(checked)
         unchecked = [f"The folder's other files were not checked: {', '.join(candidate.others)}."]
         return dataclasses.replace(checked, notices=[*checked.notices, *unchecked * bool(candidate.others)])
 
@@ -146,7 +150,7 @@ class Job:
         except ProviderError as error:
             parts = candidate.parts if isinstance(candidate, Files) and self.depth == "stages" else ()
             raise functools.reduce(refusal.located, (part.target for part in parts), error) from None
-        on_cpu, gaps = self._cross_check(candidate)
+        on_cpu, gaps = self._cross_check(candidate, checked)
         examined = [checked.examined[0].adding(gaps=gaps), *checked.examined[1:]]
         evidence = [*(seen.evidence for seen in (*examined, *on_cpu)), *checked.evidence]
         ladder = Ladder(reference, options, self.workers, self.scratch) if self.depth == "stages" else None
@@ -165,17 +169,31 @@ class Job:
         except ProviderError as error:
             return Comparison("error", model=self.reference.subject.name, error=str(error))
 
-    def _cross_check(self, files: Candidate | Deployment) -> tuple[list[Examination], list[Gap]]:
-        """A lossy provider's limits would hide a small fault of the graph, such as a wrong epsilon."""
-        if not isinstance(files, Files) or files.step.source.graph is self.reference.graph:
+    def _cross_check(
+        self, files: Candidate | Deployment, checked: Checked
+    ) -> tuple[list[Examination], list[Gap]]:
+        """Check the graph on the CPU too, in an arithmetic that shows what the first run would hide."""
+        if not isinstance(files, Files) or self.depth == "outputs":
             return [], []
-        if self.depth == "outputs" or not POLICIES[files.step.target.worker.provider.precision].lossy:
+        source, target = files.step.source, files.step.target
+        is_foreign = source.graph is not self.reference.graph
+        is_fp16 = self.options.round_fp16 and arithmetic.float_policy(source.graph) is FP16
+        passes = not any(seen.is_faulty for seen in checked.examined)
+        if is_foreign and POLICIES[target.worker.provider.precision].lossy:
+            what, rounded, beside = "in float32, where a small fault would show", False, None
+        elif is_fp16 and passes and target.rounds:
+            what, rounded, beside = "as the CPU provider optimizes it", False, checked.examined[0]
+        elif is_fp16 and passes:
+            what, rounded, beside = "with each fp16 result rounded", True, checked.examined[0]
+        else:
             return [], []
-        options = dataclasses.replace(self.options, precision="auto", metric=())
+
+        precision = self.options.precision if beside else "auto"
+        metric = self.options.metric if beside else ()
+        options = dataclasses.replace(self.options, precision=precision, metric=metric, round_fp16=rounded)
         try:
             cpu = self.workers.get(providers.resolve("cpu"))
-            return self.check(
-                files.map(lambda part: part.source.on(cpu, options, self.scratch)), options
-            ).examined, []
+            on_cpu = files.map(lambda part: part.source.on(cpu, options, self.scratch))
+            return self.check(on_cpu, options, beside).examined, []
         except ProviderError as error:
-            return [], [Gap("the graph in float32, where a small fault would show", error.cause)]
+            return [], [Gap(f"the graph {what}", error.cause)]

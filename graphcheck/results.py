@@ -21,6 +21,16 @@ class Element:
 
 
 @dataclass(frozen=True)
+class Excuse:
+    """Why something that is over its limit is not wrong. `verdict/excuses.py` has all the reasons."""
+
+    reason: str
+    amount: float  # what it covers, in its own measure: an error, or a share of flipped choices
+    most: float | None  # that it could have covered; None where the user set no bound
+    place: str | None = None  # the op or the layer
+
+
+@dataclass(frozen=True)
 class Finding:
     """One root cause."""
 
@@ -46,6 +56,7 @@ class Finding:
     step: int | None = None  # the first call that shows it, of a model that carries a cache; 0 is the prompt
     file: str | None = None  # the one of a folder's files that shows it
     sample_name: str | None = None  # of the file, or the line, that the sample was made from
+    leniency: str | None = None  # why it is only a warning
 
 
 @dataclass(frozen=True)
@@ -138,6 +149,7 @@ class Layer:
     probe: str | None = None
     step: int | None = None
     file: str | None = None
+    excuse: Excuse | None = None  # some elements flipped at near ties, and `error` is that of the others
 
 
 @dataclass(frozen=True)
@@ -148,7 +160,7 @@ class Output:
     sample: int
     error: float
     limit: float | None  # None where it was judged by its distribution
-    passed: bool = True
+    passed: bool = True  # it is within its limit, or has an excuse
     kind: str = "value"
     detail: str | None = None
     provider: str | None = None
@@ -156,6 +168,7 @@ class Output:
     file: str | None = None
     sample_name: str | None = None
     count: int = 1  # in a long stream, the samples that are not listed, and of which this is the worst
+    excuse: Excuse | None = None
 
 
 @dataclass(frozen=True)
@@ -164,6 +177,16 @@ class Coverage:
 
     aligned: int = 0
     total: int = 0
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The sizes at which one dynamic axis of the candidate was run."""
+
+    input: str
+    axis: int
+    tried: list[int]  # in rising order, with the first sample's
+    file: str | None = None
 
 
 @dataclass(frozen=True)
@@ -237,9 +260,15 @@ class Comparison:
     changes: list[Change] = field(default_factory=list)
     repair: Repair | None = None
     cumulative: bool = False  # each layer's error includes all that came before it, as between two dumps
+    probes: int = 0  # how many ran
+    sizes: list[Sizes] = field(default_factory=list)  # of each dynamic axis, if probes ran
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as strict JSON data."""
         bare = dataclasses.replace(self, layers=[])
-        layers = [{k: v for k, v in vars(layer).items() if k != "picture"} for layer in self.layers]
+        layers = []
+        for layer in self.layers:
+            fields = {name: value for name, value in vars(layer).items() if name != "picture"}
+            fields["excuse"] = layer.excuse and dataclasses.asdict(layer.excuse)
+            layers.append(fields)
         return strict_json({"format": REPORT_FORMAT, **dataclasses.asdict(bare), "layers": layers})

@@ -108,3 +108,15 @@ def blamed(result):
 IMAGE = torch.randn(2, 3, 12, 12, generator=torch.Generator().manual_seed(1))
 SEQUENCE = torch.randn(2, 9, 6, generator=torch.Generator().manual_seed(1))
 ROWS = torch.randn(16, 6, generator=torch.Generator().manual_seed(1))
+
+
+class Attending(nn.Module):
+    """Attention to the positions where the mask has the value `keeps`."""
+
+    def __init__(self, keeps=1):
+        super().__init__()
+        self.keeps = keeps
+
+    def forward(self, x, mask):
+        scores = (x @ x.mT / 8).masked_fill(mask[:, None] != self.keeps, -1e9)
+        return (scores.softmax(-1) @ x + x).tanh()

@@ -15,6 +15,7 @@ ROOMS = [
     "pipeline",
     "explain dumping",
     "check",
+    "outputs",
     "align",
     "candidates reference",
     "graph export preflight reproducer",

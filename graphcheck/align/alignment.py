@@ -16,10 +16,11 @@ from graphcheck.precision import Tolerance
 from graphcheck.reference import sampling
 from graphcheck.reference.replay import Replay, own_value
 from graphcheck.reference.tape import Step, Tape, Value
-from graphcheck.results import Coverage, Gap, Layer
+from graphcheck.results import Coverage, Excuse, Gap, Layer
 from graphcheck.tensors.convert import dtype_name
 from graphcheck.tensors.metrics import as_real, is_exact
 from graphcheck.tensors.trace import Op, Trace
+from graphcheck.verdict.excuses import NEAR_TIE
 
 _FUSED = Op.PRODUCT | Op.CACHES | Op.NORM
 
@@ -74,8 +75,9 @@ def layer_of(shadow: Shadow, row: Row, *, pictures: bool) -> Layer:
         modules, item.name, verdict.error, verdict.limit, inherited, op, source, blame.known_shape(value)
     )
     nodes = blame.nodes_of(shadow, row.partner)
+    excuse = Excuse(NEAR_TIE, verdict.flipped, None) if verdict.flipped else None
     return dataclasses.replace(
-        layer, dtype=dtype_name(item.dtype), provider=item.provider, picture=drawn, nodes=nodes
+        layer, dtype=dtype_name(item.dtype), provider=item.provider, picture=drawn, nodes=nodes, excuse=excuse
     )
 
 
@@ -87,16 +89,20 @@ def align(
     *,
     lossy: bool = False,
     foreign: bool = False,
+    meant: resync.Meant | None = None,
 ) -> Alignment:
-    """Run the shadow run. `outputs` pairs the tape's outputs; `wholesale` explains the other two."""
+    """Run the shadow run. `outputs` pairs the tape's outputs; `wholesale` explains `lossy` and `foreign`.
+
+    Faults that are `meant` do not count towards the most that are looked for.
+    """
     shadow = Shadow(
         tape, trace, tolerance, {tape.outputs[position]: name for position, name in outputs.items()}
     )
-    finished = resync.align(shadow, patient=False)
+    finished = resync.align(shadow, patient=False, meant=meant)
     if found := wholesale.explained(shadow, lossy=lossy, foreign=foreign):
         relaxed, cause = found
         return Alignment(relaxed, (cause, *(() if relaxed is shadow else _causes(relaxed))))
-    if not (finished or resync.align(shadow)):
+    if not (finished or resync.align(shadow, meant=meant)):
         gap = Gap("the later layers", f"the search stopped after {resync.MAX_FAULTS} faults")
         return Alignment(shadow, _causes(shadow), (gap,))
     # After a fault, a step may well refuse what it is given.
@@ -162,7 +168,7 @@ def _causes(shadow: Shadow) -> tuple[Cause, ...]:
     causes = repeats.once(causes)
     if shadow.tolerance.declared.largest < math.inf and not spoiled:
         causes += repeats.once([*overflow.latent(shadow)])
-    if shadow.tolerance.declared.grid and not shadow.tolerance.fixed:
+    if shadow.tolerance.declared.grid and not (shadow.tolerance.fixed or shadow.tolerance.uncalibrated):
         causes = quantized.with_scales(shadow, causes)
     return tuple(sorted(causes, key=lambda cause: cause.position))
 

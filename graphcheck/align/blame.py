@@ -34,9 +34,10 @@ class Cause:
     value: Value | None = None  # where the two sides part; None for a fault of the whole model
     partner: Partner | None = None
     row: Row | None = None  # the span that shows it; for a wrong operand, the step that read it
-    harmless: bool = False  # the graph as deployed was seen not to have it
+    meant: str | None = None  # why the deviation is no fault: the user accepts it, or it is a known one
     only_deployed: bool = False  # the graph as it is written does not have it
     training: bool = False  # a node in training mode, which only some optimizers take out
+    frozen: tuple[str, ...] = ()  # the Python numbers that the graph has no input for, and that differ here
     twins: tuple[Cause, ...] = ()  # where the same fault shows again
 
     @property

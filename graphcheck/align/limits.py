@@ -14,13 +14,12 @@ from graphcheck.reference.sampling import plain
 from graphcheck.reference.tape import Step, Value
 from graphcheck.tensors import ties
 from graphcheck.tensors.metrics import as_real, difference, is_exact, mask_fill
+from graphcheck.verdict.excuses import MOST_REQUANTIZED, OVER_NOISE, TIGHT
 
-OVER_FLOAT64 = 8  # both sides differ from float64, and one run is one draw of that noise
 _FAST_CONVOLUTION = 5e-5  # an estimate for Winograd's method and FFTs; not measured on a GPU
 _MOST_FOR_LOG1P = 1e-3  # ONNX has only log(1 + x) and exp(x) - 1; past this, their cancellation is a fault
 _SHAKE = 4 * FP32.epsilon  # large enough to survive the rounding of the shaken number itself
 _FLIP_TRIES = 6  # three patterns, each pushed both ways
-_MOST_OFF_GRID = 0.25  # two ways of requantizing differ near a half step only; a wrong mode, in half of all
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,7 @@ class Verdict:
     passed: bool
     excuse: str | None = None  # "tie", "flip" or "random": different, and not wrong
     fill: float | None = None  # the reference's number for "masked out", where the candidate has another
+    flipped: float = 0.0  # the share of elements that a flip excuses; `error` is that of the others
 
 
 def floor(steps: list[Step], policy: PrecisionPolicy, rms: float, tolerance: Tolerance) -> float:
@@ -80,7 +80,7 @@ class Span:
         error = found.error if exact else self.policy.error(expected, actual, found)
         limit = 0.0 if exact else floor(self.steps, self.policy, found.rms, self._tolerance)
         if error > limit and self._is_requantized(expected, actual):
-            return Verdict(0.0, limit, True, "flip")
+            return Verdict(0.0, limit, True, "flip", flipped=float(np.mean(expected != actual)))
         if error <= limit or not calibrate_below:
             fill = mask_fill(expected, actual) if found.unusual else None
             return Verdict(error, limit, error <= limit, fill=fill)
@@ -91,8 +91,8 @@ class Span:
         if math.isinf(calibrate_below) or error < calibrate_below:
             if self._is_tie(expected, actual):
                 return Verdict(0.0, limit, True, "tie")
-            if (rest := self._without_flips(expected, actual)) <= limit:
-                return Verdict(rest, limit, True, "flip")
+            if verdict := self._apart_from_flips(as_real(expected), as_real(actual), limit):
+                return verdict
         return Verdict(error, limit, False)
 
     def _again(self, arithmetic: Arithmetic, like: np.ndarray) -> np.ndarray:
@@ -116,7 +116,7 @@ class Span:
             sums = any(kinds.reduction_length(step) > 1 for step in self.steps)
             limit = least * max(2.0 if sums else 1.0, condition / 2)
         if error > limit and smooth and not self.policy.grid:
-            limit = max(limit, OVER_FLOAT64 * self._noise(noise.Wide(), expected))
+            limit = max(limit, OVER_NOISE * self._noise(noise.Wide(), expected))
         return limit
 
     def _is_requantized(self, expected: np.ndarray, actual: np.ndarray) -> bool:
@@ -127,27 +127,48 @@ class Span:
             return False
         steps = np.abs(actual - expected) / self.value.grid[0]
         whole = np.abs(steps - steps.round()).max() < FP32.gate
-        return bool(whole and steps.round().max() == 1 and steps.round().mean() < _MOST_OFF_GRID)
+        return bool(whole and steps.round().max() == 1 and steps.round().mean() < MOST_REQUANTIZED)
 
-    def _without_flips(self, expected: np.ndarray, actual: np.ndarray) -> float:
-        """Return the error apart from the elements that rounding noise alone can flip."""
-        if not any(map(kinds.is_discrete, self.steps)):
-            return math.inf
+    def _apart_from_flips(self, expected: np.ndarray, actual: np.ndarray, limit: float) -> Verdict | None:
+        """Return a pass if the pair agrees but for elements that rounding alone can flip."""
+        choosing = [step for step in self.steps if kinds.is_discrete(step)]
+        if not choosing:
+            return None
+
+        def passing(unstable: np.ndarray, most: float) -> Verdict | None:
+            rest = difference(expected, np.where(unstable, expected, actual)).error
+            share = float(np.mean(unstable & (expected != actual)))
+            is_excused = unstable.any() and rest <= limit and share <= most
+            return Verdict(rest, limit, True, "flip", flipped=share) if is_excused else None
+
+        # Each side rounds the steps before the choice in its own way. At low precision a provider may also
+        # choose from other values than its tap shows. The outputs' budget bounds how many flip so.
+        if verdict := passing(self._unstable(expected, actual, operands=self.policy.lossy), most=1.0):
+            return verdict
+
+        # Both sides chose from the same operands, so they can differ only where the op computes before it
+        # chooses, and the graph does that in another way. Many such flips are a disagreement about the op.
+        if self.policy.lossy or all(map(kinds.chooses_exactly, choosing)):
+            return None
+        most = MOST_REQUANTIZED if any(map(kinds.quantizes, choosing)) else TIGHT
+        return passing(self._unstable(expected, actual, operands=True), most)
+
+    def _unstable(self, expected: np.ndarray, actual: np.ndarray, *, operands: bool) -> np.ndarray:
+        """Return the elements that shaking the results, and the `operands`, moves as far as they err."""
 
         def amount(step: Step | None) -> float:
             return max(self.policy.epsilon, FP32.epsilon * kinds.rounding_steps(step) if step else _SHAKE)
 
-        left, right = as_real(expected), as_real(actual)
-        unstable = np.zeros(left.shape, bool)
-        with np.errstate(all="ignore"):
-            for seed in range(_FLIP_TRIES):
-                shaken = as_real(
-                    self._again(
-                        noise.Shaken(amount, seed, self.value.step, rounded=self.policy.lossy), expected
-                    )
-                )
-                unstable |= (shaken != left) & (np.abs(shaken - left) >= np.abs(right - left) / 2)
-        return difference(left, np.where(unstable, left, right)).error if unstable.any() else math.inf
+        unstable = np.zeros(expected.shape, bool)
+        for seed in range(_FLIP_TRIES):
+            arithmetic = noise.Shaken(
+                amount, seed, self.value.step, rounded=self.policy.lossy, operands=operands
+            )
+            shaken = as_real(self._again(arithmetic, expected))
+            with np.errstate(all="ignore"):
+                moved = np.abs(shaken - expected)
+                unstable |= (shaken != expected) & (moved >= np.abs(actual - expected) / 2)
+        return unstable
 
     def _has_ties(self, step: Step) -> bool:
         values = Replay(self._given).compute(step)[0] if kinds.leaves_ties_open(step) else None

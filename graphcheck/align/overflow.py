@@ -1,12 +1,7 @@
-"""Finds an fp16 overflow that nothing after it shows.
-
-The CPU provider computes fp16 nodes in float32 and drops the casts between them, so only the tapped copy
-of such a result overflows. A provider that stores fp16 would carry the infinity on.
-"""
+"""Finds an fp16 overflow that no later layer shows, as where a clamp takes the infinity away."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -24,7 +19,7 @@ from graphcheck.tensors.metrics import HUGE, difference
 
 
 def latent(shadow: Shadow) -> Iterator[Cause]:
-    """Yield a harmless cause for the first overflowing result of each span."""
+    """Yield a cause for the first overflowing result of each span."""
     catalog, policy, explained = shadow.catalog, shadow.tolerance.declared, set[Value]()
     alone = [value for step in shadow.steps for value in step.outputs if shadow.seeks_partner(value)]
     for value in alone:
@@ -40,14 +35,8 @@ def latent(shadow: Shadow) -> Iterator[Cause]:
                 cause = blame.cause_of(shadow, Row(value, partner, Verdict(math.inf, 0.0, False)))
                 module = cause.finding.modules[0]
                 explained |= {v for v in descendants(value) if v.step and v.step.site.module == module}
-                yield as_harmless(cause)
+                yield cause
                 break
-
-
-def as_harmless(cause: Cause) -> Cause:
-    """Mark an overflow as one that this provider avoids."""
-    detail = f"{cause.finding.detail}; as deployed, this provider keeps the result in float32"
-    return dataclasses.replace(cause.but(detail=detail), harmless=True)
 
 
 def _overflows_to(expected: np.ndarray, actual: np.ndarray, policy: PrecisionPolicy) -> bool:

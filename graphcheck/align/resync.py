@@ -7,8 +7,12 @@ some candidate in its place makes later results match, which merely widening the
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from graphcheck.align import random_ops, trial, weights
 from graphcheck.align.catalog import Partner
@@ -31,15 +35,18 @@ _CALIBRATION_RUNS = 3  # of its span, which a measured limit costs
 _CHEAP_SIZE = 4096  # a result this small is calibrated in less time than its step takes to dispatch
 _UNCHANGED = 1e-4  # a step that moves a tensor by less than rounding in a long sum did nothing to it
 
+Meant = Callable[[Shadow, Row], bool]
 
-def align(shadow: Shadow, *, patient: bool = True) -> bool:
+
+def align(shadow: Shadow, *, patient: bool = True, meant: Meant | None = None) -> bool:
     """Align the whole run. Returns False if it gave up, as it soon does unless `patient`."""
     search, start = _Search(shadow), 0
     position_of = {step: position for position, step in enumerate(shadow.steps)}
+    is_meant = functools.cache(lambda fault: meant is not None and meant(shadow, fault))
     while row := search.next_break(start):
         assert row.value.step is not None
         start = position_of[row.value.step]
-        count = len(shadow.faults)
+        count = sum(not is_meant(fault) for fault in shadow.faults)
         if count >= MAX_FAULTS or (not patient and count >= _WIDESPREAD and count > sound_products(shadow)):
             return False
     return True
@@ -182,7 +189,9 @@ class _Search:
             resized = sampling.plain(tensor).shape != row.partner.shape
             row = dataclasses.replace(row, kind="shape" if resized else "value")
             if not resized and self._is_flip(row):
-                row = dataclasses.replace(row, verdict=Verdict(0.0, row.verdict.limit, True, "flip"))
+                same = np.isclose(sampling.plain(tensor), shadow.catalog.read(row.partner), rtol=shadow.gate)
+                verdict = Verdict(0.0, row.verdict.limit, True, "flip", flipped=float(np.mean(~same)))
+                row = dataclasses.replace(row, verdict=verdict)
             elif operand := explain(shadow, row):
                 row = self._repaired(*operand) or dataclasses.replace(row, operand=operand)
             elif not resized:
@@ -191,12 +200,20 @@ class _Search:
         return row
 
     def _is_flip(self, row: Row) -> bool:
-        """An operand that agrees explains a choice. Two ways of writing "masked out" are no near tie."""
+        """Say whether the graph chose from a rounded copy of an operand, such as its quantized one."""
         shadow = self._shadow
         discrete = any(map(kinds.is_discrete, shadow.span(row.value)))
         if not (discrete and (found := explain(shadow, row, agreeing=True))):
             return False
-        return found[0] not in shadow.rows or shadow.rows[found[0]].verdict.fill is None
+        operand, copy = found
+        if operand in shadow.rows and shadow.rows[operand].verdict.fill is not None:
+            return False  # two ways of writing "masked out" are no near tie
+        if shadow.gate > FP32.gate:
+            return True
+        # Rounding in float32 is relative: it never makes a zero into a tiny number.
+        ours = own_value(shadow.given, operand, adopted=True)
+        rounding = kinds.ELEMENTWISE_EPSILONS * FP32.epsilon
+        return ours is not None and np.allclose(shadow.catalog.read(copy), ours, rtol=rounding, atol=0)
 
     def _repaired(self, operand: Value, partner: Partner) -> Row | None:
         """Give an operand its true partner, if it took a look-alike such as itself before a small bias."""

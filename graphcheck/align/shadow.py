@@ -335,8 +335,10 @@ class Shadow:
             return limits.judge_fixed(array, actual, self.tolerance, masks=True)
         steps = span([value], self.given)[0]
         policy = self._policy(steps, partner)
-        # After a fault, values leave the ranges that later layers were calibrated for.
-        if policy.grid and any(row.value.index < value.index for row in self.faults):
+        # After a fault, or on a derived input, values leave the ranges that layers were calibrated for.
+        if policy.grid and (
+            self.tolerance.uncalibrated or any(r.value.index < value.index for r in self.faults)
+        ):
             array = clipped_like(array, actual)
         # What a ReLU will cut off may be gone already, as is a bias that a dead channel's scale cannot hold.
         cut = policy.grid and value.users and all(user.name == "relu" for user in value.users)

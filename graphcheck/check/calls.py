@@ -5,6 +5,7 @@ Both sides get the reference's tokens. The reference feeds its own cache, and so
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,12 +18,13 @@ import torch
 from graphcheck.candidates import Outputs
 from graphcheck.candidates.onnx import carrying, taps
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
+from graphcheck.candidates.onnx.feeds import Misfit
 from graphcheck.errors import InputError, ProviderCrash, ProviderError
 from graphcheck.graph import caches
 from graphcheck.graph.caches import Carried
 from graphcheck.loading import failures, trees
 from graphcheck.loading.subject import Sample
-from graphcheck.reference import generation, record, sampling
+from graphcheck.reference import bounds, generation, record, sampling
 from graphcheck.reference.model import Case, Reference, label_of
 from graphcheck.tensors.convert import to_torch
 
@@ -68,6 +70,9 @@ class Call:
         self.deployed: Outputs = {}  # none if the graph refuses the step, which its examination then shows
         try:
             self.deployed = self.candidate.outputs(self)
+        except Misfit:
+            if self.step or not self.index:  # the end of a cache of fixed length, or the wrong file
+                raise
         except ProviderError as error:
             if isinstance(error, ProviderCrash) or not (self.step or self.index):
                 raise
@@ -76,16 +81,12 @@ class Call:
     def label(self) -> str:
         return label_of(self.sample, self.index, self.step)
 
-    @property
-    def tokens(self) -> int | None:
-        """Those of a decoder's whole text so far."""
-        mask = self.inputs.get("attention_mask")
-        return None if mask is None or generation.ENCODED in self.sample.kwargs else mask.shape[-1]
-
     def carried_on(self) -> dict[str, np.ndarray]:
         """Return the graph's state for the next step. A merged decoder leaves empty what has not changed."""
         gives, windows = self.part.carried.gives, caches.windows(self.candidate.source.graph)
-        written = np.s_[:, :, : self.tokens]  # the rest of a window's buffer is not specified
+        written = np.s_[
+            :, :, : _tokens(self.sample) or None
+        ]  # the rest of a window's buffer is not specified
         new = {
             slot: np.array(self.deployed[name].read()[written if name in windows else ...])
             for name, slot in gives.items()
@@ -161,10 +162,12 @@ class Generation:
         for step in range(len(run)):
             # A file for the later steps alone starts from the model's own cache.
             if step or not _needs_past(self.prompt, own):
-                call = Call(self.later if step else self.prompt, step, index, sample, own)
-                # torch computes rotary positions for any length, where a graph has a table of them.
                 longest = getattr(reference.subject.module.config, "max_position_embeddings", None)
-                if not call.deployed and longest and (call.tokens or 0) > longest:
+                is_past_context = longest is not None and _tokens(sample) > longest
+                with bounds.guarded() if is_past_context else contextlib.nullcontext():
+                    call = Call(self.later if step else self.prompt, step, index, sample, own)
+                # torch computes rotary positions for any length, where a graph has a table of them.
+                if is_past_context and not call.deployed:
                     raise InputError(
                         f"the model's context ends after {longest} tokens", "give a shorter prompt."
                     )
@@ -176,6 +179,12 @@ class Generation:
                 output, named = run_plainly(reference, sample)
             sample = generation.advanced(reference.subject, sample, named, cached=cached)
             sample = generation.with_cache(sample, output) if cached else sample
+
+
+def _tokens(sample: Sample) -> int:
+    """Return the length of a decoder's whole text so far; 0 where its mask does not tell."""
+    mask = sample.kwargs.get("attention_mask")
+    return 0 if mask is None or generation.ENCODED in sample.kwargs else mask.shape[-1]
 
 
 def _needs_past(part: Part, own: Iterable[str]) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from graphcheck.check.examination import Examination
-from graphcheck.results import Metric, Output
+from graphcheck.results import Metric, Output, Sizes
 from graphcheck.verdict import Evidence
 
 
@@ -18,3 +18,4 @@ class Checked:
     outputs: list[Output] = field(default_factory=list)  # likewise
     metrics: list[Metric] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    sizes: list[Sizes] = field(default_factory=list)  # at which the probes ran

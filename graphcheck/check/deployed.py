@@ -6,19 +6,20 @@ import dataclasses
 import math
 
 from graphcheck import progress
-from graphcheck.align import blame, overflow, wholesale
+from graphcheck.align import blame, wholesale
 from graphcheck.align.blame import Cause
 from graphcheck.candidates import Outputs
 from graphcheck.check.examination import Examination
-from graphcheck.check.judge import Judge
 from graphcheck.check.merging import same_fault
 from graphcheck.errors import ProviderError
+from graphcheck.outputs.gauge import Gauge
 from graphcheck.precision import INT8
 from graphcheck.reference import kinds
 from graphcheck.reference.tape import span
 from graphcheck.results import Gap, Output
 from graphcheck.tensors.metrics import difference, is_exact
 from graphcheck.tensors.trace import Op, Trace
+from graphcheck.verdict import excuses
 
 _MUCH_WORSE = 3  # fusing changes where a run rounds, which gives another error of the same size
 _NOTICEABLE = 1.2  # a smaller rise of an error is not worth a word
@@ -26,7 +27,7 @@ _NOTICEABLE = 1.2  # a smaller rise of an error is not worth a word
 
 def follow(seen: Examination, tapped: Outputs) -> Examination:
     """Where the deployed outputs are not the tapped ones, replace the causes by those as deployed."""
-    target, theirs = seen.onnx.target, seen.judged(tapped, calibrate=False)
+    target, theirs = seen.onnx.target, seen.measured(tapped, calibrate=False)
     shifts = {p: _shift(seen, p, tapped) for p in seen.pairs if not seen.case.tape.outputs[p].random}
     worse = {p: seen.outputs[p] for p in shifts if shifts[p] and _is_much_worse(seen, p, theirs.get(p))}
     parted = [p for p in shifts if shifts[p] and (p in worse or _matters(seen, p, shifts[p], theirs.get(p)))]
@@ -41,7 +42,7 @@ def follow(seen: Examination, tapped: Outputs) -> Examination:
         return _saturated(seen, {p: theirs[p] for p in floats})
     detail = "much worse as deployed than with its layers tapped"
     seen = seen.adding(
-        outputs={p: dataclasses.replace(o, passed=False, detail=detail) for p, o in worse.items()}
+        outputs={p: dataclasses.replace(excuses.withdrawn(o), detail=detail) for p, o in worse.items()}
     )
     if not parted or not all(cause.value for cause in seen.causes):  # a fault of the whole model says enough
         return seen
@@ -52,16 +53,26 @@ def follow(seen: Examination, tapped: Outputs) -> Examination:
         return seen.adding(gaps=[Gap("the layers of the graph as deployed", error.cause)])
     if not (measured and seen.case.quantizes and _is_integer_product(found) and target.cpu_saturates):
         return found
-    exact = seen.judged(target.run_unsaturated(seen.onnx.feeds(seen.case)), calibrate=False)
+    exact = seen.measured(target.run_unsaturated(seen.onnx.feeds(seen.case)), calibrate=False)
     if all(exact[p].error > seen.outputs[p].error / 2 for p in parted):  # so the fusion itself loses it
         return found
     # The model's own integer products were exact, and this CPU's are not: that is a loss as any int8 file's.
     tolerance = dataclasses.replace(seen.tolerance, declared=INT8)
-    seen = seen.but(tolerance=tolerance, judge=Judge(seen.case, tolerance))
-    ours, theirs = seen.judged(seen.deployed), seen.judged(tapped)
+    seen = seen.but(gauge=Gauge.of(seen.case, tolerance))
+    ours, theirs = seen.measured(seen.deployed), seen.measured(tapped)
     return _saturated(
         seen.adding(outputs={p: ours[p] for p in floats}), {p: theirs[p] for p in floats}, always=True
     )
+
+
+def loses_much_more(seen: Examination, other: Examination) -> bool:
+    """Say whether an output errs far more than in another run, as a fault may well within a wide budget."""
+    if not seen.tolerance.budgeted:
+        return False
+    floor = seen.tolerance.policy.floor(1, 1, seen.tolerance.rough)
+    before = {output.name: output.error for output in other.outputs.values()}
+    values = (output for output in seen.outputs.values() if output.kind == "value")
+    return any(output.error > _MUCH_WORSE * before.get(output.name, 0.0) + floor for output in values)
 
 
 def _is_integer_product(seen: Examination) -> bool:
@@ -82,7 +93,7 @@ def _as_deployed(seen: Examination, trace: Trace) -> Examination:
             causes.append(cause)
         elif cause.finding.kind == "nonfinite" and seen.tolerance.declared.lossy:
             # An overflow that this provider happens to avoid will show on one that really stores fp16.
-            causes.append(cause if cause.harmless else overflow.as_harmless(cause))
+            causes.append(cause)
     alignment = seen.alignment if causes and tuple(causes) == seen.causes else deployed
     causes.sort(key=lambda cause: cause.position)
     return seen.but(alignment=alignment, faithful=deployed, causes=tuple(causes))

@@ -15,8 +15,8 @@ from graphcheck.align.blame import Cause
 from graphcheck.align.shadow import Shadow
 from graphcheck.candidates.dump.candidate import DumpCandidate
 from graphcheck.check import dumped_runs, dumped_share
-from graphcheck.check.examination import Examination, begin
-from graphcheck.check.examine import calibrated
+from graphcheck.check.examination import Examination
+from graphcheck.check.observing import begin, calibrated
 from graphcheck.check.pairing import Pairing
 from graphcheck.dumps.dump import Dump
 from graphcheck.errors import InputError
@@ -83,7 +83,7 @@ def _observe(reference: Reference, candidate: DumpCandidate, options: Options) -
         {t.name: t for t in outputs.values()},
     )
     seen = seen.but(deployed=deployed, pairing=pairing, written=alignment, alignment=alignment)
-    return calibrated(seen.but(outputs=seen.judged(deployed, calibrate=False)))
+    return calibrated(seen.but(outputs=seen.measured(deployed, calibrate=False)))
 
 
 def _aligned(case: Case, candidate: DumpCandidate, options: Options) -> tuple[Alignment, set[str]]:

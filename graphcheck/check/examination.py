@@ -15,17 +15,27 @@ from graphcheck.align.blame import Cause
 from graphcheck.candidates import Candidate, Outputs
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.candidates.onnx.taps import Tapped
-from graphcheck.check import draws
-from graphcheck.check.judge import Judge
-from graphcheck.check.pairing import Pairing, is_skipped, pair
-from graphcheck.errors import ProviderCrash, ProviderError
+from graphcheck.check import acceptance
+from graphcheck.check.pairing import Pairing, pair
 from graphcheck.options import Options
+from graphcheck.outputs.gauge import Gauge
 from graphcheck.precision import POLICIES, Tolerance
 from graphcheck.reference.model import Case
+from graphcheck.reference.tape import Value, descendants
 from graphcheck.results import Gap, Output
 from graphcheck.tensors.metrics import as_real
 from graphcheck.tensors.trace import Trace
-from graphcheck.verdict import Evidence, State
+from graphcheck.verdict import Evidence, State, excuses
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why a graph did not run on a sample."""
+
+    message: str
+    traceable: bool = (
+        True  # its taps can show where; not so if an input does not fit, or the provider crashed
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,13 +44,13 @@ class Examination:
 
     case: Case
     candidate: Candidate
-    tolerance: Tolerance
-    judge: Judge
+    options: Options
+    gauge: Gauge
     skip: set[int]  # by `--skip-output`
     deployed: Outputs = field(default_factory=dict)
     pairing: Pairing = field(default_factory=Pairing)
     outputs: Mapping[int, Output] = field(default_factory=dict)
-    refusal: str | None = None  # why the graph did not run on this sample
+    refusal: Refusal | None = None
     written: Alignment | None = None  # that of the graph as it is written
     alignment: Alignment | None = None  # the one to report
     faithful: Alignment | None = None  # that of the graph as deployed, where its outputs are others
@@ -60,6 +70,10 @@ class Examination:
             gaps=(*self.gaps, *gaps),
             outputs={**self.outputs, **dict(outputs)},
         )
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return self.gauge.expectation.tolerance
 
     @property
     def onnx(self) -> OnnxCandidate:
@@ -82,27 +96,69 @@ class Examination:
     def failing(self) -> list[int]:
         return [position for position, output in self.outputs.items() if not output.passed]
 
-    def judged(self, outputs: Outputs, *, calibrate: bool = True) -> dict[int, Output]:
-        """Judge any run's outputs, paired as the deployed ones are."""
-        present = ((position, outputs[name]) for position, name in self.pairs.items() if name in outputs)
-        found = {p: self.judge.judge(p, tensor.read(), calibrate=calibrate) for p, tensor in present}
-        # A budget is for what the user reads. A cache is held to its layers' limits.
-        free = (p for p in self.cached if self.tolerance.budgeted and p in found and found[p].kind == "value")
-        return found | {p: dataclasses.replace(found[p], passed=True, limit=None, detail=None) for p in free}
+    @property
+    def reported(self) -> dict[int, Output]:
+        """The outputs, or for a sample that the graph refused, one row that says so."""
+        if self.refusal is None:
+            return dict(self.outputs)
+        name = self.case.tape.outputs[0].name
+        return {0: Output(name, self.case.index, math.inf, 0.0, False, "shape", self.refusal.message)}
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether something is wrong that only the layers can place."""
+        return bool(self.failing or self.refusal or self.pairing.misnamed or self.other_numbers)
+
+    @property
+    def is_faulty(self) -> bool:
+        """Whether a finding of it fails the run."""
+        return any(cause.finding.severity == "error" for cause in self.causes)
+
+    @property
+    def other_numbers(self) -> list[str]:
+        """The Python numbers that the graph has frozen, and for which this sample has another value."""
+        return self.other_numbers_in(self.case.inputs)
+
+    def other_numbers_in(self, inputs: Mapping[str, np.ndarray]) -> list[str]:
+        """Return the same for the inputs of any sample."""
+        frozen = self.candidate.frozen if isinstance(self.candidate, OnnxCandidate) else {}
+        return [path for path in frozen if path in inputs and not np.array_equal(inputs[path], frozen[path])]
+
+    def actual(self, position: int) -> np.ndarray:
+        """Return the candidate's values for one of the reference's outputs, as deployed."""
+        return self.deployed[self.pairs[position]].read()
+
+    def measured(self, outputs: Outputs, *, calibrate: bool = True) -> dict[int, Output]:
+        """Measure any run's outputs, paired as the deployed ones are."""
+        found, cached = {}, self.cached
+        for position, name in self.pairs.items():
+            if name not in outputs:
+                continue
+            output = self.gauge.measure(position, outputs[name].read(), calibrate=calibrate)
+            if (
+                not output.passed
+                and output.kind == "value"
+                and self.tolerance.budgeted
+                and position in cached
+            ):
+                output = excuses.granted(output, excuses.cache(output.error))
+            found[position] = output
+        return found
 
     def paired(self, results: list[np.ndarray] | None = None) -> Pairing:
         """Pair the deployed graph's outputs with the reference's, or with `results` in their place."""
-        tape, chosen, ordered = self.case.tape, self.onnx.chosen_names, bool(self.onnx.source.exported)
-        shapes, cache = {value.name: value.shape for value in tape.outputs}, self.onnx.cache
-        # A cache of another shape is the graph's own business, and the next step shows if it is wrong.
-        known = {
-            n: own
-            for n, own in cache.items()
-            if own and n in self.deployed and self.deployed[n].shape == shapes.get(own)
-        }
-        actual = {
-            name: tensor for name, tensor in self.deployed.items() if name in known or name not in cache
-        }
+        tape, cache = self.case.tape, self.onnx.cache
+        shapes = {value.name: value.shape for value in tape.outputs}
+        known, actual = {}, {}
+        for name, tensor in self.deployed.items():
+            own = cache.get(name)
+            if own and tensor.shape == shapes.get(own):
+                known[name] = own
+            # A cache of another shape is the graph's own business, and the next step shows if it is wrong.
+            if name in known or name not in cache:
+                actual[name] = tensor
+        ordered = bool(self.onnx.source.exported)
+        chosen = self.onnx.chosen_names
         return pair(tape, actual, chosen, ordered=ordered, skip=self.skip, results=results, known=known)
 
     @property
@@ -117,78 +173,58 @@ class Examination:
         if not as_written and not tolerance.declared.bits:  # the optimizer drops the casts that showed it
             tolerance = dataclasses.replace(tolerance, everywhere=tolerance.policy)
         foreign = as_written and self.onnx.source.foreign
-        return align(self.case.tape, trace, tolerance, self.pairs, lossy=lossy, foreign=foreign)
+        meant = acceptance.Rule.of(self.options, tolerance).covers
+        return align(self.case.tape, trace, tolerance, self.pairs, lossy=lossy, foreign=foreign, meant=meant)
 
-    def says_nothing(self, position: int) -> bool:
-        """An output that is empty or all NaN agrees with any other such."""
+    def reach(self, cause: Cause) -> set[Value]:
+        """Return the values that a fault can spoil."""
+        if cause.value is None:
+            return set(self.case.tape.outputs)
+        spoiled: set[Value] = set()
+        for value in cause.values:
+            if value not in spoiled:
+                spoiled |= {value, *descendants(value)}
+        return spoiled
+
+    def is_blank(self, position: int) -> bool:
+        """Say whether an output is empty or all NaN, and so agrees with any other such."""
         return bool(np.isnan(as_real(self.case.tape.results[position])).all())
 
     @property
     def evidence(self) -> Evidence:
         """Account for every output of the reference."""
-        case, states, gaps = self.case, [], list(self.gaps)
-        for position, value in enumerate(case.tape.outputs):
-            states.append(state := self._state(position))
-            if state is State.LEFT_OUT:
-                why = "has no such output" if position not in self.outputs else "holds one draw of it"
-                gaps.append(Gap(value.name, f"the {'graph' if self.candidate.runs else 'dump'} {why}"))
-            elif state is State.MATCHED and not case.probe and self.says_nothing(position):
-                what = "all NaN" if value.size else "empty"
-                gaps.append(Gap(f"{value.name} on {case.label}", f"it is {what} on both sides"))
-        gaps += self.alignment.gaps if self.alignment else ()
-        if self.pairing.reordered:
-            order = ", ".join(f"{case.tape.outputs[p].name} is {name}" for p, name in self.pairs.items())
-            gaps.append(Gap("the order of the outputs", f"they agree only in another one: {order}"))
-        return Evidence(tuple(states), tuple(cause.finding for cause in self.causes), tuple(gaps))
+        states = [self._state(position) for position in range(len(self.case.tape.outputs))]
+        gaps = [*self.gaps, *filter(None, map(self._gap, range(len(states)), states))]
+        if self.alignment:
+            gaps += self.alignment.gaps
+        if not self.candidate.runs:  # a dump may hold any part of the layers, and no output at all
+            states.append(State.MATCHED)
+        findings = tuple(cause.finding for cause in self.causes)
+        return Evidence(tuple(states), findings, tuple(gaps), secondary=bool(self.case.probe))
 
     def _state(self, position: int) -> State:
         output = self.outputs.get(position)
         if output is None and not self.refusal:
             return State.WAIVED if position in self.skip else State.LEFT_OUT
         if output is None or not output.passed:
-            warned = (
-                self.case.probe and self.causes and all(c.finding.severity != "error" for c in self.causes)
-            )
-            return State.WAIVED if warned else State.WRONG
+            only_warned = self.case.probe and self.causes and not self.is_faulty
+            return State.WAIVED if only_warned else State.WRONG
         if output.kind == "distribution":
             return State.IN_DISTRIBUTION if self.candidate.runs else State.LEFT_OUT
-        return State.MATCHED
+        return State.BLANK if self.is_blank(position) else State.of(output)
 
-
-def begin(case: Case, candidate: Candidate, options: Options, *, shallow: bool = False) -> Examination:
-    """Return an examination that has seen nothing yet."""
-    tolerance = candidate.tolerance(options, case)
-    skip = {p for p, value in enumerate(case.tape.outputs) if is_skipped(value.name, options.skip_output)}
-    unread = {n: kind for n, kind in case.tape.unread.items() if not is_skipped(n, options.skip_output)}
-    gaps = (
-        Gap(name, f"it is a {kind}, whose contents graphcheck cannot list") for name, kind in unread.items()
-    )
-    seen = Examination(case, candidate, tolerance, Judge(case, tolerance, shallow=shallow), skip)
-    return seen.adding(gaps=[*case.gaps, *gaps])
-
-
-def observe(case: Case, candidate: OnnxCandidate, options: Options, *, shallow: bool = False) -> Examination:
-    """Run the untapped graph, and judge its outputs. A `shallow` caller makes its own random draws."""
-    seen = begin(case, candidate, options, shallow=shallow)
-    try:
-        seen = seen.but(deployed=candidate.outputs(case))
-    except ProviderError as error:
-        # A graph that runs on the first sample and not on another one is wrong, not out of order.
-        if isinstance(error, ProviderCrash) or not (case.index or case.step or case.probe) or shallow:
-            raise
-        return seen.but(refusal=error.cause)
-    seen = seen.but(pairing=seen.paired())
-    seen = seen.but(outputs=seen.judged(seen.deployed, calibrate=shallow))
-    if not shallow:
-        seen = seen.adding(outputs=draws.judged(case, candidate, seen.pairs, seen.outputs, seen.tolerance))
-    # Somebody's file may leave an output out on purpose; an export may not, and no file may leave all out.
-    outputs = case.tape.outputs
-    missing = [
-        i for i, v in enumerate(outputs) if i not in {*seen.pairs, *seen.skip} and v not in case.tape.numbers
-    ]
-    if not seen.pairs or (missing and candidate.source.exported):
-        position = next(iter(missing), 0)
-        detail = f"the graph has {len(seen.deployed)} outputs, none of which is {outputs[position].name}"
-        lacking = Output(outputs[position].name, case.index, math.inf, 0.0, False, "shape", detail)
-        return seen.adding(outputs={position: lacking})
-    return seen
+    def _gap(self, position: int, state: State) -> Gap | None:
+        """Return what was not checked of an output. A probe adds to the samples, and so leaves no gap."""
+        value = self.case.tape.outputs[position]
+        if state is State.LEFT_OUT:
+            side = "graph" if self.candidate.runs else "dump"
+            why = "holds one draw of it" if position in self.outputs else "has no such output"
+            return Gap(value.name, f"the {side} {why}")
+        if self.case.probe:
+            return None
+        if state is State.BLANK:
+            what = "all NaN" if value.size else "empty"
+            return Gap(f"{value.name} on {self.case.label}", f"it is {what} on both sides")
+        if state is State.EXCUSED:
+            return excuses.gap_of(self.outputs[position], self.case.label)
+        return None

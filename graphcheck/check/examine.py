@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 
 from graphcheck import progress
 from graphcheck.align import blame, hidden
 from graphcheck.align.alignment import adopted_outputs
 from graphcheck.align.blame import Cause
-from graphcheck.check import deployed, unexplained
+from graphcheck.check import acceptance, deployed, frozen, output_places, unexplained
 from graphcheck.check.examination import Examination
-from graphcheck.check.judge import TIGHT, Judge
-from graphcheck.reference.tape import span
+from graphcheck.check.observing import calibrated
+from graphcheck.reference.tape import Value
 from graphcheck.tensors.trace import Trace
+from graphcheck.verdict.excuses import TIGHT
+from graphcheck.verdict.severity import Circumstances, why_only_a_warning
+
+# Of the budget. An overflow did no harm only if the outputs are as good as a healthy file's.
+_AFTER_OVERFLOW = 0.1
 
 
 def examine(seen: Examination) -> Examination:
     """Add the layers and the causes. A dump comes with its alignment, which is what showed its outputs."""
+    if seen.refusal and not seen.refusal.traceable:
+        finding = blame.finding_at([], "interface", math.inf, 0.0, seen.refusal.message)
+        return _weighed(seen.but(causes=(Cause(finding),)))
+
     if seen.alignment is None:
         progress.step(f"comparing layers on {seen.case.label}")
         trace = seen.candidate.trace(seen.case)
@@ -26,36 +34,28 @@ def examine(seen: Examination) -> Examination:
         written = seen.align(trace, as_written=True)
         seen = seen.but(written=written, alignment=written, causes=written.causes)
         if seen.refusal:
-            first, *others = seen.causes or [hidden.refused(written.shadow, seen.refusal)]
-            # Before a node that refuses its operands, their wrong shapes are one story.
-            others = [cause for cause in others if not (trace.failed and cause.finding.kind == "shape")]
-            return _weighed(
-                seen.but(causes=(dataclasses.replace(first, only_deployed=not trace.failed), *others))
-            )
-        seen = _after_overflow(deployed.follow(calibrated(seen), trace.results()))
+            return _weighed(_refused(seen, trace))
+        seen = deployed.follow(calibrated(seen), trace.results())
     return accounted(seen)
 
 
 def accounted(seen: Examination) -> Examination:
-    """Give each failing output of an aligned sample its cause."""
-    return _weighed(_misnamed(unexplained.explain(seen)))
+    """Give each failing output of an aligned sample its excuse or its cause."""
+    seen = seen.but(causes=acceptance.Rule.of(seen.options, seen.tolerance).marked(seen.causes))
+    seen = unexplained.explain(seen)
+    seen = output_places.checked(seen)
+    return _weighed(frozen.with_other_numbers(seen))
 
 
-def calibrated(seen: Examination) -> Examination:
-    """Give a measured limit to each output that is over its floor, unless a fault plainly spoils it."""
-    doubted = [p for p in seen.failing if p in seen.pairs and seen.outputs[p].kind == "value"]
-    doubted = [p for p in doubted if not (seen.causes and seen.outputs[p].error > TIGHT)]
-    return seen.adding(outputs={p: seen.judge.judge(p, seen.deployed[seen.pairs[p]].read()) for p in doubted})
-
-
-def _after_overflow(seen: Examination) -> Examination:
-    """An overflow that the provider seems to avoid is harmless only if the outputs show no trace of it."""
-    if not any(cause.harmless for cause in seen.causes):
-        return seen
-    tolerance = dataclasses.replace(seen.tolerance, overflows=True)
-    seen = seen.but(tolerance=tolerance, judge=Judge(seen.case, tolerance))
-    passed = [p for p in seen.pairs if seen.outputs[p].passed and seen.outputs[p].kind == "value"]
-    return seen.adding(outputs={p: seen.judge.judge(p, seen.deployed[seen.pairs[p]].read()) for p in passed})
+def _refused(seen: Examination, trace: Trace) -> Examination:
+    """Give its cause to a sample on which the graph stopped with an error."""
+    assert seen.written and seen.refusal
+    marked = acceptance.Rule.of(seen.options, seen.tolerance).marked(seen.causes)
+    causes = [cause for cause in marked if not cause.meant]
+    first, *others = causes or [hidden.refused(seen.written.shadow, seen.refusal.message)]
+    if trace.failed:  # before a node that refuses its operands, their wrong shapes are one story
+        others = [cause for cause in others if cause.finding.kind != "shape"]
+    return seen.but(causes=(dataclasses.replace(first, only_deployed=not trace.failed), *others))
 
 
 def _paired_again(seen: Examination, trace: Trace) -> Examination:
@@ -66,63 +66,57 @@ def _paired_again(seen: Examination, trace: Trace) -> Examination:
     spoiled = any(seen.outputs[p].kind == "value" and seen.outputs[p].error > TIGHT for p in seen.failing)
     if not (seen.onnx.source.foreign and alike and spoiled) or seen.cached:
         return seen
+
     again = seen.but(pairing=seen.paired(adopted_outputs(tape, trace, seen.tolerance)))
     drawn = {p: output for p, output in seen.outputs.items() if output.kind == "distribution"}
-    kept = all(again.pairs.get(position) == seen.pairs[position] for position in drawn)
-    return again.but(outputs=again.judged(seen.deployed, calibrate=False) | drawn) if kept else seen
-
-
-def _misnamed(seen: Examination) -> Examination:
-    """Whoever asks for an output by its name gets other values, however right the layers are."""
-    if not (misnamed := seen.pairing.misnamed):
+    if any(again.pairs.get(position) != seen.pairs[position] for position in drawn):
         return seen
-    names = {position: seen.case.tape.outputs[position].name for position in misnamed}
-    held = (f"the model's {names[p]} is the graph's {seen.pairs.get(p, 'nowhere')}" for p in misnamed)
-    detail = f"the output names contradict the values: {', '.join(held)}"
-    wrong = {
-        p: seen.judge.judge(p, seen.deployed[name].read(), calibrate=False) for p, name in misnamed.items()
-    }
-    outputs = {
-        p: dataclasses.replace(o, passed=False, kind="interface", detail=detail) for p, o in wrong.items()
-    }
-    # The order of a cache is the work of the modules that fill it.
-    made = [seen.case.tape.outputs[p] for p in misnamed if misnamed[p] in seen.onnx.cache]
-    steps = [step for value in made for step in span([value], ())[0][-2:-1]]
-    cause = Cause(blame.finding_at(steps, "interface", math.inf, 0.0, detail))
-    if len(made) == len(misnamed):
-        if {*made} <= {value for other in seen.causes for value in unexplained.reach(seen, other)}:
-            return seen.adding(outputs=outputs)
-        cause = functools.reduce(Cause.with_twin, (dataclasses.replace(cause, value=value) for value in made))
-    return seen.but(causes=(cause, *seen.causes)).adding(outputs=outputs)
+    return again.but(outputs=again.measured(seen.deployed, calibrate=False) | drawn)
 
 
 def _weighed(seen: Examination) -> Examination:
-    """A fault is a warning only where every output that it reaches was shown to be unharmed."""
-    case, tolerance = seen.case, seen.tolerance
-
-    def unharmed(position: int) -> bool:
-        output = seen.outputs[position]
-        tight = output.limit is not None and (tolerance.fixed or output.limit <= TIGHT)
-        return output.passed and tight and not (tolerance.budgeted or seen.says_nothing(position))
-
-    # A dump's one input shows too little to clear any fault.
-    proven = {case.tape.outputs[p] for p in seen.outputs if unharmed(p) and seen.candidate.runs}
-    unproven = {case.tape.outputs[p] for p in seen.outputs or range(len(case.tape.outputs))} - proven
-
-    def weighed(cause: Cause) -> Cause:
-        # Healthy runtimes differ on a degenerate input; a graph that refuses a probe does so loudly; and a
-        # budget is for inputs like those that the file was made for.
-        lenient = case.degenerate or (case.probe and (seen.refusal or cause.finding.kind == "budget"))
-        sure = cause.value is None or cause.training or not proven
-        harmful = (sure or unproven & unexplained.reach(seen, cause)) and not (lenient or cause.harmless)
-        provider = cause.finding.provider or seen.candidate.provider
-        return cause.but(
-            severity="error" if harmful else "warning",
-            sample=case.index,
-            probe=case.probe,
-            provider=provider,
-            step=case.step,
-            file=case.file,
+    """Give each cause its severity, and the sample that shows it."""
+    case, causes = seen.case, []
+    for cause in seen.causes:
+        leniency = why_only_a_warning(
+            Circumstances(
+                accepted=cause.meant == acceptance.ACCEPTED,
+                approximation=cause.meant == acceptance.APPROXIMATION,
+                degenerate_input=case.degenerate,
+                budget_on_probe=bool(case.probe) and cause.finding.kind == "budget",
+                outputs_unharmed=_spares_the_outputs(seen, cause),
+            )
         )
+        causes.append(
+            cause.but(
+                severity="warning" if leniency else "error",
+                leniency=leniency,
+                sample=case.index,
+                probe=case.probe,
+                provider=cause.finding.provider or seen.candidate.provider,
+                step=case.step,
+                file=case.file,
+            )
+        )
+    return seen.but(causes=tuple(causes))
 
-    return seen.but(causes=tuple(map(weighed, seen.causes)))
+
+def _spares_the_outputs(seen: Examination, cause: Cause) -> bool:
+    """Say whether every output that a fault reaches was shown to be unharmed."""
+    # A dump's one input shows too little to clear any fault.
+    if cause.value is None or cause.training or not seen.candidate.runs:
+        return False
+    overflows = cause.finding.kind == "nonfinite" and seen.tolerance.policy.largest < math.inf
+    outputs = seen.case.tape.outputs
+    doubted: set[Value] = {outputs[p] for p in seen.outputs if not _is_cleared(seen, p, overflows)}
+    return len(doubted) < len(seen.outputs) and not doubted & seen.reach(cause)
+
+
+def _is_cleared(seen: Examination, position: int, after_overflow: bool) -> bool:
+    """Say whether an output agrees so closely that no fault can have harmed it."""
+    output, tolerance = seen.outputs[position], seen.tolerance
+    if not output.passed or output.excuse or output.limit is None or seen.is_blank(position):
+        return False
+    if tolerance.budgeted:
+        return after_overflow and output.error <= _AFTER_OVERFLOW * (tolerance.policy.budget or 0.0)
+    return tolerance.fixed or output.limit <= TIGHT

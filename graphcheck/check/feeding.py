@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,14 +13,13 @@ from graphcheck.align.shadow import Shadow
 from graphcheck.candidates.onnx import converting, feeds
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.check import pairing
-from graphcheck.check.judge import TIGHT
 from graphcheck.errors import InputError, ProviderCrash, ProviderError
 from graphcheck.loading.subject import Subject
 from graphcheck.precision import FP32, Tolerance
 from graphcheck.reference.model import Case
-from graphcheck.reference.tape import span
 from graphcheck.results import Gap
 from graphcheck.tensors.metrics import difference
+from graphcheck.verdict.excuses import TIGHT
 
 _ALIGNED_WAYS = 6  # every order of three inputs; each costs a shadow run
 _FAULT_WEIGHT = 4  # a wrong way spoils the few layers that read the inputs, and the rest agree all the same
@@ -45,7 +43,7 @@ def settle(candidate: OnnxCandidate, case: Case, tolerance: Tolerance, subject: 
     graph, exported = candidate.source.graph, candidate.source.exported
     named = feeds.by_name(graph, case.inputs)
     if not exported and (converted := _converted(candidate, case, tolerance, subject)) is not None:
-        return Fed(candidate.fed(converted), (), tuple(_frozen(case, converted.read)))
+        return Fed(candidate.fed(converted))
     if exported:
         ways = honest = [exported.input_paths]
         usual = exported.input_paths | named
@@ -54,27 +52,20 @@ def settle(candidate: OnnxCandidate, case: Case, tolerance: Tolerance, subject: 
         others = feeds.ways(graph, case.inputs, {}) if named else []
         usual, ways = honest[0], [*honest, *(way for way in others if way not in honest)]
     way = ways[0] if ways == [usual] else _best(candidate, case, tolerance, [usual, *ways], honest)
-    gaps = _frozen(case, way.values())
-    fed = ", ".join(
+    if way == usual:
+        why = "they contradict the export, and this sample does not show it"
+        gaps = () if way in honest else (Gap("the names of the inputs", why),)
+        return Fed(candidate.fed(way if way in honest or not exported else honest[0]), (), gaps)
+
+    moved = [
         f"the graph's {name} takes the model's {way[name]}" for name in way if way[name] != usual.get(name)
-    )
-    if way != usual and any(way.get(name) != path == usual.get(name) for name, path in named.items()):
-        finding = blame.finding_at(
-            [], "interface", math.inf, 0.0, f"the input names contradict the values: {fed}"
-        )
-        return Fed(candidate.fed(way), (Cause(finding).but(sample=case.index),), tuple(gaps))
-    if way != usual:
-        gaps.append(Gap("the order of the inputs", f"they agree only in another one: {fed}"))
-    elif way not in honest:
-        gaps.append(
-            Gap("the names of the inputs", "they contradict the export, and this sample does not show it")
-        )
-    return Fed(candidate.fed(way if way in honest or not exported else honest[0]), (), tuple(gaps))
-
-
-def _frozen(case: Case, fed: Container[str]) -> list[Gap]:
-    live, why = span(case.tape.outputs, ())[1], "the model reads it, and the graph has no input for it"
-    return [Gap(f"the input {v.name}", why) for v in case.tape.inputs if v in live and v.name not in fed]
+    ]
+    if any(way.get(name) != path == usual.get(name) for name, path in named.items()):
+        detail = f"the input names contradict the values: {', '.join(moved)}"
+    else:
+        detail = f"no names pair the inputs, and they agree only in another order: {', '.join(moved)}"
+    cause = Cause(blame.finding_at([], "interface", math.inf, 0.0, detail)).but(sample=case.index)
+    return Fed(candidate.fed(way), (cause,))
 
 
 def _converted(

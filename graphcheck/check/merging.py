@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
 from graphcheck.align.blame import Cause
@@ -14,11 +14,24 @@ def same_fault(one: Cause, other: Cause, *, loosely: bool = False) -> bool:
     """Say whether two runs found the same fault. Graphs that are fused differently agree only `loosely`."""
     a, b = one.finding, other.finding
     if one.value is None or other.value is None:  # faults of the whole model
-        return one.value is other.value and a.kind == b.kind
+        return (
+            one.value is other.value
+            and a.kind == b.kind
+            and (a.kind != "interface" or a.modules == b.modules)
+        )
     shared = set(a.modules) & set(b.modules)
     heads = [{each.finding.modules[0] for each in (cause, *cause.twins)} for cause in (one, other)]
     known = a.modules[0] in heads[1] or b.modules[0] in heads[0]
     return known or bool(shared and (loosely or set(a.nodes) & set(b.nodes)))
+
+
+def shows_more(causes: Iterable[Cause], known: Collection[Cause]) -> bool:
+    """Say whether one of the causes is a fault that none of the known ones is, or is as gravely."""
+    for cause in causes:
+        as_grave = ("error", cause.finding.severity)
+        if not any(same_fault(cause, other) and other.finding.severity in as_grave for other in known):
+            return True
+    return False
 
 
 def merged(runs: Iterable[list[T]], cause_of: Callable[[T], Cause]) -> list[T]:

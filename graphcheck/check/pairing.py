@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import fnmatch
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,10 +29,9 @@ class Pairing:
     reordered: bool = False  # whoever reads the nameless outputs in turn gets others
 
 
-def is_skipped(name: str, patterns: Sequence[str]) -> bool:
-    """`--skip-output` names an output by a glob, by its number, or by what holds it."""
-    globs = (glob for pattern in patterns for glob in (pattern, f"{pattern}.*", f"output {pattern}"))
-    return any(fnmatch.fnmatchcase(name, glob) for glob in globs)
+def is_nameless(name: str) -> bool:
+    """Say whether an output of the model has only its place in a tuple or a list."""
+    return all(word.isdigit() for word in name.removeprefix("output ").split("."))
 
 
 def pair(

@@ -12,11 +12,12 @@ from graphcheck.align.blame import Cause
 from graphcheck.candidates import Candidate
 from graphcheck.candidates.dump.candidate import DumpCandidate
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
-from graphcheck.check import dumped, feeding, probes, state
+from graphcheck.check import deployed, dumped, feeding, frozen, probing, state
 from graphcheck.check.checked import Checked
-from graphcheck.check.examination import Examination, observe
-from graphcheck.check.examine import calibrated, examine
+from graphcheck.check.examination import Examination
+from graphcheck.check.examine import examine
 from graphcheck.check.measures import Measures
+from graphcheck.check.observing import calibrated, observe
 from graphcheck.check.streaming import Item, Stream, fitting, released
 from graphcheck.errors import InputError
 from graphcheck.options import Options
@@ -25,9 +26,18 @@ from graphcheck.results import Gap
 
 
 def examine_all(
-    reference: Reference, candidate: Candidate, options: Options, *, shallow: bool = False
+    reference: Reference,
+    candidate: Candidate,
+    options: Options,
+    *,
+    shallow: bool = False,
+    beside: Examination | None = None,
 ) -> Checked:
-    """Check each sample and probe. A `shallow` check looks at the outputs alone."""
+    """Check each sample and probe. A `shallow` check looks at the outputs alone.
+
+    `beside` is the first sample in another run of the same graph, whose layers need not be compared again
+    unless this one does worse.
+    """
     progress.step(f"running on {candidate.provider}" if candidate.runs else f"reading {candidate.label}")
     measures = Measures(options)
     with contextlib.closing(candidate):
@@ -38,45 +48,103 @@ def examine_all(
             checked = Checked([examine(measures.lenient(seen)) for seen in observed])
         else:
             assert isinstance(candidate, OnnxCandidate)
-            checked = _on_graph(reference, candidate, options, measures, shallow)
+            run = _Run(reference, options, measures, beside)
+            checked = run.outputs_only(candidate) if shallow else run.through(candidate)
     checked = dataclasses.replace(checked, examined=[*map(named, checked.examined)])
     return measures.concluded(checked)
 
 
-def _on_graph(
-    reference: Reference, candidate: OnnxCandidate, options: Options, measures: Measures, shallow: bool
-) -> Checked:
-    others = reference.others()
-    ahead = [*itertools.islice(others, None if shallow else SHORT_LIST)]
-    short = shallow or len(reference.cases) + len(ahead) <= SHORT_LIST
-    telling = _telling(reference, ahead)
-    fed = feeding.settle(candidate, telling, candidate.tolerance(options, telling), reference.subject)
-    observed = [observe(case, fed.candidate, options, shallow=shallow) for case in reference.cases]
-    gaps = [*reference.subject.gaps]
-    for item in ahead if short else ():
-        if isinstance(case := item if isinstance(item, Gap) else fitting(reference, observed[0], *item), Gap):
-            gaps.append(case)
-        else:
-            observed.append(observe(case, fed.candidate, options, shallow=shallow))
-    if shallow:
-        return Checked([observed[0].adding(gaps=gaps), *observed[1:]])
-    for seen in observed:
-        measures.add_examined(seen)
-    measures.require_fit()
-    candidate.close()  # the taps need the memory
-    kept = {0, *measures.worst}
-    checked = Checked([_examined(measures.lenient(seen), keep=seen.case.index in kept) for seen in observed])
-    if not short:
-        checked = Stream(reference, checked.examined, options, measures).through(_drained(ahead, others))
-    first, *rest = checked.examined
-    notices = [*checked.notices]
-    rest += probed(reference, first, options, notices) if options.probe else ()
-    found = state.carried(reference, first.case) if reference.graph is None else None
-    whole = [*fed.causes, *([found] if isinstance(found, Cause) else ())]
-    gaps += [*fed.gaps, *([] if found is None or isinstance(found, Cause) else [found])]
-    causes = [cause.but(provider=candidate.provider) for cause in whole]
-    examined = [first.adding(causes=causes, gaps=gaps), *rest]
-    return dataclasses.replace(checked, examined=examined, notices=notices)
+class _Run:
+    """One pass of the samples through a graph."""
+
+    def __init__(
+        self, reference: Reference, options: Options, measures: Measures, beside: Examination | None
+    ) -> None:
+        self._reference = reference
+        self._options = options
+        self._measures = measures
+        self._beside = beside
+        self._gaps = list(reference.subject.gaps)
+
+    def outputs_only(self, candidate: OnnxCandidate) -> Checked:
+        ahead = list(self._reference.others())
+        candidate = self._fed(candidate, ahead).candidate
+        first = observe(self._reference.cases[0], candidate, self._options, shallow=True)
+        rest = self._observed_after(first, ahead, shallow=True)
+        return Checked([first.adding(gaps=self._gaps), *rest])
+
+    def through(self, candidate: OnnxCandidate) -> Checked:
+        reference, others = self._reference, self._reference.others()
+        ahead = list(itertools.islice(others, SHORT_LIST))
+        is_short = len(reference.cases) + len(ahead) <= SHORT_LIST
+
+        fed = self._fed(candidate, ahead)
+        first = observe(reference.cases[0], fed.candidate, self._options)
+        lacking = frozen.inputs_of(reference, first)
+        first = first.but(candidate=dataclasses.replace(fed.candidate, frozen=lacking.numbers))
+        checked = self._with_layers([first, *self._observed_after(first, ahead if is_short else [])])
+        if not is_short:
+            stream = Stream(reference, checked.examined, self._options, self._measures)
+            checked = stream.through(_drained(ahead, others))
+
+        causes, gaps = [*fed.causes, *lacking.causes], [*self._gaps, *fed.gaps, *lacking.gaps]
+        carried = state.carried(reference, first.case) if reference.graph is None else None
+        if isinstance(carried, Cause):
+            causes.append(carried)
+        elif carried is not None:
+            gaps.append(carried)
+        first, *rest = checked.examined
+        first = first.adding(causes=[cause.but(provider=candidate.provider) for cause in causes], gaps=gaps)
+
+        fails = any(seen.is_faulty for seen in (first, *rest))
+        probed = probing.probed(reference, first, self._options, fails=fails)
+        examined, notices = [first, *rest, *probed.examined], [*checked.notices, *probed.notices]
+        return dataclasses.replace(checked, examined=examined, notices=notices, sizes=probed.sizes)
+
+    def _fed(self, candidate: OnnxCandidate, ahead: list[Item]) -> feeding.Fed:
+        """Settle the way to feed the graph, on the sample that shows best which input is which."""
+        subject, first = self._reference.subject, self._reference.cases[0]
+        telling = _telling(self._reference, ahead)
+        if telling is not first:
+            with contextlib.suppress(InputError):  # if the graph refuses that sample, its own turn says so
+                return feeding.settle(
+                    candidate, telling, candidate.tolerance(self._options, telling), subject
+                )
+        return feeding.settle(candidate, first, candidate.tolerance(self._options, first), subject)
+
+    def _observed_after(
+        self, first: Examination, items: list[Item], *, shallow: bool = False
+    ) -> list[Examination]:
+        """Observe the other samples of a short list."""
+        cases = list(self._reference.cases[1:])
+        for item in items:
+            found = item if isinstance(item, Gap) else fitting(self._reference, first, *item)
+            if isinstance(found, Gap):
+                self._gaps.append(found)
+            else:
+                cases.append(found)
+        return [observe(case, first.onnx, self._options, shallow=shallow) for case in cases]
+
+    def _with_layers(self, observed: list[Examination]) -> Checked:
+        for seen in observed:
+            self._measures.add_examined(seen)
+        self._measures.require_fit()
+        if self._beside is None:
+            observed[0].candidate.close()  # the taps need the memory
+
+        examined, kept = [], {0, *self._measures.worst}
+        for seen in map(self._measures.lenient, observed):
+            if (
+                self._beside is None
+                or calibrated(seen).is_suspect
+                or deployed.loses_much_more(seen, self._beside)
+            ):
+                seen = examine(seen)
+            else:
+                seen = calibrated(seen)
+            # The taps of a clean run are not looked at again, and many samples would fill the disk.
+            examined.append(seen if seen.causes or seen.case.index in kept else released(seen))
+        return Checked(examined)
 
 
 def _drained(ahead: list[Item], others: Iterator[Item]) -> Iterator[Item]:
@@ -106,20 +174,3 @@ def named(seen: Examination) -> Examination:
     causes = (c.but(sample_name=name) if c.finding.sample == seen.case.index else c for c in seen.causes)
     outputs = {p: dataclasses.replace(output, sample_name=name) for p, output in seen.outputs.items()}
     return seen.but(causes=tuple(causes), outputs=outputs)
-
-
-def probed(
-    reference: Reference, first: Examination, options: Options, notices: list[str]
-) -> Iterator[Examination]:
-    low = first.tolerance.policy.lossy
-    for case in probes.cases(reference, first.onnx, first.case, low_precision=low, notices=notices):
-        progress.step(f"trying {case.label}")
-        # The user's budget is for the user's samples.
-        seen = calibrated(observe(case, first.onnx, dataclasses.replace(options, max_error=None)))
-        yield _examined(seen) if seen.failing or seen.refusal or seen.pairing.misnamed or low else seen
-
-
-def _examined(seen: Examination, *, keep: bool = False) -> Examination:
-    """The taps of a clean run are not looked at again, and many samples would fill the disk."""
-    seen = examine(seen)
-    return seen if keep or seen.causes else released(seen)

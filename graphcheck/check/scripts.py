@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import NamedTuple
 
 from graphcheck.align.blame import Cause
 from graphcheck.candidates.onnx import carrying, feeds
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.candidates.onnx.folder import Deployment
-from graphcheck.check import calls, feeding, state, wiring
+from graphcheck.check import calls, feeding, frozen, state, wiring
 from graphcheck.check.calls import Generation, Part, Recurrence, Script
-from graphcheck.check.examination import observe
+from graphcheck.check.observing import observe
 from graphcheck.errors import InputError
 from graphcheck.graph import caches, names
 from graphcheck.graph.caches import Carried
@@ -169,6 +170,9 @@ def _recurrence(
         if not whole
     }
     sources, misnamed = _sources(case, fed.candidate, carried, options)
+    lacking = frozen.inputs_of(reference, observe(reference.cases[0], fed.candidate, options, shallow=True))
+    candidate = dataclasses.replace(fed.candidate, frozen=lacking.numbers)
+    fed = feeding.Fed(candidate, (*fed.causes, *lacking.causes), (*fed.gaps, *lacking.gaps))
     paths = {
         slot: path for slot, path in paths.items() if slot in sources or slot not in carried.gives.values()
     }

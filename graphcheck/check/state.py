@@ -9,9 +9,9 @@ import torch
 
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause
-from graphcheck.check.judge import Judge
 from graphcheck.errors import first_line
 from graphcheck.loading import trees
+from graphcheck.outputs.gauge import Gauge
 from graphcheck.precision import FP32, Tolerance
 from graphcheck.reference import record, sampling
 from graphcheck.reference.model import Case, Reference
@@ -28,9 +28,12 @@ def carried(reference: Reference, case: Case) -> Cause | Gap | None:
         except Exception as error:  # the model may refuse the other input
             refusal = first_line(error)
             continue
-        judge, steady = Judge(case, Tolerance()), [p for p, v in enumerate(case.tape.outputs) if not v.random]
+        gauge, steady = (
+            Gauge.of(case, Tolerance()),
+            [p for p, v in enumerate(case.tape.outputs) if not v.random],
+        )
         same = len(results) == len(case.tape.outputs)
-        wrong = next((o for p in steady if same and not (o := judge.judge(p, results[p])).passed), None)
+        wrong = next((o for p in steady if same and not (o := gauge.measure(p, results[p])).passed), None)
         if same and wrong is None:
             return None
         later = reference.run(case.sample, case.index, after=[earlier])

@@ -15,22 +15,26 @@ from collections.abc import Iterator
 from graphcheck import progress
 from graphcheck.align.blame import Cause
 from graphcheck.candidates.onnx import taps
-from graphcheck.check import samples, screening
+from graphcheck.check import excusing, probing, samples
 from graphcheck.check.calls import Call, Chunk, Part, Recurrence
 from graphcheck.check.checked import Checked
-from graphcheck.check.examination import Examination, observe
-from graphcheck.check.examine import accounted, calibrated, examine
-from graphcheck.check.judge import TIGHT
+from graphcheck.check.examination import Examination
+from graphcheck.check.examine import accounted, examine
 from graphcheck.check.ledger import Ledger
 from graphcheck.check.measures import Measures
-from graphcheck.check.merging import same_fault
+from graphcheck.check.merging import shows_more
+from graphcheck.check.observing import calibrated, observe
+from graphcheck.check.screening import Screen
 from graphcheck.check.scripts import Planned
 from graphcheck.check.streaming import released
 from graphcheck.errors import InputError
+from graphcheck.loading import trees
 from graphcheck.options import Options
+from graphcheck.reference import noise
 from graphcheck.reference.model import Reference, label_of
-from graphcheck.results import Gap, Output
-from graphcheck.verdict import State
+from graphcheck.results import Excuse, Gap, Output
+from graphcheck.tensors.metrics import difference
+from graphcheck.verdict import State, excuses
 
 # Prompts whose last step has its layers compared. The longest context shows a wrong window or position,
 # which a low precision's budget would hide.
@@ -54,7 +58,9 @@ class _Stepping:
         self._measures, self._ledger = Measures(options), Ledger()
         self._examined: list[Examination] = []
         self._firsts: dict[tuple[Part, bool], Examination] = {}  # of each file, with a cache and without
+        self._screens: dict[Examination, Screen] = {}  # of those
         self._run: list[Chunk] = []
+        self._shaken: Iterator[Call] | None = None  # the same run, on inputs that differ by a rounding
         self._sound = 0  # up to this step of the run, each is right from the graph's own state
         self._calls = self._layered = 0
 
@@ -71,8 +77,12 @@ class _Stepping:
         examined = [*map(samples.named, [first.adding(causes=causes, gaps=self._planned.gaps), *rest])]
         notice = f"{self._calls} calls were checked; the layers were compared on {self._layered}."
         notices = [notice, *self._ledger.notices]
-        examined += self._probed(notices) if self._options.probe else ()
-        checked = Checked(examined, self._ledger.evidence, self._ledger.outputs([]), notices=notices)
+        sizes = []
+        for probed in self._probed(fails=any(seen.is_faulty for seen in examined)):
+            examined += probed.examined
+            notices += probed.notices
+            sizes += probed.sizes
+        checked = Checked(examined, self._ledger.evidence, self._ledger.outputs([]), [], notices, sizes)
         return self._measures.concluded(checked)
 
     def _chunks(self) -> Iterator[Chunk]:
@@ -83,17 +93,17 @@ class _Stepping:
             else:
                 yield next(numbers), item
 
-    def _probed(self, notices: list[str]) -> Iterator[Examination]:
+    def _probed(self, *, fails: bool) -> Iterator[probing.Probed]:
         """A probe is one call, and nothing reads its cache."""
         for (part, later), seen in self._firsts.items():
             if not later:
                 candidate = dataclasses.replace(part.candidate, cache=dict.fromkeys(part.candidate.cache))
                 first = seen.but(candidate=candidate)
-                yield from samples.probed(part.reference, first, self._aside(part), notices)
+                yield probing.probed(part.reference, first, self._aside(part), fails=fails)
 
     def _follow(self, run: list[Chunk], last: int | None) -> None:
         """Make one run's calls. Either side may end it early, as at the end of its context."""
-        step, self._run, self._sound = 0, run, 0
+        step, self._run, self._sound, self._shaken = 0, run, 0, None
         try:
             for call in self._script.calls(self._run):
                 self._check(call, due=call.step == last)
@@ -110,7 +120,7 @@ class _Stepping:
 
     @property
     def _faulty(self) -> bool:
-        return any(cause.finding.severity == "error" for seen in self._examined for cause in seen.causes)
+        return any(seen.is_faulty for seen in self._examined)
 
     def _check(self, call: Call, *, due: bool) -> None:
         self._calls += 1
@@ -124,6 +134,7 @@ class _Stepping:
         )
         if seen and self._firsts.setdefault(kind, seen) is seen:
             self._examined.append(seen)
+            self._screens[seen] = Screen(seen)
         elif seen:
             self._keep_news(seen)
         outputs = self._outputs(call, self._firsts[kind], seen) if call.deployed else {}
@@ -133,7 +144,7 @@ class _Stepping:
         rows = [
             dataclasses.replace(o, step=call.step, file=place, sample_name=name) for o in outputs.values()
         ]
-        self._ledger.add(rows, [State.MATCHED if row.passed else State.WRONG for row in rows])
+        self._ledger.add(rows, map(State.of, rows))
 
     def _aside(self, part: Part) -> Options:
         return dataclasses.replace(self._options, skip_output=(*self._options.skip_output, *part.aside))
@@ -149,16 +160,11 @@ class _Stepping:
     def _outputs(self, call: Call, like: Examination, seen: Examination | None) -> dict[int, Output]:
         """Judge a step's outputs but for the cache. Once a fault is known, no tape is spent on them."""
         results, deployed = dict(zip(call.named, call.results, strict=True)), call.deployed
-        names = {like.case.tape.outputs[p].name: n for p, n in like.pairs.items() if p not in like.cached}
-        pairs = {
-            own: (results[own], deployed[n].read())
-            for own, n in names.items()
-            if own in results and n in deployed
-        }
-        self._measures.add(call.index, call.sample.name, pairs, call.inputs)
+        self._measures.add_like(like, call.index, call.sample.name, results, deployed, call.inputs)
         if seen is None or call.own:
             found = (
-                screening.at_floors(like, call.results, deployed, call.inputs, call.index, like.cached) or {}
+                self._screens[like].measure(call.results, deployed, call.inputs, call.index, like.cached)
+                or {}
             )
             found = {p: self._measures.excused(output, like.tolerance) for p, output in found.items()}
             if self._faulty or (found and all(output.passed for output in found.values())):
@@ -199,7 +205,7 @@ class _Stepping:
         earlier = itertools.islice(self._again(), self._sound, max(call.step - 1, self._sound))
         for each in itertools.chain(earlier if self._sound < call.step - 1 else (), [call] * (seen is None)):
             own = calibrated(self._observed(each))
-            if own.failing or own.refusal or own.pairing.misnamed or (each is call and not self._sound):
+            if own.is_suspect or (each is call and not self._sound):
                 self._keep_news(own := self._layers(own))
             if self._faulty:
                 return {}
@@ -207,24 +213,42 @@ class _Stepping:
         assert seen
         self._sound, tolerance = call.step, seen.tolerance
         filled = {name for name in call.part.carried.gives if math.prod(call.deployed[name].shape)}
-        plain = not (tolerance.budgeted or tolerance.fixed) and all(
-            output.kind == "value" and output.limit != tolerance.max_error for output in failing.values()
-        )
-        if plain and filled <= set(seen.pairs.values()):  # every step is right, with all that it hands on
-            return {p: self._drifted(call, output) for p, output in failing.items()}
-        seen = self._layers(self._observed(call, adopting=not plain))
+        each_step_is_right = filled <= set(seen.pairs.values())  # with all that it hands on
+        if each_step_is_right and all(output.kind == "value" for output in failing.values()):
+            found = {p: self._drift(call, seen, p, output) for p, output in failing.items()}
+            if all(found.values()):
+                excused = {p: excuses.granted(failing[p], excuse) for p, excuse in found.items()}
+                self._ledger.lack(*filter(None, (excuses.gap_of(o, "a whole run") for o in excused.values())))
+                return excused
+
+        seen = self._layers(self._observed(call, adopting=tolerance.budgeted or tolerance.fixed))
         self._examined.append(seen := accounted(seen.adding(outputs=failing)))
         return {p: seen.outputs[p] for p in failing}
 
-    def _drifted(self, call: Call, output: Output) -> Output:
-        reason = "rounding that the state carries on"
-        if output.error > TIGHT:
-            self._ledger.lack(Gap(f"{output.name} over a whole run", f"{reason} moves it by over {TIGHT}"))
-        said = f"On {call.label}, {output.name} differs by {reason}; each step agrees by itself."
-        self._ledger.add((), (), [said] * (not self._ledger.notices))
-        return dataclasses.replace(output, passed=True, limit=None, detail=f"differs by {reason}")
+    def _drift(self, call: Call, seen: Examination, position: int, output: Output) -> Excuse | None:
+        """Return the excuse for what an output has gathered over steps that are each right by themselves."""
+        tolerance = seen.tolerance
+        if meant := [cause for each in self._examined for cause in each.causes if cause.meant]:
+            place = meant[0].finding.modules[0] or "the model"
+            return excuses.accepted(output.error, excusing.budget_for(seen, position, meant), place)
+        if tolerance.budgeted or tolerance.fixed or output.limit == tolerance.max_error:
+            return None
+        return excuses.carried_rounding(output.error) or excuses.rounding_alone(
+            output.error, self._moved_by_rounding(call, position)
+        )
+
+    def _moved_by_rounding(self, call: Call, position: int) -> float:
+        """Return how far the model's output moves if the inputs of all steps so far differ by a rounding."""
+        if self._shaken is None:
+            chunks = [(index, trees.map_tensors(noise.shaken, sample)) for index, sample in self._run]
+            self._shaken = self._script.calls(chunks)
+        for other in self._shaken:
+            if other.step == call.step and other.part is call.part:
+                self._shaken = itertools.chain([other], self._shaken)  # its other outputs may be asked for
+                ours, moved = call.results[position], other.results[position]
+                return difference(ours, moved).error if ours.shape == moved.shape else 0.0
+        return 0.0
 
 
 def _shows(cause: Cause, seen: Examination) -> bool:
-    grave = ("error", cause.finding.severity)
-    return any(same_fault(cause, other) and other.finding.severity in grave for other in seen.causes)
+    return not shows_more([cause], seen.causes)

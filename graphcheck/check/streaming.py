@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import gc
 from collections.abc import Iterable
@@ -12,17 +13,20 @@ import numpy as np
 from graphcheck import progress
 from graphcheck.candidates import Outputs
 from graphcheck.candidates.onnx import taps
-from graphcheck.check import screening
+from graphcheck.candidates.onnx.feeds import Misfit
 from graphcheck.check.checked import Checked
-from graphcheck.check.examination import Examination, observe
-from graphcheck.check.examine import calibrated, examine
+from graphcheck.check.examination import Examination
+from graphcheck.check.examine import examine
 from graphcheck.check.ledger import Ledger, badness
 from graphcheck.check.measures import Measures
-from graphcheck.check.merging import same_fault
+from graphcheck.check.merging import shows_more
+from graphcheck.check.observing import calibrated, observe
+from graphcheck.check.screening import Screen
 from graphcheck.errors import InputError, ProviderCrash, ProviderError, first_line
 from graphcheck.loading.subject import Sample
 from graphcheck.options import Options
 from graphcheck.reference.model import Case, Reference, label_of
+from graphcheck.reference.padding import Inputs
 from graphcheck.results import Gap, Output
 from graphcheck.tensors.metrics import as_real
 from graphcheck.verdict import State
@@ -53,10 +57,11 @@ def released(seen: Examination) -> Examination:
 
 
 def fitting(reference: Reference, first: Examination, index: int, sample: Sample) -> Case | Gap:
-    """Record a sample of a stream. One that either side cannot take is a gap, and the run goes on."""
+    """Record a sample of a stream. One that the model, or the user's own hook, cannot take is a gap."""
     try:
         case = reference.run(sample, index)
-        first.onnx.feeds(case)
+        with contextlib.suppress(Misfit):  # that the graph cannot take it is a finding, which its turn gives
+            first.onnx.feeds(case)
     except InputError as error:
         return Gap(label_of(sample, index), error.cause.splitlines()[0])
     return case
@@ -70,10 +75,12 @@ class Stream:
     ) -> None:
         self._reference, self._options, self._measures = reference, options, measures
         self._examined, self._first, self._ledger = [*examined], examined[0], Ledger()
-        self._recent: list[Examination] = []  # the last taped sample, which may be more like the next
+        self._screens = [
+            Screen(self._first)
+        ]  # and then the last taped sample's, which may be more like the next
         self._held: dict[int, _Held] = {}
         self._checked, self._taped, self._undrawn = len(examined), 0, 0
-        self._faulty = sum(map(_is_faulty, examined))
+        self._faulty = sum(seen.is_faulty for seen in examined)
         self._differing = sum(bool(seen.failing or seen.refusal) for seen in examined)
         self._layered = len(examined)
 
@@ -90,7 +97,7 @@ class Stream:
                     self._recorded(*item)
                 advance()
         self._first.candidate.close()
-        self._recent = []
+        del self._screens[1:]
         late = [seen for index, held in self._held.items() if (seen := self._again(index, held.sample))]
         if self._undrawn:
             why = f"its distribution was tested on {_MOST_DRAWN} samples, as each takes many runs"
@@ -116,36 +123,35 @@ class Stream:
             deployed = first.candidate.outputs(
                 dataclasses.replace(first.case, index=index, sample=sample, inputs=inputs)
             )
+        except ProviderCrash:
+            raise
+        except (Misfit, ProviderError):  # its examination shows where the graph refuses it
+            return False
         except InputError as error:
             self._ledger.lack(Gap(label_of(sample, index), error.cause.splitlines()[0]))
             return True
-        except ProviderCrash:
-            raise
-        except ProviderError:  # its tape shows which layer the graph refuses
-            return False
         try:
             return any(
-                self._settled(like, index, sample, results, deployed, inputs)
-                for like in (first, *self._recent)
+                self._settled(screen, index, sample, results, deployed, inputs) for screen in self._screens
             )
         finally:
             taps.discard(deployed)
 
     def _settled(
         self,
-        like: Examination,
+        screen: Screen,
         index: int,
         sample: Sample,
         results: list[np.ndarray],
         deployed: Outputs,
-        inputs: screening.Inputs,
+        inputs: Inputs,
     ) -> bool:
+        like = screen.like
         values, measures = like.case.tape.outputs, self._measures
         aside = [p for p in like.pairs if values[p].random and self._taped + 1 >= _MOST_DRAWN]
-        if (found := screening.at_floors(like, results, deployed, inputs, index, aside)) is None:
+        if (found := screen.measure(results, deployed, inputs, index, aside)) is None:
             return False
-        pairs = {values[p].name: (results[p], deployed[name].read()) for p, name in like.pairs.items()}
-        if any(_is_spoiled(*pairs[values[p].name]) for p in aside):
+        if any(_is_spoiled(results[p], deployed[like.pairs[p]].read()) for p in aside):
             return False
         outputs = [measures.excused(output, like.tolerance) for output in found.values()]
         failing = [output for output in outputs if not output.passed]
@@ -154,9 +160,10 @@ class Stream:
             self._faulty >= _MOST_FAULTY and any(budgeted or badness(o) > _SURELY for o in failing)
         ):
             return False
-        measures.add(index, sample.name, pairs, inputs)
+        named = {value.name: result for value, result in zip(values, results, strict=True)}
+        measures.add_like(like, index, sample.name, named, deployed, inputs)
         self._undrawn += bool(aside)
-        self._enter(index, sample, outputs, [State.WRONG if failing else State.MATCHED])
+        self._enter(index, sample, outputs, [*map(State.of, outputs)] or [State.IN_DISTRIBUTION])
         return True
 
     def _recorded(self, index: int, sample: Sample) -> None:
@@ -168,22 +175,19 @@ class Stream:
         seen = observe(case, self._first.onnx, self._options)
         self._measures.add_examined(seen)
         seen = self._measures.lenient(calibrated(seen))
-        if (seen.failing or seen.refusal or seen.pairing.misnamed) and self._faulty < _MOST_FAULTY:
+        if seen.is_suspect and self._faulty < _MOST_FAULTY:
             seen = self._layers(seen)
-            self._faulty += _is_faulty(seen)
+            self._faulty += seen.is_faulty
             if self._is_news(seen):
-                self._checked, self._differing = self._checked + 1, self._differing + _is_faulty(seen)
+                self._checked, self._differing = self._checked + 1, self._differing + seen.is_faulty
                 return self._examined.append(seen)
             seen = released(seen)
-        if seen.refusal:
-            name = case.tape.outputs[0].name
-            seen = seen.adding(outputs={0: Output(name, index, np.inf, 0.0, False, "shape", seen.refusal)})
-        else:
-            self._recent = [seen]
+        if not seen.refusal:
+            self._screens[1:] = [Screen(seen)]
         taps.discard(seen.deployed)
         evidence = seen.evidence
         self._ledger.lack(*evidence.gaps)
-        self._enter(index, sample, [*seen.outputs.values()], evidence.states, seen.notices)
+        self._enter(index, sample, [*seen.reported.values()], evidence.states, seen.notices)
 
     def _enter(
         self,
@@ -217,18 +221,7 @@ class Stream:
 
     def _is_news(self, seen: Examination) -> bool:
         """Say whether it shows a fault that no kept sample shows, or shows as grave."""
-        known = [cause for other in self._examined for cause in other.causes]
-        return any(
-            not any(
-                same_fault(cause, other) and other.finding.severity in ("error", cause.finding.severity)
-                for other in known
-            )
-            for cause in seen.causes
-        )
-
-
-def _is_faulty(seen: Examination) -> bool:
-    return any(cause.finding.severity == "error" for cause in seen.causes)
+        return shows_more(seen.causes, [cause for other in self._examined for cause in other.causes])
 
 
 def _is_spoiled(expected: np.ndarray, actual: np.ndarray) -> bool:

@@ -12,20 +12,25 @@ from graphcheck.align.alignment import layer_of
 from graphcheck.align.blame import Cause, picture_of
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.candidates.onnx.carrying import OWN
-from graphcheck.check import pairing
+from graphcheck.check import acceptance
 from graphcheck.check.checked import Checked
 from graphcheck.check.examination import Examination
+from graphcheck.graph.names import is_skipped
 from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
 from graphcheck.precision import PrecisionPolicy, coarsest
 from graphcheck.reference import kinds
 from graphcheck.results import Binding, Comparison, Coverage, Finding, Layer, Picture
 from graphcheck.tensors.trace import Op
-from graphcheck.verdict import verdict
+from graphcheck.verdict import nothing_compared, verdict
 from graphcheck.versions import environment
 
 _LOW_COVERAGE = 0.5  # folding leaves up to a third of a healthy network's results without a partner
 _MOST_NOTICES = 8  # of samples, which tend to repeat each other
+_NOTHING_COMPARED = (
+    "No output was really compared: each is empty or all NaN on both sides, or is left out.\n"
+    "Next: give a sample on which the model returns numbers, such as a picture with something to detect."
+)
 
 
 def summarize(subject: Subject, checked: Checked, causes: Sequence[Cause], options: Options) -> Comparison:
@@ -45,18 +50,18 @@ def summarize(subject: Subject, checked: Checked, causes: Sequence[Cause], optio
     notices += [notice for seen in samples for notice in seen.notices][:_MOST_NOTICES]
     notices += checked.notices
     # The rows of steps are all among the checked ones, but for those of a cache that is wrong.
-    own = ((seen, p, o) for seen in samples for p, o in seen.outputs.items())
+    own = ((seen, p, o) for seen in samples for p, o in seen.reported.items())
     outputs = [
         dataclasses.replace(o, step=seen.case.step, file=seen.case.file)
         for seen, p, o in own
         if seen.case.step is None or (not o.passed and p in seen.cached)
     ] + checked.outputs
     budgets = [seen.tolerance.budget for seen in shown]
-    budgets += [seen.judge.budget(position) for seen in shown for position in seen.outputs]
+    budgets += [seen.gauge.budget(position) for seen in shown for position in seen.outputs]
     outputs.sort(key=lambda output: (output.sample, output.step or 0))
-    notices += [f"{len(examined) - len(samples)} probes ran."] * (len(examined) > len(samples))
+    decided = verdict(evidence, strict=options.strict)
     return Comparison(
-        verdict(evidence, strict=options.strict),
+        decided,
         coarsest(*map(_precision, shown)).name,
         findings,
         layers,
@@ -74,6 +79,9 @@ def summarize(subject: Subject, checked: Checked, causes: Sequence[Cause], optio
         bindings=[binding for each in files for binding in _bindings(each[0])],
         budget=max(budgets, key=lambda budget: budget or 0.0),
         metrics=checked.metrics,
+        error=_NOTHING_COMPARED if decided == "error" and nothing_compared(evidence) else None,
+        probes=len(examined) - len(samples),
+        sizes=checked.sizes,
     )
 
 
@@ -191,5 +199,11 @@ def _about(subject: Subject, seen: Examination, coverage: Coverage, options: Opt
             "A fault among the others is placed less exactly, or missed if no output shows it."
         )
     for pattern in options.skip_output:
-        if not any(pairing.is_skipped(n, [pattern]) for n in (*(v.name for v in tape.outputs), *tape.unread)):
+        if not any(is_skipped(n, [pattern]) for n in (*(v.name for v in tape.outputs), *tape.unread)):
             yield f"--skip-output {pattern} names none of the model's outputs."
+    for pattern in options.skip_input:
+        if not any(is_skipped(path, [pattern]) for path in seen.case.inputs):
+            yield f"--skip-input {pattern} names none of the model's inputs."
+    for pattern in options.accept:
+        if not any(acceptance.names(pattern, step.site.module, step.op) for step in tape.steps):
+            yield f"--accept {pattern} names none of the model's modules or ops."

@@ -63,7 +63,10 @@ def _fix_command(comparison: Comparison, options: Options) -> str | None:
     context, words = click.get_current_context(), ["graphcheck", "fix"]
     for parameter in context.command.params:
         value = context.params.get(parameter.name or "")
-        if parameter.name in (*OUTPUTS, "json_path", "debug") or value is None or value is False:
+        if parameter.name in (*OUTPUTS, "json_path", "debug") or value is None:
+            continue
+        if value is False:
+            words += parameter.secondary_opts  # such as --no-probe
             continue
         flag = parameter.opts[:1] if isinstance(parameter, click.Option) else []
         for each in value if isinstance(value, tuple) else [value]:

@@ -81,8 +81,16 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
         multiple=True,
         help="An output that the file leaves out on purpose.",
     ),
+    "skip_input": click.option(
+        "--skip-input", metavar="PATTERN", multiple=True, help="An input that the file freezes on purpose."
+    ),
+    "accept": click.option(
+        "--accept", metavar="PATTERN", multiple=True, help="A module or op whose deviation is meant."
+    ),
     "probe": click.option(
-        "--probe", is_flag=True, help="Also try derived inputs that expose conversion bugs."
+        "--probe/--no-probe",
+        default=None,
+        help="Try all derived inputs that expose bugs, or none (default: a few other sizes and values).",
     ),
     "strict": click.option("--strict", is_flag=True, help="Warnings and gaps fail too."),
     "no_cache": click.option("--no-cache", is_flag=True, help="Export afresh."),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,9 @@ def write(
             subject, reference.graph, options, case.tape.digest() * options.cache, Path(folder)
         )
         progress.step(f"dumping the onnx side on {worker.name}")
-        with contextlib.closing(source.on(worker, options, Path(folder))) as unfed:
+        with contextlib.closing(
+            source.on(worker, dataclasses.replace(options, round_fp16=False), Path(folder))
+        ) as unfed:
             tolerance, target = unfed.tolerance(options, case), unfed.target
             candidate = feeding.settle(unfed, case, tolerance, subject).candidate
             feeds = candidate.feeds(case)

@@ -23,10 +23,11 @@ def explain(
         ([(cause, seen) for cause in seen.causes] for seen in examined), lambda pair: pair[0]
     ):
         stage, workaround = stages.evident(cause, seen), cause.finding.workaround
-        if ladder and seen.candidate.runs:
+        if ladder and seen.candidate.runs and not cause.meant:
             stage, workaround = ladder.climb(cause, seen)
         hint = hints.hint(cause, frozen=stage == "capture" and bool(seen.case.index or seen.case.probe))
-        cause = cause.but(stage=stage, workaround=workaround, hint=hint)
+        workaround = workaround or cause.finding.workaround
+        cause = cause.but(stage=stage, workaround=workaround, hint=cause.finding.hint or hint)
         twin = next((i for i, other in enumerate(found) if _same_kernel(cause.finding, other.finding)), None)
         if twin is not None:
             repeats.setdefault(twin, []).append(cause.finding)

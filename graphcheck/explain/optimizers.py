@@ -65,7 +65,7 @@ def _works(seen: Examination, level: str, disabled: Sequence[str] = ()) -> bool:
         return False
     if seen.refusal:
         return True
-    judged = seen.judged(outputs)
+    judged = seen.measured(outputs)
     return bool(seen.failing) and all(
         position in judged
         and (_is_right(seen.outputs[position], judged[position]) or _as_written(seen, position, outputs))

@@ -90,7 +90,7 @@ def _examples(cause: Cause, seen: Examination) -> Iterator[_Example]:
         if name in graph.producer:
             model, inputs = specification.cut(seen.tapped.tapping, name, [], smallest=False)
             expected = sampling.plain_array(seen.case.tape.results[position])
-            limit = (output and output.limit) or seen.judge.floor(position)
+            limit = (output and output.limit) or seen.gauge.expectation.floor(position)
             value = seen.case.tape.outputs[position]
             yield _Example(expected, limit, model, inputs, opt_level=level, value=value, given={})
 

@@ -14,10 +14,10 @@ from graphcheck.align.blame import Cause
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.candidates.onnx.taps import Tapping
 from graphcheck.check.examination import Examination
-from graphcheck.check.judge import TIGHT
 from graphcheck.reference import sampling
 from graphcheck.runtime.client import TensorFile
 from graphcheck.tensors.metrics import as_real, difference
+from graphcheck.verdict.excuses import TIGHT
 
 # onnx.reference loops in Python over each element of these; past so many, it takes over a few seconds.
 _MOST_ELEMENTS = dict.fromkeys(("MaxPool", "AveragePool", "LpPool", "Resize", "ConvTranspose", "LRN"), 10**5)
@@ -90,7 +90,7 @@ def outputs_agree(candidate: OnnxCandidate, seen: Examination) -> bool | None:
     results = _evaluate(model, candidate.feeds(seen.case), elements)
     if results is None or len(results) != len(seen.pairs):
         return None
-    return all(seen.judge.judge(p, result).passed for p, result in zip(seen.pairs, results, strict=True))
+    return all(seen.gauge.measure(p, result).passed for p, result in zip(seen.pairs, results, strict=True))
 
 
 def _evaluate(

@@ -11,9 +11,10 @@ from graphcheck import progress
 from graphcheck.align.alignment import align
 from graphcheck.align.blame import Cause
 from graphcheck.candidates.onnx.candidate import Source
-from graphcheck.check.examination import Examination, observe
+from graphcheck.check.examination import Examination
 from graphcheck.check.examine import examine
 from graphcheck.check.merging import same_fault
+from graphcheck.check.observing import observe
 from graphcheck.errors import GraphcheckError
 from graphcheck.explain import optimizers, specification
 from graphcheck.graph.ops import kind_of
@@ -136,7 +137,7 @@ class Ladder:
     def _again(self, seen: Examination, source: Source, worker: Worker, opt_level: str) -> Examination | None:
         """Examine the same sample on another rung; None if that rung does not run."""
         if (key := (seen.case, source, worker, opt_level)) not in self._runs:
-            options = dataclasses.replace(self._options, opt_level=opt_level)
+            options = dataclasses.replace(seen.options, opt_level=opt_level)
             with contextlib.closing(source.on(worker, options, self._scratch)) as candidate:
                 try:
                     fed = candidate.fed(seen.onnx.way) if source is seen.onnx.source else candidate
@@ -170,7 +171,7 @@ class Ladder:
             return True
         results = [sampling.plain_array(captured.results[j]) for j in theirs]
         wrong = not all(
-            seen.judge.judge(i, result).passed for i, result in zip(tensors, results, strict=True)
+            seen.gauge.measure(i, result).passed for i, result in zip(tensors, results, strict=True)
         )
         if cause.finding.severity == "error" and seen.failing and (not wrong or len(seen.causes) == 1):
             return wrong

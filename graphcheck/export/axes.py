@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from graphcheck.errors import InputError, first_line
 from graphcheck.loading import trees
 from graphcheck.loading.subject import Subject
 
 Axes = dict[str, dict[int, str]]  # input path -> axis -> its name
+Dims = dict[tuple[str, int], Any]  # an input's path and an axis -> its entry in `dynamic_shapes`
 
 
 def from_samples(subject: Subject) -> Axes:
@@ -43,7 +46,53 @@ def from_dynamic_axes(options: Mapping[str, Any], paths: list[str]) -> Axes:
 
 
 def from_dynamic_shapes(shapes: Any, subject: Subject) -> Axes:
-    """Translate `dynamic_shapes`, which mirrors the structure of the arguments."""
+    """Translate `dynamic_shapes` into named axes."""
+    found: Axes = {}
+    for (path, axis), dim in _dims(shapes, subject).items():
+        found.setdefault(path, {})[axis] = _name(dim, path, axis)
+    return found
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """The sizes that `dynamic_shapes` allows: each within its `Dim`, and derived ones in step with theirs."""
+
+    dims: Dims
+
+    @classmethod
+    def of(cls, shapes: Any, subject: Subject) -> Ranges:
+        try:
+            return cls(_dims(shapes, subject))
+        except (TypeError, ValueError, AttributeError) as error:
+            raise unfit(subject, error) from error
+
+    def allow(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+        """Say whether the inputs may have these shapes."""
+        roots: dict[str, float] = {}
+        for (path, axis), dim in self.dims.items():
+            if path not in shapes:
+                continue
+            size: float = shapes[path][axis]
+            if hasattr(dim, "root"):  # such as 2 * d + 1
+                size, dim = (size - dim.fn(0)) / (dim.fn(1) - dim.fn(0)), dim.root
+            lowest, highest = getattr(dim, "min", None), getattr(dim, "max", None)
+            if size % 1 or (lowest is not None and size < lowest) or (highest is not None and size > highest):
+                return False
+            if roots.setdefault(_name(dim, path, axis), size) != size:
+                return False
+        return True
+
+
+def unfit(subject: Subject, error: Exception) -> InputError:
+    """Return the error for dynamic axes that do not mirror the arguments."""
+    return InputError(
+        f"The dynamic axes in EXPORT_OPTIONS of {subject.name} do not fit: {first_line(error)}",
+        "write them as torch.onnx.export takes them.",
+    )
+
+
+def _dims(shapes: Any, subject: Subject) -> Dims:
+    """Return the dynamic entries of `dynamic_shapes`, which mirrors the structure of the arguments."""
     sample = subject.samples[0]
     if hasattr(shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
         shapes = shapes.dynamic_shapes(subject.module, sample.args, sample.kwargs)
@@ -51,18 +100,17 @@ def from_dynamic_shapes(shapes: Any, subject: Subject) -> Axes:
     for name, value in trees.arguments(subject.module, sample):
         rest, starred, _ = name.partition(".")
         grouped[rest] = [*grouped.get(rest, ()), value] if starred else value
-    found: Axes = {}
+    found: Dims = {}
     _collect(shapes, grouped, "", found)
     return found
 
 
-def _collect(spec: Any, value: Any, path: str, found: Axes) -> None:
+def _collect(spec: Any, value: Any, path: str, found: Dims) -> None:
     if spec is None:
         return
     if isinstance(value, torch.Tensor):
         dims = spec.items() if isinstance(spec, Mapping) else enumerate(spec)
-        if axes := {axis: _name(dim, path, axis) for axis, dim in dims if _is_dynamic(dim)}:
-            found[path] = axes
+        found.update({(path, axis): dim for axis, dim in dims if _is_dynamic(dim)})
     elif node := trees.split(value):
         by_key = {str(k): v for k, v in spec.items()} if isinstance(spec, Mapping) else None
         specs = spec if by_key is None else [by_key.get(key) for key, _ in node[0]]

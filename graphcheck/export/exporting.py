@@ -152,10 +152,7 @@ def _export(subject: Subject, keywords: dict[str, Any], seed: int, path: Path) -
     try:
         keywords, axes = _split_axes(subject, keywords)
     except (TypeError, ValueError, AttributeError) as error:
-        raise InputError(
-            f"The dynamic axes in EXPORT_OPTIONS of {subject.name} do not fit: {first_line(error)}",
-            "write them as torch.onnx.export takes them.",
-        ) from error
+        raise dynamic.unfit(subject, error) from error
     attempts = [(index, True) for index in _samples_to_try(subject, axes if keywords["dynamo"] else None)]
     # Gradients are on at first, as they are in a script that just calls the exporter.
     if subject.program is None and any(p.requires_grad for p in subject.module.parameters()):

@@ -57,7 +57,8 @@ def run(
     request: Request, options: Options, threads: Sequence[int], entries: Sequence[Entry], machines: Machines
 ) -> Run:
     """Check all that the request names."""
-    options = with_short_names(options)
+    # Each operator brings its own samples, and it is the provider's own arithmetic that is tested.
+    options = dataclasses.replace(with_short_names(options), probe=False, round_fp16=False)
     if options.repro:
         repros.check_folder(options.repro)
     with contextlib.ExitStack() as stack:

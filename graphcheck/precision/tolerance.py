@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from graphcheck.precision.policies import FP32, PrecisionPolicy, coarsest
 
-# A budget leaves room for providers that round every result. Healthy files on the CPU need a fortieth of it.
-_AFTER_OVERFLOW = 0.1
+# An error of half the size of what an output tells is ruin at any precision. Some lose more when healthy.
+_LEAST_RUIN = 0.5
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class Tolerance:
     rough: bool = False
     # cuDNN and others may convolve by Winograd's method or by FFT, which lose more than a direct sum.
     fast_convolutions: bool = False
-    # Some result overflows when it is tapped, so a small error of the outputs is no longer plain rounding.
-    overflows: bool = False
+    # The input is a derived one, so a value may rightly be clipped at the end of its calibrated range.
+    uncalibrated: bool = False
 
     @property
     def policy(self) -> PrecisionPolicy:
@@ -44,4 +44,9 @@ class Tolerance:
         """For the relative error of each part of an output."""
         if self.max_error is not None or self.fixed or self.policy.budget is None:
             return self.max_error
-        return round(self.policy.budget * (_AFTER_OVERFLOW if self.overflows else 1), 6)
+        return self.policy.budget
+
+    @property
+    def ruin(self) -> float:
+        """The error, relative to an output's variation, past which that variation is lost."""
+        return max(_LEAST_RUIN, self.policy.token_budget or 0.0, self.budget or 0.0)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from graphcheck.loading.guard import plain_kernels
+from graphcheck.reference import bounds
 
 _aten = torch.ops.aten
 # A replayed tensor may have other strides than `view` needs.
@@ -92,11 +93,12 @@ class Call:
 
         if wide and self.op is _aten.view.dtype:
             raise TypeError("bits cannot be reinterpreted in another width")
+        args = map_leaves(fill, self.args)
+        if not all(tensor.is_cpu for tensor in tensors):  # the candidate's indices may be anything
+            bounds.require_in_range(self.op, args)
         # As in the recorded run; by default cuDNN convolves in TF32, which would pass for the layer's noise.
         with contextlib.nullcontext() if _has_one_precision(self.op) else plain_kernels():
-            result = _SUBSTITUTES.get(self.op, self.op)(
-                *map_leaves(fill, self.args), **map_leaves(fill, self.kwargs)
-            )
+            result = _SUBSTITUTES.get(self.op, self.op)(*args, **map_leaves(fill, self.kwargs))
         results = written + [t for t in tensors_in(result) if not any(t is w for w in written)]
         return [t.zero_() for t in results] if "empty" in name else results
 

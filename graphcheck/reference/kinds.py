@@ -22,6 +22,7 @@ _SATURATING = re.compile(r"^(sigmoid|tanh|erfc?|gelu|silu|softplus|mish|[cs]?elu
 _DISCRETE = re.compile(
     r"floor|ceil|round|trunc|^sign|^sgn|frac|remainder|mod$|quantize|^to_copy|^cast|atan2|angle"
 )
+_COMPUTES_FIRST = re.compile(r"divide|remainder|mod$|atan2|angle|nms|suppression|hist|isclose")
 _JOINING = re.compile(r"^(cat|concat|stack|where|masked_fill|copy|index_put|.*pad(_nd)?|.*scatter(nd)?)$")
 _PICKING = re.compile(r"^(index|index_select|gather.*|flip|roll|repeat|tile|slice|split|to_copy|cast)$")
 _KEEPING_SMALL = re.compile(r"^(mul|(reduce)?(sum|mean)|a?max|reducemax)$")
@@ -94,6 +95,17 @@ def is_discrete(step: Step) -> bool:
     rounds = step.call is not None and step.call.argument("rounding_mode") is not None
     exact = any(not v.dtype.is_floating_point and not v.dtype.is_complex and v.users for v in step.outputs)
     return rounds or exact or bool(_DISCRETE.search(step.name))
+
+
+def quantizes(step: Step) -> bool:
+    """An op that rounds to a grid, where a healthy runtime may land on the next step."""
+    return "quantize" in step.name or any(value.grid for value in step.outputs)
+
+
+def chooses_exactly(step: Step) -> bool:
+    """A discrete op that computes nothing before it chooses, so that equal operands leave it no near tie."""
+    scales = step.call is not None and (step.call.argument("rounding_mode") or step.call.argument("decimals"))
+    return not (scales or quantizes(step) or _COMPUTES_FIRST.search(step.name))
 
 
 def leaves_ties_open(step: Step) -> bool:

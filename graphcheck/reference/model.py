@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,8 +20,11 @@ from graphcheck.graph.ops import kind_of
 from graphcheck.loading import failures, trees
 from graphcheck.loading.subject import Sample, Subject
 from graphcheck.reference import record, sampling
+from graphcheck.reference.bounds import OutOfRange
+from graphcheck.reference.padding import Inputs, Padding
 from graphcheck.reference.tape import Tape
 from graphcheck.results import Gap
+from graphcheck.tensors.convert import to_torch
 from graphcheck.tensors.trace import Op
 
 # So many samples are all examined layer by layer, which costs several plain runs each; more of them stream.
@@ -43,8 +45,11 @@ class Case:
     inputs: dict[str, np.ndarray]  # by path
     tape: Tape
     repeat: Callable[[int], Iterator[list[np.ndarray]]]  # the outputs of so many more runs, with new draws
+    # For an output's position and shape, on inputs like these: False at the elements that are padding.
+    counted: Callable[[int, tuple[int, ...], Inputs], np.ndarray]
     gaps: tuple[Gap, ...] = ()
     probe: str | None = None
+    quick: bool = False  # one of the probes that run by default, whose values are like the sample's
     degenerate: bool = False  # healthy runtimes differ on such inputs, so a finding is only a warning
     step: int | None = None  # of a model that carries a cache or state
     file: str | None = None  # that holds this part of it
@@ -74,6 +79,9 @@ class Reference:
 
     def __init__(self, subject: Subject, seed: int, scratch: Path) -> None:
         self.subject, self.seed, self._scratch = subject, seed, scratch
+        self._padding = Padding()
+        self._way = 0  # of recording, that worked last
+        self._unrecorded: Gap | None = None  # why the ways before it did not
 
     def of(self, part: Subject) -> Reference:
         """Return the like for a part of the model."""
@@ -116,6 +124,28 @@ class Reference:
         (results,) = record.runs(self.subject, [sample], self.seed)
         return results
 
+    def with_inputs(self, sample: Sample, inputs: Mapping[str, Any]) -> Sample:
+        """Return a sample with other leaves at these paths. An array takes the form of what it replaces."""
+
+        def replace(path: str, leaf: Any) -> Any:
+            new = inputs.get(path, leaf)
+            if isinstance(new, np.ndarray) and isinstance(leaf, torch.Tensor):
+                tensor = to_torch(new)
+                return (torch.view_as_complex(tensor) if leaf.is_complex() else tensor).to(leaf.device)
+            if isinstance(new, np.ndarray) and not isinstance(leaf, np.ndarray):
+                return new.item()
+            return new
+
+        return trees.map_inputs(replace, self.subject, sample)
+
+    def plain_on(self, sample: Sample, inputs: Mapping[str, Any]) -> list[np.ndarray]:
+        """Return the outputs on a sample `with_inputs`; the model's own refusal is an `InputError`."""
+        changed = self.with_inputs(sample, inputs)
+        try:
+            return self.plain(changed)
+        except Exception as error:
+            raise InputError(f"{self.subject.name} raised {first_line(error)}") from error
+
     @functools.cached_property
     def _whole(self) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
         from graphcheck.reference import onnx_tape
@@ -135,14 +165,15 @@ class Reference:
     ) -> Case:
         """Record one sample, `after` other calls; the model's own refusal is an `InputError`."""
         subject, inputs = self.subject, self.inputs(sample)
+        counted = functools.partial(self._padding.counted, run=functools.partial(self.plain_on, sample))
         if self.graph:
             from graphcheck.reference import onnx_tape  # imports onnxruntime
 
             repeat = functools.partial(onnx_tape.runs, self.graph, inputs)
-            case = Case(index, sample, inputs, onnx_tape.record(self._runner, inputs), repeat)
+            case = Case(index, sample, inputs, onnx_tape.record(self._runner, inputs), repeat, counted)
         else:
             tape, gaps = self._record(sample, after, most_steps)
-            case = Case(index, sample, inputs, tape, functools.partial(self._repeat, sample), gaps)
+            case = Case(index, sample, inputs, tape, functools.partial(self._repeat, sample), counted, gaps)
         if not case.tape.outputs:
             raise InputError(f"{subject.name} returns no tensor, so nothing can be compared.", "return one.")
         return case
@@ -157,18 +188,24 @@ class Reference:
         run = functools.partial(
             record.record, self.subject, sample, self.seed, after=after, most_steps=most_steps
         )
-        # torch.cond compiles its branches even in eager mode. Stopping that costs seconds of imports.
-        for stance in (contextlib.nullcontext, lambda: torch.compiler.set_stance("force_eager")):
+
+        def without_compiling() -> Tape:
+            """torch.cond compiles its branches even in eager mode. Stopping that costs seconds of imports."""
+            with torch.compiler.set_stance("force_eager"):
+                return run()
+
+        ways: list[Callable[[], Tape]] = [run, without_compiling, functools.partial(run, whole=True)]
+        is_probe = most_steps < math.inf  # the model refuses many, so only the way that worked is tried
+        for number in [self._way] if is_probe else range(len(ways)):
             try:
-                with stance():
-                    return run(), ()
+                tape = ways[number]()
             except GraphcheckError:
                 raise
             except Exception as error:
-                gap = Gap("the layers", f"recording them raised {first_line(error)}")
-        try:
-            return run(whole=True), (gap,)
-        except GraphcheckError:
-            raise
-        except Exception as error:
-            raise failures.forward_failed(self.subject, sample, error) from error
+                if is_probe or isinstance(error, OutOfRange) or number == len(ways) - 1:
+                    raise failures.forward_failed(self.subject, sample, error) from error
+                self._unrecorded = Gap("the layers", f"recording them raised {first_line(error)}")
+            else:
+                self._way = number
+                break
+        return tape, ((self._unrecorded,) if self._unrecorded and self._way == len(ways) - 1 else ())

@@ -45,8 +45,10 @@ class Shaken(Arithmetic):
         last: Step | None = None,
         *,
         rounded: bool = False,
+        operands: bool = True,
     ) -> None:
-        self._amount, self._last, self._rounded = amount, last, rounded
+        """Without `operands`, only what the replay itself computes is moved."""
+        self._amount, self._last, self._rounded, self._operands = amount, last, rounded, operands
         self._generator = torch.Generator().manual_seed(seed // 2)
         self._sign = -1 if seed % 2 else 1  # seeds come in pairs that push opposite ways
 
@@ -54,7 +56,7 @@ class Shaken(Arithmetic):
         rounded = self._rounded and value.step is not None
         # A weight may sit on a tie of its quantizer, which one side divides and the other multiplies.
         moves = value.dynamic or any("quantize" in user.name for user in value.users)
-        return self._shake(tensor, self._amount(None), rounded) if moves else tensor
+        return self._shake(tensor, self._amount(None), rounded) if moves and self._operands else tensor
 
     def run(self, step: Step, tensors: list[Any]) -> list[Any]:
         results = step.run(tensors, False)
@@ -118,6 +120,14 @@ class Lossy(Arithmetic):
         if step.call.argument("is_causal"):
             scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
         return self._round(scores.softmax(-1).nan_to_num(), unit=True) @ value
+
+
+def shaken(tensor: torch.Tensor) -> torch.Tensor:
+    """Return an input that differs by what a few steps of a correct float32 runtime lose."""
+    if not _is_float(tensor):
+        return tensor
+    signs = _signs(tensor, torch.Generator().manual_seed(0))
+    return tensor + tensor * signs * (kinds.ELEMENTWISE_EPSILONS * FP32.epsilon)
 
 
 def typical_rounding(step: Step | None) -> float:

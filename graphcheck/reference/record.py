@@ -17,7 +17,7 @@ from graphcheck.errors import InputError
 from graphcheck.loading import trees
 from graphcheck.loading.guard import preserved
 from graphcheck.loading.subject import Sample, Subject
-from graphcheck.reference import kinds
+from graphcheck.reference import bounds, kinds
 from graphcheck.reference.calls import Blank, Call, Slot, map_leaves, tensors_in
 from graphcheck.reference.memory import Memory
 from graphcheck.reference.sampling import glimpse_of, plain
@@ -77,6 +77,7 @@ class _Recorder(TorchDispatchMode):
         if getattr(op, "namespace", "") == "higher_order" and name in _CONTROL_FLOW:
             with self:
                 return _CONTROL_FLOW[name](*args, **kwargs)
+        bounds.require_in_range(op, args)
         writes = _written(op, args, kwargs)
         call, inputs, written = self._take_out(op, name, args, kwargs, writes, site)
         reshapes = torch.Tag.inplace_view in getattr(op, "tags", ())
@@ -172,7 +173,7 @@ def record(
     sample = trees.copy_sample(sample)
     with preserved(subject.module, seed), warnings.catch_warnings(action="ignore"):
         for earlier in after:
-            _run_reference(subject.module, trees.copy_sample(earlier))
+            _run_plainly(subject.module, earlier)
         recorder = _Recorder(subject.module, subject.prefix, most_steps)
         tape, memory = recorder.tape, recorder.memory
         for path, leaf in trees.named_inputs(subject, sample):
@@ -181,7 +182,7 @@ def record(
                 memory.bind(leaf, tape.inputs[-1], foreign=True)
         try:
             if whole:
-                output = _run_reference(subject.module, trees.copy_sample(sample))
+                output = _run_plainly(subject.module, sample)
                 results = trees.tensors(output)
                 step = tape.add_step("forward", Site(), tape.inputs, repeating(results), results)
                 for tensor, value in zip(results, step.outputs, strict=True):
@@ -206,7 +207,7 @@ def runs(subject: Subject, samples: Iterable[Sample], seed: int) -> Iterator[lis
     """Call the model on one sample after another, unrecorded, and put it back only after the last."""
     with preserved(subject.module, seed), warnings.catch_warnings(action="ignore"):
         for sample in samples:
-            output = _run_reference(subject.module, trees.copy_sample(sample))
+            output = _run_plainly(subject.module, sample)
             yield [plain(torch.as_tensor(leaf)).copy() for _, leaf in _results(output)]
 
 
@@ -216,7 +217,7 @@ def call(
     """Call the model unrecorded, `after` other calls. Returns its output, and the leaves by their names."""
     with preserved(subject.module, seed), warnings.catch_warnings(action="ignore"):
         for each in (*after, sample):
-            output = _run_reference(subject.module, trees.copy_sample(each))
+            output = _run_plainly(subject.module, each)
         output = trees.map_tensors(torch.clone, output)  # it may be a buffer, which is put back
         return output, dict(_results(output))
 
@@ -233,6 +234,11 @@ def _results(output: Any) -> list[tuple[str, Any]]:
 def _is_numeric(leaf: Any) -> bool:
     in_numpy = isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biuf"
     return in_numpy or isinstance(leaf, torch.Tensor | bool | int | float)
+
+
+def _run_plainly(module: torch.nn.Module, sample: Sample) -> Any:
+    with bounds.guarded_off_the_cpu(module, trees.tensors(sample)):
+        return _run_reference(module, trees.copy_sample(sample))
 
 
 def _run_reference(function: Callable[..., Any], sample: Sample) -> Any:

@@ -11,10 +11,12 @@ from typing import NamedTuple
 from graphcheck import progress
 from graphcheck.candidates.onnx import taps
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
-from graphcheck.check import probes, sweep
-from graphcheck.check.examination import Examination, observe
-from graphcheck.check.examine import calibrated, examine
-from graphcheck.check.judge import TIGHT
+from graphcheck.check import sweep
+from graphcheck.check.examination import Examination
+from graphcheck.check.examine import examine
+from graphcheck.check.observing import calibrated, observe
+from graphcheck.check.probes import thorough
+from graphcheck.check.probes.runner import Runner
 from graphcheck.errors import ProviderError
 from graphcheck.options import Options
 from graphcheck.pipeline import Diagnosis
@@ -24,6 +26,7 @@ from graphcheck.repair.workshop import Workshop, quietly
 from graphcheck.results import Comparison, Finding
 from graphcheck.runtime import providers
 from graphcheck.runtime.client import Worker
+from graphcheck.verdict.excuses import TIGHT
 
 
 class Flaw(NamedTuple):
@@ -42,7 +45,9 @@ class Proof:
 
     def probes_of(self, seen: Examination) -> Iterator[Case]:
         """Yield the inputs that `--probe` derives from a sample."""
-        return probes.cases(self._shop.job.reference, seen.onnx, seen.case, low_precision=self._lossy)
+        job = self._shop.job
+        runner = Runner(job.reference, seen.onnx, seen.case, job.options.skip_input)
+        return thorough.cases(runner, low_precision=self._lossy)
 
     @functools.cached_property
     def probes(self) -> dict[Case, bool]:
@@ -56,17 +61,12 @@ class Proof:
                 passes[case] = not self.failure(case, start.onnx, closely=False)
         return passes
 
-    def options_for(self, case: Case) -> Options:
-        """The user's budget is for the user's samples."""
-        options = self._shop.job.options
-        return dataclasses.replace(options, max_error=None) if case.probe else options
-
     def failure(self, case: Case, candidate: OnnxCandidate, *, closely: bool = True) -> Examination | None:
         """Return the examination of a sample or a probe, if its outputs are wrong.
 
         Only a close look measures the limit of an output that is far off, which takes several runs.
         """
-        seen = observe(case, candidate, self.options_for(case))
+        seen = observe(case, candidate, self._shop.job.options)
         if closely or all(seen.outputs[position].error <= TIGHT for position in seen.failing):
             seen = calibrated(seen)
         if seen.failing or seen.refusal:

@@ -132,6 +132,8 @@ def _summary(comparison: Comparison) -> Iterator[tuple[str, str]]:
         yield "metrics", f"{len(unlisted)} more; --json and --html list them all"
     if comparison.coverage.total:
         yield "coverage", wording.coverage(comparison)
+    if probes := wording.probes(comparison):
+        yield "probes", probes
     if len(comparison.providers) > 1 and not comparison.sweep:
         yield "nodes", wording.placement(comparison)
     for rank, (_, text) in enumerate(wording.losing(comparison)):

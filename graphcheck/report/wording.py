@@ -12,6 +12,7 @@ from graphcheck.results import (
     Comparison,
     Cost,
     Element,
+    Excuse,
     Figures,
     Finding,
     Layer,
@@ -30,6 +31,8 @@ STAGES = {
 }
 MODEL = "(the model itself)"
 _RANKED_LAYERS = 3
+_LISTED_SIZES = 12
+_LISTED_AXES = 4
 
 
 class Figure(NamedTuple):
@@ -144,8 +147,19 @@ def facts(finding: Finding, report: Comparison, most_nodes: int) -> Iterator[tup
     advice = {"hint": finding.hint, "workaround": finding.workaround, "repro": finding.repro}
     yield from ((label, text) for label, text in advice.items() if text)
     if finding.severity == "warning":
-        cause = "healthy runtimes differ on such an input too" if finding.probe else "no output shows it"
-        yield "severity", f"{cause}; --strict makes it fail"
+        yield "severity", f"{finding.leniency or 'no output shows it'}; --strict makes it fail"
+
+
+def caveats(report: Comparison) -> Iterator[str]:
+    """Yield each warning and each gap of a pass, as a line that stands alone."""
+    for finding in report.findings:
+        where = " ".join(
+            filter(None, (culprits(finding)[0], finding.op, finding.source and f"at {finding.source}"))
+        )
+        said = (" ".join(size(finding, report)), finding.hint, finding.leniency)
+        yield f"{where} differs: {'; '.join(filter(None, said))}"
+    for gap in report.gaps:
+        yield f"not checked: {gap.what}: {gap.why}"
 
 
 def element(of: Element) -> str:
@@ -154,13 +168,20 @@ def element(of: Element) -> str:
 
 
 def worst_output(rows: Sequence[Output]) -> Output:
-    return max(rows, key=lambda o: (not o.passed, o.error / o.limit if o.limit else o.error))
+    return max(rows, key=lambda o: (not o.passed, bool(o.excuse), o.error / o.limit if o.limit else o.error))
 
 
 def _output_size(output: Output) -> str:
-    return output.detail or f"error {output.error:.1e}" + f", limit {output.limit or 0:.1e}" * bool(
-        output.limit
+    said = output.detail or f"error {output.error:.1e}" + (
+        f", limit {output.limit:.1e}" if output.limit else ""
     )
+    return f"{said}, {excuse(output.excuse)}" if output.excuse else said
+
+
+def excuse(of: Excuse) -> str:
+    """Say why something is over its limit, how much that covers, and how much it could."""
+    amount = f"{of.amount:.2g}" if of.most is None else f"{of.amount:.2g} of at most {of.most:.2g}"
+    return f"excused as {of.reason}{f' in {of.place}' if of.place else ''} ({amount})"
 
 
 def output(row: Output) -> str:
@@ -172,10 +193,29 @@ def outputs(rows: Sequence[Output]) -> str:
     """Say how many outputs differ, and which is the worst."""
     total, failing = sum(o.count for o in rows), sum(o.count for o in rows if not o.passed)
     share = f"{failing} of {total} differ" if failing else f"{total} compared"
+    if excused := sum(o.count for o in rows if o.excuse):
+        share += f", {excused} excused"
     if (steps := len({output.step for output in rows} - {None})) > 1:
         first = min((o.step for o in rows if not o.passed and o.step is not None), default=None)
         share += f" over {steps} steps" + f", from step {first} on" * (first is not None)
     return f"{share}; worst is {output(worst_output(rows))}"
+
+
+def probes(report: Comparison) -> str:
+    """Say how many derived inputs ran, and at which sizes; empty if none was tried."""
+    if not (report.probes or report.sizes):
+        return ""
+    axes: dict[tuple[int, ...], list[str]] = {}
+    for each in report.sizes:
+        file = f" of {each.file}" if len({other.file for other in report.sizes}) > 1 else ""
+        axes.setdefault(tuple(each.tried), []).append(f"{each.input}[{each.axis}]{file}")
+    said = [f"{report.probes} ran"]
+    for tried, names in axes.items():
+        sizes = some([str(size) for size in tried], _LISTED_SIZES)
+        only = len(tried) == 1 and report.verdict == "pass"
+        said.append(f"{some(names, _LISTED_AXES)} at {'size' if len(tried) == 1 else 'sizes'} {sizes}")
+        said[-1] += ", as the model took no other" if only else ""
+    return "; ".join(said) if report.sizes else f"{said[0]}, with other values; the file has no dynamic axis"
 
 
 def coverage(report: Comparison) -> str:
@@ -215,10 +255,8 @@ def losing(report: Comparison) -> list[tuple[int, str]]:
 def budget(report: Comparison) -> str:
     if report.budget is None:
         return ""
-    raised = any((output.limit or 0) > report.budget for output in report.outputs)
-    wider = ", and more for values near zero" * (raised and POLICIES[report.precision].lossy)
     bounded = any(metric.bound is not None for metric in report.metrics)
-    wider += ", unless the default yields to a metric's bound" * bounded
+    wider = ", unless the default yields to a metric's bound" if bounded else ""
     return f"{report.budget:g} for each output part's relative error{wider}; --max-error sets it"
 
 

@@ -23,6 +23,16 @@ def wrong_selection(
     return None if close(wanted, picked, epsilon) else "the indices select other values than torch's"
 
 
+def count_strangers(source: np.ndarray, expected: np.ndarray, actual: np.ndarray, axis: int) -> int:
+    """Count the `actual` indices that select a value outside the range of those that `expected` selects."""
+    expected, actual = (along(source, indices, axis).astype(np.int64) for indices in (expected, actual))
+    if not expected.size or invalid(source, actual, axis):
+        return actual.size
+    wanted, picked = (np.take_along_axis(source, indices, axis) for indices in (expected, actual))
+    outside = (picked < wanted.min(axis, keepdims=True)) | (picked > wanted.max(axis, keepdims=True))
+    return int(outside.sum())
+
+
 def invalid(source: np.ndarray, indices: np.ndarray, axis: int) -> str | None:
     """Say why these indices are no selection at all."""
     if ((indices < 0) | (indices >= source.shape[axis])).any():

@@ -78,8 +78,9 @@ def entry_of(key: Key, summary: Mapping[str, Any], zoo: str) -> Entry:
     )
     largest, wrong = NOISE, dict[str, float]()
     for output in summary["outputs"]:
-        # After a random op an output has no limit in float32, and its error means nothing.
-        measured = output["limit"] is not None or POLICIES[summary["precision"]].lossy
+        # After a random op or a flip, the error of an output in float32 means nothing.
+        has_limit = output["limit"] is not None and not output.get("excuse")
+        measured = has_limit or POLICIES[summary["precision"]].lossy
         error = _coarse(output["error"]) if measured else NOISE
         largest = max(largest, error)
         if not output["passed"]:

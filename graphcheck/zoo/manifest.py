@@ -29,7 +29,9 @@ _TYPES = {
 _PROVIDER_KEYS = {"ep_options": _TABLE, "ep_python": _TEXT, "opt_level": _TEXT, "resources": _TABLE}
 _SHARED_KEYS = {
     **_PROVIDER_KEYS,
-    **dict.fromkeys(("providers", "precisions", "tags", "files", "skip_output", "metric"), _TEXTS),
+    **dict.fromkeys(
+        ("providers", "precisions", "tags", "files", "skip_output", "skip_input", "accept", "metric"), _TEXTS
+    ),
     **dict.fromkeys(("exporter", "inputs", "weights", "onnx", "dump", "module"), _TEXT),
     **dict.fromkeys(("timeout", "rtol", "atol", "max_error"), _NUMBER),
     **dict.fromkeys(("opset", "seed", "steps", "samples"), _WHOLE),

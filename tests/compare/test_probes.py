@@ -6,7 +6,7 @@ import hidden_bugs
 import pytest
 
 from graphcheck import pipeline
-from graphcheck.check import probes
+from graphcheck.check.probes import runner
 from graphcheck.options import Options
 
 BUGS = hidden_bugs.FIRST | hidden_bugs.SECOND
@@ -37,7 +37,7 @@ def test_a_correct_look_alike_passes(probed, name):
 
 
 def test_a_loop_that_never_ends_on_a_probe_is_broken_off(probed, monkeypatch):
-    monkeypatch.setattr(probes, "_MOST_STEPS", 0)
+    monkeypatch.setattr(runner, "_MOST_STEPS", 0)
     result = probed(dataclasses.replace(BUGS["loop_on_peak"], stem=hidden_bugs.nn.Identity))
     assert result.verdict == "mismatch"
     assert any("left out" in notice for notice in result.notices)

@@ -3,15 +3,12 @@
 import math
 import subprocess
 import sys
-import types
 
 import numpy as np
 import pytest
 
-from graphcheck.check.checked import Checked
-from graphcheck.check.measures import Measures
 from graphcheck.errors import InputError
-from graphcheck.options import Options
+from graphcheck.outputs.metrics import Sides, Tallies
 from graphcheck.report import wording
 from graphcheck.results import Metric, Scored
 from graphcheck.tensors import asked
@@ -65,26 +62,19 @@ def test_boxes_may_differ_in_order_and_number():
     assert rows("boxes", BOXES[:0], BOXES[:0]) + rows("boxes", BOXES[:0], BOXES) == [1, 0]
 
 
-class Unexamined(types.SimpleNamespace):
-    outputs, failing, alignment = {}, (), None
-
-    def adding(self, **_):
-        return self
-
-
-def metrics(measures):
-    tolerance = types.SimpleNamespace(policy=types.SimpleNamespace(lossy=False))
-    seen = Unexamined(tolerance=tolerance, candidate=types.SimpleNamespace(provider=None))
-    return measures.concluded(Checked([seen])).metrics
+def sides(expected, actual, counted=True):
+    return Sides(expected, actual, lambda shape: np.broadcast_to(counted, shape))
 
 
 def test_rows_and_steps_count_singly_and_padding_does_not():
-    measures, logits = Measures(Options(metric=["top1"])), LOGITS[None]
-    outputs = {"hidden": (logits, -logits), "logits": (logits, logits * np.float32([[1], [-1], [-1]]))}
-    measures.add(0, "a.txt", outputs, {"attention_mask": np.array([[1, 1, 0]])})
+    measures, logits, counted = Tallies(["top1"]), LOGITS[None], np.array([[[True], [True], [False]]])
+    spoiled = logits * np.float32([[1], [-1], [-1]])
+    measures.add(
+        0, "a.txt", {"hidden": sides(logits, -logits, counted), "logits": sides(logits, spoiled, counted)}
+    )
     for sign in (1, -1, -1, -1):
-        measures.add(1, "", {"logits": (LOGITS[:1], sign * LOGITS[:1])}, {})
-    (metric,) = metrics(measures)
+        measures.add(1, "", {"logits": sides(LOGITS[:1], sign * LOGITS[:1])})
+    (metric,) = measures.metrics()
     assert (metric.output, metric.value, metric.rows) == ("logits", 2 / 6, 6)
     assert [(each.name, each.value) for each in metric.worst] == [("sample 1", 0.25), ("a.txt", 0.5)]
 
@@ -93,10 +83,10 @@ def test_a_function_shows_which_end_is_its_worst():
     def gap(expected, actual):
         return np.abs(expected - actual)[:, 0].max()
 
-    measures = Measures(Options(metric=[gap]))
+    measures = Tallies([gap])
     for index in range(50):
-        measures.add(index, "", {"y": (LOGITS, LOGITS + index), "flat": (LOGITS[0], LOGITS[0])}, {})
-    (metric,) = metrics(measures)
+        measures.add(index, "", {"y": sides(LOGITS, LOGITS + index), "flat": sides(LOGITS[0], LOGITS[0])})
+    (metric,) = measures.metrics()
     assert (metric.name, metric.value, [each.sample for each in metric.worst]) == (
         "gap",
         24.5,
@@ -107,13 +97,13 @@ def test_a_function_shows_which_end_is_its_worst():
 @pytest.mark.parametrize("metric", ["top2", "top1>0.9", "top1>=high", "kl<=nan", ">=1", "", 3])
 def test_a_misspelled_metric_is_refused(metric):
     with pytest.raises(InputError, match="metric"):
-        Measures(Options(metric=[metric]))
+        Tallies([metric])
 
 
 @pytest.mark.parametrize("metric", ["boxes", "top1:other"])
 def test_a_metric_that_fits_no_output_is_refused(metric):
-    measures = Measures(Options(metric=[metric]))
-    measures.add(0, "", {"y": (LOGITS, LOGITS)}, {})
+    measures = Tallies([metric])
+    measures.add(0, "", {"y": sides(LOGITS, LOGITS)})
     with pytest.raises(InputError, match=r"(?s)fits no output.*y float32 \[3, 8\]"):
         measures.require_fit()
 

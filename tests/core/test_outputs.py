@@ -3,15 +3,16 @@
 import numpy as np
 import pytest
 import torch
-from small_models import Lambda
+from small_models import Attending, Lambda
 from torch import nn
 
 from graphcheck.check import pairing
-from graphcheck.check.judge import Judge
 from graphcheck.graph.names import matching
+from graphcheck.outputs.gauge import Gauge
 from graphcheck.precision import FP16, INT8, Tolerance
 from graphcheck.tensors.distributions import departure
 from graphcheck.tensors.trace import Traced
+from graphcheck.verdict.excuses import ROUNDING_ALONE, TIGHT
 
 X = torch.randn(8, 10, generator=torch.Generator().manual_seed(1))
 LEGAL = torch.arange(10) > 2
@@ -36,44 +37,122 @@ BESIDE_LARGE = {
 @pytest.mark.parametrize("name", BESIDE_LARGE)
 def test_small_numbers_are_not_lost_beside_large_ones(record, name, tolerance):
     case = record(Lambda(BESIDE_LARGE[name]), X)
-    judge, actual = Judge(case, tolerance), case.tape.results[0].copy()
-    assert judge.judge(0, actual * np.float32(1 + 2e-7)).passed
+    gauge, actual = Gauge.of(case, tolerance), case.tape.results[0].copy()
+    assert gauge.measure(0, actual * np.float32(1 + 2e-7)).passed
     actual[:, 3:] *= 1.2
-    output = judge.judge(0, actual)
+    output = gauge.measure(0, actual)
     assert (output.passed, round(output.error, 3)) == (False, 0.2)
 
 
-def test_padded_positions_do_not_count(record):
-    class Encoder(nn.Module):
-        def forward(self, x, attention_mask):
-            return x.tanh()
-
-    case = record(Encoder(), (X.view(2, 4, 10), torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0]])))
-    judge, actual = Judge(case, Tolerance()), case.tape.results[0].copy()
+@pytest.mark.parametrize("tolerance", [Tolerance(), Tolerance(FP16)])
+@pytest.mark.parametrize(("keeps", "pads"), [(1, 0), (0, 1), (False, True), (0.0, -1e4)])
+def test_padding_is_what_the_model_hides_from_other_positions(record, tolerance, keeps, pads):
+    mask = torch.tensor([[keeps] * 4, [keeps, keeps, pads, pads]])
+    case = record(Attending(keeps), (X.view(2, 4, 10), mask))
+    gauge, actual = Gauge.of(case, tolerance), case.tape.results[0].copy()
     actual[1, 2:] = 0
-    assert judge.judge(0, actual).passed
+    assert gauge.measure(0, actual).passed
     actual[1, 1] = 0
-    assert not judge.judge(0, actual).passed
+    assert not gauge.measure(0, actual).passed
+
+
+class Segments(nn.Module):
+    """No earlier position sees the second segment, as the model is causal, and yet that is no padding."""
+
+    def forward(self, x, attention_mask):
+        return (x + attention_mask[..., None]).cumsum(1)
+
+
+def test_a_name_makes_no_padding(record):
+    case = record(Segments(), (X.view(2, 4, 10), torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0]])))
+    actual = case.tape.results[0].copy()
+    actual[1, 2:] = 0
+    assert not Gauge.of(case, Tolerance()).measure(0, actual).passed
+
+
+class Head(nn.Module):
+    def __init__(self, offset):
+        super().__init__()
+        self.linear, self.offset = nn.Linear(10, 24), offset
+
+    def forward(self, x):
+        return self.linear(x) + self.offset
+
+
+OFFSETS = {"one": 1000.0, "one-for-each-column": torch.linspace(900, 1100, 24), "negative": -300.0}
+
+
+@pytest.mark.parametrize("tolerance", [Tolerance(INT8), Tolerance(FP16), Tolerance(INT8, max_error=0.01)])
+@pytest.mark.parametrize("rows", [1, 8])
+@pytest.mark.parametrize("name", OFFSETS)
+def test_a_budget_cannot_be_met_by_an_offset(record, name, rows, tolerance):
+    case = record(Head(OFFSETS[name]), X[:rows])
+    gauge, expected = Gauge.of(case, tolerance), case.tape.results[0]
+    constant = np.broadcast_to(np.asarray(OFFSETS[name], np.float32), expected.shape)
+    assert gauge.measure(0, constant + (expected - constant) * np.float32(1.04)).passed
+    lost = gauge.measure(0, constant)
+    assert (lost.passed, "lost the model's variation" in lost.detail) == (False, True)
+
+
+def test_an_offset_that_the_input_brings_is_no_variation_either(record):
+    case = record(Lambda(lambda x: x + (x - 1000).sin()), X + 1000)
+    assert not Gauge.of(case, Tolerance(INT8)).measure(0, np.full((8, 10), 1000, np.float32)).passed
+
+
+def test_rows_that_differ_must_not_come_out_alike(record):
+    common = torch.linspace(-8, 8, 10)
+    case = record(Lambda(lambda x: x + x.tanh()), X / 2 + common)
+    expected = case.tape.results[0]
+    alike = np.broadcast_to(expected.mean(0), expected.shape)
+    assert np.linalg.norm(alike - expected) < INT8.budget * np.linalg.norm(expected)
+    assert not Gauge.of(case, Tolerance(INT8)).measure(0, alike).passed
+
+
+def test_a_lone_logit_near_zero_keeps_its_measurement_beside_its_excuse(record):
+    weights = torch.tensor([[1.0], [-1.0], [1.0], [-0.99]])
+    case = record(Lambda(lambda x: x @ weights), torch.ones(1, 4) * 1.1)
+    gauge, expected = Gauge.of(case, Tolerance(INT8)), case.tape.results[0]
+    near = gauge.measure(0, expected + np.float32(0.022))
+    assert (near.passed, round(near.error, 2), near.limit) == (True, 2.0, INT8.budget)
+    assert near.excuse.amount <= near.excuse.most == INT8.budget
+    assert not gauge.measure(0, expected + np.float32(2)).passed
+
+
+def test_one_noisy_part_excuses_no_other(record):
+    def function(x):
+        chaotic = x[:, :5]
+        for _ in range(40):
+            chaotic = (chaotic * 7.1).sin()
+        return torch.cat([chaotic, x[:, 5:].tanh()], 1)
+
+    case = record(Lambda(function), X)
+    gauge, actual = Gauge.of(case, Tolerance()), case.tape.results[0].copy()
+    actual[:, :5] *= -1
+    output = gauge.measure(0, actual)
+    assert (output.passed, output.limit) == (False, TIGHT)
+    assert gauge.excuse_by_noise(0, actual).reason == ROUNDING_ALONE
+    actual[:, 5:] *= 1.01
+    assert gauge.excuse_by_noise(0, actual) is None
 
 
 def test_a_tiny_probability_is_held_to_an_absolute_limit(record):
     case = record(Lambda(lambda x: (x - 18).sigmoid() * x.sigmoid()), X)
-    judge, expected = Judge(case, Tolerance()), case.tape.results[0]
-    assert judge.judge(0, expected + np.float32(6e-8)).passed
-    assert not judge.judge(0, expected + np.float32(1e-5)).passed
+    gauge, expected = Gauge.of(case, Tolerance()), case.tape.results[0]
+    assert gauge.measure(0, expected + np.float32(6e-8)).passed
+    assert not gauge.measure(0, expected + np.float32(1e-5)).passed
 
 
 def test_max_error_binds_the_share_of_wrong_labels(record):
     case = record(Lambda(lambda x: (x > 0).long()), X)
     actual = case.tape.results[0].copy()
     actual[0, :4] ^= 1
-    outputs = [Judge(case, Tolerance(INT8, max_error=most)).judge(0, actual) for most in (0.04, 0.06)]
+    outputs = [Gauge.of(case, Tolerance(INT8, max_error=most)).measure(0, actual) for most in (0.04, 0.06)]
     assert [(output.passed, output.error) for output in outputs] == [(False, 0.05), (True, 0.05)]
 
 
 def test_a_sparse_mask_must_keep_its_foreground(record):
     case = record(Lambda(lambda x: x > 1.5), X)
-    assert not Judge(case, Tolerance(INT8)).judge(0, np.zeros((8, 10), bool)).passed
+    assert not Gauge.of(case, Tolerance(INT8)).measure(0, np.zeros((8, 10), bool)).passed
 
 
 def paired(case, chosen=(), skip=(), **arrays):

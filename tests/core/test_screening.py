@@ -1,15 +1,16 @@
-"""A sample without a tape passes only where the full judge would pass it."""
+"""A sample without a tape passes only where the full gauge would pass it."""
 
 import numpy as np
 import pytest
 import torch
-from small_models import Lambda
+from small_models import Attending, Lambda
 from torch import nn
 
 from graphcheck.check.examination import Examination
-from graphcheck.check.judge import Judge
 from graphcheck.check.pairing import Pairing
-from graphcheck.check.screening import screened
+from graphcheck.check.screening import Screen
+from graphcheck.options import Options
+from graphcheck.outputs.gauge import Gauge
 from graphcheck.precision import FP16, INT8, Tolerance
 from graphcheck.tensors.trace import Traced
 
@@ -20,19 +21,19 @@ def held(array):
 
 @pytest.fixture
 def screen(record):
-    """Return whether the screen, and the full judge, pass a second sample's output after `spoil`."""
+    """Return whether the screen, and the full gauge, pass a second sample's output after `spoil`."""
 
     def screen(model, first, second, spoil=lambda y: y, tolerance=None):
         model = model if isinstance(model, nn.Module) else Lambda(model)
         old, new, tolerance = record(model, first), record(model, second), tolerance or Tolerance()
-        judge, actual = Judge(old, tolerance), spoil(new.tape.results[0].copy())
-        outputs = {0: judge.judge(0, old.tape.results[0])}
+        gauge, actual = Gauge.of(old, tolerance), spoil(new.tape.results[0].copy())
+        outputs = {0: gauge.measure(0, old.tape.results[0])}
         like = Examination(
-            old, None, tolerance, judge, set(), held(old.tape.results[0]), Pairing({0: "y"}), outputs
+            old, None, Options(), gauge, set(), held(old.tape.results[0]), Pairing({0: "y"}), outputs
         )
-        found = screened(like, new.tape.results, held(actual), new.inputs, 7)
+        found = Screen(like).measure(new.tape.results, held(actual), new.inputs, 7)
         assert found is None or found[0].sample == 7
-        return found is not None, Judge(new, tolerance).judge(0, actual).passed
+        return found is not None and found[0].passed, Gauge.of(new, tolerance).measure(0, actual).passed
 
     return screen
 
@@ -92,15 +93,10 @@ def test_what_only_a_tape_can_tell_is_in_doubt(screen, function, second):
     assert screen(function, torch.rand(8, 10), second) == (False, True)
 
 
-class Masked(nn.Module):
-    def forward(self, x, attention_mask):
-        return x.tanh() if attention_mask.all() else x.tanh() * 1
-
-
 def test_padding_is_the_samples_own(screen):
     first, second = ((torch.randn(1, 4, 8), torch.tensor([mask])) for mask in ([1, 1, 0, 0], [1, 1, 1, 0]))
-    assert screen(Masked(), first, second, scaled(np.s_[:, 3], 2)) == (True, True)
-    assert screen(Masked(), first, second, scaled(np.s_[:, 2], 2)) == (False, False)
+    assert screen(Attending(), first, second, scaled(np.s_[:, 3], 2)) == (True, True)
+    assert screen(Attending(), first, second, scaled(np.s_[:, 2], 2)) == (False, False)
 
 
 def test_a_long_samples_floor_does_not_excuse_a_short_one(screen):

@@ -39,6 +39,7 @@ class DumpCandidate:
     def gaps(self, options: Options) -> list[Gap]:
         """Name the tensors that could not be read, and the options that a dump cannot honour."""
         given = (name for name in _NEED_A_GRAPH if getattr(options, name) != getattr(Options(), name))
+        given = (name for name in given if getattr(options, name) is not False)  # --no-probe is honoured
         flags = (name.replace("_options", "_option").replace("_", "-") for name in given)
         why = "a dump holds one run, and cannot be run again"
         return [*self.dump.gaps, *(Gap(f"--{flag}", why) for flag in flags)]

@@ -18,7 +18,7 @@ from graphcheck.graph import arithmetic
 from graphcheck.graph.file import Graph
 from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
-from graphcheck.precision import FP32, POLICIES, Tolerance, coarsest
+from graphcheck.precision import FP16, FP32, POLICIES, Tolerance, coarsest
 from graphcheck.runtime.client import Worker
 from graphcheck.runtime.providers import CPU
 
@@ -61,7 +61,10 @@ class Source:
         return cls(graph, foreign=graph is not own)
 
     def on(self, worker: Worker, options: Options, scratch: Path) -> OnnxCandidate:
-        target = Target(self.graph, worker, scratch, options.opt_level, options.threads)
+        rounds = (
+            options.round_fp16 and worker.provider.name == CPU and arithmetic.float_policy(self.graph) is FP16
+        )
+        target = Target(self.graph, worker, scratch, options.opt_level, options.threads, rounds=rounds)
         return OnnxCandidate(self, target, self.exported.input_paths if self.exported else {})
 
 
@@ -74,6 +77,8 @@ class OnnxCandidate:
     way: feeds.Way
     # Outputs that only the graph itself reads again, each with the model's that it should be.
     cache: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
+    # The model's Python numbers that the graph has no input for, each with its value in the first sample.
+    frozen: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     runs = True
 
     @property
@@ -91,6 +96,10 @@ class OnnxCandidate:
         unfed = (port.name for port in self.source.graph.inputs if port.name not in self.way)
         said = [f"The file's input {name} got its usual default." for name in unfed]
         said += self.way.notices if isinstance(self.way, converting.Converted) else ()
+        if self.target.rounds:
+            said.append(
+                "Each fp16 result was rounded, as on a GPU; the CPU provider alone keeps them in float32."
+            )
         if elsewhere := sum(count for name, count in placement.items() if name != self.provider):
             said += [
                 f"{self.provider} left {elsewhere} of {sum(placement.values())} nodes to another provider."
@@ -102,6 +111,11 @@ class OnnxCandidate:
         """The outputs that somebody named; the dynamo exporter calls the others after their ops."""
         graph = self.source.graph
         return [n for n in graph.outputs if n not in graph.producer or graph.producer[n].name != f"node_{n}"]
+
+    @property
+    def read_inputs(self) -> set[str]:
+        """The paths of the model's inputs that reach the graph."""
+        return self.way.read if isinstance(self.way, converting.Converted) else set(self.way.values())
 
     def fed(self, way: feeds.Way) -> OnnxCandidate:
         return dataclasses.replace(self, way=way)

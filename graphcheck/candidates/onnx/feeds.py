@@ -24,6 +24,15 @@ _DEFAULTS: dict[str, Callable[[tuple[int, ...]], np.ndarray]] = {
 }
 
 
+class Misfit(InputError):
+    """A sample is not of the types and shapes that the graph declares."""
+
+
+def has_usual_default(name: str, array: np.ndarray) -> bool:
+    """Say whether an input holds just what transformers assumes when it is left out."""
+    return name in _DEFAULTS and array.ndim == 2 and np.array_equal(array, _DEFAULTS[name](array.shape))
+
+
 def by_name(graph: Graph, inputs: Inputs) -> Way:
     """Return what the names of a graph's inputs ask for."""
     return names.matching(inputs, (port.name for port in graph.inputs))
@@ -72,7 +81,7 @@ def feed(graph: Graph, way: Way, inputs: Inputs, label: str) -> dict[str, np.nda
             array = None if like is None else _DEFAULTS[port.name](like.shape).astype(np.int64)
         if array is None or not fits(port, array):
             found = "nothing" if array is None else f"{array.dtype} {list(array.shape)}"
-            raise InputError(
+            raise Misfit(
                 f"{label.capitalize()} does not fit the graph's input {port}: it has {found}.",
                 "give samples of the shapes that the graph takes, or export those axes as dynamic.",
             )

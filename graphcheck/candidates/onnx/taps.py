@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from graphcheck.candidates.onnx import fused
+from graphcheck.candidates.onnx import fused, rounding
 from graphcheck.errors import ProviderCrash, ProviderError
 from graphcheck.graph import arithmetic
 from graphcheck.graph import names as naming
@@ -41,6 +41,7 @@ class Tapping:
     scratch: Path
     opt_level: str = "none"
     threads: int | None = None
+    rounds: bool = False  # each fp16 result, which the CPU provider would not
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
     placed: dict[str, str] = dataclasses.field(default_factory=dict)
     failed: str | None = None  # the node that refused this sample
@@ -122,6 +123,8 @@ class Tapping:
         nodes = self.graph.needed(names, have)
         read = {name for node in nodes for name in self.graph.reads[node.name]}
         model = self.graph.part(nodes, names, {n: (have[n].dtype, have[n].shape) for n in read & have.keys()})
+        if self.rounds:
+            rounding.round_each_result(model.graph)
         path = Path(tempfile.mkdtemp(dir=self.scratch), "tapped.onnx")
         onnx.save_model(model, path)
         with self.worker.open(

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 from graphcheck.candidates import Outputs
-from graphcheck.candidates.onnx import saturation, taps
+from graphcheck.candidates.onnx import rounding, saturation, taps
 from graphcheck.errors import ProviderCrash, ProviderError
 from graphcheck.graph import arithmetic, stored, unrolling
 from graphcheck.graph.file import Graph
@@ -29,8 +30,17 @@ class Target:
     """What is being checked."""
 
     def __init__(
-        self, graph: Graph, worker: Worker, scratch: Path, opt_level: str = "all", threads: int | None = None
+        self,
+        graph: Graph,
+        worker: Worker,
+        scratch: Path,
+        opt_level: str = "all",
+        threads: int | None = None,
+        *,
+        rounds: bool = False,
     ) -> None:
+        """A target that `rounds` runs an fp16 graph on the CPU as a GPU would, without optimization."""
+        self.rounds = rounds
         self.graph, self.worker, self.scratch = graph, worker, scratch
         self.opt_level, self.threads = opt_level, threads
         self.placement: dict[str, int] = {}
@@ -44,18 +54,37 @@ class Target:
             self.close()
             self.worker.check()
             self.unloaded = feeds
-            session = self.worker.open(
-                self.graph.path, opt_level=self.opt_level, threads=self.threads, fixed_dims=sizes
-            )
+            session = self._load(sizes)
             self.unloaded = None
-            self.placement = self.placement or {**collections.Counter(p.provider for p in session.placement)}
+            own = (placed.provider for placed in session.placement if not rounding.is_copy(placed.node))
+            self.placement = self.placement or dict(collections.Counter(own))
             self._session = (sizes, session)
         return self._session[1]
+
+    def _load(self, sizes: dict[str, int]) -> Session:
+        if self.rounds:
+            return self.worker.open(
+                self._rounded, data_dir=self.graph.data_dir, opt_level="none", threads=self.threads
+            )
+        return self.worker.open(
+            self.graph.path, opt_level=self.opt_level, threads=self.threads, fixed_dims=sizes
+        )
+
+    @functools.cached_property
+    def _rounded(self) -> Path:
+        model = onnx.ModelProto()
+        model.CopyFrom(self.graph.model)
+        del model.graph.node[:]
+        model.graph.node.extend(self.graph.nodes)  # which are in order
+        rounding.round_each_result(model.graph)
+        path = Path(tempfile.mkdtemp(dir=self.scratch), self.graph.path.name)
+        onnx.save_model(model, path)
+        return path
 
     @property
     def optimizes(self) -> bool:
         """Whether onnxruntime's own optimizer makes the deployed graph, which can be saved and tapped."""
-        return self.opt_level != "none" and not self.worker.provider.compiles
+        return self.opt_level != "none" and not (self.rounds or self.worker.provider.compiles)
 
     def close(self) -> None:
         if self._session is not None:
@@ -143,7 +172,7 @@ class Target:
     def _tapping(self, graph: Graph, feeds: Feeds) -> taps.Tapping:
         # A compiler needs the constant folding of the deployed level before it takes most nodes.
         level = self.opt_level if self.worker.provider.compiles else "none"
-        return taps.Tapping(graph, feeds, self.worker, self.scratch, level, self.threads)
+        return taps.Tapping(graph, feeds, self.worker, self.scratch, level, self.threads, self.rounds)
 
     @functools.cached_property
     def saturates(self) -> bool:

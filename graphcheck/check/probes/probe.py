@@ -12,6 +12,7 @@ from graphcheck.reference.tape import Step, Value
 
 # Work is counted in multiplications of a product, and not timed, so that every machine tries the same probes.
 STEP_WORK = 1 << 19  # dispatching one op from Python
+MOST_WORK = 1 << 35  # for the derived sizes of --probe, and again for its values: a few seconds of one core
 _ELEMENT_WORK = 16  # an elementwise op waits for memory
 _RUNS_OF_A_PROBE = 4  # it is recorded, run by the graph and judged
 LARGEST_COUNT = 1 << 12  # that a probe may ask for, as a size may cost its square
@@ -28,6 +29,8 @@ class Probe:
     change: Change
     degenerate: bool = False
     in_range: bool = True  # low precision may rightly clip or overflow on values that are not
+    resizes: bool = False  # so it also changes the inputs whose values are fixed
+    changes_numbers: bool = False  # Python's own, which it gets as tensors without an axis
 
 
 def replacing(tensors: Mapping[str, torch.Tensor]) -> Change:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from graphcheck.candidates.onnx.candidate import OnnxCandidate
-from graphcheck.check.probes import constants
-from graphcheck.check.probes.probe import STEP_WORK, Allowance, Probe, arithmetic_of, is_mask
+from graphcheck.check.probes import constants, resizing
+from graphcheck.check.probes.axes import DynamicAxes, Group
+from graphcheck.check.probes.probe import STEP_WORK, Allowance, Probe, arithmetic_of
+from graphcheck.check.probes.runner import Runner
 from graphcheck.graph.file import Graph
 from graphcheck.reference.model import Case
 from graphcheck.reference.tape import Step, Tape
@@ -23,8 +24,6 @@ _LONGEST = 1 << 17  # of an axis; a larger number means "to the end", or is no s
 _BLOCKS = (16, 64, 256, 1024, 4096)  # kernels work in blocks, and exporters in tables, of such lengths
 _SIZED_NODES = ("Slice", "Split", "Range", "Min", "Max", "Clip", "Less", "Greater", "Mod", "Div", "Trilu")
 
-Group = tuple[tuple[str, int], ...]  # axes that change together, each by its input's path
-
 
 class _Axis(NamedTuple):
     """A length inside the model that follows the input's."""
@@ -33,38 +32,19 @@ class _Axis(NamedTuple):
     slope: float
 
 
-def groups(candidate: OnnxCandidate, first: Case) -> list[Group]:
-    """Axes of one name change together, as do those of one size."""
-    found: dict[object, set[tuple[str, int]]] = collections.defaultdict(set)
-    given = candidate.feeds(first)
-    for port in candidate.source.graph.inputs:
-        if (path := candidate.way.get(port.name)) not in first.inputs:
-            continue
-        ours, theirs = first.inputs[path].shape, given[port.name].shape
-        for axis, size in enumerate(port.shape or ()):
-            same = (
-                [axis] if ours == theirs else [a for a, length in enumerate(ours) if length == theirs[axis]]
-            )
-            for own in same * (not isinstance(size, int)):
-                found[size or (path, own)].add((path, own))
-                found[own, ours[own]].add((path, own))
-    # Nobody gives a mask that does not fit its tokens, though a model may take one.
-    for mask, ids in ((path, path.replace("attention_mask", "input_ids")) for path in first.inputs):
-        if ids in first.inputs and first.inputs[ids].shape == first.inputs[mask].shape:
-            for axes in found.values():
-                axes |= {(each, axis) for path, axis in axes if path in (mask, ids) for each in (mask, ids)}
-    distinct = {tuple(sorted(axes)) for axes in found.values()}
-    ordered = sorted(distinct, key=lambda axes: (-len(axes), axes))[:_MOST_GROUPS]
-    return [group for group in ordered if _size(group, first)]
+def groups(runner: Runner) -> list[Group]:
+    """Return the axes that change together: those of one name, and those of one size and place."""
+    axes = DynamicAxes(runner.candidate, runner.first)
+    distinct = {tuple(sorted(group)) for group in (*axes.by_name(), *axes.by_place())}
+    return sorted(distinct, key=lambda group: (-len(group), group))[:_MOST_GROUPS]
 
 
-def general(axes: list[Group], first: Case, generator: torch.Generator) -> Iterator[Probe]:
+def general(axes: list[Group], runner: Runner, generator: torch.Generator) -> Iterator[Probe]:
     """Yield the sizes that any model is tried at."""
-    bytes_ = sum(first.sizes)
+    bytes_ = sum(runner.first.sizes)
     for group in axes:
-        size = _size(group, first)
-        for new in _usual(size, bytes_):
-            yield _resized(group, new, generator)
+        for new in _usual(_size(group, runner.first), bytes_):
+            yield _resized(group, new, runner, generator)
 
 
 def _usual(size: int, bytes_: int) -> list[int]:
@@ -75,19 +55,16 @@ def _usual(size: int, bytes_: int) -> list[int]:
 
 
 def derived(
-    axes: list[Group],
-    first: Case,
-    model: Any,
-    graph: Graph,
-    run: Callable[[Probe], Case | None],
-    allowance: Allowance,
-    generator: torch.Generator,
+    axes: list[Group], runner: Runner, allowance: Allowance, generator: torch.Generator
 ) -> Iterator[Probe]:
     """Yield the sizes that bring some length in the model to a number that it holds, likeliest first."""
+    first, model, graph = runner.first, runner.reference.subject.module, runner.candidate.source.graph
     wanted = []
     for group in axes:
         size = _size(group, first)
-        twins = (run(_resized(group, n, generator)) for n in (2 * size, size // 2, size + 1) if n)
+        twins = (
+            runner.run(_resized(group, n, runner, generator)) for n in (2 * size, size // 2, size + 1) if n
+        )
         if twin := next(filter(None, twins), None):
             growth = _Growth(first.tape, twin.tape, size, _size(group, twin))
             usual = {size, *_usual(size, sum(first.sizes))}
@@ -98,7 +75,7 @@ def derived(
     for _, group, new, growth in sorted(wanted, key=lambda entry: entry[0]):
         if allowance.admits(work := growth.work(new)):
             allowance.tried(work)
-            yield _resized(group, new, generator)
+            yield _resized(group, new, runner, generator)
 
 
 class _Growth:
@@ -179,14 +156,5 @@ def _size(group: Group, case: Case) -> int:
     return int(case.inputs[path].shape[axis])
 
 
-def _resized(group: Group, size: int, generator: torch.Generator) -> Probe:
-    def resize(path: str, tensor: torch.Tensor) -> torch.Tensor:
-        varied = tensor.is_floating_point() and not is_mask(tensor)
-        for axis in (axis for name, axis in group if name == path):
-            old = tensor.shape[axis]
-            tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % old)
-            if varied and size > old:  # repeats would hide a wrong index
-                tensor = tensor * (1 - torch.rand(tensor.shape, generator=generator) / 4).to(tensor.device)
-        return tensor
-
-    return Probe(f"size {size} on axis {group[0][1]} of {group[0][0]}", resize)
+def _resized(group: Group, size: int, runner: Runner, generator: torch.Generator) -> Probe:
+    return resizing.resized(dict.fromkeys(group, size), runner.first, runner.fixed, generator)

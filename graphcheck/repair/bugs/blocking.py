@@ -11,7 +11,6 @@ import onnx_ir as ir
 
 from graphcheck.candidates import Outputs
 from graphcheck.candidates.onnx import taps
-from graphcheck.check.judge import TIGHT
 from graphcheck.errors import ProviderError
 from graphcheck.precision import FP32
 from graphcheck.repair import surgery
@@ -19,6 +18,7 @@ from graphcheck.repair.bugs.faults import Edited, Fault, Move
 from graphcheck.repair.surgery import Editor, Unfit
 from graphcheck.repair.workshop import Workshop
 from graphcheck.tensors.metrics import difference
+from graphcheck.verdict.excuses import TIGHT
 
 Barrier = Callable[[Editor, ir.Value], ir.Value]
 

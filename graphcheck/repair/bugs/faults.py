@@ -15,8 +15,8 @@ from graphcheck.align.catalog import Partner
 from graphcheck.align.shadow import Shadow
 from graphcheck.candidates.onnx import taps
 from graphcheck.check.examination import Examination
-from graphcheck.check.screening import decides_by_values
 from graphcheck.graph.file import Graph
+from graphcheck.outputs.unrecorded import decides_by_values
 from graphcheck.reference import sampling
 from graphcheck.reference.tape import Step, Value, span
 from graphcheck.results import Finding

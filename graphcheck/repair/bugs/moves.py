@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import onnx_ir as ir
 
 from graphcheck.align.blame import MOST_MODULES
-from graphcheck.check.screening import decides_by_values
 from graphcheck.errors import first_line
 from graphcheck.graph.names import module_of
+from graphcheck.outputs.unrecorded import decides_by_values
 from graphcheck.reference import kinds
 from graphcheck.reference.model import Case
 from graphcheck.repair import surgery

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator
 
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause
-from graphcheck.check.examination import Examination, observe
+from graphcheck.check.examination import Examination
 from graphcheck.check.examine import examine
 from graphcheck.check.merging import same_fault
+from graphcheck.check.observing import observe
 from graphcheck.errors import GraphcheckError, first_line
 from graphcheck.explain import stages
 from graphcheck.pipeline import Diagnosis
@@ -121,7 +122,7 @@ class Search:
                 if fault.cause.value is None:  # only a whole comparison shows a fault of the whole model
                     seen = shop.diagnose(candidate).examined[0]
                 else:
-                    seen = examine(observe(case, candidate, self._proof.options_for(case)))
+                    seen = examine(observe(case, candidate, self._shop.job.options))
                 error = max((output.error for output in seen.outputs.values()), default=None)
                 flaw = self._flaw(fault, edited, seen) or self._trials.flaw(
                     seen, [*self._mended, fault.cause]
@@ -143,7 +144,7 @@ class Search:
     def _flaw(self, fault: Fault, edited: Edited, seen: Examination) -> str | None:
         """A later fault may show only now, but none may be left where the move worked."""
         if seen.refusal and not fault.seen.refusal:
-            return seen.refusal
+            return seen.refusal.message
         if fault.cause.value is None:
             return "the fault stays" if any(same_fault(fault.cause, c) for c in seen.causes) else None
         if len(seen.causes) >= len(fault.seen.causes) and _gives_the_same(seen, fault.seen):

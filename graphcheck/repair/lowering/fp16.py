@@ -24,23 +24,6 @@ _SAFE = FP16.largest / 2  # leaves room for inputs that the search never saw
 _SCALED_TO = _SAFE / 8  # more room costs a product nothing, as long as its weights stay normal numbers
 
 
-def rounding_each_result(model: ir.Model) -> ir.Model:
-    """The CPU provider computes most fp16 nodes in float32, and drops the casts between them.
-
-    It does copy fp16, unless a copy stands alone between such nodes. Run the result without optimization.
-    """
-    edit = Editor(model)
-    for graph in (model.graph, *model.graph.subgraphs()):
-        for value in [value for node in graph for value in node.outputs if value.uses()]:
-            readers = tuple(value.uses())
-            with edit.apart() as copies:
-                copied = _copied(edit, value)
-            graph.insert_after(value.producer(), copies)
-            for reader, position in readers:
-                reader.replace_input_with(position, copied)
-    return model
-
-
 def _copied(edit: Editor, value: ir.Value) -> ir.Value:
     return edit.add("Identity", [edit.add("Identity", [value], value.name)], value.name)
 

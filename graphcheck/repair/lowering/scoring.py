@@ -14,18 +14,14 @@ import numpy as np
 
 from graphcheck.candidates.onnx import taps
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
-from graphcheck.check import screening
-from graphcheck.check.examination import observe
-from graphcheck.check.judge import Judge
 from graphcheck.check.measures import Measures
+from graphcheck.check.observing import observe
+from graphcheck.check.screening import Screen
 from graphcheck.errors import ProviderCrash, ProviderError
-from graphcheck.precision import FP16
+from graphcheck.outputs.gauge import Gauge
 from graphcheck.reference.model import Case
-from graphcheck.repair import surgery
-from graphcheck.repair.lowering import fp16
 from graphcheck.repair.workshop import Workshop
 from graphcheck.results import Gap, Output
-from graphcheck.runtime import providers
 
 _MOST_SAMPLES = 64  # ranges hardly move after so many; the proof takes all the others too
 _HELD_OUT = 4  # every so manieth sample
@@ -56,6 +52,7 @@ class Scorer:
         self._shop = shop
         start = shop.start
         self._like = observe(start.case, start.onnx, shop.job.options)
+        self._screen = Screen(self._like)
         samples = [*itertools.islice(self._read(), _MOST_SAMPLES)]
         every = min(_HELD_OUT, len(samples))
         held = range(every - 1, len(samples), every) if len(samples) > 1 else range(0)
@@ -78,30 +75,16 @@ class Scorer:
             yield Sample(case, results)
 
     def scores(self, candidate: OnnxCandidate, *groups: Sequence[Sample]) -> list[Score]:
-        """Score each group. An fp16 file must also hold with every result rounded."""
-        found = [self._scores(candidate, groups)]
-        if self._like.tolerance.declared is FP16:
-            job, model = self._shop.job, fp16.rounding_each_result(surgery.load(candidate.source.graph))
-            cpu, plain = (
-                job.workers.get(providers.resolve("cpu")),
-                dataclasses.replace(job.options, opt_level="none"),
-            )
-            like = dataclasses.replace(candidate, target=candidate.source.on(cpu, plain, job.scratch).target)
-            with self._shop.trying(model, like) as rounded:
-                found.append(self._scores(rounded, groups))
-        return [
-            max(each, key=lambda score: (not score.passed, score.worst)) for each in zip(*found, strict=True)
-        ]
-
-    def _scores(self, candidate: OnnxCandidate, groups: Sequence[Sequence[Sample]]) -> list[Score]:
-        """A metric's bound is for all samples together, so each group is measured with those before it."""
+        """Score each group. A metric's bound is for all samples, so each is measured with those before it."""
         measures, scores = Measures(self._shop.job.options), []
         for group in groups:
             outputs = [output for sample in group for output in self._outputs(candidate, sample, measures)]
             passed = all(measures.excused(output, self._like.tolerance).passed for output in outputs)
             errors = np.array([output.error for output in outputs if output.kind != "distribution"] or [0.0])
             passed = passed and measures.are_met
-            budgeted = (o for o in outputs if o.limit and measures.excused(o, self._like.tolerance).limit)
+            budgeted = (
+                o for o in outputs if o.limit and not measures.excused(o, self._like.tolerance).excuse
+            )
             room = passed and all(output.error <= _ROOM * (output.limit or 0) for output in budgeted)
             scores.append(Score(passed, room, float(errors.max()), math.sqrt(np.square(errors).mean())))
         candidate.close()
@@ -116,21 +99,22 @@ class Scorer:
         except ProviderError as error:  # as a file does whose export froze a size
             return [Output("", case.index, math.inf, 0.0, False, "shape", error.cause)]
         try:
-            if (found := screening.at_floors(like, results, deployed, case.inputs, case.index)) is None:
-                seen = like.but(case=(taped := self._taped(case)), judge=Judge(taped, like.tolerance))
-                found = seen.judged(deployed)
-            pairs = {
-                like.case.tape.outputs[p].name: (results[p], deployed[n].read())
-                for p, n in like.pairs.items()
+            if (found := self._screen.measure(results, deployed, case.inputs, case.index)) is None:
+                seen = like.but(case=(taped := self._taped(case)), gauge=Gauge.of(taped, like.tolerance))
+                found = seen.measured(deployed)
+            named = {
+                value.name: result for value, result in zip(like.case.tape.outputs, results, strict=False)
             }
-            measures.add(case.index, case.sample.name, pairs, case.inputs)
+            measures.add_like(like, case.index, case.sample.name, named, deployed, case.inputs)
         finally:
             taps.discard(deployed)
         return list(found.values())
 
     def seconds(self, candidate: OnnxCandidate) -> float:
         """Time the first sample. The least of several runs is the one that other programs disturbed least."""
-        feeds, times = candidate.feeds(self._like.case), []
+        feeds, times, job = candidate.feeds(self._like.case), [], self._shop.job
+        as_deployed = dataclasses.replace(job.options, opt_level=candidate.target.opt_level, round_fp16=False)
+        candidate = candidate.source.on(candidate.target.worker, as_deployed, job.scratch)
         for _ in range(_TIMED_RUNS):
             started = time.perf_counter()
             outputs = candidate.target.run(feeds)

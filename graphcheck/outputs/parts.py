@@ -43,10 +43,10 @@ class Origin(NamedTuple):
 
 
 def parts_of(
-    origins: Iterable[Origin], expected: np.ndarray, inputs: Mapping[str, np.ndarray], *, tight: bool
+    origins: Iterable[Origin], expected: np.ndarray, counted: np.ndarray, *, tight: bool
 ) -> list[Part]:
     """Return the parts that the tape shows, each split again where magnitudes differ; `tight` for float32."""
-    counted, parts = unpadded(expected.shape, inputs), []
+    parts = []
     for mask, made, name in origins:
         mask, source = mask & counted, made.step if made else None
         scaled = not is_exact(expected.dtype) and not kinds.is_unit(source)
@@ -55,19 +55,6 @@ def parts_of(
             top = f"its values up to {np.abs(as_real(expected)[piece]).max():.2g}" if len(pieces) > 1 else ""
             parts.append(Part(slice(None) if piece.all() else piece.ravel(), source, top or name))
     return parts or [Part(slice(None), None)]
-
-
-def unpadded(shape: tuple[int, ...], inputs: Mapping[str, np.ndarray]) -> np.ndarray:
-    """Nobody reads the positions that an attention mask pads. A decoder's positions are not the mask's."""
-    masks = [array for path, array in inputs.items() if path.endswith("attention_mask")]
-    decodes = any("decoder" in path for path in inputs)
-    if len(masks) != 1 or decodes or len(shape) < 3 or masks[0].shape != shape[:2]:
-        return np.ones(shape, bool)
-    kept = masks[0] != 0
-    if not np.isin(masks[0], (0, 1)).all():  # an additive mask, where zero keeps
-        return np.ones(shape, bool)
-    kept |= ~kept.any(axis=1, keepdims=True)
-    return np.broadcast_to(kept.reshape(kept.shape + (1,) * (len(shape) - 2)), shape)
 
 
 def arrangement(value: Value) -> tuple[list[Step], list[Value]]:

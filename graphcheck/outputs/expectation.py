@@ -1,0 +1,169 @@
+"""What the reference's run on one sample says of each output: its values, its parts and its noise.
+
+The tape is run again in other arithmetics only when a strategy asks, and each such replay once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from graphcheck.align import limits
+from graphcheck.outputs import offsets, parts
+from graphcheck.outputs.parts import Origin, Part
+from graphcheck.outputs.rounding import Rounding, steps_before
+from graphcheck.precision import FP32, Tolerance
+from graphcheck.reference import kinds, noise, sampling
+from graphcheck.reference.model import Case
+from graphcheck.reference.replay import Arithmetic, Given, Replay
+from graphcheck.reference.tape import Value
+from graphcheck.tensors.metrics import difference
+from graphcheck.verdict.excuses import OVER_NOISE, TIGHT
+
+FEW = 16  # elements: their norm is itself a matter of chance, and so is that of their noise
+_OVER_SHAKEN = 4  # a step is shaken by its usual error, and its worst is a few times that
+_SEEDS_FOR_FEW = range(2, 10, 2)  # that all of these shakes happen to cancel is then unlikely enough
+
+
+class Noise(NamedTuple):
+    """How far one other arithmetic moved a part, and the limit that follows."""
+
+    moved: float
+    limit: float
+
+
+class Expectation:
+    """Outputs are known by their position among the reference's."""
+
+    def __init__(self, case: Case, tolerance: Tolerance, given: Given | None = None) -> None:
+        """The reference goes on from the `given` values: the candidate's, at near ties or accepted layers."""
+        self.case = case
+        self.tolerance = tolerance
+        self.given = given or {}
+        self._replays: dict[object, list[np.ndarray | None]] = {}
+        self._parts: dict[tuple[int, bool], list[Part]] = {}
+        self._roundings: dict[int, Rounding] = {}
+        self._offsets: dict[int, np.ndarray | None] = {}
+
+    def value(self, position: int) -> Value:
+        return self.case.tape.outputs[position]
+
+    def can_replay(self, position: int) -> bool:
+        """Say whether the tape runs from the given values as far as an output."""
+        return not self.given or self._replayed("plain", Arithmetic())[position] is not None
+
+    def array(self, position: int) -> np.ndarray:
+        """Return the reference's output."""
+        if not self.given:
+            return sampling.plain_array(self.case.tape.results[position])
+        array = self._replayed("plain", Arithmetic())[position]
+        assert array is not None, "ask can_replay first"
+        return array
+
+    def shape(self, position: int) -> tuple[int, ...]:
+        return self.array(position).shape
+
+    def counted(self, position: int) -> np.ndarray:
+        """Return False at the positions that the model treats as padding, which nobody reads."""
+        return self.case.counted(position, self.shape(position), self.case.inputs)
+
+    def parts(self, position: int, *, padded: bool = False) -> list[Part]:
+        """Return the parts that are judged apart. With `padded`, they include the padding."""
+        if (position, padded) not in self._parts:
+            expected = self.array(position)
+            counted = np.ones(expected.shape, bool) if padded else self.counted(position)
+            tight = not self.tolerance.policy.lossy
+            found = parts.parts_of(self._origins(position), expected, counted, tight=tight)
+            self._parts[position, padded] = found
+        return self._parts[position, padded]
+
+    def _origins(self, position: int) -> list[Origin]:
+        return list(parts.origins_of(self.value(position), self.shape(position), self.given))
+
+    def rounding(self, position: int) -> Rounding:
+        if position not in self._roundings:
+            self._roundings[position] = Rounding.of(steps_before(self.value(position)), self.tolerance)
+        return self._roundings[position]
+
+    def floor(self, position: int, part: Part | None = None, rms: float = 0.0) -> float:
+        """Return the limit that needs no second run: the noisiest step's, and a little for the depth."""
+        rounding = self.rounding(position)
+        own = rounding.own_floor(part.source if part else None, rms, self.tolerance)
+        if part and rms:
+            own = max(own, self.accuracy(part) / rms)
+        return own + rounding.depth
+
+    def accuracy(self, part: Part) -> float:
+        """Return the absolute error of the sigmoid or the like that makes a part; 0 if none does."""
+        if part.source and kinds.approximated(part.source):
+            return limits.approximation(self.tolerance.policy, self.tolerance)
+        return 0.0
+
+    def is_smooth(self, position: int) -> bool:
+        """Say whether a replay's noise is free of jumps, or low precision dwarfs them anyway."""
+        return self.tolerance.policy.lossy or not any(
+            map(kinds.is_discrete, steps_before(self.value(position)))
+        )
+
+    def offset(self, position: int) -> np.ndarray | None:
+        """Return the constant that the model adds to an output last; None where that is not known."""
+        if position not in self._offsets:
+            self._offsets[position] = offsets.offset_of(self.value(position))
+        offset = self._offsets[position]
+        return offset if offset is not None and offset.shape == self.shape(position) else None
+
+    def terms(self, position: int, part: Part) -> float:
+        """Return how large the terms of a part's last product are, relative to the part; 0 without one."""
+        products = [step for step in steps_before(self.value(position)) if kinds.is_product(step)]
+        operands = [value for step in products[-1:] for value in step.inputs if value.dynamic]
+        if not operands:
+            return 0.0
+        given = dict(self.given)
+        for value, tensor in zip(operands, Replay(self.given).get_all(operands), strict=True):
+            given[value] = lambda tensor=tensor: tensor  # type: ignore[misc]
+
+        # Shaking each term by a share of itself moves the sum by that share of a typical sum of them.
+        largest = 0.0
+        for seed in _SEEDS_FOR_FEW:
+            shaken = noise.Shaken(lambda step: 0.0 if step else FP32.gate, seed)
+            tensor = Replay(given, shaken).get(self.value(position))
+            if tensor is not None:
+                largest = max(largest, self._moved(position, part, sampling.plain(tensor)))
+        return largest / FP32.gate
+
+    def noises(self, position: int, part: Part, size: int) -> Iterator[Noise]:
+        """Yield how far other arithmetics move a part of so many elements; each costs a replay."""
+        policy = self.tolerance.policy
+        like_a_runtime = noise.Lossy(policy) if policy.lossy else noise.Shaken(noise.typical_rounding)
+        yield self._noise(position, part, "like a runtime", like_a_runtime, _OVER_SHAKEN)
+        yield self._noise(position, part, "float64", noise.Wide(), OVER_NOISE)
+        if size < FEW:
+            for seed in _SEEDS_FOR_FEW:
+                yield self._noise(
+                    position, part, seed, noise.Shaken(noise.typical_rounding, seed), _OVER_SHAKEN
+                )
+
+    def _noise(self, position: int, part: Part, key: object, arithmetic: Arithmetic, factor: float) -> Noise:
+        moved = self._moved(position, part, self._replayed(key, arithmetic)[position])
+        # Where the tape misses something, such as a write through numpy, a plain replay moves it too.
+        if (
+            moved > TIGHT
+            and self._moved(position, part, self._replayed("plain", Arithmetic())[position]) > TIGHT
+        ):
+            moved = 0.0
+        return Noise(moved, factor * moved)
+
+    def _replayed(self, key: object, arithmetic: Arithmetic) -> list[np.ndarray | None]:
+        if key not in self._replays:
+            tensors = Replay(self.given, arithmetic).get_all(self.case.tape.outputs)
+            self._replays[key] = [None if tensor is None else sampling.plain(tensor) for tensor in tensors]
+        return self._replays[key]
+
+    def _moved(self, position: int, part: Part, again: np.ndarray | None) -> float:
+        expected = self.array(position)
+        if again is None or again.shape != expected.shape:
+            return 0.0
+        found = difference(expected.ravel()[part.where], again.ravel()[part.where])
+        return max(found.l2, found.peak)

@@ -1,0 +1,108 @@
+"""Which positions of an output are padding, known from what the model does with a mask.
+
+A mask is an input with two values. One of them marks padding if, at a position that has it, the model hides
+what is there from all other positions, which do see it under the other value. Names play no part, and a model
+that lets padding leak has none: all of its positions count.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from graphcheck.errors import GraphcheckError
+from graphcheck.tensors.metrics import as_real, is_exact
+
+Inputs = Mapping[str, np.ndarray]
+Run = Callable[[Inputs], list[np.ndarray]]  # the model's outputs on these inputs; its refusal is an error
+
+_PLACE = 1  # the position that is tried: a causal model has one before it, and the others after it
+_SHORTEST = _PLACE + 2
+_HIDDEN = 1e-3  # of how far a position moves the others when they see it; rounding moves them far less
+
+
+class _Moved(NamedTuple):
+    """How far one output moved when the input at one position was changed."""
+
+    there: float
+    elsewhere: float
+
+
+class Padding:
+    """What each mask of one model does. Finding out takes a few runs, on the first padded sample."""
+
+    def __init__(self) -> None:
+        # For a set of inputs and one of them: the value that marks padding, for each output that has any.
+        self._marks: dict[tuple[tuple[str, ...], str], dict[int, float]] = {}
+
+    def counted(self, position: int, shape: tuple[int, ...], inputs: Inputs, run: Run) -> np.ndarray:
+        """Return False at the padded elements of an output of this shape."""
+        for path, array in inputs.items():
+            mask = _as_rows(array)
+            if mask is None or mask.shape != shape[:2] or np.unique(mask).size != 2:
+                continue
+            key = tuple(inputs), path
+            if key not in self._marks:
+                self._marks[key] = _marks_of(path, inputs, run)
+            if position in self._marks[key]:
+                kept = mask != self._marks[key][position]
+                kept |= ~kept.any(axis=1, keepdims=True)  # what a model makes of nothing is read too
+                return np.broadcast_to(kept.reshape(kept.shape + (1,) * (len(shape) - 2)), shape)
+        return np.ones(shape, bool)
+
+
+def _as_rows(array: np.ndarray) -> np.ndarray | None:
+    """Return an input as [batch, length], if any axes between those are only for broadcasting."""
+    if array.ndim < 2 or array.shape[-1] < _SHORTEST or array.size != array.shape[0] * array.shape[-1]:
+        return None
+    return array.reshape(array.shape[0], array.shape[-1])
+
+
+def _marks_of(path: str, inputs: Inputs, run: Run) -> dict[int, float]:
+    """Return the value of a mask that marks padding, for each output that has any."""
+    mask = inputs[path]
+    rows = mask.shape[0], mask.shape[-1]
+    values = np.unique(mask)
+    contents = [other for other, array in inputs.items() if other != path and array.shape[:2] == rows]
+    contents.sort(key=lambda other: -np.unique(inputs[other]).size)  # tokens, before their types
+
+    for content in contents:
+        for mark, keep in (values, values[::-1]):
+            keeping = np.full_like(mask, keep)
+            hiding = keeping.copy()
+            hiding[..., _PLACE] = mark
+            hidden = _moves(content, {**inputs, path: hiding}, rows, run)
+            if not any(moved.there > moved.elsewhere / _HIDDEN for moved in hidden.values()):
+                continue
+            seen = _moves(content, {**inputs, path: keeping}, rows, run)
+            padded = [
+                position
+                for position in hidden.keys() & seen.keys()
+                if hidden[position].there and hidden[position].elsewhere < _HIDDEN * seen[position].elsewhere
+            ]
+            if padded:
+                return {position: float(mark) for position in padded}
+    return {}
+
+
+def _moves(content: str, inputs: Inputs, rows: tuple[int, int], run: Run) -> dict[int, _Moved]:
+    """Change an input at one position, and return how far each output with such positions moves."""
+    array = inputs[content]
+    changed = array.copy()
+    # Only values that it holds already, so that an index stays in its table.
+    changed[:, _PLACE] = np.where(array[:, _PLACE] == array.max(), array.min(), array.max())
+    if not is_exact(array.dtype):  # a norm would make nothing of a constant vector
+        changed[:, _PLACE] = array[:, _PLACE + 1]
+    try:
+        before, after = run(inputs), run({**inputs, content: changed})
+    except GraphcheckError:  # it refuses such a mask, so nothing is shown to be padding, and all is judged
+        return {}
+
+    found = {}
+    for position, (old, new) in enumerate(zip(before, after, strict=False)):
+        if old.shape == new.shape and old.shape[:2] == rows:
+            moved = np.abs(as_real(new) - as_real(old))
+            found[position] = _Moved(float(moved[:, _PLACE].max()), float(np.delete(moved, _PLACE, 1).max()))
+    return found

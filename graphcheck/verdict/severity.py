@@ -1,0 +1,31 @@
+"""Whether a finding fails the run, or is a warning."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    """What is known of one finding, beyond its numbers."""
+
+    accepted: bool = False  # the user named its layer, and no output is over its budget
+    approximation: bool = False  # it is a known one, and the outputs hold a budget
+    degenerate_input: bool = False  # such as a NaN, an infinity or huge values
+    budget_on_probe: bool = False  # no layer is at fault, and the input is a derived one
+    outputs_unharmed: bool = False  # each that it reaches was shown to be right, by a tight limit
+
+
+def why_only_a_warning(known: Circumstances) -> str | None:
+    """Return why a finding does not fail the run; None for an error."""
+    if known.accepted:
+        return "--accept names it"
+    if known.approximation:
+        return "it is a known approximation, and the outputs hold their budget"
+    if known.degenerate_input:
+        return "healthy runtimes differ on such an input too"
+    if known.budget_on_probe:
+        return "a budget is for inputs like those that the file was made for"
+    if known.outputs_unharmed:
+        return "no output shows it"
+    return None
