@@ -188,6 +188,12 @@ def finding_at(steps: list[Step], kind: str, error: float, limit: float, detail:
     return Finding(modules, op, site.source, [], kind, error, limit, detail=detail, code=_code(site))
 
 
+def moved_to(cause: Cause, step: Step) -> Cause:
+    """Return a cause with this step as its culprit."""
+    modules = list(dict.fromkeys([*modules_of([step]), *cause.finding.modules]))[:MOST_MODULES]
+    return cause.but(modules=modules, op=step.op, source=step.site.source, code=_code(step.site))
+
+
 def _misread(shadow: Shadow, value: Value, partner: Partner) -> str | None:
     """Name the tensor that the graph took for an operand, if that is the partner of another value."""
     catalog = shadow.catalog

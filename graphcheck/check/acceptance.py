@@ -18,7 +18,7 @@ from graphcheck.align.weights import leaves_of
 from graphcheck.options import Options
 from graphcheck.precision import Tolerance
 from graphcheck.reference import sampling
-from graphcheck.reference.tape import Step, Value
+from graphcheck.reference.tape import Value
 from graphcheck.tensors.metrics import as_real
 
 ACCEPTED, APPROXIMATION = "accepted", "approximation"
@@ -67,7 +67,7 @@ class Rule:
         if cause.shadow is None or cause.row is None or cause.value is None or cause.training:
             return cause
         if known := approximations.shown_by(cause.shadow, cause.row):
-            cause = _blaming(cause, known.step).but(hint=known.description)
+            cause = blame.moved_to(cause, known.step).but(hint=known.description)
         if self._names_the_culprit(cause):
             return dataclasses.replace(cause, meant=ACCEPTED)
         if known and self.has_budget:
@@ -90,13 +90,6 @@ class Rule:
             return False
         weights = [leaf for step in others for leaf in leaves_of(step)]
         return all(_is_in_the_graph(weight, cause.shadow, cause.row) for weight in weights)
-
-
-def _blaming(cause: Cause, step: Step) -> Cause:
-    """Return a cause with this step of its span as the culprit."""
-    at = blame.finding_at([step], cause.finding.kind, 0.0, 0.0, None)
-    modules = list(dict.fromkeys([*at.modules, *cause.finding.modules]))[: blame.MOST_MODULES]
-    return cause.but(modules=modules, op=at.op, source=at.source, code=at.code)
 
 
 def _is_in_the_graph(weight: Value, shadow: Shadow, row: Row) -> bool:

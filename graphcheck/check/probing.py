@@ -6,6 +6,7 @@ import functools
 from dataclasses import dataclass, field
 
 from graphcheck import progress
+from graphcheck.align import frozen_numbers
 from graphcheck.align.blame import Cause
 from graphcheck.candidates.onnx import taps
 from graphcheck.check import deployed
@@ -92,7 +93,8 @@ class _Probing:
         if seen.is_suspect or is_random or deployed.loses_much_more(seen, self._first):
             seen = examine(seen)
         if seen.causes:
-            return seen
+            first = self._first.case.tape
+            return seen.but(causes=tuple(frozen_numbers.relocated(cause, first) for cause in seen.causes))
         taps.discard(seen.deployed)
         return released(seen)
 

@@ -5,6 +5,7 @@ The tape is run again in other arithmetics only when a strategy asks, and each s
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from graphcheck.align import limits
 from graphcheck.outputs import offsets, parts
 from graphcheck.outputs.parts import Origin, Part
 from graphcheck.outputs.rounding import Rounding, steps_before
-from graphcheck.precision import FP32, Tolerance
+from graphcheck.precision import Tolerance
 from graphcheck.reference import kinds, noise, sampling
 from graphcheck.reference.model import Case
 from graphcheck.reference.replay import Arithmetic, Given, Replay
@@ -25,6 +26,8 @@ from graphcheck.verdict.excuses import OVER_NOISE, TIGHT
 FEW = 16  # elements: their norm is itself a matter of chance, and so is that of their noise
 _OVER_SHAKEN = 4  # a step is shaken by its usual error, and its worst is a few times that
 _SEEDS_FOR_FEW = range(2, 10, 2)  # that all of these shakes happen to cancel is then unlikely enough
+_SEEDS_FOR_TERMS = range(0, 32, 2)  # each replays only the last product; their mean is good to a fifth
+_TERM_SHAKE = 2.0**-7  # small enough for what follows the product to be linear, and one step of bf16
 
 
 class Noise(NamedTuple):
@@ -125,13 +128,12 @@ class Expectation:
             given[value] = lambda tensor=tensor: tensor  # type: ignore[misc]
 
         # Shaking each term by a share of itself moves the sum by that share of a typical sum of them.
-        largest = 0.0
-        for seed in _SEEDS_FOR_FEW:
-            shaken = noise.Shaken(lambda step: 0.0 if step else FP32.gate, seed)
+        moves = []
+        for seed in _SEEDS_FOR_TERMS:
+            shaken = noise.Shaken(lambda step: 0.0 if step else _TERM_SHAKE, seed, rounded=True)
             tensor = Replay(given, shaken).get(self.value(position))
-            if tensor is not None:
-                largest = max(largest, self._moved(position, part, sampling.plain(tensor)))
-        return largest / FP32.gate
+            moves.append(0.0 if tensor is None else self._moved(position, part, sampling.plain(tensor)))
+        return math.sqrt(np.square(moves).mean()) / _TERM_SHAKE
 
     def noises(self, position: int, part: Part, size: int) -> Iterator[Noise]:
         """Yield how far other arithmetics move a part of so many elements; each costs a replay."""

@@ -6,6 +6,7 @@ but no intermediate tensor.
 
 from __future__ import annotations
 
+import collections
 import functools
 import hashlib
 import math
@@ -141,6 +142,15 @@ class Tape:
         output.name = name
         self.outputs.append(output)
         self.results.append(result)
+
+    def by_turn(self) -> dict[object, Step]:
+        """Key each step by its line and its turn there, which another input or a longer loop leaves alone."""
+        turns: collections.Counter[object] = collections.Counter()
+        keyed: dict[object, Step] = {}
+        for step in self.steps:
+            turns[step.site, step.op] += 1
+            keyed[step.site, step.op, turns[step.site, step.op]] = step
+        return keyed
 
     def digest(self) -> str:
         """A hash of the ops, their arguments and their wiring."""

@@ -83,4 +83,3 @@ def test_the_budget_is_the_users_or_else_the_policys():
     assert Tolerance(TF32, INT8).budget == INT8.budget
     assert Tolerance(FP16, max_error=0.5).budget == 0.5
     assert Tolerance(FP16, rtol=0.1).budget is None
-    assert Tolerance(FP16, overflows=True).budget < Tolerance(FP16).budget

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from graphcheck.check.probes.probe import STEP_WORK, Allowance, Probe, arithmeti
 from graphcheck.check.probes.runner import Runner
 from graphcheck.graph.file import Graph
 from graphcheck.reference.model import Case
-from graphcheck.reference.tape import Step, Tape
+from graphcheck.reference.tape import Tape
 
 _MOST_GROUPS = 8  # of axes: batch, height, width and time, each by name and by size
 _MOST_GROWN_BYTES = 1 << 30  # of a probe's activations
@@ -83,7 +82,7 @@ class _Growth:
 
     def __init__(self, tape: Tape, twin: Tape, size: int, other: int) -> None:
         self._size, self._other = size, other
-        ours, theirs = _by_turn(tape), _by_turn(twin)
+        ours, theirs = tape.by_turn(), twin.by_turn()
         self._pairs = [(step, theirs[key]) for key, step in ours.items() if key in theirs]
         self._steps, self._more_steps = len(ours), (len(theirs) - len(ours)) / (other - size)
 
@@ -139,16 +138,6 @@ class _Growth:
     def _following(self, lengths: list[tuple[int, int]]) -> list[_Axis]:
         slopes = ((a, (b - a) / (self._other - self._size)) for a, b in lengths)
         return list(dict.fromkeys(_Axis(length, slope) for length, slope in slopes if slope > 0))
-
-
-def _by_turn(tape: Tape) -> dict[object, Step]:
-    """Key each step by its line and its turn there, which a longer loop leaves as they are."""
-    turns: collections.Counter[object] = collections.Counter()
-    keyed: dict[object, Step] = {}
-    for step in tape.steps:
-        turns[step.site, step.op] += 1
-        keyed[step.site, step.op, turns[step.site, step.op]] = step
-    return keyed
 
 
 def _size(group: Group, case: Case) -> int:

@@ -1,0 +1,143 @@
+"""Finds the step at which an export froze a Python number, from the tapes of two inputs.
+
+A frozen size often does its harm elsewhere: a view gives a wrong shape that later layers carry along, or a
+table of the old length meets a longer tensor in another module. But the step that took the number has other
+arguments on the two tapes, and the graph shows what that step gives with those of the first.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from graphcheck.align import blame
+from graphcheck.align.blame import Cause
+from graphcheck.align.shadow import Shadow
+from graphcheck.reference import kinds, sampling
+from graphcheck.reference.calls import Slot
+from graphcheck.reference.replay import Arithmetic, Replay
+from graphcheck.reference.tape import Step, Tape, span
+from graphcheck.tensors.trace import Op
+
+_VIEWS = ("view", "unsafe_view")
+
+
+def relocated(cause: Cause, first: Tape) -> Cause:
+    """Return a fault at the step that froze a number, if one is shown to. The graph is right on `first`."""
+    if cause.shadow is None or cause.value is None:
+        return cause
+    search = _Search(cause, cause.shadow, first)
+    step = search.frozen_view() or search.frozen_in_the_span()
+    if step is None:
+        return cause
+    hint = f"a number that {step.op} takes here was frozen at export, and holds for that sample only"
+    return blame.moved_to(cause, step).but(hint=hint)
+
+
+class _Search:
+    def __init__(self, cause: Cause, shadow: Shadow, first: Tape) -> None:
+        self._cause = cause
+        self._shadow = shadow
+        before = first.by_turn()
+        self._twins = {step: before[turn] for turn, step in shadow.tape.by_turn().items() if turn in before}
+        self._value = cause.row.value if cause.row else cause.value
+        items, failed = shadow.catalog.items, shadow.catalog.trace.failed
+        self._refusing = next((item for item in items if failed and item.node == failed), None)
+
+    def frozen_view(self) -> Step | None:
+        """Return the first view that the graph takes with the old sizes, or that refuses them."""
+        known = {value.shape for value in self._shadow.tape.values}
+        strange = {item.shape for item in self._shadow.catalog.items if item.role == "result"} - known
+        steps = self._shadow.steps if self._refusing else span([self._value], ())[0]
+        for step in steps:
+            if step.name not in _VIEWS or not self._takes_other_numbers(step) or _serves_a_product(step):
+                continue
+            operand = step.inputs[0]
+            try:
+                shape = self._twins[step].run([torch.empty(operand.shape, device="meta")], False)[0].shape
+            except RuntimeError:  # the old sizes do not fit, and the graph's own view must then refuse too
+                if self._refuses_to_arrange(operand.shape):
+                    return step
+            else:
+                if tuple(shape) in strange:
+                    return step
+        return None
+
+    def frozen_in_the_span(self) -> Step | None:
+        """Return the first step of the faulty span whose old numbers give what the graph has."""
+        for step in self._shadow.span(self._value):
+            if step.call is None or step.name in _VIEWS:
+                continue
+            if any(isinstance(leaf, Slot) and leaf.scalar for leaf in step.call.args):
+                return step  # it takes a number that the model made of a tensor, as with item()
+            if self._takes_other_numbers(step) and (
+                self._left_its_table(step) or self._agrees_as_before(step)
+            ):
+                return step
+        return None
+
+    def _takes_other_numbers(self, step: Step) -> bool:
+        twin = self._twins.get(step)
+        return twin is not None and repr(step.call) != repr(twin.call)
+
+    def _refuses_to_arrange(self, shape: tuple[int, ...]) -> bool:
+        if self._refusing is None or Op.SIZED not in self._refusing.kind or not self._refusing.parents:
+            return False
+        catalog = self._shadow.catalog
+        operand = catalog.position.get(self._refusing.parents[0])
+        return operand is not None and catalog.items[operand].shape == shape
+
+    def _left_its_table(self, step: Step) -> bool:
+        """Say whether a step makes a table without the data, which the graph still has at its old size."""
+        if step.outputs[0].dynamic:
+            return False
+        while later := [u for u in step.outputs[0].users if u.outputs and not u.outputs[0].dynamic]:
+            step = later[0]
+        twin = self._twins.get(step)
+        if twin is None or twin.outputs[0].size == step.outputs[0].size:
+            return False
+        return twin.outputs[0].size in self._sizes_read()
+
+    def _sizes_read(self) -> set[int]:
+        """Return the sizes of what the faulty nodes read."""
+        catalog = self._shadow.catalog
+        if self._refusing is not None:
+            read = [
+                catalog.position[name] for name in self._refusing.parents or () if name in catalog.position
+            ]
+        elif self._cause.row is not None:
+            inside, starts = catalog.span(self._cause.row.partner.index)
+            read = [*inside, *starts]
+        else:
+            read = []
+        return {math.prod(catalog.items[index].shape) for index in read}
+
+    def _agrees_as_before(self, step: Step) -> bool:
+        """Say whether the faulty row agrees once a step gets the numbers that it had on the first tape."""
+        row, shadow = self._cause.row, self._shadow
+        if row is None:
+            return False
+        given = {value: read for value, read in shadow.given.items() if value is not row.value}
+        tensor = Replay(given, _AsBefore(step, self._twins[step])).get(row.value)
+        if tensor is None or tuple(tensor.shape) != row.partner.shape:
+            return False
+        return shadow.judge(row.value, sampling.plain(tensor), row.partner).passed
+
+
+class _AsBefore(Arithmetic):
+    """Runs one step as its twin."""
+
+    def __init__(self, step: Step, twin: Step) -> None:
+        self._step = step
+        self._twin = twin
+
+    def run(self, step: Step, tensors: list[Any]) -> list[Any]:
+        return (self._twin if step is self._step else step).run(tensors, False)
+
+
+def _serves_a_product(step: Step) -> bool:
+    """torch flattens the batch before a product and restores it after, and no graph has those views."""
+    neighbours = [step.inputs[0].step, *step.outputs[0].users]
+    return any(other and kinds.is_product(other) and other.site == step.site for other in neighbours)

@@ -1,0 +1,239 @@
+"""By default, other sizes and values find what an export froze, and fail no correct file."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torchvision.ops import nms, roi_align
+
+from graphcheck.check.probes import varying
+
+
+class Block(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, *others):
+        return self.function(x, *others)
+
+
+class Around(nn.Module):
+    """One block under test, between two sound layers."""
+
+    def __init__(self, block):
+        super().__init__()
+        self.first, self.block, self.last = nn.Linear(6, 8), Block(block), nn.Linear(8, 4)
+
+    def forward(self, x, *others):
+        return self.last(self.block(self.first(x), *others).tanh())
+
+
+class Positioned(nn.Module):
+    """What `block` froze is first used by its parent."""
+
+    def __init__(self, block):
+        super().__init__()
+        self.first, self.block, self.last = nn.Linear(6, 8), Block(block), nn.Linear(8, 4)
+
+    def forward(self, x):
+        return self.last((self.first(x) + self.block(x)).tanh())
+
+
+@pytest.fixture
+def dynamic(exported):
+    """Export with the first two axes of x dynamic, and the batch of the other inputs."""
+
+    def dynamic(model, *inputs, axes=None):
+        names = ["x", *(f"in{number}" for number in range(1, len(inputs)))]
+        batched = {
+            name: {0: "batch"} for name, each in zip(names, inputs, strict=True) if each.shape[:1] == (2,)
+        }
+        axes = batched | {"x": {0: "batch", 1: "time"}} | (axes or {})
+        return exported(model, *inputs, input_names=names, dynamic_axes=axes, opset_version=18)
+
+    return dynamic
+
+
+def length(x):
+    return int(x.shape[1])
+
+
+def padded_to_four(x):
+    return F.pad(x, (0, 0, 0, -length(x) % 4)).flip(1)[:, : x.shape[1]]
+
+
+FROZEN_SIZES = {
+    "batch-in-a-view": lambda x: x.reshape(len(x), -1, 8),
+    "length-in-a-view": lambda x: x.reshape(-1, length(x), 8),
+    "length-in-a-slice": lambda x: x[:, : length(x)],
+    "length-in-a-divisor": lambda x: x / length(x),
+    "length-in-an-index": lambda x: x - x[:, length(x) - 1, None],
+    "batch-in-a-loop": lambda x: torch.stack([x[row].cumsum(0) for row in range(len(x))]),
+    "length-in-a-loop": lambda x: torch.stack([x[:, : t + 1].mean(1) for t in range(length(x))], 1),
+    "length-in-a-mask": lambda x: torch.ones(length(x), length(x)).tril() @ x,
+    "length-in-a-pad": padded_to_four,
+    "length-in-a-branch": lambda x: x * 2 if length(x) > 9 else x + 1,
+}
+
+
+@pytest.mark.parametrize("name", FROZEN_SIZES)
+def test_a_frozen_size_is_one_finding_where_it_was_frozen(check, dynamic, name):
+    model, x = Around(FROZEN_SIZES[name]), torch.randn(2, 8, 6)
+    result = check(model, x, graph := dynamic(model, x))
+    (finding,) = result.findings
+    assert (result.verdict, finding.modules[0], finding.stage) == ("mismatch", "block", "export")
+    assert finding.probe.startswith("size ")
+    assert check(model, x, graph, probe=False).verdict == "pass"
+
+
+FROZEN_TABLES = {
+    "positions": lambda x: torch.arange(length(x))[:, None].sin(),
+    "zeros": lambda x: torch.zeros(len(x), 1, 8) + 0.5,
+    "expanded": lambda x: x[:1, :1, :1].expand(len(x), length(x), 8).sin(),
+}
+
+
+@pytest.mark.parametrize("name", FROZEN_TABLES)
+def test_a_size_that_another_module_trips_over_is_blamed_on_its_maker(check, dynamic, name):
+    model, x = Positioned(FROZEN_TABLES[name]), torch.randn(2, 8, 6)
+    (finding,) = check(model, x, dynamic(model, x)).findings
+    assert finding.modules[0] == "block"
+
+
+def by_lengths(x, lengths):
+    return x * (torch.arange(x.shape[1]) < lengths[:, None])[..., None]
+
+
+FROZEN_VALUES = {
+    "peak": (lambda x: x / x.abs().max().item(), ()),
+    "sign-of-a-sum": (lambda x: x.relu() if x.sum() > 0 else x.sin(), ()),
+    "best-row": (lambda x: x * x.flatten()[int(x.argmax())], ()),
+    "scalar-on-one-path": (lambda x, s: x * float(s) + s, (torch.tensor(0.3),)),
+    "whole-scalar-on-one-path": (lambda x, s: x * int(s) + s, (torch.tensor(3),)),
+    "zero-offset-on-one-path": (lambda x, s: x.roll(int(s), 1) + s, (torch.tensor(0),)),
+    "lengths-as-a-list": (
+        lambda x, n: by_lengths(x, torch.tensor(n.tolist())) + n[0] / 16,
+        (torch.tensor([8, 5]),),
+    ),
+    "longest": (lambda x, n: by_lengths(x, n) / int(n.max()), (torch.tensor([7, 5]),)),
+    "mask-of-ones": (
+        lambda x, m: x + m[:, :1, None] if m.all() else x * m[..., None],
+        (torch.ones(2, 8).long(),),
+    ),
+    "state-of-zeros": (lambda x, h: x + (h if h.any() else h * 0), (torch.zeros(2, 1, 8),)),
+    "flag": (lambda x, f: (x.sin() if f else x.cos()) + f, (torch.tensor(True),)),
+}
+
+
+@pytest.mark.parametrize("name", FROZEN_VALUES)
+def test_a_frozen_value_is_one_finding(check, exported, name):
+    block, others = FROZEN_VALUES[name]
+    model, inputs = Around(block), (torch.randn(2, 8, 6), *others)
+    model.first.bias.data.zero_()
+    result = check(model, inputs, exported(model, *inputs, opset_version=18))
+    (finding,) = result.findings
+    assert (result.verdict, finding.modules[0], bool(finding.probe)) == ("mismatch", "block", True)
+
+
+def attend(x, mask, **options):
+    return F.scaled_dot_product_attention(x[:, None], x[:, None], x[:, None], mask, **options)[:, 0]
+
+
+class Packed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(8, 8, batch_first=True)
+
+    def forward(self, x, lengths):
+        sequence = self.lstm(nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True))[0]
+        return nn.utils.rnn.pad_packed_sequence(sequence, batch_first=True, total_length=x.shape[1])[0]
+
+
+TABLE = torch.randn(12, 8)
+RIGHT = torch.arange(8) < torch.tensor([[8], [5]])
+TIME, SQUARE = {"in1": {0: "batch", 1: "time"}}, {"in1": {0: "time", 1: "time"}}
+CORRECT = {
+    "lengths": (by_lengths, torch.tensor([8, 5]), None),
+    "packed": (Packed(), torch.tensor([8, 5]), None),
+    "padding": (lambda x, m: attend(x, m[:, None, None]), RIGHT, TIME),
+    "padding-in-front": (lambda x, m: attend(x, m[:, None, None]), RIGHT.flip(1), TIME),
+    "pad-token": (
+        lambda x, ids: attend(x + TABLE[ids], ids[:, None, None] > 0),
+        RIGHT * torch.randint(1, 12, (2, 8)),
+        TIME,
+    ),
+    "causal": (attend, torch.zeros(8, 8).masked_fill(torch.ones(8, 8).triu(1) > 0, -torch.inf), SQUARE),
+    "positions": (lambda x, p: x + F.embedding(p, TABLE), torch.arange(8).expand(2, 8), TIME),
+    "other-names": (lambda x, y: x + y, torch.randn(2, 8, 8), {"in1": {0: "rows", 1: "columns"}}),
+    "probabilities": (
+        lambda x, p: x * p.log()[..., None] * (1 - p).sqrt()[..., None],
+        torch.rand(2, 8),
+        TIME,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CORRECT)
+def test_a_correct_file_passes_at_other_sizes_and_values(check, dynamic, name):
+    block, other, axes = CORRECT[name]
+    model, inputs = Around(block), (torch.randn(2, 8, 6), other)
+    result = check(model, inputs, dynamic(model, *inputs, axes=axes), strict=True)
+    assert (result.verdict, result.findings) == ("pass", [])
+    tried = {(each.input, each.axis): each.tried for each in result.sizes}
+    assert min(tried["x", 1]) < 8 < max(tried["x", 1])
+    assert max(tried["x", 0]) > 2
+
+
+class Boxes(nn.Module):
+    def forward(self, image, boxes, scores):
+        kept = boxes[nms(boxes, scores, 0.4)]
+        return roi_align(image, F.pad(kept, (1, 0)), 2, 1.0, 2, aligned=True)
+
+
+def test_boxes_stay_boxes(check, exported):
+    corners = torch.rand(9, 2) * 12
+    inputs = (
+        torch.randn(1, 2, 24, 24),
+        torch.cat([corners, corners + 2 + torch.rand(9, 2) * 8], 1),
+        torch.rand(9),
+    )
+    axes = {"image": {2: "height", 3: "width"}, "boxes": {0: "count"}, "scores": {0: "count"}}
+    graph = exported(Boxes(), *inputs, input_names=list(axes), dynamic_axes=axes, opset_version=18)
+    result = check(Boxes(), inputs, graph, strict=True)
+    assert (result.verdict, result.probes > 4) == ("pass", True)
+
+
+def test_a_pass_says_which_sizes_were_tried_and_skips_those_that_the_model_refuses(check, dynamic):
+    model, x = (
+        Around(lambda x: x.unflatten(1, (-1, 4)).sum(2) + TABLE[: x.shape[1] // 4]),
+        torch.randn(2, 8, 6),
+    )
+    result = check(model, x, dynamic(model, x))
+    batch, time = result.sizes
+    assert result.verdict == "pass"
+    assert {1, 2, 3} <= set(batch.tried)
+    assert {4, 8, 16} <= set(time.tried) <= set(range(4, 49, 4))
+
+
+@pytest.mark.parametrize(("most", "verdict"), [(9, "pass"), (64, "mismatch")])
+def test_sizes_that_dynamic_shapes_rules_out_are_skipped(check, dynamic, most, verdict):
+    model, x = Around(FROZEN_SIZES["length-in-a-branch"]), torch.randn(2, 8, 6)
+    shapes = {"x": {0: torch.export.Dim("batch"), 1: torch.export.Dim("time", min=7, max=most)}}
+    result = check(model, x, dynamic(model, x), export_options={"dynamic_shapes": shapes})
+    assert result.verdict == verdict
+    assert all(7 <= size <= most for size in result.sizes[1].tried)
+
+
+@pytest.mark.parametrize(
+    ("mask", "expected"),
+    [
+        pytest.param([1, 1, 1, 1, 1, 1], [1, 1, 1, 1, 0, 0], id="no-padding"),
+        pytest.param([0, 0, 0, 0, 0, 0], [0, 0, 0, 0, 1, 1], id="other-polarity"),
+        pytest.param([1, 1, 1, 1, 1, 0], [1, 1, 1, 0, 0, 0], id="behind"),
+        pytest.param([0, 1, 1, 1, 1, 1], [0, 0, 0, 0, 1, 1], id="in-front"),
+    ],
+)
+def test_another_mask_keeps_its_padding_at_one_end(mask, expected):
+    (other,) = varying.other_values(torch.tensor([mask]), torch.Generator())
+    assert other.tolist() == [expected]
