@@ -33,3 +33,21 @@ def test_one_sample_decides_whatever_the_others_show(evidence, plain, strict):
 
 def test_no_evidence_is_no_pass():
     assert verdict([]) == "error"
+
+
+@pytest.mark.parametrize(
+    ("evidence", "expected"),
+    [
+        pytest.param([Evidence((State.BLANK, State.LEFT_OUT))], "error", id="blank-or-left-out"),
+        pytest.param([Evidence((State.BLANK,)), Evidence(MATCHED)], "pass", id="one-sample-tells"),
+        pytest.param([Evidence((State.BLANK, State.EXCUSED))], "pass", id="excused"),
+        pytest.param(
+            [Evidence((State.BLANK,)), Evidence(MATCHED, secondary=True)], "error", id="only-a-probe"
+        ),
+        pytest.param(
+            [Evidence((State.BLANK,)), Evidence((State.WRONG,), secondary=True)], "mismatch", id="wrong"
+        ),
+    ],
+)
+def test_a_pass_needs_an_output_that_was_really_compared(evidence, expected):
+    assert verdict(evidence) == expected
