@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import plain
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -76,11 +77,18 @@ class Case:
         torch.manual_seed(0)
         return Net(nn.Identity() if bare else self.stem(), function).eval()
 
-    def subject(self, *, witness=False):
-        x = self.witness if witness else self.x
-        if witness and self.axis is None:
-            x = x[..., : self.stem()(self.x).shape[-1]]
-        return models.from_objects(self.net(self.right, bare=witness), (x,), Options())
+    def is_hidden(self, path):
+        """Say, from plain runs, whether the witness shows a bug that the export input does not."""
+        witness = self.witness
+        if self.axis is None:
+            witness = witness[..., : self.stem()(self.x).shape[-1]]
+        bare = plain.open_session(self.write(path, bare=True))
+        if plain.fault(self.net(self.right, bare=True), [(witness,)], bare) is None:
+            return False
+        return plain.fault(self.net(self.right), [(self.x,)], plain.open_session(self.write(path))) is None
+
+    def subject(self):
+        return models.from_objects(self.net(self.right), (self.x,), Options())
 
     def write(self, path, *, bare=False):
         """Export it; a `bare` one has no stem, and takes the witness."""

@@ -5,6 +5,7 @@ import signal
 
 import numpy as np
 import onnx
+import onnxruntime
 import planting
 import pytest
 import torch
@@ -27,7 +28,6 @@ from small_models import (
 from torch import nn
 
 from graphcheck.candidates.onnx import taps
-from graphcheck.runtime import providers
 
 
 def negate_row(array):
@@ -202,10 +202,12 @@ def test_a_recurrent_layer_is_one_span(check, exported, layer):
     assert blamed(check(model, x, planting.strip(change(graph, tensor, lambda w: w * 1.01)))) == ["1.0"]
 
 
-def test_a_fault_inside_a_blocked_convolution_is_found(check, exported, workers, save, tmp_path):
+def test_a_fault_inside_a_blocked_convolution_is_found(check, exported, save, tmp_path):
     """The file is what onnxruntime's optimizer saves, so its convolutions are fused and in NCHWc."""
     model, optimized = Cnn(), tmp_path / "optimized.onnx"
-    workers.get(providers.resolve("cpu")).open(save(exported(model, IMAGE)), save_optimized=optimized).close()
+    settings = onnxruntime.SessionOptions()
+    settings.optimized_model_filepath = str(optimized)
+    onnxruntime.InferenceSession(save(exported(model, IMAGE)), settings, ["CPUExecutionProvider"])
     graph = onnx.load(optimized)
     blocked = [n for n in graph.graph.node if n.domain == "com.microsoft.nchwc" and n.op_type == "Conv"]
     if not blocked:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx
 import pytest
+import upstream
 
 from graphcheck.loading import models
 from graphcheck.options import Options
@@ -18,12 +19,6 @@ PROBED = ["argmax_skips_nan", "export_length_branch", "index_put_accumulate_lega
 PROBED += ["logaddexp_overflow", "traced_batch_len", "traced_value_branch"]
 
 
-def skip_if_fixed(result):
-    """By a fixed tolerance on the outputs alone, so that a miss of graphcheck's does not skip."""
-    if all(output.error < 1e-4 for output in result.outputs):
-        pytest.skip("upstream has fixed this bug: the outputs agree")
-
-
 def run_script(path, monkeypatch, *arguments):
     monkeypatch.setattr(sys, "argv", [path, *arguments])
     return runpy.run_path(path)["main"]()
@@ -32,13 +27,11 @@ def run_script(path, monkeypatch, *arguments):
 @pytest.mark.parametrize("name", BUGS)
 def test_a_real_bug_is_one_finding_with_its_stage_and_reproducer(check, name, tmp_path, monkeypatch, capsys):
     result, truth = check(CASES / f"{name}.py", None, repro=tmp_path / "repro"), TRUTH[name]
-    skip_if_fixed(result)
+    if result.verdict == "pass":
+        upstream.skip_if_fixed(CASES / f"{name}.py")
+    assert result.verdict == "mismatch"
     (finding,) = result.findings
-    assert (result.verdict, finding.modules[0], finding.stage) == (
-        "mismatch",
-        truth["module"],
-        truth["stage"],
-    )
+    assert (finding.modules[0], finding.stage) == (truth["module"], truth["stage"])
     assert finding.sample <= truth["failing_samples"][0]  # a calibrated limit may see it sooner
     row = result.layers[finding.layer]
     assert (row.modules[0], row.error, row.sample) == (truth["module"], finding.error, finding.sample)
@@ -67,9 +60,10 @@ def test_a_correct_case_passes_with_probes(check, name):
 def test_a_probe_finds_what_the_first_sample_hides(check, name):
     subject = models.load(str(CASES / f"{name}.py"), Options())
     arguments = {"depth": "layers", "export_options": subject.export_options}
-    (finding,) = check(subject.module, subject.samples[0].args, probe=True, **arguments).findings or [None]
-    if finding is None:
-        skip_if_fixed(check(CASES / f"{name}.py", None, depth="outputs"))
+    result = check(subject.module, subject.samples[0].args, probe=True, **arguments)
+    if not result.findings:
+        upstream.skip_if_fixed(CASES / f"{name}.py")
+    (finding,) = result.findings
     assert finding.modules[0] == TRUTH[name]["module"]
     assert finding.probe
     assert finding.severity == ("warning" if "nan" in name else "error")

@@ -1,5 +1,6 @@
 """Correct models that look wrong to a fixed tolerance raise no alarm; their faulty twins do."""
 
+import plain
 import pytest
 import torch
 from small_models import ROWS, Lambda, blamed, change_weight, node, sandwich
@@ -129,9 +130,11 @@ def test_a_flip_within_noise_is_excused_and_said(check, exported):
         def forward(self, x):
             return self.score(x).argmax(1)
 
-    result = check(Nearest(), torch.randn(64, 512), exporter="legacy", strict=True)
+    model, x = Nearest(), torch.randn(64, 512)
+    graph = exported(model, x)
+    result = check(model, x, graph, strict=True)
     assert result.verdict == "pass"
-    if not result.outputs[0].error:
+    if plain.fault(model, [(x,)], plain.open_session(graph.SerializeToString())) is None:
         pytest.skip("torch and onnxruntime round alike on this CPU")
     assert any("flip" in notice for notice in result.notices)
 

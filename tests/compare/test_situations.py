@@ -1,6 +1,8 @@
 """Whole situations that tempt a false pass, a false alarm or wrong blame. The truth is model-labelled.
 
 A situation is a model file. Its `write_onnx(path)`, if it has one, writes what "{written}" stands for.
+Without one, a mismatch rests on the exporter or the runtime, and a plain run must confirm it, on the samples
+or on the file's `fresh_inputs()`. If that run and graphcheck both find nothing, upstream has fixed the bug.
 
 expect    the verdict; "no pass" is a mismatch, a gap that fails the run, or status 3
 modules   some finding names one of these, and there are two findings at most; with "first", it leads them all
@@ -13,6 +15,7 @@ import json
 import warnings
 from pathlib import Path
 
+import plain
 import pytest
 from runtime import vendors
 
@@ -33,6 +36,10 @@ def options_of(name, written):
     return {key: written if value == "{written}" else value for key, value in options.items()}
 
 
+def rests_on_upstream(name):
+    return TRUTH[name]["expect"] == "mismatch" and "{written}" not in TRUTH[name]["options"].values()
+
+
 def test_every_situation_has_its_truth():
     assert {path.stem for path in SITUATIONS.glob("[!_]*.py")} == set(TRUTH)
 
@@ -51,6 +58,9 @@ def test_what_cannot_be_proved_does_not_pass(check, name, tmp_path):
 def test_a_situation_gets_its_verdict_and_its_blame(check, name, tmp_path):
     truth = TRUTH[name]
     result = check(SITUATIONS / f"{name}.py", None, **options_of(name, tmp_path / "written.onnx"))
+    if rests_on_upstream(name) and plain.fault_of(SITUATIONS / f"{name}.py") is None:
+        assert result.verdict == "pass", "a plain run does not confirm this mismatch"
+        pytest.skip("upstream has fixed this bug: a plain export agrees with the model")
     assert result.verdict == truth["expect"]
     assert truth.get("not_kind") not in [finding.kind for finding in result.findings]
     if "stage" in truth:

@@ -1,6 +1,7 @@
 import collections
 import functools
 
+import plain
 import pytest
 import torch
 from ops.checking import check_calls, exported_as, run_ops, statuses
@@ -23,9 +24,22 @@ def test_gradients_and_optimizer_steps_run_on_the_provider(workers):
     assert statuses(result) == dict.fromkeys(("nms", "linear_backward", "adamw", "sgd"), "pass")
 
 
+def the_exporter_translates_convolution_backward():
+    def gradient(x):
+        geometry = ([1, 1], [0, 0], [1, 1], False, [0, 0], 1)
+        wanted = [True, True, False]
+        return torch.ops.aten.convolution_backward(x, x, torch.ones(1, 1, 1, 1), None, *geometry, wanted)[:2]
+
+    try:
+        plain.export(plain.Function(gradient), (torch.ones(1, 1, 3, 3),))
+    except torch.onnx.OnnxExporterError:
+        return False
+    return True
+
+
 def test_what_has_no_translation_is_unsupported_with_the_reason(workers):
     (row,) = (result := run_ops(workers, "conv2d_backward", suite="diopi", samples=2)).rows
-    if row.compared:
+    if row.status != "unsupported" and the_exporter_translates_convolution_backward():
         pytest.skip("the exporter now translates convolution_backward")
     assert row.status == "unsupported" and "convolution_backward" in result.reason(row)
 

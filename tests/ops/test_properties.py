@@ -4,6 +4,7 @@ import re
 import runpy
 
 import numpy as np
+import plain
 import pytest
 import torch
 from ops.checking import check_calls, exported_as, run_ops
@@ -97,17 +98,32 @@ def test_healthy_random_operators_pass(workers):
     assert [(row.status, row.compared) for row in result.rows] == [("pass", 2), ("pass", 2)]
 
 
+def a_coin_keeps_its_odds():
+    (draws,) = plain.converted(torch.bernoulli, torch.full((10_000,), 0.1))
+    return abs(draws.mean() - 0.1) < 0.02  # over six standard deviations
+
+
+def two_coins_differ():
+    first, second = plain.converted(lambda p: (p.bernoulli(), p.bernoulli()), torch.full((100,), 0.5))
+    return not np.array_equal(first, second)
+
+
+def no_index_is_drawn_twice():
+    (draws,) = plain.converted(lambda weights: weights.multinomial(5), torch.ones(100, 5))
+    return (np.sort(draws) == np.arange(5)).all()
+
+
 @pytest.mark.parametrize(
-    ("name", "position", "expected"),
+    ("name", "position", "expected", "is_fixed"),
     [
-        ("bernoulli", 0, "another distribution"),
-        ("bernoulli", 1, "two draws in one graph are identical"),
-        ("multinomial", 2, "repeat an index"),
+        ("bernoulli", 0, "another distribution", a_coin_keeps_its_odds),
+        ("bernoulli", 1, "two draws in one graph are identical", two_coins_differ),
+        ("multinomial", 2, "repeat an index", no_index_is_drawn_twice),
     ],
 )
-def test_upstream_bugs_are_caught(workers, name, position, expected):
+def test_upstream_bugs_are_caught(workers, name, position, expected, is_fixed):
     (result,) = check_calls(workers, [random_ops.builders(name, "float32", "plain")[position]()])
-    if result.verdict == "pass":
+    if result.verdict == "pass" and is_fixed():
         pytest.skip("upstream has fixed this")
     assert result.kind == "distribution" and expected in result.reason
 

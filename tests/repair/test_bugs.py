@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import upstream
 from repair_checks import difference, disagreement, interface
 from small_models import (
     IMAGE,
@@ -39,7 +40,7 @@ def test_a_real_bug_takes_one_change_in_its_module(fix, out, name, module, move,
     report = fix(CASES / f"{name}.py")
     assert disagreement(CASES / f"{name}.py", out) is None
     if not report.changes:
-        pytest.skip("upstream has fixed this bug: the export is right as it is")
+        upstream.skip_if_fixed(CASES / f"{name}.py")
     (made,) = report.changes
     assert (report.verdict, made.modules[0]) == ("pass", module)
     assert move in made.what and made.nodes and f"{name}.py" in made.why

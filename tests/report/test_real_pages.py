@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import plain
 import pytest
 import torch
 from compare.conftest import _seeded  # noqa: F401
+from onnx import numpy_helper, parser
 from onnxruntime import quantization
 from report import looking
 from small_models import ROWS, Lambda, change, change_weight, sandwich
@@ -91,7 +93,9 @@ def test_a_wrong_rank(check, case, blamed):
 
 
 def test_a_small_error_that_a_later_op_magnifies(check, case, blamed):
-    if not (report := check(*case("sigmoid_tail_log"))).findings:
+    model, samples, path = case("sigmoid_tail_log")
+    report = check(model, samples, path)
+    if not report.findings and plain.fault(model, samples, plain.open_session(path)) is None:
         pytest.skip("this onnxruntime computes the tail of a sigmoid rightly")
     page = blamed(report, "link", "sample 1")
     row, channel = report.findings[0].worst.index
@@ -180,9 +184,21 @@ def test_a_precision_finding_is_red_although_its_layer_is_within_its_limit(check
     assert "within its limit" in looking.facts(blamed(report, report.findings[0].modules[0]))["Own error"]
 
 
+def products_saturate():
+    """Without VNNI, two neighbouring products of a uint8 and an int8 are summed in 16 bits."""
+    graph = parser.parse_model(
+        '<ir_version: 8, opset_import: ["" : 17]> product (uint8[8, 32] x) => (int32[8, 32] y)'
+        "{ y = MatMulInteger(x, weight) }"
+    )
+    graph.graph.initializer.append(numpy_helper.from_array(np.full((32, 32), 127, np.int8), "weight"))
+    (y,) = plain.open_session(graph.SerializeToString()).run(None, {"x": np.full((8, 32), 255, np.uint8)})
+    return (y != 32 * 255 * 127).any()
+
+
 def test_int8_products_that_saturate(check, quantized, blamed):
-    if not (report := check(*quantized(6, "QInt8"))).findings:
+    if not products_saturate():
         pytest.skip("this CPU's products do not saturate")
+    report = check(*quantized(6, "QInt8"))
     assert "no VNNI" in looking.facts(blamed(report, "0.0"))["Finding 1"]
 
 

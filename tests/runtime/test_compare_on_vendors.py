@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
+import plain
 import pytest
 import torch
 from onnx import numpy_helper
@@ -151,11 +153,26 @@ def test_a_qdq_model_passes_as_int8(net, tmp_path):
     assert report.providers[QNN] > report.providers.get(CPU, 0)
 
 
+def qnn_gets_it_right(model_file):
+    """Ask plain onnxruntime, on the simulator of the chip that graphcheck chooses."""
+    import onnxruntime_qnn
+
+    file = plain.load(model_file)
+    graph = plain.export(file.model, file.samples[0], dynamo=False)
+    onnxruntime.register_execution_provider_library(QNN, onnxruntime_qnn.get_library_path())
+    devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == QNN]
+    settings = onnxruntime.SessionOptions()
+    settings.add_provider_for_devices(devices[:1], {"backend_type": "htp", "soc_model": "43"})
+    session = onnxruntime.InferenceSession(graph, settings, enable_fallback=False)
+    assert QNN in session.get_providers()
+    return plain.fault(file.model, file.samples[:1], session, tolerance=0.02) is None  # twenty fp16 roundings
+
+
 @needs_qnn
 def test_qnns_own_layer_norm_bug_is_found_and_reproduced(tmp_path):
     model = Path(__file__).parents[2] / "models/transformer_broadcast.py"
     report = graphcheck.compare(model, ep="qnn", samples=1, exporter="legacy", repro=tmp_path)
-    if max(output.error for output in report.outputs) < 0.02:
+    if report.verdict == "pass" and qnn_gets_it_right(model):
         pytest.skip("QNN now normalizes a broadcast sum correctly")
     assert (culprits(report), report.findings[0].stage) == (["blocks.0.norm1"], "kernel")
     script = subprocess.run([sys.executable, report.findings[0].repro], capture_output=True, text=True)
