@@ -80,6 +80,7 @@ def open_session(graph: bytes | Path) -> onnxruntime.InferenceSession:
     """Open a graph on the CPU, at onnxruntime's default level of optimization."""
     settings = onnxruntime.SessionOptions()
     settings.log_severity_level = 4
+    settings.intra_op_num_threads = 1  # the models are small, and idle threads spin
     return onnxruntime.InferenceSession(graph, settings, ["CPUExecutionProvider"])
 
 

@@ -15,8 +15,14 @@ from torch import Tensor, nn
 
 INPUT_NAMES = ("left", "right", "side")
 _OUTPUT_NAMES = ("logits", "scores", "boxes", "labels")
+_DYNAMIC_SHARE = 0.65  # of the models, whose export declares some axes dynamic
 _MASKED = -1e9
 _MAGNITUDES = (1e-4, 1e-2, 1.0, 1e3, 1e6)
+_VARYING_AXES = {
+    "vector": (0,),
+    "sequence": (0, 1),
+    "image": (0, 2, 3),
+}  # a model takes any size there
 _ACTIVATIONS = (nn.ReLU, nn.Tanh, nn.Sigmoid, nn.GELU, nn.SiLU, nn.LeakyReLU, nn.ELU, nn.Hardswish)
 
 
@@ -49,10 +55,50 @@ class Tokens(nn.Module):
         return x.flatten(2).transpose(1, 2)
 
 
+class Positions(nn.Module):
+    """Adds a wave along the last axis but one, whose size it reads."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + torch.arange(x.shape[-2], dtype=x.dtype).sin().unsqueeze(-1)
+
+
+class Gain(nn.Module):
+    """A second path from an input, as a normalization by its level is."""
+
+    def forward(self, x: Tensor, source: Tensor) -> Tensor:
+        return x / (0.5 + source.abs().mean())
+
+
+class Branch(nn.Module):
+    """Takes one of two paths. Ordinary values take each half of the time; sizes part at a small one."""
+
+    CONDITIONS = ("mean", "ends", "size")
+
+    def __init__(self, rng: Random, width: int) -> None:
+        super().__init__()
+        self.condition = rng.choice(self.CONDITIONS)
+        self.in_python = rng.random() < 0.5  # an `if`, which the export alone spells as a `where`
+        self.small_batch = rng.randint(1, 3)
+        self.then, self.otherwise = nn.Linear(width, width), nn.Linear(width, width)
+
+    def forward(self, x: Tensor, source: Tensor) -> Tensor:
+        match self.condition:
+            case "mean":
+                holds = source.mean() > 0
+            case "ends":
+                holds = source.flatten()[0] > source.flatten()[-1]
+            case _:
+                holds = source.new_ones(source.shape[0]).sum() > self.small_batch + 0.5
+        if self.in_python and not torch.onnx.is_in_onnx_export():
+            return self.then(x) if holds else self.otherwise(x)
+        return torch.where(holds, self.then(x), self.otherwise(x))
+
+
 class Head(nn.Module):
     """One output. Its `unit` is the usual size of each column, which an element's error is held to."""
 
-    KINDS = ("plain", "softmax", "pooled", "parts", "parts", "masked", "masked by input", "argmax", "count")
+    KINDS = ("plain", "softmax", "pooled", "averaged", "parts", "parts", "masked", "masked by input")
+    KINDS += ("argmax", "count")
 
     def __init__(self, rng: Random, width: int, columns: int) -> None:
         super().__init__()
@@ -72,6 +118,8 @@ class Head(nn.Module):
                 return y.softmax(-1)
             case "pooled":
                 return y.mean(-2)
+            case "averaged":
+                return y.sum(-2) / y.shape[-2]
             case "masked":
                 return y.masked_fill(self.banned, _MASKED)
             case "masked by input":
@@ -96,9 +144,19 @@ class Net(nn.Module):
             nn.Conv2d(3, width, 3, padding=1) if image else nn.Linear(8, width)
             for _ in range(rng.randint(1, len(INPUT_NAMES)))
         )
+        self.varying_axes = _VARYING_AXES[family]
+        # One more input, which it never reads.
+        self.takes_spare = len(self.stems) < len(INPUT_NAMES) and rng.random() < 0.3
         self.join = rng.choice((torch.add, torch.sub, torch.mul, torch.maximum))
         blocks = [(_image_block if image else _block)(rng, width) for _ in range(rng.randint(1, 3))]
         self.trunk = nn.Sequential(*blocks, *[Tokens()] * image)
+        self.positions = Positions() if rng.random() < 0.3 else nn.Identity()
+        self.steered = nn.ModuleList()  # each reads one of the inputs again
+        if rng.random() < 0.4:
+            self.steered.append(Gain())
+        if rng.random() < 0.4:
+            self.steered.append(Branch(rng, width))
+        self.steering_input = rng.randrange(len(self.stems))
         columns = rng.choice((3, 5, width))  # shared, so that outputs can be mistaken for each other
         self.heads = nn.ModuleList(Head(rng, width, columns) for _ in range(rng.randint(1, 4)))
         self.container = rng.choice(("tuple", "tuple", "dict", "namedtuple"))
@@ -109,7 +167,9 @@ class Net(nn.Module):
         x = self.stems[0](left)
         for stem, other in zip(self.stems[1:], (right, side), strict=False):
             x = self.join(x, stem(other))
-        x = self.trunk(x)
+        x = self.positions(self.trunk(x))
+        for module in self.steered:
+            x = module(x, (left, right, side)[self.steering_input])
         outputs = [head(x, left) for head in self.heads]
         if self.container == "dict":
             return dict(zip(self.names, outputs, strict=True))
@@ -139,11 +199,12 @@ def _finished(rng: Random, layers: list[nn.Module]) -> nn.Module:
 
 @dataclass(frozen=True)
 class Original:
-    """A model, a sample and the correct export."""
+    """A model, a sample and the correct export. All inputs have one shape, and are standard normal."""
 
     model: Net
     inputs: tuple[Tensor, ...]
     graph: onnx.ModelProto
+    dynamic_axes: tuple[int, ...]  # of every input
 
 
 def build(seed: int) -> Original:
@@ -157,13 +218,22 @@ def build(seed: int) -> Original:
                 tensor.normal_(0, tensor[0].numel() ** -0.5)
             elif tensor.is_floating_point():
                 tensor.uniform_(*(0.5, 1.5) if name.endswith(("weight", "var")) else (-0.5, 0.5))
-        inputs = tuple(torch.randn(model.shape) for _ in model.stems)
-    names = {
-        "input_names": INPUT_NAMES[: len(inputs)]
-        if rng.random() < 0.6
-        else [f"in{i}" for i in range(len(inputs))],
+        inputs = tuple(torch.randn(model.shape) for _ in range(len(model.stems) + model.takes_spare))
+    input_names = INPUT_NAMES if rng.random() < 0.6 else ("in0", "in1", "in2")
+    input_names = input_names[: len(model.stems)]  # the exporter drops the spare one
+    dynamic_axes = ()
+    if rng.random() < _DYNAMIC_SHARE:
+        dynamic_axes = tuple(sorted(rng.sample(model.varying_axes, rng.randint(1, len(model.varying_axes)))))
+    options = {
+        "input_names": list(input_names),
         "output_names": model.names if rng.random() < 0.8 else None,
+        "dynamic_axes": {name: {axis: axis_name(axis) for axis in dynamic_axes} for name in input_names},
     }
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(model, inputs, file := io.BytesIO(), dynamo=False, opset_version=17, **names)
-    return Original(model, inputs, onnx.load_from_string(file.getvalue()))
+        torch.onnx.export(model, inputs, file := io.BytesIO(), dynamo=False, opset_version=17, **options)
+    return Original(model, inputs, onnx.load_from_string(file.getvalue()), dynamic_axes)
+
+
+def axis_name(axis: int) -> str:
+    """Return the name under which a file declares an axis of its inputs dynamic."""
+    return ("batch", "length", "height", "width")[axis]
