@@ -2,7 +2,10 @@
 
 To store a release, run this file with that release's package on the path:
 
-    PYTHONPATH=CLONE python -P tests/compatibility/released.py tests/compatibility/VERSION
+    PYTHONPATH=CLONE python -P tests/compatibility/released.py tests/compatibility/VERSION-COMMIT
+
+The folder names the commit too, since two releases called themselves 0.1.0. Stored calls read `inputs/`,
+so a file there is never changed: a new call gets a new one.
 """
 
 import contextlib
@@ -10,28 +13,37 @@ import dataclasses
 import importlib
 import inspect
 import json
+import os
+import runpy
 import shutil
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import click
 import pytest
+import torch
 from click.testing import CliRunner
 
+import graphcheck
 from graphcheck import pytest_plugin
 from graphcheck.cli import main
 
 HERE = Path(__file__).parent
-KNOWN = HERE.parent / "ops" / "samples" / "known-format-1.toml"
-ZOO = "zoo zoo.toml --only sound --only w* --only raises --only dumped --baseline baseline.json"
+ZOO = "zoo files.toml --only gap --only waived --only r* --baseline baseline.json"
+FIX = "fix sound.py --onnx wrong.onnx --out fixed.onnx"
 
 # These write the files that the others read.
 WRITING = [
     "dump sound.py --out dump",
     "dump wrong.py --out wrong-dump --side onnx",
     f"{ZOO} --update-baseline --reason planted",
+    "dump sound.py --out stats-dump --stats",
+    f"{FIX} --junit junit.xml",
 ]
+STORED = ["dump", "wrong-dump", "stats-dump", "baseline.json", "junit.xml"]
+STORED += ["wrong.onnx", "heads.onnx", "fixed.onnx"]
 CALLS = {
     "compare-pass": "compare sound.py",
     "compare-mismatch": "compare wrong.py",
@@ -46,12 +58,38 @@ CALLS = {
     "providers": "providers --ep cpu",
     "ops": "ops patterns.py --known known.toml",
     "zoo": ZOO,
+    "compare-gap": "compare heads.py --onnx heads.onnx --arg classes=3 --samples 2 --metric top1>=0.9",
+    "compare-gap-strict": "compare heads.py --onnx heads.onnx --strict",
+    "compare-skip-output": "compare heads.py --onnx heads.onnx --strict --skip-output boxes",
+    "compare-probe": "compare sound.py --probe",
+    "compare-module": "compare sound.py --module 0 --exporter legacy",
+    "compare-steps": "compare recurrent.py --steps 2",
+    "compare-fixed": "compare sound.py --onnx fixed.onnx --junit junit.xml",  # it replaces a stored report
+    "diff-stats": "diff stats-dump dump",
+    "fix": FIX,  # it replaces a stored repair
 }
 
 
 def prepare(folder):
     shutil.copytree(HERE / "inputs", folder, dirs_exist_ok=True)
-    shutil.copy(KNOWN, Path(folder, "known.toml"))
+
+
+def export_given_files(folder):
+    """Write the ONNX files that a user brings, with plain torch and the weights that seed 0 gives."""
+    with (
+        contextlib.chdir(folder),
+        pytest.MonkeyPatch.context() as patch,
+        warnings.catch_warnings(action="ignore"),
+    ):
+        patch.syspath_prepend(folder)
+        example = (torch.zeros(3, 4),)
+        torch.manual_seed(0)
+        torch.onnx.export(runpy.run_path("wrong.py")["get_model"](), example, "wrong.onnx", dynamo=False)
+        heads = runpy.run_path("heads.py")["Model"]()
+        heads.register_forward_hook(lambda module, inputs, outputs: outputs["logits"])
+        torch.onnx.export(
+            heads, example, "heads.onnx", dynamo=False, input_names=["x"], output_names=["logits"]
+        )
 
 
 def call(line, folder):
@@ -64,7 +102,9 @@ def commands():
     context = click.Context(main)
     found = {name: main.get_command(context, name) for name in main.list_commands(context)}
     return {
-        name: {spelling: _flag(p, command) for p in command.params for spelling in p.opts}
+        name: {
+            spelling: _flag(p, command) for p in command.params for spelling in (*p.opts, *p.secondary_opts)
+        }
         for name, command in {"": main, **found}.items()
     }
 
@@ -122,14 +162,20 @@ def store(destination):
 
     save("surface.json", {"commands": commands(), "names": names(), "plugin": plugin()})
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["GRAPHCHECK_CACHE_DIR"] = str(Path(folder, "cache"))
         prepare(folder)
+        export_given_files(folder)
         for line in WRITING:
             assert call(line, folder)["status"] == 0, line
-        for name in ("dump", "wrong-dump"):
-            shutil.copytree(Path(folder, name), destination / "files" / name)
-        shutil.copy(Path(folder, "baseline.json"), destination / "files")
+        (destination / "files").mkdir()
+        for name in STORED:
+            copy = shutil.copytree if Path(folder, name).is_dir() else shutil.copy
+            copy(Path(folder, name), destination / "files" / name)
         for name, line in CALLS.items():
             save(f"reports/{name}.json", {"call": line, **call(line, folder)})
+    for path in filter(Path.is_file, destination.rglob("*")):
+        for local in (folder, sys.prefix, Path(graphcheck.__file__).parent, HERE):
+            assert os.fsencode(local) not in path.read_bytes(), f"{path} holds the path {local}"
 
 
 if __name__ == "__main__":

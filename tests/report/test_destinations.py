@@ -21,7 +21,7 @@ from graphcheck.zoo import changes, reports
 from graphcheck.zoo.job import summarize
 from graphcheck.zoo.plan import Job, Key
 
-STORED = Path(__file__).parents[1] / "compatibility" / "0.1.0" / "files"
+STORED = Path(__file__).parents[1] / "compatibility" / "0.1.0-b92ed7d" / "files"
 PAGES = "--html r.html --junit r.xml --json r.json"
 
 

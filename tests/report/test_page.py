@@ -32,7 +32,7 @@ from graphcheck.zoo import reports as zoo_reports
 from graphcheck.zoo.job import summarize
 from graphcheck.zoo.plan import Job, Key
 
-RELEASED = Path(__file__).parents[1] / "compatibility/0.1.0/reports"
+RELEASED = Path(__file__).parents[1] / "compatibility/0.1.0-b92ed7d/reports"
 CPU = "CPUExecutionProvider"
 
 
