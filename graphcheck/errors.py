@@ -46,6 +46,10 @@ class ProviderCrash(ProviderError):
     """
 
 
+class KernelCrash(ProviderCrash):
+    """Its process died of its own fault, such as a bad address or a division by zero."""
+
+
 def first_line(error: BaseException, limit: int = 400) -> str:
     """Return `Type: message` of somebody else's exception, cut to one line."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]

@@ -18,7 +18,7 @@ from graphcheck.align.shadow import Shadow
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.calls import Slot
 from graphcheck.reference.replay import Arithmetic, Replay
-from graphcheck.reference.tape import Step, Tape, span
+from graphcheck.reference.tape import Step, Tape, Value, span
 from graphcheck.tensors.trace import Op
 
 _VIEWS = ("view", "unsafe_view")
@@ -28,7 +28,7 @@ def relocated(cause: Cause, first: Tape) -> Cause:
     """Return a fault at the step that froze a number, if one is shown to. The graph is right on `first`."""
     if cause.shadow is None or cause.value is None:
         return cause
-    search = _Search(cause, cause.shadow, first)
+    search = _Search(cause, cause.shadow, cause.row.value if cause.row else cause.value, first)
     step = search.frozen_view() or search.frozen_in_the_span()
     if step is None:
         return cause
@@ -37,12 +37,12 @@ def relocated(cause: Cause, first: Tape) -> Cause:
 
 
 class _Search:
-    def __init__(self, cause: Cause, shadow: Shadow, first: Tape) -> None:
+    def __init__(self, cause: Cause, shadow: Shadow, value: Value, first: Tape) -> None:
         self._cause = cause
         self._shadow = shadow
         before = first.by_turn()
         self._twins = {step: before[turn] for turn, step in shadow.tape.by_turn().items() if turn in before}
-        self._value = cause.row.value if cause.row else cause.value
+        self._value = value
         items, failed = shadow.catalog.items, shadow.catalog.trace.failed
         self._refusing = next((item for item in items if failed and item.node == failed), None)
 

@@ -19,7 +19,8 @@ from graphcheck.candidates import Outputs
 from graphcheck.candidates.onnx import carrying, taps
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.candidates.onnx.feeds import Misfit
-from graphcheck.errors import InputError, ProviderCrash, ProviderError
+from graphcheck.check.observing import is_refusal
+from graphcheck.errors import InputError, ProviderError
 from graphcheck.graph import caches
 from graphcheck.graph.caches import Carried
 from graphcheck.loading import failures, trees
@@ -74,7 +75,7 @@ class Call:
             if self.step or not self.index:  # the end of a cache of fixed length, or the wrong file
                 raise
         except ProviderError as error:
-            if isinstance(error, ProviderCrash) or not (self.step or self.index):
+            if not is_refusal(error, self.candidate, has_run=bool(self.step or self.index)):
                 raise
 
     @property

@@ -10,9 +10,11 @@ from graphcheck.align import blame, hidden
 from graphcheck.align.alignment import adopted_outputs
 from graphcheck.align.blame import Cause
 from graphcheck.check import acceptance, deployed, frozen, output_places, unexplained
-from graphcheck.check.examination import Examination
+from graphcheck.check.examination import Examination, Refusal
 from graphcheck.check.observing import calibrated
+from graphcheck.errors import ProviderError
 from graphcheck.reference.tape import Value
+from graphcheck.results import Gap
 from graphcheck.tensors.trace import Trace
 from graphcheck.verdict.excuses import TIGHT
 from graphcheck.verdict.severity import Circumstances, why_only_a_warning
@@ -23,18 +25,11 @@ _AFTER_OVERFLOW = 0.1
 
 def examine(seen: Examination) -> Examination:
     """Add the layers and the causes. A dump comes with its alignment, which is what showed its outputs."""
-    if seen.refusal and not seen.refusal.traceable:
-        finding = blame.finding_at([], "interface", math.inf, 0.0, seen.refusal.message)
-        return _weighed(seen.but(causes=(Cause(finding),)))
-
+    if seen.refusal:
+        return _weighed(_refused(seen, seen.refusal))
     if seen.alignment is None:
-        progress.step(f"comparing layers on {seen.case.label}")
-        trace = seen.candidate.trace(seen.case)
-        seen = _paired_again(seen, trace)
-        written = seen.align(trace, as_written=True)
-        seen = seen.but(written=written, alignment=written, causes=written.causes)
-        if seen.refusal:
-            return _weighed(_refused(seen, trace))
+        trace = _trace(seen)
+        seen = _aligned(_paired_again(seen, trace), trace)
         seen = deployed.follow(calibrated(seen), trace.results())
     return accounted(seen)
 
@@ -47,12 +42,31 @@ def accounted(seen: Examination) -> Examination:
     return _weighed(frozen.with_other_numbers(seen))
 
 
-def _refused(seen: Examination, trace: Trace) -> Examination:
+def _trace(seen: Examination) -> Trace:
+    progress.step(f"comparing layers on {seen.case.label}")
+    return seen.candidate.trace(seen.case)
+
+
+def _aligned(seen: Examination, trace: Trace) -> Examination:
+    written = seen.align(trace, as_written=True)
+    return seen.but(written=written, alignment=written, causes=written.causes)
+
+
+def _refused(seen: Examination, refusal: Refusal) -> Examination:
     """Give its cause to a sample on which the graph stopped with an error."""
-    assert seen.written and seen.refusal
+    unplaced = seen.but(causes=(Cause(blame.finding_at([], "interface", math.inf, 0.0, refusal.message)),))
+    if not refusal.traceable:
+        return unplaced
+    try:
+        trace = _trace(seen)
+    except ProviderError as error:
+        return unplaced.adding(gaps=[Gap(f"the layers on {seen.case.label}", error.cause)])
+
+    seen = _aligned(seen, trace)
+    assert seen.written
     marked = acceptance.Rule.of(seen.options, seen.tolerance).marked(seen.causes)
     causes = [cause for cause in marked if not cause.meant]
-    first, *others = causes or [hidden.refused(seen.written.shadow, seen.refusal.message)]
+    first, *others = causes or [hidden.refused(seen.written.shadow, refusal.message)]
     if trace.failed:  # before a node that refuses its operands, their wrong shapes are one story
         others = [cause for cause in others if cause.finding.kind != "shape"]
     return seen.but(causes=(dataclasses.replace(first, only_deployed=not trace.failed), *others))

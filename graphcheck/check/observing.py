@@ -10,13 +10,14 @@ from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.candidates.onnx.feeds import Misfit
 from graphcheck.check import draws
 from graphcheck.check.examination import Examination, Refusal
-from graphcheck.errors import ProviderCrash, ProviderError
+from graphcheck.errors import GraphcheckError, KernelCrash, ProviderCrash, ProviderError
 from graphcheck.graph.names import is_skipped
 from graphcheck.options import Options
 from graphcheck.outputs.expectation import Expectation
 from graphcheck.outputs.gauge import Gauge
 from graphcheck.reference.model import Case
 from graphcheck.results import Gap, Output
+from graphcheck.runtime.providers import CPU
 from graphcheck.verdict.excuses import TIGHT
 
 
@@ -41,12 +42,11 @@ def observe(case: Case, candidate: OnnxCandidate, options: Options, *, shallow: 
     try:
         seen = seen.but(deployed=candidate.outputs(case))
     except (Misfit, ProviderError) as error:
-        # A graph that runs on the first sample and not on another one is wrong, not out of order.
-        has_run = bool(case.index or case.step or case.probe)
-        crashed = isinstance(error, ProviderCrash)
-        if shallow or not has_run or (crashed and not case.probe):
+        if shallow or not is_refusal(
+            error, candidate, has_run=bool(case.index or case.step), probe=case.probe
+        ):
             raise
-        return seen.but(refusal=Refusal(error.cause, traceable=not (crashed or isinstance(error, Misfit))))
+        return seen.but(refusal=Refusal(error.cause, traceable=not isinstance(error, Misfit | ProviderCrash)))
 
     seen = seen.but(pairing=seen.paired())
     seen = seen.but(outputs=seen.measured(seen.deployed, calibrate=shallow))
@@ -55,6 +55,19 @@ def observe(case: Case, candidate: OnnxCandidate, options: Options, *, shallow: 
     elif not shallow:
         seen = seen.adding(outputs=draws.judged(case, candidate, seen.pairs, seen.outputs, seen.tolerance))
     return seen.adding(outputs=_lacking(seen))
+
+
+def is_refusal(
+    error: GraphcheckError, candidate: OnnxCandidate, *, has_run: bool, probe: str | None = None
+) -> bool:
+    """Say whether an error on some input shows the graph to be wrong, and not the check to be impossible."""
+    if isinstance(error, ProviderCrash):  # memory or a device may fail whatever the graph is
+        return isinstance(error, KernelCrash) and probe is not None
+    if has_run or probe is not None:
+        return True
+    # On the first sample, other inputs mean another model's file, and a vendor's provider may lack a kernel.
+    is_loaded_on_the_cpu = candidate.provider == CPU and candidate.target.unloaded is None
+    return isinstance(error, ProviderError) and is_loaded_on_the_cpu
 
 
 def _undrawn(seen: Examination) -> dict[int, Output]:

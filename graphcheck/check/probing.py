@@ -19,9 +19,10 @@ from graphcheck.check.probes.axes import DynamicAxes
 from graphcheck.check.probes.quick import QuickProbes, Tried
 from graphcheck.check.probes.runner import Runner
 from graphcheck.check.streaming import released
+from graphcheck.errors import ProviderCrash
 from graphcheck.options import Options
 from graphcheck.reference.model import Case, Reference
-from graphcheck.results import Sizes
+from graphcheck.results import Gap, Sizes
 
 # Failing probes in a row that show only what is known, after which the like of them are not looked into.
 _MOST_REPEATS = 3
@@ -34,6 +35,7 @@ class Probed:
     examined: list[Examination] = field(default_factory=list)
     sizes: list[Sizes] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
 
 
 def probed(reference: Reference, first: Examination, options: Options, *, fails: bool) -> Probed:
@@ -57,16 +59,17 @@ class _Probing:
         # Such a provider compiles the graph again for each size, which may take minutes.
         recompiles = self._first.onnx.target.worker.provider.compiles
         quick = QuickProbes(self._runner, low_precision=self._low_precision, extras=not recompiles)
-        for tried in quick:
-            seen = self._narrowed(tried, quick)
-            self._found.examined.append(seen)
-            if seen.is_faulty:
-                break
-        if self._options.probe:
-            for case in thorough.cases(
-                self._runner, low_precision=self._low_precision, notices=self._found.notices
-            ):
-                self._try_thoroughly(case)
+        try:
+            for tried in quick:
+                self._found.examined.append(seen := self._narrowed(tried, quick))
+                if seen.is_faulty:
+                    break
+            if self._options.probe:
+                notices = self._found.notices
+                for case in thorough.cases(self._runner, low_precision=self._low_precision, notices=notices):
+                    self._try_thoroughly(case)
+        except ProviderCrash as crash:  # as for lack of memory, which must not cost the samples their verdict
+            self._found.gaps.append(Gap("the remaining probes", crash.cause.splitlines()[0]))
         if self._unplaced:
             self._found.notices.append(
                 f"{self._unplaced} more probes differ; their layers were not compared."

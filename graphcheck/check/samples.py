@@ -98,7 +98,10 @@ class _Run:
 
         fails = any(seen.is_faulty for seen in (first, *rest))
         probed = probing.probed(reference, first, self._options, fails=fails)
-        examined, notices = [first, *rest, *probed.examined], [*checked.notices, *probed.notices]
+        examined, notices = (
+            [first.adding(gaps=probed.gaps), *rest, *probed.examined],
+            [*checked.notices, *probed.notices],
+        )
         return dataclasses.replace(checked, examined=examined, notices=notices, sizes=probed.sizes)
 
     def _fed(self, candidate: OnnxCandidate, ahead: list[Item]) -> feeding.Fed:

@@ -82,6 +82,7 @@ class _Stepping:
             examined += probed.examined
             notices += probed.notices
             sizes += probed.sizes
+            self._ledger.lack(*probed.gaps)
         checked = Checked(examined, self._ledger.evidence, self._ledger.outputs([]), [], notices, sizes)
         return self._measures.concluded(checked)
 

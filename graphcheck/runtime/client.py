@@ -13,11 +13,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from graphcheck.errors import InputError, ProviderCrash, ProviderError
+from graphcheck.errors import InputError, KernelCrash, ProviderCrash, ProviderError
 from graphcheck.files import StrPath
 from graphcheck.runtime import inlining, installing, messages
 from graphcheck.runtime.messages import tidy
-from graphcheck.runtime.process import Died, Process, Refused
+from graphcheck.runtime.process import Died, Faulted, Process, Refused
 from graphcheck.runtime.providers import CPU, Provider
 from graphcheck.runtime.tensor_files import TensorFile, from_record, to_record
 
@@ -220,7 +220,8 @@ class Worker:
             except Refused as refusal:
                 raise self._refusal(process, task, str(refusal)) from None
             except Died as death:
-                raise ProviderCrash(
+                crash = KernelCrash if isinstance(death, Faulted) else ProviderCrash
+                raise crash(
                     f"The process for {name} {death} while trying to {task}.{self._said()}",
                     "try a lower --opt-level or another --ep, and report the crash to the provider's makers.",
                 ) from None

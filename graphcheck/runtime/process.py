@@ -31,6 +31,10 @@ class Died(Exception):
     """The worker is gone; the message completes "The process ..."."""
 
 
+class Faulted(Died):
+    """A signal of its own making ended it, and no lack of memory or time."""
+
+
 def describe_exit(status: int) -> str:
     """Say how a process ended, given its return code."""
     if status >= 0:
@@ -106,8 +110,11 @@ class Process:
         finally:
             timer.cancel()
         if not line.endswith(b"\n"):
-            ending = describe_exit(self._child.wait())
-            raise Died(f"gave no answer in {timeout:g} s" if expired.is_set() else ending)
+            status = self._child.wait()
+            if expired.is_set():
+                raise Died(f"gave no answer in {timeout:g} s")
+            is_fault = -status in (signal.SIGSEGV, signal.SIGFPE, signal.SIGILL)
+            raise (Faulted if is_fault else Died)(describe_exit(status))
         reply = json.loads(line.removeprefix(_REPLY))
         if "error" in reply:
             raise Refused(reply["error"].strip())
