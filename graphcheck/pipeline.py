@@ -194,6 +194,11 @@ class Job:
         try:
             cpu = self.workers.get(providers.resolve("cpu"))
             on_cpu = files.map(lambda part: part.source.on(cpu, options, self.scratch))
-            return self.check(on_cpu, options, beside).examined, []
+            examined = self.check(on_cpu, options, beside).examined
         except ProviderError as error:
             return [], [Gap(f"the graph {what}", error.cause)]
+        if beside:  # the report's outputs and metrics are of the first run, which passed
+            examined = [
+                seen.but(causes=tuple(c.adding(f"seen {what}") for c in seen.causes)) for seen in examined
+            ]
+        return examined, []

@@ -54,6 +54,10 @@ class Cause:
         """Return it with other fields in its finding."""
         return dataclasses.replace(self, finding=dataclasses.replace(self.finding, **fields))
 
+    def adding(self, detail: str) -> Cause:
+        """Return it with more said in its finding's detail."""
+        return self.but(detail="; ".join(filter(None, (self.finding.detail, detail))))
+
     def with_twin(self, other: Cause) -> Cause:
         """Return it as the cause of what another one spoils too."""
         return dataclasses.replace(self, twins=(*self.twins, other, *other.twins))

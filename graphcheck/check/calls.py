@@ -41,6 +41,7 @@ class Part:
     carried: Carried
     paths: Mapping[str, str] = field(default_factory=dict)  # the model's input for a slot
     aside: tuple[str, ...] = ()  # patterns of the model's outputs that the file need not have
+    conventional: tuple[str, ...] = ()  # inputs that generation itself makes, and that no probe may change
 
     @property
     def file(self) -> str | None:
@@ -163,7 +164,7 @@ class Generation:
         for step in range(len(run)):
             # A file for the later steps alone starts from the model's own cache.
             if step or not _needs_past(self.prompt, own):
-                longest = getattr(reference.subject.module.config, "max_position_embeddings", None)
+                longest = generation.context_length(reference.subject)
                 is_past_context = longest is not None and _tokens(sample) > longest
                 with bounds.guarded() if is_past_context else contextlib.nullcontext():
                     call = Call(self.later if step else self.prompt, step, index, sample, own)

@@ -88,8 +88,7 @@ def with_other_numbers(seen: Examination) -> Examination:
     if not faults:
         cause = Cause(blame.finding_at([], "interface", math.inf, 0.0, detail))
         return seen.but(causes=(dataclasses.replace(cause, frozen=tuple(seen.other_numbers)), *seen.causes))
-    first = faults[0].but(detail="; ".join(filter(None, (faults[0].finding.detail, detail))))
-    first = dataclasses.replace(first, frozen=tuple(seen.other_numbers))
+    first = dataclasses.replace(faults[0].adding(detail), frozen=tuple(seen.other_numbers))
     return seen.but(causes=tuple(first if cause is faults[0] else cause for cause in seen.causes))
 
 

@@ -137,7 +137,9 @@ def _generation(reference: Reference, files: Deployment, options: Options) -> Pl
             else {}
         )
         candidate = carrying.naming_cache(carrying.as_decoder(candidate, first, cache), cache)
-        return Part(reference, candidate, own, paths, (*generation.CACHES, "encoder_last_hidden_state"))
+        aside = (*generation.CACHES, "encoder_last_hidden_state")
+        mask = "decoder_attention_mask" if generation.has_encoder(subject) else "attention_mask"
+        return Part(reference, candidate, own, paths, aside, (mask, "position_ids", "cache_position"))
 
     prompt, steps = decoder(files.prompt), options.steps or (USUAL_STEPS if carried.takes else 1)
     later = prompt if files.step is files.prompt else decoder(files.step)

@@ -100,7 +100,9 @@ class _Stepping:
             if not later:
                 candidate = dataclasses.replace(part.candidate, cache=dict.fromkeys(part.candidate.cache))
                 first = seen.but(candidate=candidate)
-                yield probing.probed(part.reference, first, self._aside(part), fails=fails)
+                options = self._aside(part)
+                options = dataclasses.replace(options, skip_input=(*options.skip_input, *part.conventional))
+                yield probing.probed(part.reference, first, options, fails=fails)
 
     def _follow(self, run: list[Chunk], last: int | None) -> None:
         """Make one run's calls. Either side may end it early, as at the end of its context."""

@@ -49,8 +49,7 @@ def _no_longer_meant(seen: Examination, position: int, meant: list[Cause]) -> Ex
     causes = []
     for cause in seen.causes:
         if cause in meant:
-            detail = "; ".join(filter(None, (cause.finding.detail, why)))
-            cause = dataclasses.replace(cause.but(detail=detail), meant=None)
+            cause = dataclasses.replace(cause.adding(why), meant=None)
         causes.append(cause)
     return seen.but(causes=tuple(causes))
 

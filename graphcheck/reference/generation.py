@@ -43,6 +43,12 @@ def encoder_of(subject: Subject) -> Subject:
     return dataclasses.replace(subject, module=encoder, prefix=name)
 
 
+def context_length(subject: Subject) -> int | None:
+    """Return the most tokens that a transformers model's configuration allows, if it has such a bound."""
+    longest = getattr(getattr(subject.module, "config", None), "max_position_embeddings", None)
+    return longest if isinstance(longest, int) and longest > 0 else None
+
+
 def prompts(subject: Subject, sample: Sample, *, cached: bool, positioned: bool) -> Iterator[Sample]:
     """Yield a sample as generation starts from it.
 

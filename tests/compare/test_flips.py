@@ -29,6 +29,25 @@ def test_an_operand_on_the_edge_on_both_sides_is_no_near_tie(check, exported, na
     assert (result.verdict, result.findings[0].modules[0]) == ("mismatch", "0")
 
 
+def test_a_flip_by_one_rounding_is_excused_and_keeps_its_measurement(check, exported):
+    x = torch.rand(40, 6)
+    third = torch.tensor(1 / 3)
+    edge = float((x / 3)[x * third > x / 3][0])  # one element lies on it by division, and past it otherwise
+    model, other = Lambda(lambda x: x / 3 > edge), Lambda(lambda x: x * third > edge)
+    result = check(model, x, exported(other, x), strict=True)
+    (output,) = result.outputs
+    assert (result.verdict, output.error, output.limit) == ("pass", 1.0, 0.0)
+    assert (output.excuse.reason, output.excuse.amount < 0.02) == (excuses.NEAR_TIE, True)
+    assert result.to_dict()["outputs"][0]["excuse"]["amount"] == output.excuse.amount
+
+
+def test_many_flips_of_exact_values_are_no_near_ties(check, exported):
+    x, inverse = torch.arange(1.0, 241).view(40, 6) * 41, torch.tensor(1 / 41)
+    model, other = Lambda(lambda x: (x / 41).floor()), Lambda(lambda x: (x * inverse).floor())
+    assert (model(x) != other(x)).float().mean() > 0.05
+    assert check(model, x, exported(other, x)).verdict == "mismatch"
+
+
 class Calibration(quantization.CalibrationDataReader):
     def __init__(self, x):
         self.left = iter([{"x": x.numpy()}])
@@ -39,7 +58,7 @@ class Calibration(quantization.CalibrationDataReader):
 
 @pytest.fixture
 def classifier(exported, save):
-    """Return a model that gives its label, and its static int8 file. An offset makes the logits' grid coarse."""
+    """Return a model that gives its label, and its int8 file, whose logits' grid an offset makes coarse."""
 
     def classifier(offset, x):
         model = nn.Sequential(sandwich(nn.ReLU(), 32), nn.Linear(3, 12), Lambda(lambda y: y.argmax(-1)))

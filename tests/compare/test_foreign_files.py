@@ -30,14 +30,24 @@ def reverse(field):
 
 
 @pytest.mark.parametrize("fault", [None, "left", "head"])
-def test_nameless_inputs_outputs_and_nodes_may_be_in_another_order(check, exported, fault):
+def test_nameless_inputs_and_outputs_in_another_order_are_findings_and_hide_no_other(check, exported, fault):
     model = TwoWay()
     graph = exported(model, *PAIR, opset_version=11)
     if fault:
         change_weight(graph, f"/{fault}/", shuffled)
     for field in (graph.graph.input, graph.graph.output, graph.graph.node):
         reverse(field)
-    assert blamed(check(model, PAIR, planting.strip(graph), strict=True)) == ([fault] if fault else [])
+    outputs, inputs, *others = check(model, PAIR, planting.strip(graph)).findings
+    assert "no names pair the outputs" in outputs.detail
+    assert "no names pair the inputs" in inputs.detail
+    assert [finding.modules[0] for finding in others] == ([fault] if fault else [])
+
+
+def test_nodes_may_be_in_another_order(check, exported):
+    model = TwoWay()
+    graph = exported(model, *PAIR, opset_version=11)
+    reverse(graph.graph.node)
+    assert check(model, PAIR, planting.strip(graph), strict=True).verdict == "pass"
 
 
 def test_a_missing_output_is_said_and_an_extra_one_is_passed_over(check, exported):
@@ -83,10 +93,10 @@ def test_another_models_inputs_are_refused(check, exported):
         check(sandwich(nn.ReLU()), ROWS, exported(encoder(), SEQUENCE))
 
 
-def test_a_sample_that_a_static_graph_cannot_take_is_refused(check, exported):
+def test_a_first_sample_that_a_static_graph_cannot_take_is_another_models(check, exported):
     model = sandwich(nn.ReLU())
-    with pytest.raises(InputError, match="Sample 1 does not fit"):
-        check(model, [(ROWS,), (ROWS[:3],)], exported(model, ROWS))
+    with pytest.raises(InputError, match="are not this model's"):
+        check(model, ROWS[:3], exported(model, ROWS))
 
 
 def test_an_unknown_op_could_not_run(check, exported):

@@ -1,10 +1,11 @@
 """Correct models that look wrong to a fixed tolerance raise no alarm; their faulty twins do."""
 
-import plain
 import pytest
 import torch
 from small_models import ROWS, Lambda, blamed, change_weight, node, sandwich
 from torch import nn
+
+from graphcheck.verdict import excuses
 
 
 class Scratch(nn.Module):
@@ -119,26 +120,6 @@ def test_another_distribution_is_a_finding(check, exported):
     assert (finding.modules[0], finding.kind, finding.severity) == ("1", "distribution", "error")
 
 
-def test_a_flip_within_noise_is_excused_and_said(check, exported):
-    class Nearest(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.score = nn.Linear(512, 64)
-            self.score.weight.data[:] = self.score.weight[0] * (1 + 1e-7 * torch.randn(64, 512))
-            self.score.bias.data[:] = 0
-
-        def forward(self, x):
-            return self.score(x).argmax(1)
-
-    model, x = Nearest(), torch.randn(64, 512)
-    graph = exported(model, x)
-    result = check(model, x, graph, strict=True)
-    assert result.verdict == "pass"
-    if plain.fault(model, [(x,)], plain.open_session(graph.SerializeToString())) is None:
-        pytest.skip("torch and onnxruntime round alike on this CPU")
-    assert any("flip" in notice for notice in result.notices)
-
-
 def test_fixed_limits_replace_the_calibrated_ones(check, exported):
     model = sandwich(nn.ReLU())
     graph = change_weight(exported(model, ROWS), "/0/", lambda w: w * 1.001)
@@ -166,6 +147,7 @@ def test_ties_after_nms_may_come_in_any_order_and_nothing_else_may(check, export
     model, x = Suppressing(spread), torch.randn(1100, 6)
     graph = exported(model, x)
     result = check(model, x, graph, depth="layers")
-    assert (result.verdict, result.findings) == ("pass", []) and "tie" in result.outputs[0].detail
+    assert (result.verdict, result.findings) == ("pass", [])
+    assert result.outputs[0].excuse.reason == (excuses.ROUNDING_ALONE if spread else excuses.NEAR_TIE)
     wrong = change_weight(graph, "/corner", lambda weight: weight * 1.001)
     assert blamed(check(model, x, wrong, depth="layers"))[0] == "corner"

@@ -66,7 +66,9 @@ def test_a_state_that_is_read_wrongly_shows_at_the_second_step(check, stream, na
     path, graph = stream()
     (finding,) = check(path, None, read_through(graph, name, "Neg")).findings
     assert (finding.step, finding.severity) == (1, "error")
-    assert check(stream("")[0], None, graph).verdict == "pass"  # one call from zeros cannot show it
+    one_call = stream("")[0]
+    assert check(one_call, None, graph, probe=False).verdict == "pass"  # a state of zeros cannot show it
+    assert check(one_call, None, graph).findings[0].probe
 
 
 def test_a_wrong_layer_is_one_finding_however_far_the_state_carries_it(check, stream):

@@ -1,6 +1,6 @@
 """Many samples: all outputs are judged, few layers are compared, and metrics decide where they are given."""
 
-import dataclasses
+import copy
 import io
 import json
 import sys
@@ -52,7 +52,7 @@ def pair(exported):
 
 def test_few_samples_get_a_tape_and_the_report_stays_small(stream, pair, tapes, monkeypatch):
     monkeypatch.setitem(ledger._MOST_ROWS, True, 20)
-    result = stream(pair[0], rows(120), pair[1], strict=True)
+    result = stream(pair[0], rows(120), pair[1], strict=True, probe=False)
     assert (result.verdict, len(tapes)) == ("pass", 3)
     assert len(result.outputs) < 25
     assert sum(output.count for output in result.outputs) == 120
@@ -60,9 +60,9 @@ def test_few_samples_get_a_tape_and_the_report_stays_small(stream, pair, tapes, 
 
 
 def test_a_long_list_streams_and_a_short_stream_is_examined(check, stream, pair, tapes):
-    assert len(check(pair[0], [(torch.randn(4, 6),) for _ in range(40)], pair[1]).outputs) == 40
+    assert len(check(pair[0], [(torch.randn(4, 6),) for _ in range(40)], pair[1], probe=False).outputs) == 40
     assert len(tapes) == 3
-    assert stream(pair[0], rows(5), pair[1]).verdict == "pass"
+    assert stream(pair[0], rows(5), pair[1], probe=False).verdict == "pass"
     assert len(tapes) == 3 + 5
 
 
@@ -91,10 +91,10 @@ def test_a_fault_in_every_sample_is_examined_on_few(stream, pair, tapes):
 
 @pytest.mark.parametrize("count", [8, 30])
 def test_what_cannot_be_checked_is_a_named_gap(stream, pair, count):
-    items = rows(count, at2=Gap("torn.png", "it is cut short"), at4=torch.ones(4, 5), at6=torch.ones(3, 6))
+    items = rows(count, at2=Gap("torn.png", "it is cut short"), at4=torch.ones(4, 5))
     result = stream(pair[0], items, pair[1])
     assert result.verdict == "pass"
-    assert [gap.what for gap in result.gaps] == ["torn.png", "sample 3 (<4>.npy)", "sample 5 (<6>.npy)"]
+    assert [gap.what for gap in result.gaps] == ["torn.png", "sample 3 (<4>.npy)"]
 
 
 def test_a_random_output_is_drawn_on_few_samples(stream, exported, monkeypatch):
@@ -108,9 +108,8 @@ def test_a_random_output_is_drawn_on_few_samples(stream, exported, monkeypatch):
 
 
 def test_a_metric_is_reported_and_its_bound_decides(stream, exported):
-    model = sandwich(nn.Tanh()).half()
-    items = [dataclasses.replace(item, args=(item.args[0].half(),)) for item in rows(30)]
-    graph = exported(model, *items[0].args)
+    model, items = sandwich(nn.Tanh()), list(rows(30))
+    graph = exported(copy.deepcopy(model).half(), items[0].args[0].half())
     met = stream(model, items, graph, metric=["top1", "snr>=30"], precision="fp16", strict=True)
     assert (met.verdict, [(m.name, m.rows) for m in met.metrics]) == ("pass", [("top1", 120), ("snr", 120)])
 

@@ -16,6 +16,7 @@ from graphcheck.errors import GraphcheckError
 from graphcheck.graph.names import is_skipped
 from graphcheck.loading import trees
 from graphcheck.loading.subject import Sample, Subject
+from graphcheck.reference import generation
 from graphcheck.reference.model import Case, Reference
 from graphcheck.reference.record import Endless
 from graphcheck.tensors.convert import to_numpy, to_torch
@@ -66,7 +67,9 @@ class Runner:
 
     def _recorded(self, probe: Probe, sample: Sample) -> Case | None:
         inputs = self.reference.inputs(sample)
-        if not self._declares({path: array.shape for path, array in inputs.items()}):
+        if not self._declares({path: array.shape for path, array in inputs.items()}) or self._is_too_long(
+            inputs
+        ):
             return None
         try:
             self.candidate.feeds(dataclasses.replace(self.first, sample=sample, inputs=inputs))
@@ -79,6 +82,14 @@ class Runner:
         degenerate = probe.degenerate or _is_broken(case, self.first)
         step, file = self.first.step, self.first.file
         return dataclasses.replace(case, probe=probe.name, degenerate=degenerate, step=step, file=file)
+
+    def _is_too_long(self, inputs: Mapping[str, np.ndarray]) -> bool:
+        """Say whether a text passes the model's context. torch may go on where a graph's table ends."""
+        longest = generation.context_length(self.reference.subject)
+        lengths = [
+            array.shape[-1] for path, array in inputs.items() if path.endswith("input_ids") and array.ndim
+        ]
+        return longest is not None and max(lengths, default=0) > longest
 
     def _sample(self, probe: Probe) -> Sample:
         def change(path: str, leaf: Any) -> Any:
