@@ -92,7 +92,7 @@ class Choices:
 
     def own_share(self) -> float:
         """Return the share of one op's choices that rounding alone flips in the reference itself."""
-        shaken = Replay(self.given, noise.Shaken(noise.typical_rounding))
+        shaken = Replay(self.given, noise.Shaken(noise.typical_rounding, operands=False))
         return max((flips.share for flips in self._flips(shaken, adopted=False)), default=0.0)
 
     def _operands(self) -> list[Value]:

@@ -5,9 +5,10 @@ The tape is run again in other arithmetics only when a strategy asks, and each s
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from graphcheck.precision import Tolerance
 from graphcheck.reference import kinds, noise, sampling
 from graphcheck.reference.model import Case
 from graphcheck.reference.replay import Arithmetic, Given, Replay
-from graphcheck.reference.tape import Value
+from graphcheck.reference.tape import Value, span
 from graphcheck.tensors.metrics import difference
 from graphcheck.verdict.excuses import OVER_NOISE, TIGHT
 
@@ -55,13 +56,13 @@ class Expectation:
 
     def can_replay(self, position: int) -> bool:
         """Say whether the tape runs from the given values as far as an output."""
-        return not self.given or self._replayed("plain", Arithmetic())[position] is not None
+        return not self.given or self._plain[position] is not None
 
     def array(self, position: int) -> np.ndarray:
         """Return the reference's output."""
         if not self.given:
             return sampling.plain_array(self.case.tape.results[position])
-        array = self._replayed("plain", Arithmetic())[position]
+        array = self._plain[position]
         assert array is not None, "ask can_replay first"
         return array
 
@@ -135,31 +136,45 @@ class Expectation:
             moves.append(0.0 if tensor is None else self._moved(position, part, sampling.plain(tensor)))
         return math.sqrt(np.square(moves).mean()) / _TERM_SHAKE
 
-    def noises(self, position: int, part: Part, size: int) -> Iterator[Noise]:
-        """Yield how far other arithmetics move a part of so many elements; each costs a replay."""
+    def noises(self, position: int, part: Part, size: int, *, flipping: bool = False) -> Iterator[Noise]:
+        """Yield how far other arithmetics move a part of so many elements; each costs a replay.
+
+        Unless `flipping`, a replay keeps the reference's choices, as a flip would pass for bad conditioning.
+        """
         policy = self.tolerance.policy
         like_a_runtime = noise.Lossy(policy) if policy.lossy else noise.Shaken(noise.typical_rounding)
-        yield self._noise(position, part, "like a runtime", like_a_runtime, _OVER_SHAKEN)
-        yield self._noise(position, part, "float64", noise.Wide(), OVER_NOISE)
+        arithmetics: dict[object, Arithmetic] = {"like a runtime": like_a_runtime, "float64": noise.Wide()}
         if size < FEW:
-            for seed in _SEEDS_FOR_FEW:
-                yield self._noise(
-                    position, part, seed, noise.Shaken(noise.typical_rounding, seed), _OVER_SHAKEN
-                )
+            arithmetics |= {seed: noise.Shaken(noise.typical_rounding, seed) for seed in _SEEDS_FOR_FEW}
 
-    def _noise(self, position: int, part: Part, key: object, arithmetic: Arithmetic, factor: float) -> Noise:
-        moved = self._moved(position, part, self._replayed(key, arithmetic)[position])
-        # Where the tape misses something, such as a write through numpy, a plain replay moves it too.
-        if (
-            moved > TIGHT
-            and self._moved(position, part, self._replayed("plain", Arithmetic())[position]) > TIGHT
-        ):
-            moved = 0.0
-        return Noise(moved, factor * moved)
+        choices = {} if flipping or policy.lossy else self._choices
+        for name, arithmetic in arithmetics.items():
+            moved = self._moved(
+                position, part, self._replayed((name, bool(choices)), arithmetic, choices)[position]
+            )
+            # Where the tape misses something, such as a write through numpy, a plain replay moves it too.
+            if moved > TIGHT and self._moved(position, part, self._plain[position]) > TIGHT:
+                moved = 0.0
+            yield Noise(moved, moved * (OVER_NOISE if name == "float64" else _OVER_SHAKEN))
 
-    def _replayed(self, key: object, arithmetic: Arithmetic) -> list[np.ndarray | None]:
+    @functools.cached_property
+    def _choices(self) -> dict[Value, Any]:
+        """The results of the steps that choose or round, as the reference has them."""
+        steps = filter(kinds.takes_whole_steps, span(self.case.tape.outputs, self.given)[0])
+        values = [value for step in steps for value in step.outputs[-1:] if value not in self.given]
+        return dict(zip(values, Replay(self.given).get_all(values), strict=True))
+
+    @property
+    def _plain(self) -> list[np.ndarray | None]:
+        return self._replayed("plain", Arithmetic(), {})
+
+    def _replayed(
+        self, key: object, arithmetic: Arithmetic, held: dict[Value, Any]
+    ) -> list[np.ndarray | None]:
         if key not in self._replays:
-            tensors = Replay(self.given, arithmetic).get_all(self.case.tape.outputs)
+            replay = Replay(self.given, arithmetic)
+            replay.held.update(held)
+            tensors = replay.get_all(self.case.tape.outputs)
             self._replays[key] = [None if tensor is None else sampling.plain(tensor) for tensor in tensors]
         return self._replays[key]
 

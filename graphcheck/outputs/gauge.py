@@ -76,7 +76,7 @@ class Gauge:
             if self._read(piece, calibrate=True).passed:
                 continue
             excuse = None
-            for noise in self.expectation.noises(position, piece.part, piece.expected.size):
+            for noise in self.expectation.noises(position, piece.part, piece.expected.size, flipping=True):
                 if excuse := excuses.rounding_alone(piece.difference.error, noise.moved):
                     break
             if excuse is None:

@@ -23,6 +23,7 @@ _DISCRETE = re.compile(
     r"floor|ceil|round|trunc|^sign|^sgn|frac|remainder|mod$|quantize|^to_copy|^cast|atan2|angle"
 )
 _COMPUTES_FIRST = re.compile(r"divide|remainder|mod$|atan2|angle|nms|suppression|hist|isclose")
+_SLIDING = re.compile(r"frac|remainder|mod$|^to_copy|^cast|atan2|angle")
 _JOINING = re.compile(r"^(cat|concat|stack|where|masked_fill|copy|index_put|.*pad(_nd)?|.*scatter(nd)?)$")
 _PICKING = re.compile(r"^(index|index_select|gather.*|flip|roll|repeat|tile|slice|split|to_copy|cast)$")
 _KEEPING_SMALL = re.compile(r"^(mul|(reduce)?(sum|mean)|a?max|reducemax)$")
@@ -95,6 +96,13 @@ def is_discrete(step: Step) -> bool:
     rounds = step.call is not None and step.call.argument("rounding_mode") is not None
     exact = any(not v.dtype.is_floating_point and not v.dtype.is_complex and v.users for v in step.outputs)
     return rounds or exact or bool(_DISCRETE.search(step.name))
+
+
+def takes_whole_steps(step: Step) -> bool:
+    """A discrete op whose result stays as it is between jumps, unlike a remainder or a float cast."""
+    if not is_discrete(step) or not step.outputs:
+        return False
+    return not step.outputs[-1].dtype.is_floating_point or not _SLIDING.search(step.name)
 
 
 def quantizes(step: Step) -> bool:

@@ -13,6 +13,7 @@ from graphcheck.reference.replay import Arithmetic
 from graphcheck.reference.tape import Step, Value
 
 _TYPICAL = 6  # a step's floor is its worst error, and about so many times its usual one
+_LARGEST_COUNT = 2**15  # a larger float32 is a whole number too often by chance
 _SIGNS = 8191  # a prime, so that the pattern does not line up with an axis
 
 
@@ -70,6 +71,7 @@ class Shaken(Arithmetic):
         amount = max(amount, torch.finfo(tensor.dtype).eps)
         moved = tensor + tensor * _signs(tensor, self._generator) * (amount * self._sign)
         short = tensor.to(torch.bfloat16) == tensor if tensor.itemsize > 2 else tensor * 2 % 1 == 0
+        short |= (tensor % 1 == 0) & (tensor.abs() < _LARGEST_COUNT)
         return torch.where((tensor % 1 == 0 if rounded else short) | ~moved.isfinite(), tensor, moved)
 
 
