@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from graphcheck.errors import InputError, RunError, first_line
-from graphcheck.loading import processors, prompts, trees
+from graphcheck.loading import pretrained, processors, prompts, trees
 from graphcheck.loading.quiet import quiet
 from graphcheck.loading.subject import Sample, Subject
 
@@ -22,8 +22,8 @@ _SENTENCES = ("The ferry left the harbour at dawn, and reached the island by noo
 _AUDIO_SAMPLES = 16000
 
 
-def load(spec: str, *, arg: Mapping[str, Any], pretrained: bool, own_inputs: bool = True) -> Subject:
-    """Load `hf:ID`, `timm:NAME` or `torchvision:NAME`; the last two download nothing unless `pretrained`.
+def load(spec: str, *, arg: Mapping[str, Any], with_weights: bool, own_inputs: bool = True) -> Subject:
+    """Load `hf:ID`, `timm:NAME` or `torchvision:NAME`; the last two download only `with_weights`.
 
     Without `own_inputs`, the sample that is made only shows how the user's inputs nest.
     """
@@ -41,9 +41,10 @@ def load(spec: str, *, arg: Mapping[str, Any], pretrained: bool, own_inputs: boo
         if hub == "hf":
             subject = _transformers(package, name, arg)
         else:
-            subject = (_timm if hub == "timm" else _torchvision)(package, name, arg, pretrained)
+            subject = (_timm if hub == "timm" else _torchvision)(package, name, arg, with_weights)
     subject.name = spec
     subject.module.eval()
+    subject.samples = [processors.in_dtype_of(subject.module, sample) for sample in subject.samples]
     if not own_inputs:
         subject.notices.clear()  # all are about the sample
     return subject
@@ -66,7 +67,7 @@ def _unknown(hub: str, name: str, known: list[str]) -> InputError:
     return InputError(f"{hub} has no model {name}.", f"try {close}." if close else "check the name.")
 
 
-def _timm(timm: Any, name: str, arg: Mapping[str, Any], pretrained: bool) -> Subject:
+def _timm(timm: Any, name: str, arg: Mapping[str, Any], with_weights: bool) -> Subject:
     if ":" not in name:  # not hf-hub:ID or local-dir:PATH
         known = timm.list_pretrained() if "." in name else timm.list_models()
         if name not in known:
@@ -74,16 +75,17 @@ def _timm(timm: Any, name: str, arg: Mapping[str, Any], pretrained: bool) -> Sub
     with _fetching(
         f"timm:{name}", arg, RunError, "check the network, or give the weights with --weights FILE."
     ):
-        model = timm.create_model(name, **{"pretrained": pretrained, **arg})
+        model, unfilled = pretrained.from_timm(timm, name, arg, with_weights)
     channels, *size = model.pretrained_cfg.get("input_size", (3, 224, 224))
     size = arg.get("img_size") or size
     sides = size if isinstance(size, list | tuple) else (size, size)
     subject = Subject(name, [Sample((torch.randn(1, arg.get("in_chans", channels), *sides),))], model)
     subject.processor = processors.of_timm
+    subject.unfilled = unfilled
     return subject
 
 
-def _torchvision(torchvision: Any, name: str, arg: Mapping[str, Any], pretrained: bool) -> Subject:
+def _torchvision(torchvision: Any, name: str, arg: Mapping[str, Any], with_weights: bool) -> Subject:
     models, name = torchvision.models, name.lower()
     if name not in models.list_models():
         raise _unknown("torchvision", name, models.list_models())
@@ -96,7 +98,7 @@ def _torchvision(torchvision: Any, name: str, arg: Mapping[str, Any], pretrained
     with _fetching(
         f"torchvision:{name}", arg, RunError, "check the network, or give the weights with --weights FILE."
     ):
-        model = builder(**{"weights": weights if pretrained else None, **keywords, **arg})
+        model = builder(**{"weights": weights if with_weights else None, **keywords, **arg})
     crop = getattr(weights.transforms(), "crop_size", None) if weights else None
     size = (list(crop or (224,)) * 2)[:2]
     if task == "detection":
@@ -114,42 +116,43 @@ def _transformers(transformers: Any, name: str, arg: Mapping[str, Any]) -> Subje
     with _fetching(
         f"hf:{name}", arg, InputError, "check the model's id, the network, and for a private one HF_TOKEN."
     ):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        named = getattr(transformers, (config.architectures or [""])[0], None)
-        kind = named if hasattr(named, "from_pretrained") else transformers.AutoModel
-        # onnxruntime's CPU kernels are float32, whatever the checkpoint was stored as.
-        model = kind.from_pretrained(name, trust_remote_code=False, **arg).float()  # type: ignore[union-attr]
+        model, unfilled = pretrained.from_transformers(transformers, name, arg)
     for module in model.modules():
         if getattr(getattr(module, "config", None), "use_cache", False):
             module.config.use_cache = False
-    subject = Subject(name, [], model, processor=functools.partial(processors.of_transformers, name=name))
-    if inputs := _transformers_inputs(model, name, subject.notices):
+    subject = Subject(name, [], model, unfilled=unfilled, arg=dict(arg))
+    subject.processor = functools.partial(processors.of_transformers, name=name)
+    if inputs := _transformers_inputs(subject):
         subject.samples = [Sample((), inputs)]
     return subject
 
 
-def _token_ids(name: str, notices: list[str]) -> list[list[int]] | None:
+def _token_ids(subject: Subject) -> list[list[int]] | None:
     """Return the tokens of the example sentences, or None if the model comes without a tokenizer."""
     import tokenizers  # AutoTokenizer takes seconds longer
     from transformers.utils import cached_file
 
     try:
-        tokenizer = tokenizers.Tokenizer.from_file(cached_file(name, "tokenizer.json"))
+        file = cached_file(subject.name, "tokenizer.json", **pretrained.location(subject.arg))
+        tokenizer = tokenizers.Tokenizer.from_file(file)
         tokenizer.no_padding()
         return [tokenizer.encode(sentence).ids for sentence in _SENTENCES]
     except Exception as error:  # the package raises no narrower class
-        notices.append(f"The tokens are random, since the tokenizer could not be read ({first_line(error)}).")
+        subject.notices.append(
+            f"The tokens are random, since the tokenizer could not be read ({first_line(error)})."
+        )
         return None
 
 
-def _transformers_inputs(model: Any, name: str, notices: list[str]) -> dict[str, torch.Tensor]:
+def _transformers_inputs(subject: Subject) -> dict[str, torch.Tensor]:
     """Make inputs for a text, vision, speech or encoder-decoder model, from its `forward` and config."""
+    model = subject.module
     takes = {parameter.name for parameter in trees.parameters(model)}
     inputs: dict[str, torch.Tensor] = {}
     if "input_ids" in takes and (
         model.main_input_name == "input_ids" or hasattr(model.config, "text_config")
     ):
-        inputs = _text(model.config.get_text_config(), takes, _token_ids(name, notices))
+        inputs = _text(model.config.get_text_config(), takes, _token_ids(subject))
     image = (
         getattr(model.config, "vision_config", None) or getattr(model.config, "encoder", None) or model.config
     )

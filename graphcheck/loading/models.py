@@ -15,7 +15,18 @@ import torch
 
 from graphcheck import progress
 from graphcheck.errors import InputError, first_line
-from graphcheck.loading import checkpoints, data_files, failures, guard, hooks, hubs, script, specs, trees
+from graphcheck.loading import (
+    checkpoints,
+    data_files,
+    failures,
+    guard,
+    hooks,
+    hubs,
+    script,
+    specs,
+    trees,
+    unfilled,
+)
 from graphcheck.loading.hooks import Hooks
 from graphcheck.loading.inputs import supply
 from graphcheck.loading.quiet import quiet
@@ -64,7 +75,7 @@ def _load(spec: str, inputs: Any, options: Options, given: Hooks) -> Subject:
         if path is None:
             own_inputs = inputs is None and options.inputs is None
             subject = hubs.load(
-                spec, arg=options.arg, pretrained=options.weights is None, own_inputs=own_inputs
+                spec, arg=options.arg, with_weights=options.weights is None, own_inputs=own_inputs
             )
             return _finish(subject, inputs, options, given)
         data_files.check_file(path)
@@ -168,6 +179,8 @@ def _finish(subject: Subject, inputs: Any, options: Options, own: Hooks) -> Subj
         state = checkpoints.read_weights(options.weights, weights, subject.notices)
         with failures.blamed_on(f"Loading {options.weights}", "give this model's checkpoint."):
             subject.module.load_state_dict(state, strict=False)
+    elif subject.unfilled:
+        unfilled.settle(subject, subject.unfilled, options)
     return subject
 
 

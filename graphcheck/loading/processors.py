@@ -12,12 +12,20 @@ import torch
 
 from graphcheck.errors import InputError, RunError, first_line
 from graphcheck.files import StrPath
-from graphcheck.loading import hub_files, items, media, prompts, samples, trees
+from graphcheck.loading import hub_files, items, media, pretrained, prompts, samples, trees
 from graphcheck.loading.quiet import quiet
 from graphcheck.loading.subject import Preprocess, Sample, Subject
 
 _USUAL_SIDE = 224  # ImageNet's, which nearly every convolutional network takes
 _OWN_WAY = "define preprocess(item) in a model file, or pass preprocess= from Python."
+
+
+def in_dtype_of(model: torch.nn.Module, inputs: Any) -> Any:
+    """Return inputs whose floats have the dtype of a hub's model, which `--arg dtype` may have chosen."""
+    dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
+    return trees.map_tensors(
+        lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, inputs
+    )
 
 
 def of_transformers(subject: Subject, kind: str, name: str) -> Preprocess:
@@ -50,7 +58,7 @@ def of_transformers(subject: Subject, kind: str, name: str) -> Preprocess:
             made["decoder_input_ids"] = torch.tensor([prompts.decoder_start(model)])
         if kept := [key for key in own if key not in made]:
             samples.note(subject, f"Every sample has the made-up {', '.join(kept)} beside its {kind}.")
-        return {**{key: own[key][:1] for key in own}, **made}
+        return {**{key: own[key][:1] for key in own}, **in_dtype_of(model, made)}
 
     return preprocess
 
@@ -58,7 +66,9 @@ def of_transformers(subject: Subject, kind: str, name: str) -> Preprocess:
 def _tokenizer(subject: Subject, name: str) -> Preprocess:
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    tokenizer = AutoTokenizer.from_pretrained(
+        name, trust_remote_code=False, **pretrained.location(subject.arg)
+    )
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):  # transformers makes one up where there is none
         raise FileNotFoundError("it has no vocabulary")
     positions = getattr(subject.module.config.get_text_config(), "max_position_embeddings", None) or 0
@@ -79,16 +89,20 @@ def _tokenizer(subject: Subject, name: str) -> Preprocess:
 def _image_processor(subject: Subject, name: str) -> Preprocess:
     from transformers import AutoImageProcessor
 
-    processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    processor = AutoImageProcessor.from_pretrained(
+        name, trust_remote_code=False, **pretrained.location(subject.arg)
+    )
     channels = getattr(subject.module.config, "num_channels", 3)
-    return lambda path: processor(images=media.read_image(path, channels), return_tensors="pt")
+    return lambda path: processor(images=_image(subject, path, channels), return_tensors="pt")
 
 
 def _feature_extractor(subject: Subject, name: str) -> Preprocess:
     import scipy.io  # noqa: F401  # if it is missing, that is said once and not for each file
     from transformers import AutoFeatureExtractor
 
-    extractor = AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
+    extractor = AutoFeatureExtractor.from_pretrained(
+        name, trust_remote_code=False, **pretrained.location(subject.arg)
+    )
     rate, most = extractor.sampling_rate, getattr(extractor, "n_samples", None)
 
     def extract(path: Path) -> Any:
@@ -117,7 +131,7 @@ def of_timm(subject: Subject, kind: str) -> Preprocess:
     config = data.resolve_model_data_config(subject.module)
     config |= {key: (tuple(config[key]) * channels)[:channels] for key in ("mean", "std")}
     transform = data.create_transform(**config | {"input_size": (channels, *size)})
-    return lambda path: transform(media.read_image(path, channels))[None]
+    return lambda path: in_dtype_of(subject.module, transform(_image(subject, path, channels))[None])
 
 
 def of_torchvision(subject: Subject, kind: str, weights: Any, task: str) -> Preprocess:
@@ -126,8 +140,8 @@ def of_torchvision(subject: Subject, kind: str, weights: Any, task: str) -> Prep
         raise _cannot(subject, kind)
     transform = weights.transforms()
     if task == "detection":
-        return lambda path: ([transform(media.read_image(path))],)
-    return lambda path: transform(media.read_image(path))[None]
+        return lambda path: ([transform(_image(subject, path))],)
+    return lambda path: transform(_image(subject, path))[None]
 
 
 def likely_image(module: torch.nn.Module, onnx: StrPath | None) -> list[Sample]:
@@ -172,11 +186,15 @@ def _plain_image(subject: Subject, like: torch.Tensor, axis: int, path: Path) ->
     from PIL import Image
 
     _, channels, height, width = like.movedim(axis, 1).shape
-    image = media.read_image(path, channels).resize((width, height), Image.Resampling.BILINEAR)
+    image = _image(subject, path, channels).resize((width, height), Image.Resampling.BILINEAR)
     pixels = torch.from_numpy(np.array(image)).reshape(1, height, width, channels).movedim(3, axis)
     values = (pixels / 255 if like.is_floating_point() else pixels).to(like).expand_as(like).contiguous()
     sample = trees.map_tensors(lambda _: values, subject.samples[0])
     return sample.args or sample.kwargs
+
+
+def _image(subject: Subject, path: Path, channels: int = 3) -> Any:
+    return media.read_image(path, channels, functools.partial(samples.note, subject))
 
 
 def _cannot(subject: Subject, kind: str) -> InputError:

@@ -21,6 +21,15 @@ class Sample:
     name: str = field(default="", compare=False)  # of the file, or the line, that it was made from
 
 
+@dataclass(frozen=True)
+class Unfilled:
+    """The tensors of a pretrained model that did not come from its checkpoint."""
+
+    weights: dict[str, str]  # learned or random ones, each with what is wrong if it is not simply missing
+    computed: list[str] = field(default_factory=list)  # those that the class works out by itself
+    on_purpose: bool = False  # `--arg` asked for new layers
+
+
 @dataclass
 class Subject:
     """The reference model with its inputs."""
@@ -42,4 +51,5 @@ class Subject:
     to_onnx_inputs: Callable[..., Any] | None = None
     state: dict[str, str] = field(default_factory=dict)  # the graph's output -> its input at the next step
     made_up: bool = False  # the inputs were drawn at random, for want of any
+    unfilled: Unfilled | None = None  # of a hub's model
     prefix: str = ""  # the name of `module` in the whole model, where it is only a part

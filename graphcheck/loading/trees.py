@@ -70,6 +70,11 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return _walk(tree, "", lambda _, leaf: function(leaf), rebuild=True)
 
 
+def map_named(function: Callable[[str, Any], Any], tree: Any) -> Any:
+    """Return a new tree, with `function(path, leaf)` applied to each leaf."""
+    return _walk(tree, "", function, rebuild=True)
+
+
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     """Return a new tree or sample, with `function` applied to each tensor."""
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, tree)
