@@ -20,11 +20,11 @@ from typing import Any
 
 from graphcheck.cache_dir import cache_dir
 from graphcheck.errors import InputError
-from graphcheck.loading import reading
+from graphcheck.export import footprint
 
 DEFAULT_MEGABYTES = 4096
 
-_FORMAT = 2
+_FORMAT = 3
 _INDEX = "entry.json"
 _OURS = re.compile(r"[0-9a-f]{64}|partial-[0-9a-f]{32}")
 _ABANDONED_SECONDS = 3600
@@ -49,8 +49,7 @@ def fetch(key: str, destination: Path) -> dict[str, Any] | None:
     entry = folder() / key
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # a miss
         index = json.loads((entry / _INDEX).read_bytes())
-        read = index["read"] if index["format"] == _FORMAT else None
-        if read is None or (reading.digests(read), reading.variables(read)) != (read, index["variables"]):
+        if index["format"] != _FORMAT or not footprint.holds(index["footprint"]):
             return None
         names = {Path(name).name: checksum for name, checksum in index["files"].items()}
         if all(_copy(entry / name, destination / name) == checksum for name, checksum in names.items()):
@@ -60,15 +59,14 @@ def fetch(key: str, destination: Path) -> dict[str, Any] | None:
     return None
 
 
-def store(key: str, files: list[Path], facts: dict[str, Any], read: Mapping[str, str]) -> None:
-    """Keep an export, which holds while what it `read` keeps those digests. A full disk is no failure."""
+def store(key: str, files: list[Path], facts: dict[str, Any], used: Mapping[str, Any]) -> None:
+    """Keep an export, which holds while its footprint, `used`, does. A full disk is no failure."""
     partial = _scratch()
     with contextlib.suppress(OSError):
         try:
             partial.mkdir(parents=True)
             checksums = {file.name: _copy(file, partial / file.name) for file in files}
-            index = {"format": _FORMAT, "files": checksums, "facts": facts}
-            index |= {"read": dict(read), "variables": reading.variables(read)}
+            index = {"format": _FORMAT, "files": checksums, "facts": facts, "footprint": dict(used)}
             (partial / _INDEX).write_text(json.dumps(index), encoding="utf-8")
             _remove(folder() / key)
             partial.rename(folder() / key)

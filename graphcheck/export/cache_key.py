@@ -1,9 +1,9 @@
-"""The key of an export: everything that could change the graph."""
+"""The key of an export: all that could change the graph and is known before it is made."""
 
 from __future__ import annotations
 
+import os
 import sys
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,8 +12,6 @@ from graphcheck.export import registered
 from graphcheck.export.fingerprint import Fingerprint
 from graphcheck.loading import reading, sources
 from graphcheck.loading.subject import Subject
-
-_PACKAGE = Path(__file__).parents[1]
 
 
 def key_of(subject: Subject, settings: Any, trace: str) -> str | None:
@@ -24,11 +22,11 @@ def key_of(subject: Subject, settings: Any, trace: str) -> str | None:
         # The tracer freezes values as well as shapes, so the inputs count whole.
         samples = [(sample.args, sample.kwargs) for sample in (*subject.samples, *subject.unlike)]
         digest.add([model, samples, subject.arg, settings, trace])
-        digest.add(registered.custom_code())
+        digest.add([registered.custom_code(), registered.switches()])
     except Exception:  # `Opaque`, or whatever an unusual object raises: the model is then exported afresh
         return None
-    ours = [str(file) for part in ("export", "loading") for file in (_PACKAGE / part).glob("*.py")]
     users = digest.files | sources.loaded()
-    files = reading.digests(users | set(ours)), reading.variables(users)
+    named = sorted(pair for pair in os.environ.items() if pair[0] in digest.words)
+    files = reading.digests(users), reading.variables(users), named
     digest.add([files, sources.installed(), sys.version, str(torch.__version__), torch.get_default_dtype()])
     return digest.hexdigest()

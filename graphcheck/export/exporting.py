@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -16,9 +15,9 @@ import torch
 from graphcheck import collector, progress
 from graphcheck.errors import ExportError, GraphcheckError, InputError, first_line
 from graphcheck.export import axes as dynamic
-from graphcheck.export import cache, cache_key, dynamo, legacy
+from graphcheck.export import cache, cache_key, dynamo, footprint, legacy
 from graphcheck.export.explaining import explain
-from graphcheck.loading import guard, reading, trees
+from graphcheck.loading import guard, trees
 from graphcheck.loading.quiet import quiet
 from graphcheck.loading.subject import Sample, Subject
 from graphcheck.options import Options
@@ -81,13 +80,12 @@ def _through_cache(subject: Subject, keywords: dict[str, Any], seed: int, path: 
 
         return Exported(path, captured=captured, cached=True, **facts)
     others = set(path.parent.iterdir()) - {path, path.with_name(f"{path.name}.data")}
-    with reading.watching() as reads:
+    with footprint.watching() as watch:
         exported = _export(subject, keywords, seed, path)
     files = sorted(set(path.parent.iterdir()) - others)
     facts = {name: getattr(exported, name) for name in ("exporter", "input_paths", "notices")}
-    # Native code writes the graph, so reading it back looks like reading an input.
-    own = {os.path.abspath(file) for file in files}
-    cache.store(key, files, facts, {name: d for name, d in reads.digests().items() if name not in own})
+    if (used := watch.footprint(files)) is not None:
+        cache.store(key, files, facts, used)
     return exported
 
 

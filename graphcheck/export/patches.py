@@ -10,6 +10,9 @@ import copy
 import functools
 import importlib
 import inspect
+import os
+import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -44,6 +47,40 @@ def hypothesis_without_local_constants() -> Iterator[None]:
     """Hypothesis mixes in numbers from whichever source files are imported, and those vary by process."""
     name = "hypothesis.internal.conjecture.providers"
     with _patched(name, "_get_local_constants", lambda _: importlib.import_module(name).Constants):
+        yield
+
+
+@contextlib.contextmanager
+def lookups_heard(
+    on_variable: Callable[[str, types.FrameType], None], on_path: Callable[[Any, types.FrameType], None]
+) -> Iterator[None]:
+    """Tell of each environment variable that is read, and each path that is asked about, with the asker.
+
+    Python raises no audit event for either.
+    """
+
+    def telling_paths(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def asking(path: Any, *args: Any, **kwargs: Any) -> Any:
+            if kwargs.get("dir_fd") is None:
+                on_path(path, sys._getframe(1))
+            return function(path, *args, **kwargs)
+
+        return asking
+
+    kind: Any = type(os.environ)
+    read = kind.__getitem__
+
+    def reading(environment: Any, name: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():  # dynamo would trace the telling, and refuse it
+            on_variable(os.fsdecode(name), sys._getframe(1))
+        return read(environment, name)
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, kind, "__getitem__", read)
+        kind.__getitem__ = reading
+        for name in ("stat", "lstat", "access"):
+            stack.enter_context(_patched("os", name, telling_paths))
         yield
 
 

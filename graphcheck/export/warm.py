@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from graphcheck.export import footprint
 from graphcheck.export.exporting import export
 from graphcheck.export.patches import exporter_tables_kept
 from graphcheck.loading.subject import Sample, Subject
@@ -19,3 +20,4 @@ def export_once() -> None:
     subject = Subject("warm-up", [Sample((torch.zeros(n, 2),)) for n in (2, 3)], model)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, exporter_tables_kept():
         export(subject, Options(), Path(folder))
+    footprint.prepare()

@@ -7,39 +7,46 @@ import dataclasses
 import functools
 import glob
 import hashlib
-import inspect
 import json
 import os
 import re
 import stat
 import sys
 import sysconfig
+import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from graphcheck.cache_dir import cache_dir
 from graphcheck.files import StrPath
-from graphcheck.loading.sources import is_users
+from graphcheck.loading.sources import OF_THE_MODEL, Owner, is_users, owner_of
 
-# Up to here, hashing takes a few hundredths of a second. Larger files are known by their size and time.
+# Up to here, hashing takes a few hundredths of a second. Larger files are known by their size and times.
 HASHED_BYTES = 16 << 20
 
 _KERNEL = ("/proc/", "/sys/", "/dev/")  # no files, and never twice the same
 _READ_NATIVELY = "*.safetensors"  # opened unseen by Python, usually after a configuration that lies beside it
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
 _QUOTED_WORD = re.compile(rb"""["'](\w+)(?=["'])""")
+_ASKING_OUTSIDE = frozenset({"subprocess.Popen", "os.system", "socket.connect", "sqlite3.connect"})
 _ABSENT, _UNSTEADY = "absent", "changed while it was in use"
 
 
 @dataclasses.dataclass(eq=False)
 class Reads:
-    """The files and folders that a block used, outside installed packages and graphcheck's cache."""
+    """The files and folders that a block used, outside graphcheck's cache."""
 
     written: set[str] = dataclasses.field(default_factory=set)
+    # What it read inside installed packages, and the folders that a library listed.
+    of_libraries: set[str] = dataclasses.field(default_factory=set)
+    tested: set[str] = dataclasses.field(default_factory=set)  # paths, not of files, that it asked about
+    variables: set[str] = dataclasses.field(default_factory=set)
+    used_relative_paths: bool = False
+    asked_outside: bool = False  # the model's code ran a program, or used the network or a database
     _first_seen: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def digests(self) -> dict[str, str]:
-        """Return the digest of each input. What the block made is none, nor is scratch that is gone."""
+        """Digest each of the user's inputs. What the block made is none, nor is scratch that is gone."""
         found = {}
         for path, before in list(self._first_seen.items()):
             now = stamp(path)
@@ -88,31 +95,68 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     elif event == "exec":  # an import may open only the compiled file
         name = getattr(arguments[0], "co_filename", "<")
         _note(None if name.startswith("<") else name)
-    elif event in ("os.listdir", "os.scandir") and _user_is_calling():
-        _note("." if arguments[0] is None else arguments[0])
-
-
-def _note(given: Any, *, reads: bool = True, writes: bool = False) -> None:
-    if not isinstance(given, str | bytes | os.PathLike):  # a descriptor was noted when it was opened
-        return
-    path = os.path.abspath(os.fsdecode(given))
-    if "\0" in path or "__pycache__" in path or path.startswith(_KERNEL) or not is_users(path):
-        return
-    if not path.startswith(tuple(os.path.abspath(cache_dir(part)) for part in ("exports", "zoo"))):
+    elif event in ("os.listdir", "os.scandir"):
+        # Imports and the toolchain list the model's folder too, where unrelated files come and go.
+        if (caller := _caller(sys._getframe().f_back)) in OF_THE_MODEL:
+            _note("." if arguments[0] is None else arguments[0], by_library=caller is Owner.LIBRARY)
+    elif event in _ASKING_OUTSIDE and _caller(sys._getframe().f_back) in OF_THE_MODEL:
         for watcher in _watching:
+            watcher.asked_outside = True
+
+
+def note_variable(name: str, asker: types.FrameType) -> None:
+    """Note an environment variable that the model's code reads. The toolchain copies them all."""
+    if _caller(asker) in OF_THE_MODEL:
+        for watcher in _watching:
+            watcher.variables.add(name)
+
+
+def note_test(given: Any, asker: types.FrameType) -> None:
+    """Note a path that the model's code asks about. If it is a file, native code may read that next."""
+    if not isinstance(given, str | bytes | os.PathLike) or _caller(asker) not in OF_THE_MODEL:
+        return
+    if os.path.isfile(given):
+        _note(given)
+    elif path := _watched(given):
+        for watcher in _watching:
+            watcher.tested.add(path)
+
+
+def _note(given: Any, *, reads: bool = True, writes: bool = False, by_library: bool = False) -> None:
+    if not (path := _watched(given)):
+        return
+    for watcher in _watching:
+        if is_users(path) and not by_library:
             watcher.note(path, reads=reads, writes=writes)
+        elif reads:
+            watcher.of_libraries.add(path)
 
 
-def _user_is_calling() -> bool:
-    """Imports and libraries list the model's folder too, where unrelated files come and go."""
-    frame = inspect.currentframe()
+def _watched(given: Any) -> str | None:
+    """Return the whole path of something that may be an input."""
+    if not isinstance(given, str | bytes | os.PathLike):  # a descriptor was noted when it was opened
+        return None
+    path = os.path.abspath(os.fsdecode(given))
+    ours = tuple(os.path.abspath(cache_dir(part)) for part in ("exports", "zoo")) if is_users(path) else ()
+    if "\0" in path or "__pycache__" in path or path.startswith(_KERNEL + ours):
+        return None
+    if not os.path.isabs(given):
+        for watcher in _watching:
+            watcher.used_relative_paths = True
+    return path
+
+
+def _caller(frame: types.FrameType | None) -> Owner:
+    """Return whose code led to this frame, through however much of the standard library."""
     while frame:
         name = frame.f_code.co_filename
-        standard = name.startswith(("<frozen", _STANDARD_LIBRARY)) and "-packages" not in name
-        if "importlib" in name or not (standard or name == __file__):
-            return is_users(name)
+        is_standard = name.startswith(("<frozen", _STANDARD_LIBRARY)) and "-packages" not in name
+        if "importlib._bootstrap" in name or f"importlib{os.sep}metadata" in name:
+            break
+        if not is_standard:
+            return owner_of(name)
         frame = frame.f_back
-    return False
+    return Owner.TOOLCHAIN
 
 
 def digests(paths: Iterable[str]) -> dict[str, str]:
@@ -121,12 +165,12 @@ def digests(paths: Iterable[str]) -> dict[str, str]:
 
 
 def stamp(path: StrPath) -> str:
-    """Return a file's size and time."""
+    """Return a file's size, and the times of its last write and its last change of any kind."""
     try:
         facts = os.stat(path)
     except OSError:
         return _ABSENT
-    return f"{facts.st_size} bytes at {facts.st_mtime_ns}"
+    return f"{facts.st_size} bytes at {facts.st_mtime_ns} and {facts.st_ctime_ns}"
 
 
 def _digest(path: str) -> str:

@@ -16,6 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from graphcheck.tensors.convert import to_numpy
+
 
 @dataclass(frozen=True)
 class Site:
@@ -143,11 +145,14 @@ class Tape:
         self.results.append(result)
 
     def digest(self) -> str:
-        """A hash of the ops, their arguments and their wiring."""
+        """A hash of the ops, their arguments, their wiring, and the tensors that are no input or weight."""
         hasher = hashlib.sha256()
         for step in self.steps:
             wiring = [(value.index, value.shape, value.dtype) for value in step.inputs]
             hasher.update(repr((step.op, step.site.module, wiring, step.call)).encode())
+        for value in self.values:
+            if isinstance(value.data, torch.Tensor) and not (value.name or value.opaque or value.grid):
+                hasher.update(to_numpy(value.data).tobytes())
         return hasher.hexdigest()
 
 
