@@ -41,8 +41,9 @@ _NAMED = (logging.Logger, np.ufunc, torch._ops.OperatorBase, torch._ops.OpOverlo
 _NATIVE_MEMBERS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _WITHOUT_EFFECT = (type(threading.Lock()), type(threading.RLock()), logging.Handler)  # on any graph
 _ONNXSCRIPT_FUNCTIONS = "onnxscript._internal.values"
-# transformers stores `hash(config)`, new in each process; the exporter notes a translation's signature on it.
-_VOLATILE = frozenset({"_original_object_hash", "_pt_onnx_signature"})
+# These steer no export. transformers makes the first two anew in each process, and the exporter notes a
+# translation's signature on it.
+_VOLATILE = frozenset({"_original_object_hash", "SESSION_ID", "_pt_onnx_signature"})
 # What a class holds besides behaviour.
 _BOOKKEEPING = {"__dict__", "__weakref__", "__module__", "__annotations__", "_abc_impl", "__slotnames__"}
 _BOOKKEEPING |= {
@@ -52,7 +53,7 @@ _BOOKKEEPING |= {
     "__parameters__",
     "__doc__",
 }
-_IMPORT_SYSTEMS = ("__builtins__", "__loader__", "__spec__")  # a module's globals that are not its own
+_IMPORT_SYSTEMS = {"__builtins__", "__loader__", "__spec__"}  # a module's globals that are not its own
 _SWITCHES = (bool, int, float)  # these count wherever they lie, since a name may be computed
 _CALLED_BY_TORCH = ("forward", "symbolic", "setup_context")
 _CONSTRUCTORS = {"__init__", "__new__"}
@@ -204,7 +205,7 @@ class Fingerprint:
             or names["__name__"] in sys.builtin_module_names
         ):
             return [names["__name__"]]
-        members = {k: v for k, v in names.items() if not k.startswith("__")}
+        members = {k: v for k, v in names.items() if not _is_special(k) and k not in _VOLATILE}
         return [names["__name__"], *self._offer(members, ())]
 
     def _offer(self, members: Mapping[str, Any], unasked: Iterable[str]) -> list[Any]:
@@ -230,7 +231,7 @@ class Fingerprint:
         words = {name for each in codes for name in each.co_names}
         words.update(text for each in codes for text in each.co_consts if _is_name(text))
         space = function.__globals__
-        named = [space[word] for word in sorted(words) if word in space and word not in _IMPORT_SYSTEMS]
+        named = [space[word] for word in sorted(words - _VOLATILE - _IMPORT_SYSTEMS) if word in space]
         if id(space) not in self._spaces:
             self._spaces[id(space)] = space
             named += _flat({name: value for name, value in space.items() if type(value) in _SWITCHES})
