@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -68,3 +69,9 @@ class Options:
             raise InputError(f"seed cannot be {self.seed}.", "give a number from 0 to 4294967295.")
         if not self.ep:
             raise InputError("No provider was named.", "leave ep out to use the CPU.")
+
+
+def is_skipped(name: str, patterns: Sequence[str]) -> bool:
+    """`--skip-output` and `--skip-input` name one by a glob, by its number, or by what holds it."""
+    globs = (glob for pattern in patterns for glob in (pattern, f"{pattern}.*", f"output {pattern}"))
+    return any(fnmatch.fnmatchcase(name, glob) for glob in globs)

@@ -22,8 +22,8 @@ from graphcheck.candidates.onnx import feeds
 from graphcheck.check.examination import Examination
 from graphcheck.check.probes import varying
 from graphcheck.errors import InputError
-from graphcheck.graph.names import is_skipped
 from graphcheck.loading import trees
+from graphcheck.options import is_skipped
 from graphcheck.precision import FP32
 from graphcheck.reference.model import Case, Reference
 from graphcheck.reference.tape import Step, Tape, span

@@ -11,8 +11,7 @@ from graphcheck.candidates.onnx.feeds import Misfit
 from graphcheck.check import draws
 from graphcheck.check.examination import Examination, Refusal
 from graphcheck.errors import GraphcheckError, KernelCrash, ProviderCrash, ProviderError
-from graphcheck.graph.names import is_skipped
-from graphcheck.options import Options
+from graphcheck.options import Options, is_skipped
 from graphcheck.outputs.expectation import Expectation
 from graphcheck.outputs.gauge import Gauge
 from graphcheck.reference.model import Case

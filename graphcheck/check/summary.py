@@ -15,9 +15,8 @@ from graphcheck.candidates.onnx.carrying import OWN
 from graphcheck.check import acceptance
 from graphcheck.check.checked import Checked
 from graphcheck.check.examination import Examination
-from graphcheck.graph.names import is_skipped
 from graphcheck.loading.subject import Subject
-from graphcheck.options import Options
+from graphcheck.options import Options, is_skipped
 from graphcheck.precision import PrecisionPolicy, coarsest
 from graphcheck.reference import kinds
 from graphcheck.results import Binding, Comparison, Coverage, Finding, Layer, Picture

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import ast
-import fnmatch
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 import onnx
 
@@ -23,12 +22,6 @@ def matching(ours: Iterable[str], theirs: Iterable[str]) -> dict[str, str]:
         found |= {right[key]: left[key] for key in right if key and key in left}
         free = [[n for n in free[0] if n not in found.values()], [n for n in free[1] if n not in found]]
     return found
-
-
-def is_skipped(name: str, patterns: Sequence[str]) -> bool:
-    """`--skip-output` and `--skip-input` name one by a glob, by its number, or by what holds it."""
-    globs = (glob for pattern in patterns for glob in (pattern, f"{pattern}.*", f"output {pattern}"))
-    return any(fnmatch.fnmatchcase(name, glob) for glob in globs)
 
 
 def _by_unique(spell: Callable[[str], str], names: list[str]) -> dict[str, str]:

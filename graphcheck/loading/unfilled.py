@@ -6,7 +6,6 @@ No file can agree with made-up weights, so no output that depends on them is eve
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 import functools
 import math
 from collections.abc import Collection, Iterable, Iterator
@@ -18,7 +17,7 @@ from graphcheck.errors import InputError
 from graphcheck.loading import failures, guard, hub_files, trees
 from graphcheck.loading.pretrained import same_values
 from graphcheck.loading.subject import Subject, Unfilled
-from graphcheck.options import Options
+from graphcheck.options import Options, is_skipped
 from graphcheck.results import Gap
 
 _NAMES_SHOWN = 4
@@ -47,7 +46,7 @@ def settle(subject: Subject, unfilled: Unfilled, options: Options) -> None:
     if not tainted:
         subject.notices.append(f"{lacks}; no output depends on that.")
         return
-    skipped = {name for name in tainted if _is_skipped(name, options.skip_output)}
+    skipped = {name for name in tainted if is_skipped(name, options.skip_output)}
     is_main = outputs[0] in tainted and outputs[0] not in skipped
     if is_main or options.module or tainted == outputs:
         raise InputError(f"{lacks}, so {_listed(tainted)} would come from made-up weights.", _GIVE_WEIGHTS)
@@ -138,11 +137,6 @@ def _without(names: Collection[str], module: Any, inputs: Any, result: Any) -> A
     if isinstance(kept, dict):  # a ModelOutput holds no None, and leaves one out only when it is made
         return type(kept)(**{key: value for key, value in kept.items() if value is not None})
     return kept
-
-
-def _is_skipped(name: str, patterns: Iterable[str]) -> bool:
-    globs = [glob for pattern in patterns for glob in (pattern, f"{pattern}.*")]
-    return any(fnmatch.fnmatchcase(name, glob) for glob in globs)
 
 
 def _file_may_hold(names: list[str], output_count: int, options: Options) -> bool:

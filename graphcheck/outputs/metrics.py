@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphcheck.errors import InputError, first_line
-from graphcheck.graph.names import is_skipped
+from graphcheck.options import is_skipped
 from graphcheck.precision import Tolerance
 from graphcheck.reference import sampling
 from graphcheck.results import Metric, Output, Scored

@@ -13,9 +13,9 @@ from graphcheck.candidates.onnx import converting
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.check.probes.probe import MOST_WORK, STEP_WORK, Allowance, Probe
 from graphcheck.errors import GraphcheckError
-from graphcheck.graph.names import is_skipped
 from graphcheck.loading import trees
 from graphcheck.loading.subject import Sample, Subject
+from graphcheck.options import is_skipped
 from graphcheck.reference import generation
 from graphcheck.reference.model import Case, Reference
 from graphcheck.reference.record import Endless
