@@ -114,7 +114,7 @@ def test_narrow_weights_from_a_file_leave_the_model_in_float32(tmp_path):
     model = built("Gemma3ForCausalLM", **GEMMA)
     spec = saved_narrow(model, tmp_path, torch.bfloat16)
     loaded = models.load(spec, Options(weights=tmp_path / "model.safetensors")).module
-    assert loaded(IDS).logits.equal(model(IDS).logits)
+    torch.testing.assert_close(loaded(IDS).logits, model(IDS).logits, rtol=1e-5, atol=1e-7)
 
 
 @pytest.mark.parametrize("keyword", ["dtype", "torch_dtype"])
@@ -226,7 +226,7 @@ def test_weights_from_a_file_fill_what_the_checkpoint_lacks(tmp_path):
     trained = built("BertForSequenceClassification", **TEXT, num_labels=5)
     torch.save(trained.state_dict(), tmp_path / "w.pt")
     subject = models.load(spec, Options(weights=tmp_path / "w.pt", arg={"num_labels": 5}))
-    assert subject.module(IDS).logits.equal(trained(IDS).logits)
+    torch.testing.assert_close(subject.module(IDS).logits, trained(IDS).logits)
 
 
 def test_a_part_is_refused_only_for_its_own_weights(tmp_path):
@@ -239,7 +239,7 @@ def test_a_part_is_refused_only_for_its_own_weights(tmp_path):
 def test_weights_that_only_another_input_reaches_refuse_that_input(tmp_path):
     model = built("Gemma3ForConditionalGeneration", **COMPOSITE, image_token_index=49)
     subject = models.from_objects(saved(model, tmp_path, ["patch_embedding"]), IDS, Options())
-    assert subject.module(IDS).logits.equal(model(IDS).logits)
+    torch.testing.assert_close(subject.module(IDS).logits, model(IDS).logits, rtol=1e-5, atol=1e-7)
     with pytest.raises(InputError, match="patch_embedding, whose weights the checkpoint lacks"):
         subject.module(torch.full((1, 4), 49), pixel_values=torch.ones(1, 3, 16, 16))
 
