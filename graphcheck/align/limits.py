@@ -136,9 +136,9 @@ class Span:
             return None
 
         def passing(unstable: np.ndarray, most: float) -> Verdict | None:
-            rest = difference(expected, np.where(unstable, expected, actual)).error
+            rest = difference(expected, np.where(unstable, expected, actual), masks=True).error
             share = float(np.mean(unstable & (expected != actual)))
-            is_excused = unstable.any() and rest <= limit and share <= most
+            is_excused = 0 < share <= most and rest <= limit
             return Verdict(rest, limit, True, "flip", flipped=share) if is_excused else None
 
         # Each side rounds the steps before the choice in its own way. At low precision a provider may also

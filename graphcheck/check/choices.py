@@ -80,15 +80,16 @@ class Choices:
                     return False
         return True
 
-    def flips(self) -> Flips:
-        """Return the flips of the op that comes nearest to its allowance, or passes it furthest."""
+    def flips(self) -> Flips | None:
+        """Return the flips of the op that comes nearest to its allowance; None if each op chose the same."""
         found = list(self._flips(Replay(self.shadow.given)))
         for value, step in self.steps.items():
-            share = self.shadow.rows[value].verdict.flipped
-            if share and value not in step.outputs:  # the graph's own choices are hidden inside the span
+            verdict = self.shadow.rows[value].verdict
+            is_hidden = value is not step.outputs[-1]  # the graph's own choices lie inside the span
+            if verdict.excuse and is_hidden:
                 made = step.outputs[-1].size
-                found.append(Flips(share * made, made, self._budget(step)))
-        return max(found, key=lambda flips: flips.flipped / flips.allowed, default=Flips(0, 1, TIGHT))
+                found.append(Flips(verdict.flipped * made, made, self._budget(step)))
+        return max(found, key=lambda flips: flips.flipped / flips.allowed, default=None)
 
     def own_share(self) -> float:
         """Return the share of one op's choices that rounding alone flips in the reference itself."""
@@ -114,9 +115,11 @@ class Choices:
                 theirs = self.shadow.given[result]()
             else:
                 theirs = Replay({v: _held(other, v) for v in step.inputs}).get(result)
-            if ours is not None and theirs is not None:
-                source = sampling.plain(own.held[step.inputs[0]])
-                yield from self._counted(step, source, sampling.plain(ours), sampling.plain(theirs))
+            if ours is None or theirs is None:
+                continue
+            ours, theirs = sampling.plain(ours), sampling.plain(theirs)
+            if not np.array_equal(ours, theirs):
+                yield from self._counted(step, sampling.plain(own.held[step.inputs[0]]), ours, theirs)
 
     def _counted(
         self, step: Step, source: np.ndarray, ours: np.ndarray, theirs: np.ndarray

@@ -64,8 +64,8 @@ def _by_rounding(seen: Examination, position: int, given: Given) -> Excuse | Non
     assert alignment
     in_float32 = not seen.tolerance.policy.lossy
     choices = Choices.before(seen.case.tape.outputs[position], alignment.shadow, given)
-    if choices and choices.are_near() and _agrees(seen, position, choices.given):
-        flips = choices.flips()
+    flips = choices.flips() if choices else None
+    if choices and flips and choices.are_near() and _agrees(seen, position, choices.given):
         if seen.case.probe and not seen.case.quick:  # such a probe puts its elements on the edge on purpose
             flips = flips._replace(budget=1.0)
         if excuse := excuses.near_tie(flips, choices.place):

@@ -48,6 +48,17 @@ def test_many_flips_of_exact_values_are_no_near_ties(check, exported):
     assert check(model, x, exported(other, x)).verdict == "mismatch"
 
 
+@pytest.mark.parametrize("fill", [-1e9, 1e9], ids=["mask", "large"])
+def test_a_choice_that_came_out_the_same_excuses_nothing_beside_large_values(check, exported, fill):
+    x, banned = torch.randn(8, 6), torch.arange(6) == 1
+
+    def head(x):
+        return torch.where(x.abs().sum() > 1, x.tanh(), x).masked_fill(banned, fill)
+
+    result = check(Lambda(head), x, exported(Lambda(lambda y: head(x) + 0 * y), x.clone()))
+    assert (result.verdict, result.findings[0].probe) == ("mismatch", "other values of x")
+
+
 class Calibration(quantization.CalibrationDataReader):
     def __init__(self, x):
         self.left = iter([{"x": x.numpy()}])
