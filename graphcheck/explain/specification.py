@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.candidates.onnx.taps import Tapping
 from graphcheck.check.examination import Examination
 from graphcheck.check.judge import TIGHT
+from graphcheck.explain import opsets
 from graphcheck.reference import sampling
 from graphcheck.runtime.client import TensorFile
 from graphcheck.tensors.metrics import as_real, difference
@@ -73,6 +73,8 @@ def clears_graph(cause: Cause, seen: Examination) -> bool:
         cause.finding.kind in ("shape", "dtype") and (meant.shape, meant.dtype) == (item.shape, item.dtype)
     ):
         return False
+    if cause.finding.kind == "shape" and opsets.inferred_shape(model) == item.shape:
+        return False
     meant = sampling.arrange(meant, expected.shape, cause.partner.order)
     if cause.row is not None and cause.row.verdict.passed:  # magnified later, so small elements count too
         return _elementwise(expected, meant) < _elementwise(expected, actual) / _FAR_BETTER
@@ -96,15 +98,9 @@ def outputs_agree(candidate: OnnxCandidate, seen: Examination) -> bool | None:
 def _evaluate(
     model: onnx.ModelProto, inputs: dict[str, np.ndarray], elements: int
 ) -> list[np.ndarray] | None:
-    from onnx.reference import ReferenceEvaluator  # slow to import, and needed only after a failure
-
     if any(elements > _MOST_ELEMENTS.get(node.op_type, math.inf) for node in model.graph.node):
         return None
-    try:
-        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-            return [np.asarray(result) for result in ReferenceEvaluator(model).run(None, inputs)]
-    except Exception:  # it lacks contrib ops, and some corners of standard ones; the ladder goes on without
-        return None
+    return opsets.evaluate(model, inputs)
 
 
 def _elementwise(expected: np.ndarray, actual: np.ndarray) -> float:
