@@ -138,13 +138,15 @@ def _causes(shadow: Shadow) -> tuple[Cause, ...]:
     causes: list[Cause] = []
     seen: dict[object, int] = {}  # each mark's cause
     spoiled = False
+    first_paths = shadow.tape.first_paths()
     for row in shadow.faults:
         if spoiled and _reads_nonfinite(shadow, row):
             continue
         cause = blame.cause_of(shadow, row)
         finding = cause.finding
         spoiled = spoiled or finding.kind == "nonfinite"
-        marks: set[object] = {(finding.modules[0], finding.source, finding.op), cause.value}
+        module = first_paths.get(finding.modules[0], finding.modules[0])
+        marks: set[object] = {(module, finding.source, finding.op), cause.value}
         if row.operand:
             marks.add(shadow.catalog.family[row.operand[1].index])
         elif row.sure:  # tied weights

@@ -70,9 +70,12 @@ def modules_of(steps: list[Step]) -> list[str]:
     """Name the modules of these steps. A child whose weights its parent uses counts as having run."""
     names = []
     for step in steps:
-        owners = (leaf.name.rpartition(".")[0] for leaf in leaves_of(step))
-        inside = step.site.module + "." if step.site.module else ""
-        names += [*(owner for owner in owners if owner.startswith(inside) and owner), step.site.module]
+        module, first_path = step.site.module, step.site.first_path  # weights are named after the first
+        for leaf in leaves_of(step):
+            owner = leaf.name.rpartition(".")[0]
+            if owner and (not first_path or owner.startswith(f"{first_path}.")):
+                names.append(module + owner.removeprefix(first_path))
+        names.append(module)
     return list(dict.fromkeys(names))
 
 

@@ -63,7 +63,7 @@ class TorchSide:
         if not kept:
             return
         module = step.site.module
-        node = self._unique(f"{module}/{step.name}" if module else step.name)
+        node = self._unique(f"{step.site.first_path}/{step.name}" if module else step.name)
         returned = [back.module for value, _ in kept for back in self._tape.returns.get(value, ())]
         if not self._is_wanted(node, step.op, [module, *returned]):
             return

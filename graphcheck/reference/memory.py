@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from graphcheck.reference.tape import Site, Tape, Value, is_dense
+from graphcheck.reference.tape import Site, Step, Tape, Value, is_dense, repeating
 
 
 class Window(NamedTuple):
@@ -53,6 +53,7 @@ class Memory:
         self._blocks: dict[StorageWeakRef, _Block] = {}
         self._others: dict[int, tuple[torch.Tensor, Value]] = {}  # tensors without a plain storage
         self._saved: list[tuple[Any, Any]] = []
+        self._allocated: dict[StorageWeakRef, tuple[torch.Tensor, Step]] = {}  # and written by no op so far
 
     def read(self, tensor: torch.Tensor, site: Site) -> Value:
         """Return the value of `tensor`, adding a leaf or a view where it has none."""
@@ -85,8 +86,29 @@ class Memory:
         """Say whether the tensor's storage has been seen, so that an op which returns it made a view."""
         return _is_plain(tensor) and _key(tensor) in self._blocks
 
+    def allocated(self, tensor: torch.Tensor, step: Step) -> None:
+        """Clear a tensor that `step` left empty, so that it shows if something fills it unseen.
+
+        `torch._shape_as_tensor`, numpy and C++ extensions write through a pointer, past the dispatcher.
+        """
+        if _is_plain(tensor) and not tensor.is_meta and tensor.numel():
+            tensor.untyped_storage().fill_(0)
+            self._allocated[_key(tensor)] = (tensor.detach(), step)
+
+    def keep_unseen_writes(self) -> None:
+        """Put on the tape what was written past the dispatcher, at the end of a run."""
+        for key in list(self._allocated):
+            self._keep_unseen_write(key)
+
+    def _keep_unseen_write(self, key: StorageWeakRef) -> None:
+        tensor, step = self._allocated.pop(key)
+        if tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).any():
+            step.run = repeating([tensor.clone()])
+
     def before_write(self, tensor: torch.Tensor) -> None:
         """Keep what a weight or an input held, for the tape and for the user."""
+        if _is_plain(tensor) and _key(tensor) in self._allocated:
+            self._keep_unseen_write(_key(tensor))
         block = self._blocks.get(_key(tensor)) if _is_plain(tensor) else None
         if block is None or not block.foreign:
             return

@@ -101,6 +101,8 @@ class _Recorder(TorchDispatchMode):
                 self.memory.written(tensor, value, site)
             else:
                 self.memory.bind(tensor, value)
+            if "empty" in name and not written:
+                self.memory.allocated(tensor, step)
             if not moves and not value.opaque:
                 value.glimpse = glimpse_of(tensor)
                 heap.made(tensor.nbytes)
@@ -142,13 +144,14 @@ class _Recorder(TorchDispatchMode):
         """Note which values a module returned."""
         custom = not type(module).__module__.startswith("torch.nn")
         code = getattr(inspect.getattr_static(module, "forward", None), "__code__", None)
-        start = Site(name, code.co_filename, code.co_firstlineno) if code and custom else Site(name)
+        place = (code.co_filename, code.co_firstlineno) if code and custom else (None, 0)
+        start = Site(name, *place, self.sites.first_path(module))
         with _disable_current_modes():
-            for place, tensor in enumerate(filter(self.memory.holds, tensors_in(output))):
+            for number, tensor in enumerate(filter(self.memory.holds, tensors_in(output))):
                 value = self.memory.read(tensor, start)
                 through = value.step is None or value.step.index < entered
                 entry = Return(
-                    name, self._last.get(name, start), len(self.tape.steps), through, custom, place
+                    name, self._last.get(name, start), len(self.tape.steps), through, custom, number
                 )
                 self.tape.returns.setdefault(value, []).append(entry)
         if isinstance(module, torch.nn.RNNBase):
@@ -189,6 +192,7 @@ def record(
             else:
                 with recorder.sites.following(lambda: len(tape.steps), recorder.left), recorder:
                     output = _run_reference(subject.module if function is None else function, sample)
+            memory.keep_unseen_writes()
             for name, leaf in _results(output):
                 tensor = torch.as_tensor(leaf)
                 tape.add_output(name, memory.read(tensor, Site()), tensor, to_numpy(tensor).copy())

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import linecache
 import os
 import re
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,32 +22,58 @@ _TORCH_MODULES = os.path.join(_TORCH, "nn", "modules") + os.sep
 _PLUMBING = tuple(os.path.join(_TORCH_MODULES, name) for name in ("module.py", "container.py"))
 _INTERPRETER = os.path.join(_TORCH, "fx", "interpreter.py")
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_ATTRIBUTE = re.compile(r"\.([A-Za-z_]\w*)")
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
+
+
+@dataclass
+class _Call:
+    """A module that is running."""
+
+    path: str
+    first_path: str
+    mark: int  # the caller's, from when it began
+    called: Counter[str] = field(default_factory=Counter)  # the shared modules inside it, by first path
 
 
 class Sites:
     """The module stack of a running model."""
 
     def __init__(self, model: torch.nn.Module, prefix: str = "") -> None:
-        self._names = {id(module): name for name, module in model.named_modules(prefix=prefix)}
+        self._paths: dict[int, list[str]] = {}  # a shared module has several
+        for path, module in _every_path(model, prefix, ()):
+            self._paths.setdefault(id(module), []).append(path)
         self._thread = threading.get_ident()
-        self._stack: list[tuple[str, int]] = []  # a module, and the caller's mark from when it began
+        self._stack: list[_Call] = []
+
+    def first_path(self, module: torch.nn.Module) -> str:
+        """Return the path under which `named_modules()` lists a module."""
+        return self._paths[id(module)][0]
 
     def current(self) -> Site:
         """Return the innermost module, and the innermost line that is not torch's, or else torch.nn's."""
-        module = self._stack[-1][0] if self._stack else ""
-        fallback = Site(module)
-        frame: Any = sys._getframe(1)
-        while frame and frame.f_code.co_name != "_run_reference":
-            file = frame.f_code.co_filename
-            if file == _INTERPRETER and frame.f_code.co_name == "run_node":  # a saved exported program
-                return Site(module, *place_in(frame.f_locals["n"].meta.get("stack_trace") or ""))
-            if not file.startswith((_TORCH, _OURS, "<frozen", "<eval_with_key")):
-                return Site(module, file, frame.f_lineno)
-            if file.startswith(_TORCH_MODULES) and file not in _PLUMBING and not fallback.file:
-                fallback = Site(module, file, frame.f_lineno)
-            frame = frame.f_back
-        return fallback
+        if not self._stack:
+            return Site("", *_running_line())
+        return Site(self._stack[-1].path, *_running_line(), self._stack[-1].first_path)
+
+    def _path_taken(self, module: torch.nn.Module) -> str:
+        """Return the path through which a module is being called.
+
+        It lies in the innermost running module that holds one, and as near to that as can be. Of several
+        such, the calling line may name one; else they take turns, as a container's members do.
+        """
+        paths = self._paths[id(module)]
+        for caller in reversed(self._stack) if len(paths) > 1 else ():
+            inside = [path for path in paths if not caller.path or path.startswith(f"{caller.path}.")]
+            if not inside:
+                continue
+            depth = min(path.count(".") for path in inside)
+            nearest = [path for path in inside if path.count(".") == depth]
+            likeliest = _named_by_line(nearest) or nearest
+            turn = caller.called[paths[0]]
+            caller.called[paths[0]] += 1
+            return likeliest[turn % len(likeliest)]
+        return paths[0]
 
     @contextlib.contextmanager
     def following(
@@ -56,15 +85,15 @@ class Sites:
         """
 
         def ours(module: torch.nn.Module) -> bool:
-            return id(module) in self._names and threading.get_ident() == self._thread
+            return id(module) in self._paths and threading.get_ident() == self._thread
 
         def enter(module: torch.nn.Module, _: Any) -> None:
             if ours(module):
-                self._stack.append((self._names[id(module)], mark()))
+                self._stack.append(_Call(self._path_taken(module), self.first_path(module), mark()))
 
         def leave(module: torch.nn.Module, _: Any, output: Any) -> None:
             if ours(module):
-                left(module, *self._stack[-1], output)
+                left(module, self._stack[-1].path, self._stack[-1].mark, output)
                 self._stack.pop()
 
         hooks = torch.nn.modules.module
@@ -73,6 +102,39 @@ class Sites:
             hooks.register_module_forward_hook(leave, always_call=True),
         ):
             yield
+
+
+def _every_path(
+    module: torch.nn.Module, path: str, holders: tuple[torch.nn.Module, ...]
+) -> Iterator[tuple[str, torch.nn.Module]]:
+    """Yield each module under each of its paths. torch's own walk never ends where one holds its parent."""
+    yield path, module
+    holders = (*holders, module)
+    for name, child in module._modules.items():
+        if child is not None and not any(child is holder for holder in holders):
+            yield from _every_path(child, f"{path}.{name}" if path else name, holders)
+
+
+def _named_by_line(paths: list[str]) -> list[str]:
+    """Return the paths whose last attribute stands in the running line."""
+    file, line = _running_line()
+    attributes = _ATTRIBUTE.findall(linecache.getline(file, line)) if file else []
+    return [path for path in paths if path.rpartition(".")[2] in attributes]
+
+
+def _running_line() -> tuple[str | None, int]:
+    fallback: tuple[str | None, int] = (None, 0)
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code.co_name != "_run_reference":
+        file = frame.f_code.co_filename
+        if file == _INTERPRETER and frame.f_code.co_name == "run_node":  # a saved exported program
+            return place_in(frame.f_locals["n"].meta.get("stack_trace") or "")
+        if not file.startswith((_TORCH, _OURS, "<frozen", "<eval_with_key")):
+            return file, frame.f_lineno
+        if file.startswith(_TORCH_MODULES) and file not in _PLUMBING and not fallback[0]:
+            fallback = (file, frame.f_lineno)
+        frame = frame.f_back
+    return fallback
 
 
 def place_in(stack_trace: str) -> tuple[str | None, int]:

@@ -19,11 +19,15 @@ import torch
 
 @dataclass(frozen=True)
 class Site:
-    """Where an op ran."""
+    """Where an op ran. A line of a shared module is one site, whatever path a call of it took."""
 
-    module: str = ""  # innermost, as `named_modules()` spells it
+    module: str = field(default="", compare=False)  # innermost, by the path through which it was called
     file: str | None = None
     line: int = 0
+    first_path: str = ""  # of that module, as `named_modules()` spells it; `module` unless it is shared
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "first_path", self.first_path or self.module)
 
     @property
     def source(self) -> str | None:
@@ -141,6 +145,11 @@ class Tape:
         output.name = name
         self.outputs.append(output)
         self.results.append(result)
+
+    def first_paths(self) -> dict[str, str]:
+        """Return for each path through which a module was called the first path of that module."""
+        returning = (entry.site for entries in self.returns.values() for entry in entries)
+        return {site.module: site.first_path for site in (*returning, *(step.site for step in self.steps))}
 
     def digest(self) -> str:
         """A hash of the ops, their arguments and their wiring."""

@@ -17,7 +17,7 @@ from graphcheck.loading.subject import Sample
 from graphcheck.reference import record, sampling
 from graphcheck.reference.model import Case, Reference
 from graphcheck.reference.replay import Replay
-from graphcheck.reference.tape import Step, Value
+from graphcheck.reference.tape import Step, Tape, Value
 from graphcheck.repair.bugs import borders
 from graphcheck.repair.bugs.faults import Fault
 from graphcheck.repair.surgery import Unfit
@@ -160,7 +160,8 @@ def of_module(fault: Fault, name: str, reference: Reference, others: Sequence[Ca
     # A module that ends before the fault shows may have fed it an error that was magnified.
     turn = next((turn for turn, end in enumerate(ends) if end > start), len(ends) - 1)
     turn -= turn > 0 and not any(_is_inside(s, name) for s in tape.steps[ends[turn - 1] : start + 1])
-    if not ends or not (own := _call(reference, module, fault.seen.case.sample, turn)):
+    number = _call_number(tape, name, ends[turn]) if ends else 0
+    if not ends or not (own := _call(reference, module, fault.seen.case.sample, number)):
         raise Unfit("it returns nothing of its own")
     call, results = own
     values = sorted((v for end, v in returned if end == ends[turn] and v.dynamic), key=lambda v: v.index)
@@ -177,7 +178,7 @@ def of_module(fault: Fault, name: str, reference: Reference, others: Sequence[Ca
     kept = {held: position for held, position in kept.items() if held not in fed.values()}
     if not kept:
         raise Unfit("the graph has no tensor of its own for its result")
-    calls = (found[0] for case in others if (found := _call(reference, module, case.sample, turn)))
+    calls = (found[0] for case in others if (found := _call(reference, module, case.sample, number)))
     example, axes = _generalized(call, calls, fed)
     inside = [s for s in tape.steps[: ends[turn]] if _is_inside(s, name)]
     return Scope(
@@ -190,6 +191,13 @@ def of_module(fault: Fault, name: str, reference: Reference, others: Sequence[Ca
         {held: results[position] for held, position in kept.items()},
         [step for step in inside if not turn or step.index >= ends[turn - 1]],
     )
+
+
+def _call_number(tape: Tape, name: str, end: int) -> int:
+    """Count the calls of a module before the one that ends at this step, through any of its paths."""
+    paths = tape.first_paths()
+    returns = (entry for entries in tape.returns.values() for entry in entries)
+    return len({e.position for e in returns if paths[e.module] == paths[name] and e.position < end})
 
 
 def _is_inside(step: Step, module: str) -> bool:
