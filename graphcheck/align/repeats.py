@@ -43,9 +43,12 @@ def _joined(first: Cause, other: Cause) -> Cause:
 
 
 def _wrong_steps(cause: Cause) -> list[Step]:
-    """Return the last step of each row that shows a cause."""
-    rows = (each.row for each in (cause, *cause.twins) if each.row and each.partner)
-    return [row.value.step for row in rows if row.value.step and not row.value.step.moves]
+    """Return the last step that computes something of each row that shows a cause."""
+    steps: list[Step] = []
+    for each in (cause, *cause.twins):
+        if each.row and each.partner and each.row.value.step and each.row.value.step.op != "output":
+            steps += [step for step in _steps(each) if not step.moves][-1:]
+    return steps
 
 
 def _homes(cause: Cause) -> list[str]:

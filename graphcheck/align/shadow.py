@@ -135,8 +135,24 @@ class Shadow:
 
     def seeks_partner(self, value: Value) -> bool:
         """Say whether a value is a computed result that the outputs depend on, and is still alone."""
-        computed = value.step is not None and not (value.step.moves or value.step.inner)
-        return computed and value in self.live and not value.opaque and value not in self.rows
+        if value.step is None or value.step.inner or value.opaque:
+            return False
+        if value not in self.live or value in self.rows:
+            return False
+        return not value.step.moves or self._reorders_lone_product(value.step)
+
+    def _reorders_lone_product(self, step: Step) -> bool:
+        """Say whether a step copies, in another order, a batched product that has no partner.
+
+        torch merges batch and heads for the product, and a fused attention gives its heads side by side.
+        No order of the product's axes is that one, so only the copy can be paired.
+        """
+        if step.name != "clone":
+            return False
+        source = step.inputs[0]
+        while source not in self.rows and source.step and source.step.moves and source.step.inputs:
+            source = source.step.inputs[0]
+        return source not in self.rows and source.step is not None and source.step.name == "bmm"
 
     def sweep(self, start: int) -> Iterator[tuple[int, int]]:
         """Pair what agrees from `steps[start]` on; yield each position, and how many in a row missed."""

@@ -17,7 +17,7 @@ from graphcheck.align.shadow import SMALLEST_TELLING, Row, Shadow
 from graphcheck.precision import FP16
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Replay, own_value
-from graphcheck.reference.tape import Step, Value, span
+from graphcheck.reference.tape import Step, Value, descendants, span
 from graphcheck.tensors.metrics import is_exact
 from graphcheck.tensors.trace import Op
 
@@ -71,8 +71,7 @@ def suspects_for(shadow: Shadow, value: Value, replay: Replay, unsettled: bool) 
         del replay.held[next(iter(replay.held))]
     array = sampling.plain(tensor)
     if not value.dynamic:
-        found = catalog.lookalikes(array, CLOSE, constants=True)
-        return [Suspect(p, gap, True) for gap, p in found if not catalog.claimed(p.index)][:_FEW], tensor
+        return _constant_suspects(shadow, value, array)[:_FEW], tensor
     if not is_exact(array.dtype) and not drawn:
         front = [i for i in front if not is_exact(catalog.items[i].dtype)]
     skipped = [i for i in skipped if is_exact(catalog.items[i].dtype) == is_exact(array.dtype)]
@@ -105,6 +104,34 @@ def suspects_for(shadow: Shadow, value: Value, replay: Replay, unsettled: bool) 
     return ordered, tensor
 
 
+def _constant_suspects(shadow: Shadow, value: Value, array: np.ndarray) -> list[Suspect]:
+    """Return the unclaimed tensors that are close to a value which does not depend on the input.
+
+    Folding keeps only the end of a chain. So a stored constant is left to a later value that is close to it
+    too, as after a sigmoid and its inverse, whose span then has the limit of the whole chain.
+    """
+    catalog = shadow.catalog
+    later = [
+        other.glimpse
+        for other in descendants(value)
+        if not other.dynamic
+        and other.size == value.size
+        and other.dtype.is_complex == value.dtype.is_complex
+        and other.glimpse is not None
+        if shadow.seeks_partner(other)
+    ]
+    suspects = []
+    for gap, partner in catalog.lookalikes(array, CLOSE, constants=True):
+        if catalog.claimed(partner.index):
+            continue
+        stored = catalog.has_graph and not catalog.parents[catalog.family[partner.index]]
+        theirs = sampling.glimpse(catalog.read(partner))[None]
+        if stored and any(sampling.distances(theirs, ours)[0] <= CLOSE for ours in later):
+            continue
+        suspects.append(Suspect(partner, gap, True))
+    return suspects
+
+
 def count_products(steps: list[Step]) -> int:
     """Count them as a graph has them, where attention is two."""
     return sum(kinds.is_product(step) + ("scaled_dot" in step.name) for step in steps)
@@ -112,9 +139,7 @@ def count_products(steps: list[Step]) -> int:
 
 def _in_their_roles(catalog: Catalog, front: list[int], value: Value, steps: list[Step]) -> list[int]:
     """A fused attention hides many results of the size of its own, and those that it hides lead nowhere."""
-    attended = any(kinds.is_product(step) for step in steps) and any(
-        re.search("softmax|attention", step.name) for step in steps
-    )
+    attended = _ends_attention(value, steps)
     returned = any(step.op == "output" for view in _views(value) for step in view.users)
     ruled_out = Op.OTHER if attended else Op.ATTENDS
     ruled_out |= Op.OTHER if returned else Op.CACHES
@@ -124,6 +149,15 @@ def _in_their_roles(catalog: Catalog, front: list[int], value: Value, steps: lis
         if items[index].kind & ruled_out or barred.intersection(catalog.parents[index]):
             barred.add(index)
     return [index for index in front if index not in barred]
+
+
+def _ends_attention(value: Value, steps: list[Step]) -> bool:
+    """Say whether a span holds a whole attention, and has put its heads in their last order."""
+    weighing = next((step for step in steps if re.search("softmax|attention", step.name)), None)
+    if weighing is None or not any(kinds.is_product(s) and s.index >= weighing.index for s in steps):
+        return False
+    merged_heads = value.step is not None and value.step.name == "bmm"
+    return not (merged_heads and any(view.step and view.step.name == "clone" for view in _views(value)))
 
 
 def _views(value: Value) -> Iterator[Value]:
