@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from graphcheck.align import blame, overflow, quantized, repeats, resync, weights, wholesale
+from graphcheck.align import blame, overflow, quantized, repeats, resync, steering, supplied, weights, wholesale
 from graphcheck.align.blame import Cause
 from graphcheck.align.shadow import Row, Shadow
 from graphcheck.precision import Tolerance
@@ -92,20 +93,35 @@ def align(
     shadow = Shadow(
         tape, trace, tolerance, {tape.outputs[position]: name for position, name in outputs.items()}
     )
-    finished = resync.align(shadow, patient=False)
+    resync.align(shadow, patient=False)
     if found := wholesale.explained(shadow, lossy=lossy, foreign=foreign):
         relaxed, cause = found
         return Alignment(relaxed, (cause, *(() if relaxed is shadow else _causes(relaxed))))
-    if not (finished or resync.align(shadow)):
-        gap = Gap("the later layers", f"the search stopped after {resync.MAX_FAULTS} faults")
-        return Alignment(shadow, _causes(shadow), (gap,))
-    # After a fault, a step may well refuse what it is given.
+    if followed := steering.follow(shadow):
+        return _past_sizes(followed)
+    if not (shadow.searched or resync.align(shadow)):
+        return Alignment(shadow, _causes(shadow), (resync.STOPPED,))
+    return Alignment(shadow, _causes(shadow), _unreplayed(shadow))
+
+
+def _unreplayed(shadow: Shadow) -> tuple[Gap, ...]:
+    """Return a gap for each step that refused the candidate's values. After a fault, a step may well."""
     refused = {} if shadow.faults else shadow.unreplayed
-    gaps = (
+    return tuple(
         Gap(f"{step.op} in {step.site.module or 'the model'}", f"on the candidate's values it raised {why}")
         for step, why in refused.items()
     )
-    return Alignment(shadow, _causes(shadow), tuple(gaps))
+
+
+def _past_sizes(followed: steering.Followed) -> Alignment:
+    """Return the alignment in which a fault that changed a size is the cause of all that the size spoiled."""
+    causes = []
+    for cause in _causes(followed.shadow):
+        if followed.deciding.intersection(cause.values):
+            twins = [Cause(cause.finding, followed.shadow, value) for value in followed.spoiled]
+            cause = functools.reduce(Cause.with_twin, twins, cause)
+        causes.append(cause)
+    return Alignment(followed.shadow, tuple(causes), (*followed.gaps, *_unreplayed(followed.shadow)))
 
 
 def adopted_outputs(tape: Tape, trace: Trace, tolerance: Tolerance) -> list[np.ndarray]:
@@ -142,7 +158,7 @@ def _causes(shadow: Shadow) -> tuple[Cause, ...]:
     for row in shadow.faults:
         if spoiled and _reads_nonfinite(shadow, row):
             continue
-        cause = blame.cause_of(shadow, row)
+        cause = supplied.attributed(blame.cause_of(shadow, row))
         finding = cause.finding
         spoiled = spoiled or finding.kind == "nonfinite"
         module = first_paths.get(finding.modules[0], finding.modules[0])

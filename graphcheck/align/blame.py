@@ -37,6 +37,7 @@ class Cause:
     harmless: bool = False  # the graph as deployed was seen not to have it
     only_deployed: bool = False  # the graph as it is written does not have it
     training: bool = False  # a node in training mode, which only some optimizers take out
+    supplied: bool = False  # the user's `to_onnx_inputs` has it, and not the candidate
     twins: tuple[Cause, ...] = ()  # where the same fault shows again
 
     @property

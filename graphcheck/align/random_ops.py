@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
 
 import numpy as np
 
-from graphcheck.align.catalog import Catalog
+from graphcheck.align.catalog import Catalog, Partner
 from graphcheck.align.limits import Verdict
 from graphcheck.align.shadow import NEXT_NODES, Row, Shadow
 from graphcheck.precision import FP32
+from graphcheck.reference.tape import Value
 from graphcheck.tensors import distributions
 from graphcheck.tensors.metrics import as_real
 from graphcheck.tensors.trace import Op
@@ -24,6 +26,29 @@ def sources(catalog: Catalog) -> list[int]:
     return [
         index for first in drawn[:NEXT_NODES] for index in (first, *catalog.frontier([first])[:NEXT_NODES])
     ]
+
+
+def same_draw(shadow: Shadow, value: Value) -> Partner | None:
+    """Return the candidate's one draw of the kind and shape of a standard normal or uniform one.
+
+    That needs no later layer to bear it out. A wrong scale right after it would else be taken for part of
+    the draw, and a few elements' distribution does not show a scale.
+    """
+    kind = _standard_kind(value.step.name) if value.step and value.step.draws else None
+    catalog = shadow.catalog
+    alike = [
+        index
+        for index, item in enumerate(catalog.items)
+        if Op.DRAWS in item.kind and item.shape == value.shape and not catalog.claimed(index)
+        if _standard_kind(item.op.lower()) == kind
+    ]
+    return Partner(alike[0], value.shape) if kind and len(alike) == 1 else None
+
+
+def _standard_kind(op: str) -> str | None:
+    if re.fullmatch(r"(randn|randomnormal)(_?like)?", op):
+        return "normal"
+    return "uniform" if re.fullmatch(r"(rand|randomuniform)(_?like)?", op) else None
 
 
 def judged(shadow: Shadow, row: Row, expected: np.ndarray) -> Row:

@@ -19,10 +19,12 @@ from graphcheck.precision import FP32
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Replay, own_value
 from graphcheck.reference.tape import Step, Value
+from graphcheck.results import Gap
 from graphcheck.tensors.metrics import difference
 from graphcheck.tensors.trace import Op
 
 MAX_FAULTS = 32  # nobody reads more, and each costs a search
+STOPPED = Gap("the later layers", f"the search stopped after {MAX_FAULTS} faults")
 _WIDESPREAD = 6  # so many faults, and more than there are sound products, point to one cause for all
 _STALL = 24  # results in a row without a partner: more than a fused block holds
 _SETTLED = 12  # a result so many steps back has had its chance to be a folded one
@@ -42,6 +44,7 @@ def align(shadow: Shadow, *, patient: bool = True) -> bool:
         count = len(shadow.faults)
         if count >= MAX_FAULTS or (not patient and count >= _WIDESPREAD and count > sound_products(shadow)):
             return False
+    shadow.searched = True
     return True
 
 
@@ -143,6 +146,9 @@ class _Search:
         if confirmed:
             row = min(confirmed, key=lambda pair: pair[0])[1]
             return self._settle(random_ops.judged(shadow, row, array) if drawn else row, tensor)
+        if drawn and (source := random_ops.same_draw(shadow, value)):
+            row = Row(value, source, shadow.judge(value, array, source))
+            return self._settle(random_ops.judged(shadow, row, array), tensor)
         return self._unconfirmed(value, tensor, suspects, steps) if unsettled and not drawn else None
 
     def _confirmed_after(self, row: Row, unsettled: bool, near: bool) -> int | None:

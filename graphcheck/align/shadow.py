@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,8 +53,19 @@ class Row:
 class Shadow:
     """The state of one alignment."""
 
-    def __init__(self, tape: Tape, trace: Trace, tolerance: Tolerance, outputs: dict[Value, str]) -> None:
-        """`outputs` names the candidate's tensor for each of the reference's outputs that has one."""
+    def __init__(
+        self,
+        tape: Tape,
+        trace: Trace,
+        tolerance: Tolerance,
+        outputs: dict[Value, str],
+        ends: Sequence[Value] = (),
+    ) -> None:
+        """`outputs` names the candidate's tensor for each of the reference's outputs that has one.
+
+        What leads to the further `ends` seeks partners too.
+        """
+        self._names, self._ends = outputs, ends
         self.tape, self.tolerance = tape, tolerance
         self.catalog = Catalog(trace)
         position = self.catalog.position
@@ -62,9 +73,11 @@ class Shadow:
         self._drops = any(item.kind == _DROPPING for item in trace.tensors)
         self.rows: dict[Value, Row] = {}
         self.given: dict[Value, Callable[[], Any]] = {}
+        self.pinned: set[Value] = set()  # both sides go on from the reference's own value
+        self.searched = False  # for faults, to the end
         self._roots: dict[Step, frozenset[int]] = {}
         # What feeds only Python's control flow, or only an output that the candidate lacks, has no partner.
-        targets = list(outputs) or tape.outputs
+        targets = [*(outputs or tape.outputs), *ends]
         self.steps, _ = span(targets, ())
         self.live = {value for step in self.steps for value in step.inputs} | set(targets)
         self.unreplayed: dict[Step, str] = {}  # steps that refused the candidate's values, and why
@@ -76,6 +89,10 @@ class Shadow:
         self.given |= stored.given(self.weights)
         for value in tape.inputs:
             self._pair_input(value)
+
+    def anew(self, trace: Trace, ends: Sequence[Value] = ()) -> Shadow:
+        """Return a fresh alignment of the same tape, with further `ends`."""
+        return Shadow(self.tape, trace, self.tolerance, self._names, [*self._ends, *ends])
 
     def _pair_input(self, value: Value) -> None:
         if value.opaque:
@@ -111,6 +128,12 @@ class Shadow:
         self.rows[row.value] = row
         self.given[row.value] = functools.partial(self._stand_in, row)
         self.catalog.claim(row.partner.index, row.value)
+
+    def pin(self, row: Row, tensor: Any) -> None:
+        """Keep a row whose partner's readers got `tensor` in its place, and go on from that."""
+        self.adopt(row)
+        self.given[row.value] = lambda: tensor
+        self.pinned.add(row.value)
 
     @contextlib.contextmanager
     def supposing(self, value: Value, partner: Partner) -> Iterator[None]:

@@ -241,6 +241,7 @@ def explain(shadow: Shadow, row: Row, *, agreeing: bool = False) -> tuple[Value,
     operands = [value for value in roots if value.dynamic]
     views = [v for s in steps if s.moves for v in s.outputs if v.dynamic and v in shadow.live]
     views = [view for view in views if view is not row.value]
+    operands = [*_supplied_constants(shadow, steps, pool), *operands]
     for operand in [*views[::-1][: 2 * _MOST], *operands[::-1][:_MOST]]:
         tensor = Replay(shadow.given).get(operand)
         if tensor is None or operand.opaque:
@@ -268,6 +269,14 @@ def explain(shadow: Shadow, row: Row, *, agreeing: bool = False) -> tuple[Value,
             if mended:
                 return _earliest(shadow, operand, partner)
     return None
+
+
+def _supplied_constants(shadow: Shadow, steps: list[Step], pool: list[int]) -> list[Value]:
+    """Return what these steps make without any input, such as positions, and the user's hook may stand for."""
+    catalog = shadow.catalog
+    supplied = [i for i in pool if Op.SUPPLIED in catalog.items[i].kind and not catalog.parents[i]]
+    constants = [value for step in steps for value in step.outputs if not value.dynamic]
+    return [value for value in constants if any(catalog.fits(index, value.shape) for index in supplied)]
 
 
 def _earliest(shadow: Shadow, operand: Value, partner: Partner) -> tuple[Value, Partner]:

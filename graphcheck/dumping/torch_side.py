@@ -87,7 +87,7 @@ class TorchSide:
             self.calls.append({"op": str(step.call.op), "module": module, **arguments, "output": outputs})
 
     def _output(self, step: Step, tensor: Any, parents: list[str]) -> None:
-        (source,), (value,) = step.inputs, step.outputs
+        source, (value,) = step.inputs[0], step.outputs
         known = self._reshaped(source)
         if known is None or tuple(known["shape"]) != value.shape:
             if not (_has_array(value) and self._is_wanted(value.name, "output", [])):

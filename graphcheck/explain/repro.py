@@ -38,7 +38,7 @@ class _Example(reproducer.Example):
 def write(folder: Path, cause: Cause, seen: Examination) -> Path | None:
     """Write a reproducer and return its script; None where no single run can show the fault."""
     finding = cause.finding
-    if finding.kind in ("distribution", "interface", "state"):
+    if finding.kind in ("distribution", "interface", "state") or cause.supplied:
         return None
     shown = (e for e in _examples(cause, seen) if _shows(e, seen)) if seen.candidate.runs else _of_dump(cause)
     if (example := next(shown, None)) is None:

@@ -34,6 +34,7 @@ def cut(
     tapped = {n: v for n, v in tapping.values.items() if isinstance(v, TensorFile) and n in graph.varying}
     tapped.pop(output, None)
     known: dict[str, Any] = {**tapping.feeds, **{name: tapped[name] for name in starts if name in tapped}}
+    known |= {name: array for name, array in tapping.pinned.items() if name != output}
     # A tensor of which only the shape is read is an input too, or the span would hold all that made it.
     computed, pending = set(), [output]
     while pending and smallest:

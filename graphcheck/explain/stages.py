@@ -30,6 +30,8 @@ from graphcheck.tensors.trace import Op, Trace, Traced
 
 def evident(cause: Cause, seen: Examination) -> str | None:
     """Return the stage where the examination itself shows it."""
+    if cause.supplied:
+        return "inputs"
     if cause.only_deployed:
         return "runtime-optimizer" if cause.value and seen.onnx.target.optimizes else "kernel"
     if cause.finding.kind == "state":
@@ -52,7 +54,7 @@ class Ladder:
         source, target, stage = seen.onnx.source, seen.onnx.target, evident(cause, seen)
         if stage == "runtime-optimizer":
             return stage, optimizers.workaround(seen)
-        if stage and cause.value is None:
+        if stage and (cause.value is None or cause.supplied):
             return stage, None
         if target.worker.name != providers.CPU:
             return self._from_cpu(cause, seen)

@@ -7,6 +7,8 @@ import re
 import weakref
 from collections.abc import Iterable
 
+import torch
+
 from graphcheck.graph.ops import kind_of
 from graphcheck.precision import PrecisionPolicy, coarsest, of_dtype
 from graphcheck.reference.tape import Step
@@ -25,6 +27,10 @@ _DISCRETE = re.compile(
 _JOINING = re.compile(r"^(cat|concat|stack|where|masked_fill|copy|index_put|.*pad(_nd)?|.*scatter(nd)?)$")
 _PICKING = re.compile(r"^(index|index_select|gather.*|flip|roll|repeat|tile|slice|split|to_copy|cast)$")
 _KEEPING_SMALL = re.compile(r"^(mul|(reduce)?(sum|mean)|a?max|reducemax)$")
+_SIZED_NODE = re.compile(
+    r"^(Range|Slice|Pad|Tile|Expand|Reshape|Resize|Split|TopK|OneHot|ConstantOfShape"
+    r"|NonZero|Compress|Unique|NonMaxSuppression|Loop|If)$"
+)
 ELEMENTWISE_EPSILONS = 8.0  # exp, log and pow of a vector library are good to a few units in the last place
 _DRIFTING_TERMS = 256  # a sum that adds one term after another loses an epsilon for about so many of them
 _TIES = ("sort", "topk", "kthvalue", "median", "nanmedian", "mode")
@@ -94,6 +100,26 @@ def is_discrete(step: Step) -> bool:
     rounds = step.call is not None and step.call.argument("rounding_mode") is not None
     exact = any(not v.dtype.is_floating_point and not v.dtype.is_complex and v.users for v in step.outputs)
     return rounds or exact or bool(_DISCRETE.search(step.name))
+
+
+def reads_number(step: Step) -> bool:
+    """Python takes a number out of a tensor, as `.item()` and a slice's end do. A truth value is none."""
+    return step.name == "local_scalar_dense" and step.inputs[0].dtype != torch.bool
+
+
+def sized_by_values(step: Step) -> bool:
+    """An op whose result's shape may depend on its operands' elements."""
+    if step.call is None:  # an ONNX node takes its sizes as tensors
+        return bool(_SIZED_NODE.match(step.op))
+    return torch.Tag.dynamic_output_shape in getattr(step.call.op, "tags", ()) or "nms" in step.name
+
+
+def size_operands(step: Step) -> range:
+    """Return the positions of the operands whose elements say how large a result to allocate."""
+    if step.name in ("range", "constantofshape", "repeat_interleave", "bincount"):
+        return range(len(step.inputs))
+    grows = step.name in ("expand", "tile", "pad", "resize", "onehot")
+    return range(1, len(step.inputs)) if grows else range(0)
 
 
 def leaves_ties_open(step: Step) -> bool:

@@ -20,7 +20,7 @@ from graphcheck.graph.file import Graph
 from graphcheck.graph.ops import kind_of
 from graphcheck.loading import failures, trees
 from graphcheck.loading.subject import Sample, Subject
-from graphcheck.reference import record, sampling
+from graphcheck.reference import random_sizes, record, sampling
 from graphcheck.reference.tape import Tape
 from graphcheck.results import Gap
 from graphcheck.tensors.trace import Op
@@ -145,6 +145,7 @@ class Reference:
             case = Case(index, sample, inputs, tape, functools.partial(self._repeat, sample), gaps)
         if not case.tape.outputs:
             raise InputError(f"{subject.name} returns no tensor, so nothing can be compared.", "return one.")
+        random_sizes.mark_outputs(case.tape, case.repeat)
         return case
 
     def _repeat(self, sample: Sample, count: int) -> Iterator[list[np.ndarray]]:

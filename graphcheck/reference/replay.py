@@ -12,11 +12,14 @@ import numpy as np
 import torch
 
 from graphcheck.errors import first_line
-from graphcheck.reference import sampling
+from graphcheck.reference import kinds, sampling
 from graphcheck.reference.tape import Step, Value, span
 from graphcheck.tensors import heap
 
 Given = Mapping[Value, Callable[[], Any]]
+
+_MOST_GROWTH = 16  # no draw, and no flip of a threshold, makes an axis so many times longer
+_SMALL_SIZE = 64  # a shorter axis may grow as far as one of this length
 
 
 class Arithmetic:
@@ -104,6 +107,7 @@ class Replay:
         heap.made(0 if step.moves else sum(value.size * value.dtype.itemsize for value in step.outputs))
         if step.outputs and not any(tensor is None for tensor in tensors):
             try:
+                _check_sizes(step, tensors)
                 with torch.no_grad(), warnings.catch_warnings(action="ignore"):
                     results = self._arithmetic.run(
                         _resized(step, tensors), list(map(_as_recorded, step.inputs, tensors))
@@ -124,6 +128,18 @@ def own_value(given: Given, value: Value, *, adopted: bool = False) -> np.ndarra
     else:
         tensor = replay.compute(value.step)[value.step.outputs.index(value)]
     return None if tensor is None else sampling.plain(tensor)
+
+
+def _check_sizes(step: Step, tensors: list[Any]) -> None:
+    """Refuse a size that is far over the recorded one. A wrong pair on trial may ask for all the memory."""
+    for position in kinds.size_operands(step):
+        value, tensor = step.inputs[position], tensors[position]
+        if not value.dynamic or value.opaque or value.dtype == torch.bool or not tensor.numel():
+            continue
+        known = () if value.glimpse is None else np.abs(value.glimpse)
+        recorded = max(_SMALL_SIZE, *step.outputs[0].shape, *known)
+        if (asked := float(tensor.abs().max())) > _MOST_GROWTH * recorded:
+            raise ValueError(f"a size of {asked:.0f} is over {_MOST_GROWTH} times the recorded one")
 
 
 def _resized(step: Step, tensors: list[Any]) -> Step:

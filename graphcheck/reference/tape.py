@@ -141,10 +141,18 @@ class Tape:
 
     def add_output(self, name: str, value: Value, tensor: torch.Tensor, result: np.ndarray) -> None:
         """Mark `value` as the model's output `name`."""
-        (output,) = self.add_step("output", Site(), [value], lambda xs, _: xs, [tensor], moves=True).outputs
+        (output,) = self.add_step("output", Site(), [value], lambda xs, _: xs[:1], [tensor], moves=True).outputs
         output.name = name
         self.outputs.append(output)
         self.results.append(result)
+
+    def make_random(self, output: Value, draws: list[Value]) -> None:
+        """Note that an output depends on these draws in a way that no step shows."""
+        assert output.step is not None
+        output.random = output.dynamic = True
+        for value in draws:
+            output.step.inputs.append(value)
+            value.users.append(output.step)
 
     def first_paths(self) -> dict[str, str]:
         """Return for each path through which a module was called the first path of that module."""

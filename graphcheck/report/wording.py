@@ -27,6 +27,7 @@ STAGES = {
     "runtime-optimizer": "onnxruntime's graph optimizer broke it",
     "kernel": "the graph is right, and the provider computes it wrongly",
     "export": "the file itself is wrong",
+    "inputs": "to_onnx_inputs computes the file's input otherwise than the model",
 }
 MODEL = "(the model itself)"
 _RANKED_LAYERS = 3

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -31,6 +31,7 @@ class Op(enum.Flag):
     QUANTIZES = enum.auto()
     DEQUANTIZES = enum.auto()
     SCALED_BIAS = enum.auto()  # keeps its bias at the scale of its operand
+    SUPPLIED = enum.auto()  # no op of the candidate: the user's own code made this input for it
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +53,7 @@ class Traced:
     layout: str | None = None
     provider: str | None = None
     kind: Op = Op.OTHER
+    replaceable: bool = False  # `Trace.run_on` takes other values for it
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +84,13 @@ class Trace:
         """Return the model's outputs, as far as they were computed."""
         by_name = {item.name: item for item in self.tensors}
         return {name: by_name[name] for name in self.outputs if name in by_name}
+
+    def run_on(self, values: Mapping[str, np.ndarray]) -> Trace | None:
+        """Return the run in which the readers of some tensors get other values; None if it cannot be made.
+
+        It has the same tensors in the same order, and the named ones still hold what was computed for them.
+        """
+        return None
 
     def discard(self) -> None:
         """Free what holds the values, which will not be read again."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,9 +27,17 @@ _MOST_CHANNELS = 4  # RGBA
 class Converted(dict[str, str]):
     """A way on which the model's inputs are converted. `convert` gives them by the graph's names."""
 
-    def __init__(self, way: feeds.Way, convert: Callable[[Given], Inputs], notices: list[str]) -> None:
+    def __init__(
+        self,
+        way: feeds.Way,
+        convert: Callable[[Given], Inputs],
+        notices: list[str],
+        hooked: Mapping[str, list[str]] | None = None,
+    ) -> None:
+        """`hooked` has, for each input that the hook supplies, the model's inputs that it depends on."""
         super().__init__(way)
-        self.convert, self.notices, self.read = convert, notices, set(way.values())
+        self.convert, self.notices, self.hooked = convert, notices, hooked or {}
+        self.read = {*way.values(), *(path for paths in self.hooked.values() for path in paths)}
 
 
 def by_hook(graph: Graph, subject: Subject, first: Given) -> Converted:
@@ -46,9 +54,8 @@ def by_hook(graph: Graph, subject: Subject, first: Given) -> Converted:
         arrays = _call(subject, asked.sample)
         return {name: arrays[key] for name, key in keys.items() if key in arrays}
 
-    way = Converted({name: origin(key) for name, key in keys.items()}, convert, [])
-    way.read |= {path for path in moved if moved[path].intersection(keys.values())}
-    return way
+    hooked = {name: [path for path in moved if key in moved[path]] for name, key in keys.items()}
+    return Converted({name: origin(key) for name, key in keys.items()}, convert, [], hooked)
 
 
 def by_shapes(graph: Graph, first: Given) -> Converted | None:
@@ -138,12 +145,18 @@ def channels(array: np.ndarray) -> np.ndarray:
 
 
 def with_origins(trace: Trace, way: Converted, inputs: Inputs) -> None:
-    """Let a trace start from the model's inputs, so that the file's preprocessing lies in a span."""
+    """Let a trace start from the model's inputs, so that each conversion lies in a span."""
     origins: dict[str, Traced] = {}
     for position, item in enumerate(trace.tensors):
-        array = inputs.get(way.get(item.name, "")) if item.role == "input" else None
-        if array is not None and not np.array_equal(array, item.read()):
-            name, read = f"the model's {way[item.name]}", functools.partial(np.asarray, array)
-            origins[name] = Traced(name, array.shape, array.dtype, read, role="input", parents=())
-            trace.tensors[position] = dataclasses.replace(item, role="result", parents=(name,), kind=Op.OTHER)
+        if item.role != "input" or item.name not in way:
+            continue
+        paths = [path for path in way.hooked.get(item.name) or [way[item.name]] if path in inputs]
+        for path in paths:
+            array, read = inputs[path], functools.partial(np.asarray, inputs[path])
+            origins[path] = Traced(f"the model's {path}", array.shape, array.dtype, read, role="input", parents=())
+        kind = Op.SUPPLIED if item.name in way.hooked else Op.OTHER
+        if len(paths) == 1 and np.array_equal(inputs[paths[0]], item.read()):
+            kind = Op.REARRANGES
+        parents = tuple(origins[path].name for path in paths)
+        trace.tensors[position] = dataclasses.replace(item, role="result", parents=parents, kind=kind)
     trace.tensors[:0] = origins.values()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 import re
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -44,6 +45,7 @@ class Tapping:
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
     placed: dict[str, str] = dataclasses.field(default_factory=dict)
     failed: str | None = None  # the node that refused this sample
+    pinned: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # what readers get instead
 
     def worth_tapping(self) -> list[str]:
         """Return the values to tap, in order."""
@@ -69,7 +71,7 @@ class Tapping:
 
     def tap_all(self, sizes: Collection[int] = ()) -> Tapping:
         """Tap every value; `sizes` are those of the reference's results in bytes, a guide to ours."""
-        names = self.worth_tapping()
+        names = [name for name in self.worth_tapping() if name not in self.values]
         for window in [names] if self.worker.provider.compiles else self._windows(names, sizes):
             while window := self._before_failure(window):
                 try:
@@ -119,6 +121,7 @@ class Tapping:
             have |= {
                 n: v for n, v in self.values.items() if isinstance(v, TensorFile) and n in self.graph.varying
             }
+        have |= self.pinned
         nodes = self.graph.needed(names, have)
         read = {name for node in nodes for name in self.graph.reads[node.name]}
         model = self.graph.part(nodes, names, {n: (have[n].dtype, have[n].shape) for n in read & have.keys()})
@@ -143,7 +146,7 @@ class Tapping:
         """Describe every value; `block` gives the channel block of onnxruntime's NCHWc layout."""
         graph = self.graph
         tensors = [
-            Traced(name, array.shape, array.dtype, array.view, role="input", parents=())
+            Traced(name, array.shape, array.dtype, array.view, role="input", parents=(), replaceable=True)
             for name, array in self.feeds.items()
         ]
         for name, tensor in graph.weights.items():
@@ -162,10 +165,12 @@ class Tapping:
                 for stored in self._describe(node, name, inner):
                     if name in scales and stored.role == "result" and name not in graph.outputs:
                         stored = _dequantized(stored, scales[name])
+                    elif stored.role == "result" and stored.name == name and name not in blocked:
+                        stored = dataclasses.replace(stored, replaceable=True)
                     tensors.append(_unblocked(stored, block()) if name in blocked else stored)
             known.update((item.name, item) for item in tensors[start:])
         outputs = [*self.outputs(), *(name for name in graph.outputs if name in self.feeds)]
-        return Tapped(tensors, outputs, self.failed, self._module_of, tapping=self)
+        return Tapped(tensors, outputs, self.failed, self._module_of, tapping=self, block=block)
 
     def _module_of(self, name: str) -> str | None:
         return (node := self.graph.node(name)) and naming.module_of(node)
@@ -195,9 +200,33 @@ class Tapped(Trace):
     """A trace whose graph is at hand."""
 
     tapping: Tapping
+    block: Callable[[], int]
+    earlier: Tapped | None = None  # the run that this one goes on from
+
+    def run_on(self, values: Mapping[str, np.ndarray]) -> Tapped | None:
+        pinned = {**self.tapping.pinned, **values}
+        stale: set[str] = set()
+        for item in self.tensors:
+            if item.name not in pinned and any(name in stale or name in values for name in item.parents or ()):
+                stale.add(item.name)
+        kept = {name: value for name, value in self.tapping.values.items() if name not in stale}
+        tapping = dataclasses.replace(self.tapping, values=kept, pinned=pinned, failed=None)
+        try:
+            tapping.tap_all([math.prod(item.shape) * item.dtype.itemsize for item in self.tensors])
+        except ProviderCrash:
+            raise
+        except ProviderError:  # the caller then reports what it has
+            return None
+        fresh = {item.name: item for item in tapping.trace(self.block).tensors if item.name in stale}
+        if tapping.failed or fresh.keys() != stale:
+            return None
+        tensors = [fresh.get(item.name, item) for item in self.tensors]
+        return dataclasses.replace(self, tensors=tensors, failed=None, tapping=tapping, earlier=self)
 
     def discard(self) -> None:
         discard(self.tapping.values)
+        if self.earlier:
+            self.earlier.discard()
 
 
 def discard(values: Mapping[str, Any]) -> None:

@@ -43,6 +43,8 @@ def for_source(fault: Fault, cases: Sequence[Case]) -> list[str]:
         and fault.seen.tolerance.budgeted
     ):
         return [_BUDGET]
+    if finding.stage == "inputs":
+        return [f"Let to_onnx_inputs compute what {finding.modules[0] or 'the model'} does."]
     if finding.stage not in ("capture", "export", None):
         return []
     runs = [{s.site for s in case.tape.steps if s.site.module in names} for case in (fault.seen.case, *cases)]

@@ -37,6 +37,8 @@ _LIKELY = {"capture": [*_PLAIN, *_SCRIPTED], "translation": [*_PLAIN, *_DECOMPOS
 def against(fault: Fault, shop: Workshop, others: Sequence[Case]) -> Iterator[Move]:
     """Yield the moves. `others` are further inputs, which show what varies."""
     stage = fault.finding.stage
+    if stage == "inputs":  # the file is not at fault
+        return
     whole = not (fault.seen.tolerance.declared.lossy and shop.start.onnx.source.foreign)  # it would be float
     if fault.finding.kind == "interface":
         yield from restoring.names(fault)
