@@ -17,6 +17,10 @@ class GraphcheckError(Exception):
         return f"{self.cause}\nNext: {self.next_step}" if self.next_step else self.cause
 
 
+class GraphcheckWarning(UserWarning):
+    """A pass has a warning or a gap."""
+
+
 class InputError(GraphcheckError):
     """The call or an input file is wrong."""
 
@@ -40,6 +44,10 @@ class ProviderCrash(ProviderError):
 
     Its process died or hung, it ran out of memory, or its device failed or was passed over.
     """
+
+
+class KernelCrash(ProviderCrash):
+    """Its process died of its own fault, such as a bad address or a division by zero."""
 
 
 def first_line(error: BaseException, limit: int = 400) -> str:

@@ -10,17 +10,28 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphcheck.align import blame, overflow, quantized, repeats, resync, steering, supplied, weights, wholesale
+from graphcheck.align import (
+    blame,
+    overflow,
+    quantized,
+    repeats,
+    resync,
+    steering,
+    supplied,
+    weights,
+    wholesale,
+)
 from graphcheck.align.blame import Cause
 from graphcheck.align.shadow import Row, Shadow
 from graphcheck.precision import Tolerance
 from graphcheck.reference import sampling
 from graphcheck.reference.replay import Replay, own_value
 from graphcheck.reference.tape import Step, Tape, Value
-from graphcheck.results import Coverage, Gap, Layer
+from graphcheck.results import Coverage, Excuse, Gap, Layer
 from graphcheck.tensors.convert import dtype_name
 from graphcheck.tensors.metrics import as_real, is_exact
 from graphcheck.tensors.trace import Op, Trace
+from graphcheck.verdict.excuses import NEAR_TIE
 
 _FUSED = Op.PRODUCT | Op.CACHES | Op.NORM
 
@@ -75,8 +86,9 @@ def layer_of(shadow: Shadow, row: Row, *, pictures: bool) -> Layer:
         modules, item.name, verdict.error, verdict.limit, inherited, op, source, blame.known_shape(value)
     )
     nodes = blame.nodes_of(shadow, row.partner)
+    excuse = Excuse(NEAR_TIE, verdict.flipped, None) if verdict.flipped else None
     return dataclasses.replace(
-        layer, dtype=dtype_name(item.dtype), provider=item.provider, picture=drawn, nodes=nodes
+        layer, dtype=dtype_name(item.dtype), provider=item.provider, picture=drawn, nodes=nodes, excuse=excuse
     )
 
 
@@ -88,18 +100,22 @@ def align(
     *,
     lossy: bool = False,
     foreign: bool = False,
+    meant: resync.Meant | None = None,
 ) -> Alignment:
-    """Run the shadow run. `outputs` pairs the tape's outputs; `wholesale` explains the other two."""
+    """Run the shadow run. `outputs` pairs the tape's outputs; `wholesale` explains `lossy` and `foreign`.
+
+    Faults that are `meant` do not count towards the most that are looked for.
+    """
     shadow = Shadow(
         tape, trace, tolerance, {tape.outputs[position]: name for position, name in outputs.items()}
     )
-    resync.align(shadow, patient=False)
+    resync.align(shadow, patient=False, meant=meant)
     if found := wholesale.explained(shadow, lossy=lossy, foreign=foreign):
         relaxed, cause = found
         return Alignment(relaxed, (cause, *(() if relaxed is shadow else _causes(relaxed))))
-    if followed := steering.follow(shadow):
+    if followed := steering.follow(shadow, meant):
         return _past_sizes(followed)
-    if not (shadow.searched or resync.align(shadow)):
+    if not (shadow.searched or resync.align(shadow, meant=meant)):
         return Alignment(shadow, _causes(shadow), (resync.STOPPED,))
     return Alignment(shadow, _causes(shadow), _unreplayed(shadow))
 
@@ -180,7 +196,7 @@ def _causes(shadow: Shadow) -> tuple[Cause, ...]:
     causes = repeats.once(causes)
     if shadow.tolerance.declared.largest < math.inf and not spoiled:
         causes += repeats.once([*overflow.latent(shadow)])
-    if shadow.tolerance.declared.grid and not shadow.tolerance.fixed:
+    if shadow.tolerance.declared.grid and not (shadow.tolerance.fixed or shadow.tolerance.uncalibrated):
         causes = quantized.with_scales(shadow, causes)
     return tuple(sorted(causes, key=lambda cause: cause.position))
 

@@ -34,10 +34,11 @@ class Cause:
     value: Value | None = None  # where the two sides part; None for a fault of the whole model
     partner: Partner | None = None
     row: Row | None = None  # the span that shows it; for a wrong operand, the step that read it
-    harmless: bool = False  # the graph as deployed was seen not to have it
+    meant: str | None = None  # why the deviation is no fault: the user accepts it, or it is a known one
     only_deployed: bool = False  # the graph as it is written does not have it
     training: bool = False  # a node in training mode, which only some optimizers take out
     supplied: bool = False  # the user's `to_onnx_inputs` has it, and not the candidate
+    frozen: tuple[str, ...] = ()  # the Python numbers that the graph has no input for, and that differ here
     twins: tuple[Cause, ...] = ()  # where the same fault shows again
 
     @property
@@ -53,6 +54,10 @@ class Cause:
     def but(self, **fields: Any) -> Cause:
         """Return it with other fields in its finding."""
         return dataclasses.replace(self, finding=dataclasses.replace(self.finding, **fields))
+
+    def adding(self, detail: str) -> Cause:
+        """Return it with more said in its finding's detail."""
+        return self.but(detail="; ".join(filter(None, (self.finding.detail, detail))))
 
     def with_twin(self, other: Cause) -> Cause:
         """Return it as the cause of what another one spoils too."""
@@ -189,6 +194,12 @@ def finding_at(steps: list[Step], kind: str, error: float, limit: float, detail:
     modules = modules_of(steps)[:MOST_MODULES] or [""]
     op = steps[0].op if steps else None
     return Finding(modules, op, site.source, [], kind, error, limit, detail=detail, code=_code(site))
+
+
+def moved_to(cause: Cause, step: Step) -> Cause:
+    """Return a cause with this step as its culprit."""
+    modules = list(dict.fromkeys([*modules_of([step]), *cause.finding.modules]))[:MOST_MODULES]
+    return cause.but(modules=modules, op=step.op, source=step.site.source, code=_code(step.site))
 
 
 def _misread(shadow: Shadow, value: Value, partner: Partner) -> str | None:

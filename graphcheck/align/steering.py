@@ -34,12 +34,12 @@ class Followed:
     gaps: tuple[Gap, ...] = ()
 
 
-def follow(first: Shadow) -> Followed | None:
+def follow(first: Shadow, meant: resync.Meant | None = None) -> Followed | None:
     """Align again past each size that came out otherwise. Returns None if no size explains any trouble."""
     troubled = _troubled(first)
     if not troubled:
         return None
-    shadow = _with_read_numbers(first)
+    shadow = _with_read_numbers(first, meant)
     deciding: set[Value] = set()
     for _ in range(_MOST_ROUNDS):
         turn = _first_other_size(shadow)
@@ -50,7 +50,7 @@ def follow(first: Shadow) -> Followed | None:
         if not (faulty or any(value.random for value in turn.inputs)):
             break  # a near tie, which is judged with the outputs
         deciding |= before
-        pinned = _pinned(shadow, turn, before)
+        pinned = _pinned(shadow, turn, before, meant)
         if pinned is None:
             # A dump cannot run again. Its fault is found, and what follows the size proves nothing.
             if not faulty:
@@ -60,7 +60,7 @@ def follow(first: Shadow) -> Followed | None:
         shadow = pinned
     if not deciding:
         return None
-    finished = shadow.searched or resync.align(shadow)
+    finished = shadow.searched or resync.align(shadow, meant=meant)
     gaps = () if finished else (resync.STOPPED,)
     remaining = _troubled(shadow)
     spoiled = tuple(value for value, error in troubled.items() if remaining.get(value) != error)
@@ -84,13 +84,13 @@ def _read_numbers(tape: Tape) -> list[Value]:
     return [step.inputs[0] for step in tape.steps if kinds.reads_number(step) and step.inputs[0].dynamic]
 
 
-def _with_read_numbers(shadow: Shadow) -> Shadow:
+def _with_read_numbers(shadow: Shadow, meant: resync.Meant | None) -> Shadow:
     """Return an alignment that also has the layers which lead only to a number that Python reads."""
     numbers = _read_numbers(shadow.tape)
     if shadow.live.issuperset(numbers):
         return shadow
     wider = shadow.anew(shadow.catalog.trace, numbers)
-    resync.align(wider, patient=False)
+    resync.align(wider, patient=False, meant=meant)
     return wider
 
 
@@ -133,7 +133,7 @@ def _are_apart(shadow: Shadow, value: Value, ours: np.ndarray, theirs: np.ndarra
     return difference(ours, theirs).error > (0.0 if chosen else shadow.gate)
 
 
-def _pinned(shadow: Shadow, turn: Step, before: set[Value]) -> Shadow | None:
+def _pinned(shadow: Shadow, turn: Step, before: set[Value], meant: resync.Meant | None) -> Shadow | None:
     """Return a new alignment, with the candidate run on from the reference's values where the two part."""
     catalog = shadow.catalog
     pins: dict[Value, object] = {}
@@ -146,7 +146,9 @@ def _pinned(shadow: Shadow, turn: Step, before: set[Value]) -> Shadow | None:
             if row is None or tensor is None or value in after or value in shadow.pinned:
                 continue
             ours = sampling.plain(tensor)
-            if _can_be_pinned(shadow, row, ours) and _are_apart(shadow, value, ours, catalog.read(row.partner)):
+            if _can_be_pinned(shadow, row, ours) and _are_apart(
+                shadow, value, ours, catalog.read(row.partner)
+            ):
                 pins[value] = tensor
                 arrays |= _as_the_candidate_has_it(shadow, row, ours)
                 after |= descendants(value)
@@ -160,7 +162,7 @@ def _pinned(shadow: Shadow, turn: Step, before: set[Value]) -> Shadow | None:
             again.pin(row, pins[value] if value in pins else shadow.given[value]())
         elif value in before and value not in after and trace.tensors[index] is catalog.items[index]:
             again.adopt(row)
-    resync.align(again, patient=False)
+    resync.align(again, patient=False, meant=meant)
     return again
 
 

@@ -24,6 +24,8 @@ _SATURATING = re.compile(r"^(sigmoid|tanh|erfc?|gelu|silu|softplus|mish|[cs]?elu
 _DISCRETE = re.compile(
     r"floor|ceil|round|trunc|^sign|^sgn|frac|remainder|mod$|quantize|^to_copy|^cast|atan2|angle"
 )
+_COMPUTES_FIRST = re.compile(r"divide|remainder|mod$|atan2|angle|nms|suppression|hist|isclose")
+_SLIDING = re.compile(r"frac|remainder|mod$|^to_copy|^cast|atan2|angle")
 _JOINING = re.compile(r"^(cat|concat|stack|where|masked_fill|copy|index_put|.*pad(_nd)?|.*scatter(nd)?)$")
 _PICKING = re.compile(r"^(index|index_select|gather.*|flip|roll|repeat|tile|slice|split|to_copy|cast)$")
 _KEEPING_SMALL = re.compile(r"^(mul|(reduce)?(sum|mean)|a?max|reducemax)$")
@@ -120,6 +122,24 @@ def size_operands(step: Step) -> range:
         return range(len(step.inputs))
     grows = step.name in ("expand", "tile", "pad", "resize", "onehot")
     return range(1, len(step.inputs)) if grows else range(0)
+
+
+def takes_whole_steps(step: Step) -> bool:
+    """A discrete op whose result stays as it is between jumps, unlike a remainder or a float cast."""
+    if not is_discrete(step) or not step.outputs:
+        return False
+    return not step.outputs[-1].dtype.is_floating_point or not _SLIDING.search(step.name)
+
+
+def quantizes(step: Step) -> bool:
+    """An op that rounds to a grid, where a healthy runtime may land on the next step."""
+    return "quantize" in step.name or any(value.grid for value in step.outputs)
+
+
+def chooses_exactly(step: Step) -> bool:
+    """A discrete op that computes nothing before it chooses, so that equal operands leave it no near tie."""
+    scales = step.call is not None and (step.call.argument("rounding_mode") or step.call.argument("decimals"))
+    return not (scales or quantizes(step) or _COMPUTES_FIRST.search(step.name))
 
 
 def leaves_ties_open(step: Step) -> bool:

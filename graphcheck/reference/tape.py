@@ -6,6 +6,7 @@ but no intermediate tensor.
 
 from __future__ import annotations
 
+import collections
 import functools
 import hashlib
 import math
@@ -15,6 +16,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from graphcheck.tensors.convert import to_numpy
 
 
 @dataclass(frozen=True)
@@ -141,7 +144,9 @@ class Tape:
 
     def add_output(self, name: str, value: Value, tensor: torch.Tensor, result: np.ndarray) -> None:
         """Mark `value` as the model's output `name`."""
-        (output,) = self.add_step("output", Site(), [value], lambda xs, _: xs[:1], [tensor], moves=True).outputs
+        (output,) = self.add_step(
+            "output", Site(), [value], lambda xs, _: xs[:1], [tensor], moves=True
+        ).outputs
         output.name = name
         self.outputs.append(output)
         self.results.append(result)
@@ -159,12 +164,24 @@ class Tape:
         returning = (entry.site for entries in self.returns.values() for entry in entries)
         return {site.module: site.first_path for site in (*returning, *(step.site for step in self.steps))}
 
+    def by_turn(self) -> dict[object, Step]:
+        """Key each step by its line and its turn there, which another input or a longer loop leaves alone."""
+        turns: collections.Counter[object] = collections.Counter()
+        keyed: dict[object, Step] = {}
+        for step in self.steps:
+            turns[step.site, step.op] += 1
+            keyed[step.site, step.op, turns[step.site, step.op]] = step
+        return keyed
+
     def digest(self) -> str:
-        """A hash of the ops, their arguments and their wiring."""
+        """A hash of the ops, their arguments, their wiring, and the tensors that are no input or weight."""
         hasher = hashlib.sha256()
         for step in self.steps:
             wiring = [(value.index, value.shape, value.dtype) for value in step.inputs]
             hasher.update(repr((step.op, step.site.module, wiring, step.call)).encode())
+        for value in self.values:
+            if isinstance(value.data, torch.Tensor) and not (value.name or value.opaque or value.grid):
+                hasher.update(to_numpy(value.data).tobytes())
         return hasher.hexdigest()
 
 

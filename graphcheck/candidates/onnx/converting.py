@@ -153,7 +153,9 @@ def with_origins(trace: Trace, way: Converted, inputs: Inputs) -> None:
         paths = [path for path in way.hooked.get(item.name) or [way[item.name]] if path in inputs]
         for path in paths:
             array, read = inputs[path], functools.partial(np.asarray, inputs[path])
-            origins[path] = Traced(f"the model's {path}", array.shape, array.dtype, read, role="input", parents=())
+            origins[path] = Traced(
+                f"the model's {path}", array.shape, array.dtype, read, role="input", parents=()
+            )
         kind = Op.SUPPLIED if item.name in way.hooked else Op.OTHER
         if len(paths) == 1 and np.array_equal(inputs[paths[0]], item.read()):
             kind = Op.REARRANGES

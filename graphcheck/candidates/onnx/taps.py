@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from graphcheck.candidates.onnx import fused
+from graphcheck.candidates.onnx import fused, rounding
 from graphcheck.errors import ProviderCrash, ProviderError
 from graphcheck.graph import arithmetic
 from graphcheck.graph import names as naming
@@ -42,6 +42,7 @@ class Tapping:
     scratch: Path
     opt_level: str = "none"
     threads: int | None = None
+    rounds: bool = False  # each fp16 result, which the CPU provider would not
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
     placed: dict[str, str] = dataclasses.field(default_factory=dict)
     failed: str | None = None  # the node that refused this sample
@@ -125,6 +126,8 @@ class Tapping:
         nodes = self.graph.needed(names, have)
         read = {name for node in nodes for name in self.graph.reads[node.name]}
         model = self.graph.part(nodes, names, {n: (have[n].dtype, have[n].shape) for n in read & have.keys()})
+        if self.rounds:
+            rounding.round_each_result(model.graph)
         path = Path(tempfile.mkdtemp(dir=self.scratch), "tapped.onnx")
         onnx.save_model(model, path)
         with self.worker.open(
@@ -207,7 +210,9 @@ class Tapped(Trace):
         pinned = {**self.tapping.pinned, **values}
         stale: set[str] = set()
         for item in self.tensors:
-            if item.name not in pinned and any(name in stale or name in values for name in item.parents or ()):
+            if item.name not in pinned and any(
+                name in stale or name in values for name in item.parents or ()
+            ):
                 stale.add(item.name)
         kept = {name: value for name, value in self.tapping.values.items() if name not in stale}
         tapping = dataclasses.replace(self.tapping, values=kept, pinned=pinned, failed=None)
