@@ -176,7 +176,7 @@ def _can_be_pinned(shadow: Shadow, row: Row, ours: np.ndarray) -> bool:
 
 
 def _as_the_candidate_has_it(shadow: Shadow, row: Row, ours: np.ndarray) -> dict[str, np.ndarray]:
-    """Return the reference's value for the partner, and for each of its family that only has another shape."""
+    """Return the reference's value for the partner, and for those of its family that reshape it."""
     catalog, partner = shadow.catalog, row.partner
     ordered = ours if partner.order is None else ours.transpose(partner.order)
     elements = catalog.items[partner.index].read().tobytes()

@@ -8,7 +8,6 @@ file prepares the hook's result before the two sides meet, only the pair of them
 from __future__ import annotations
 
 import dataclasses
-import os
 
 from graphcheck.align import blame, weights
 from graphcheck.align.blame import Cause
@@ -73,4 +72,9 @@ def _stood_for(steps: list[Step], value: Value) -> list[str]:
 
 def _common_path(steps: list[Step]) -> list[str]:
     """Return the names on the path of the innermost module that holds all of these steps."""
-    return list(os.path.commonprefix([[*filter(None, step.site.module.split("."))] for step in steps]))
+    common = []
+    for names in zip(*(step.site.module.split(".") for step in steps), strict=False):
+        if len(set(names)) > 1 or not names[0]:
+            break
+        common.append(names[0])
+    return common

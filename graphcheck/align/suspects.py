@@ -272,7 +272,7 @@ def explain(shadow: Shadow, row: Row, *, agreeing: bool = False) -> tuple[Value,
 
 
 def _supplied_constants(shadow: Shadow, steps: list[Step], pool: list[int]) -> list[Value]:
-    """Return what these steps make without any input, such as positions, and the user's hook may stand for."""
+    """Return what these steps make without any input, such as positions, if the hook may stand for it."""
     catalog = shadow.catalog
     supplied = [i for i in pool if Op.SUPPLIED in catalog.items[i].kind and not catalog.parents[i]]
     constants = [value for step in steps for value in step.outputs if not value.dynamic]

@@ -145,8 +145,8 @@ class _Recorder(TorchDispatchMode):
         """Note which values a module returned."""
         custom = not type(module).__module__.startswith("torch.nn")
         code = getattr(inspect.getattr_static(module, "forward", None), "__code__", None)
-        place = (code.co_filename, code.co_firstlineno) if code and custom else (None, 0)
-        start = Site(name, *place, self.sites.first_path(module))
+        file, line = (code.co_filename, code.co_firstlineno) if code and custom else (None, 0)
+        start = Site(name, file, line, self.sites.first_path(module))
         with _disable_current_modes():
             for number, tensor in enumerate(filter(self.memory.holds, tensors_in(output))):
                 value = self.memory.read(tensor, start)

@@ -77,7 +77,7 @@ def _frozen(sites: set[Site], *, turns: bool) -> Iterator[tuple[Site, str]]:
         nodes = [n for n in _nodes(site.file or "") if n.lineno <= site.line <= (n.end_lineno or n.lineno)]
         for node in sorted(nodes, key=lambda node: (-node.lineno, _rank(node))):
             if how := _how(node, turns=turns):
-                yield Site(site.module, site.file, node.lineno), how
+                yield Site(site.module, site.file, node.lineno, site.first_path), how
                 break
 
 
