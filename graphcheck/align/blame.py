@@ -37,6 +37,7 @@ class Cause:
     meant: str | None = None  # why the deviation is no fault: the user accepts it, or it is a known one
     only_deployed: bool = False  # the graph as it is written does not have it
     training: bool = False  # a node in training mode, which only some optimizers take out
+    supplied: bool = False  # the user's `to_onnx_inputs` has it, and not the candidate
     frozen: tuple[str, ...] = ()  # the Python numbers that the graph has no input for, and that differ here
     twins: tuple[Cause, ...] = ()  # where the same fault shows again
 
@@ -75,9 +76,12 @@ def modules_of(steps: list[Step]) -> list[str]:
     """Name the modules of these steps. A child whose weights its parent uses counts as having run."""
     names = []
     for step in steps:
-        owners = (leaf.name.rpartition(".")[0] for leaf in leaves_of(step))
-        inside = step.site.module + "." if step.site.module else ""
-        names += [*(owner for owner in owners if owner.startswith(inside) and owner), step.site.module]
+        module, first_path = step.site.module, step.site.first_path  # weights are named after the first
+        for leaf in leaves_of(step):
+            owner = leaf.name.rpartition(".")[0]
+            if owner and (not first_path or owner.startswith(f"{first_path}.")):
+                names.append(module + owner.removeprefix(first_path))
+        names.append(module)
     return list(dict.fromkeys(names))
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,8 +53,19 @@ class Row:
 class Shadow:
     """The state of one alignment."""
 
-    def __init__(self, tape: Tape, trace: Trace, tolerance: Tolerance, outputs: dict[Value, str]) -> None:
-        """`outputs` names the candidate's tensor for each of the reference's outputs that has one."""
+    def __init__(
+        self,
+        tape: Tape,
+        trace: Trace,
+        tolerance: Tolerance,
+        outputs: dict[Value, str],
+        ends: Sequence[Value] = (),
+    ) -> None:
+        """`outputs` names the candidate's tensor for each of the reference's outputs that has one.
+
+        What leads to the further `ends` seeks partners too.
+        """
+        self._names, self._ends = outputs, ends
         self.tape, self.tolerance = tape, tolerance
         self.catalog = Catalog(trace)
         position = self.catalog.position
@@ -62,9 +73,11 @@ class Shadow:
         self._drops = any(item.kind == _DROPPING for item in trace.tensors)
         self.rows: dict[Value, Row] = {}
         self.given: dict[Value, Callable[[], Any]] = {}
+        self.pinned: set[Value] = set()  # both sides go on from the reference's own value
+        self.searched = False  # for faults, to the end
         self._roots: dict[Step, frozenset[int]] = {}
         # What feeds only Python's control flow, or only an output that the candidate lacks, has no partner.
-        targets = list(outputs) or tape.outputs
+        targets = [*(outputs or tape.outputs), *ends]
         self.steps, _ = span(targets, ())
         self.live = {value for step in self.steps for value in step.inputs} | set(targets)
         self.unreplayed: dict[Step, str] = {}  # steps that refused the candidate's values, and why
@@ -76,6 +89,10 @@ class Shadow:
         self.given |= stored.given(self.weights)
         for value in tape.inputs:
             self._pair_input(value)
+
+    def anew(self, trace: Trace, ends: Sequence[Value] = ()) -> Shadow:
+        """Return a fresh alignment of the same tape, with further `ends`."""
+        return Shadow(self.tape, trace, self.tolerance, self._names, [*self._ends, *ends])
 
     def _pair_input(self, value: Value) -> None:
         if value.opaque:
@@ -112,6 +129,12 @@ class Shadow:
         self.given[row.value] = functools.partial(self._stand_in, row)
         self.catalog.claim(row.partner.index, row.value)
 
+    def pin(self, row: Row, tensor: Any) -> None:
+        """Keep a row whose partner's readers got `tensor` in its place, and go on from that."""
+        self.adopt(row)
+        self.given[row.value] = lambda: tensor
+        self.pinned.add(row.value)
+
     @contextlib.contextmanager
     def supposing(self, value: Value, partner: Partner) -> Iterator[None]:
         """Let a value be another of the candidate's tensors, for replays and limits alone."""
@@ -135,8 +158,24 @@ class Shadow:
 
     def seeks_partner(self, value: Value) -> bool:
         """Say whether a value is a computed result that the outputs depend on, and is still alone."""
-        computed = value.step is not None and not (value.step.moves or value.step.inner)
-        return computed and value in self.live and not value.opaque and value not in self.rows
+        if value.step is None or value.step.inner or value.opaque:
+            return False
+        if value not in self.live or value in self.rows:
+            return False
+        return not value.step.moves or self._reorders_lone_product(value.step)
+
+    def _reorders_lone_product(self, step: Step) -> bool:
+        """Say whether a step copies, in another order, a batched product that has no partner.
+
+        torch merges batch and heads for the product, and a fused attention gives its heads side by side.
+        No order of the product's axes is that one, so only the copy can be paired.
+        """
+        if step.name != "clone":
+            return False
+        source = step.inputs[0]
+        while source not in self.rows and source.step and source.step.moves and source.step.inputs:
+            source = source.step.inputs[0]
+        return source not in self.rows and source.step is not None and source.step.name == "bmm"
 
     def sweep(self, start: int) -> Iterator[tuple[int, int]]:
         """Pair what agrees from `steps[start]` on; yield each position, and how many in a row missed."""

@@ -63,7 +63,7 @@ class TorchSide:
         if not kept:
             return
         module = step.site.module
-        node = self._unique(f"{module}/{step.name}" if module else step.name)
+        node = self._unique(f"{step.site.first_path}/{step.name}" if module else step.name)
         returned = [back.module for value, _ in kept for back in self._tape.returns.get(value, ())]
         if not self._is_wanted(node, step.op, [module, *returned]):
             return
@@ -87,7 +87,7 @@ class TorchSide:
             self.calls.append({"op": str(step.call.op), "module": module, **arguments, "output": outputs})
 
     def _output(self, step: Step, tensor: Any, parents: list[str]) -> None:
-        (source,), (value,) = step.inputs, step.outputs
+        source, (value,) = step.inputs[0], step.outputs
         known = self._reshaped(source)
         if known is None or tuple(known["shape"]) != value.shape:
             if not (_has_array(value) and self._is_wanted(value.name, "output", [])):

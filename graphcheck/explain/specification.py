@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from graphcheck.align.blame import Cause
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.candidates.onnx.taps import Tapping
 from graphcheck.check.examination import Examination
+from graphcheck.explain import opsets
 from graphcheck.reference import sampling
 from graphcheck.runtime.client import TensorFile
 from graphcheck.tensors.metrics import as_real, difference
@@ -34,6 +34,7 @@ def cut(
     tapped = {n: v for n, v in tapping.values.items() if isinstance(v, TensorFile) and n in graph.varying}
     tapped.pop(output, None)
     known: dict[str, Any] = {**tapping.feeds, **{name: tapped[name] for name in starts if name in tapped}}
+    known |= {name: array for name, array in tapping.pinned.items() if name != output}
     # A tensor of which only the shape is read is an input too, or the span would hold all that made it.
     computed, pending = set(), [output]
     while pending and smallest:
@@ -73,6 +74,8 @@ def clears_graph(cause: Cause, seen: Examination) -> bool:
         cause.finding.kind in ("shape", "dtype") and (meant.shape, meant.dtype) == (item.shape, item.dtype)
     ):
         return False
+    if cause.finding.kind == "shape" and opsets.inferred_shape(model) == item.shape:
+        return False
     meant = sampling.arrange(meant, expected.shape, cause.partner.order)
     if cause.row is not None and cause.row.verdict.passed:  # magnified later, so small elements count too
         return _elementwise(expected, meant) < _elementwise(expected, actual) / _FAR_BETTER
@@ -96,15 +99,9 @@ def outputs_agree(candidate: OnnxCandidate, seen: Examination) -> bool | None:
 def _evaluate(
     model: onnx.ModelProto, inputs: dict[str, np.ndarray], elements: int
 ) -> list[np.ndarray] | None:
-    from onnx.reference import ReferenceEvaluator  # slow to import, and needed only after a failure
-
     if any(elements > _MOST_ELEMENTS.get(node.op_type, math.inf) for node in model.graph.node):
         return None
-    try:
-        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-            return [np.asarray(result) for result in ReferenceEvaluator(model).run(None, inputs)]
-    except Exception:  # it lacks contrib ops, and some corners of standard ones; the ladder goes on without
-        return None
+    return opsets.evaluate(model, inputs)
 
 
 def _elementwise(expected: np.ndarray, actual: np.ndarray) -> float:

@@ -22,11 +22,15 @@ from graphcheck.tensors.convert import to_numpy
 
 @dataclass(frozen=True)
 class Site:
-    """Where an op ran."""
+    """Where an op ran. A line of a shared module is one site, whatever path a call of it took."""
 
-    module: str = ""  # innermost, as `named_modules()` spells it
+    module: str = field(default="", compare=False)  # innermost, by the path through which it was called
     file: str | None = None
     line: int = 0
+    first_path: str = ""  # of that module, as `named_modules()` spells it; `module` unless it is shared
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "first_path", self.first_path or self.module)
 
     @property
     def source(self) -> str | None:
@@ -140,10 +144,25 @@ class Tape:
 
     def add_output(self, name: str, value: Value, tensor: torch.Tensor, result: np.ndarray) -> None:
         """Mark `value` as the model's output `name`."""
-        (output,) = self.add_step("output", Site(), [value], lambda xs, _: xs, [tensor], moves=True).outputs
+        (output,) = self.add_step(
+            "output", Site(), [value], lambda xs, _: xs[:1], [tensor], moves=True
+        ).outputs
         output.name = name
         self.outputs.append(output)
         self.results.append(result)
+
+    def make_random(self, output: Value, draws: list[Value]) -> None:
+        """Note that an output depends on these draws in a way that no step shows."""
+        assert output.step is not None
+        output.random = output.dynamic = True
+        for value in draws:
+            output.step.inputs.append(value)
+            value.users.append(output.step)
+
+    def first_paths(self) -> dict[str, str]:
+        """Return for each path through which a module was called the first path of that module."""
+        returning = (entry.site for entries in self.returns.values() for entry in entries)
+        return {site.module: site.first_path for site in (*returning, *(step.site for step in self.steps))}
 
     def by_turn(self) -> dict[object, Step]:
         """Key each step by its line and its turn there, which another input or a longer loop leaves alone."""

@@ -43,6 +43,8 @@ def for_source(fault: Fault, cases: Sequence[Case]) -> list[str]:
         and fault.seen.tolerance.budgeted
     ):
         return [_BUDGET]
+    if finding.stage == "inputs":
+        return [f"Let to_onnx_inputs compute what {finding.modules[0] or 'the model'} does."]
     if finding.stage not in ("capture", "export", None):
         return []
     runs = [{s.site for s in case.tape.steps if s.site.module in names} for case in (fault.seen.case, *cases)]
@@ -75,7 +77,7 @@ def _frozen(sites: set[Site], *, turns: bool) -> Iterator[tuple[Site, str]]:
         nodes = [n for n in _nodes(site.file or "") if n.lineno <= site.line <= (n.end_lineno or n.lineno)]
         for node in sorted(nodes, key=lambda node: (-node.lineno, _rank(node))):
             if how := _how(node, turns=turns):
-                yield Site(site.module, site.file, node.lineno), how
+                yield Site(site.module, site.file, node.lineno, site.first_path), how
                 break
 
 
