@@ -8,6 +8,8 @@ import math
 import operator
 from collections.abc import Iterator
 
+import numpy as np
+
 from graphcheck import layouts
 from graphcheck.align import blame, resync, strays
 from graphcheck.align.alignment import Alignment, align
@@ -27,7 +29,10 @@ from graphcheck.reference.model import Case, Reference
 from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Value
 from graphcheck.results import Gap
+from graphcheck.tensors.metrics import as_real, is_exact
 from graphcheck.tensors.trace import Traced
+
+_ROUNDED_COPY = 0.02  # of a tensor's norm, which rounding to 8 bits changes by less
 
 
 def observe_all(reference: Reference, candidate: DumpCandidate, options: Options) -> list[Examination]:
@@ -144,7 +149,9 @@ def _unpaired_outputs(shadow: Shadow, dump: Dump, aligned: set[str]) -> dict[int
 
     def may_be(name: str, output: Value) -> bool:
         if name in dump.outputs or catalog.position[name] > last:
-            return _may_be(shadow, name, output, name in dump.outputs)
+            ends_the_dump = name == names[-1] and not dump.outputs
+            is_last_layer = ends_the_dump and _can_only_be(shadow, catalog.position[name], output)
+            return is_last_layer or _may_be(shadow, name, output, name in dump.outputs)
         # One of several heads ends before the others do. An output that a later layer bears out is no head.
         source, index = _source(shadow, output), catalog.position[name]
         head = source.step not in used and index > max(shadow.roots(source), default=-1)
@@ -171,6 +178,34 @@ def _may_be(shadow: Shadow, name: str, output: Value, marked: bool) -> bool:
     resized = len(shape) == len(output.shape) and sum(map(operator.ne, shape, output.shape)) == 1
     last = resized and kinds.count_products(steps) <= 1
     return last and not any(catalog.fits(index, value.shape) for value in others if value.dynamic)
+
+
+def _can_only_be(shadow: Shadow, index: int, output: Value) -> bool:
+    """Say whether the tensor that ends a dump is the last layer's, whatever its size.
+
+    All that the layer reads has been found, so a dump that was cut short could only end with a step on the
+    layer's way: one of its own results, a copy of an operand, or a scale.
+    """
+    item, steps = shadow.catalog.items[index], shadow.span(output)
+    busy = [step for step in steps if not step.moves and step.outputs[0].dynamic]
+    if not busy or math.prod(item.shape) < 2 or is_exact(item.dtype) == output.dtype.is_floating_point:
+        return False
+    # Any other op may be taken apart into reductions, which drop an axis.
+    starts_with_its_product = kinds.is_product(busy[0]) and kinds.count_products(steps) == 1
+    is_lone_op = len(busy) == 1 and len(item.shape) == len(output.shape)
+    if not (starts_with_its_product or is_lone_op):
+        return False
+    if any(shadow.catalog.fits(index, value.shape) for step in busy for value in step.outputs):
+        return False
+    operands = Replay(shadow.given).get_all([value for step in busy for value in step.inputs])
+    return not any(_holds_the_same(sampling.plain(t), item.read()) for t in operands if t is not None)
+
+
+def _holds_the_same(operand: np.ndarray, array: np.ndarray) -> bool:
+    """Say whether an array has an operand's elements, in any order, rounded or padded with zeros."""
+    norm = float(np.linalg.norm(as_real(operand).ravel()))
+    other = float(np.linalg.norm(as_real(array).ravel()))
+    return array.size >= operand.size and abs(other - norm) <= _ROUNDED_COPY * norm
 
 
 def _check_share(alignment: Alignment, dump: Dump, aligned: set[str]) -> tuple[tuple[Cause, ...], list[str]]:

@@ -8,10 +8,10 @@ import math
 from graphcheck.candidates import Candidate
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.candidates.onnx.feeds import Misfit
-from graphcheck.check import draws
 from graphcheck.check.examination import Examination, Refusal
 from graphcheck.errors import GraphcheckError, KernelCrash, ProviderCrash, ProviderError
 from graphcheck.options import Options, is_skipped
+from graphcheck.outputs import draws
 from graphcheck.outputs.expectation import Expectation
 from graphcheck.outputs.gauge import Gauge
 from graphcheck.reference.model import Case
@@ -52,7 +52,8 @@ def observe(case: Case, candidate: OnnxCandidate, options: Options, *, shallow: 
     if case.quick:
         seen = seen.adding(outputs=_undrawn(seen))
     elif not shallow:
-        seen = seen.adding(outputs=draws.judged(case, candidate, seen.pairs, seen.outputs, seen.tolerance))
+        drawn = draws.judged(case, candidate.repeat, seen.pairs, seen.outputs, seen.tolerance)
+        seen = seen.adding(outputs=drawn)
     return seen.adding(outputs=_lacking(seen))
 
 

@@ -2,7 +2,8 @@
 
 A mask is an input with two values. One of them marks padding if, at a position that has it, the model hides
 what is there from all other positions, which do see it under the other value. Names play no part, and a model
-that lets padding leak has none: all of its positions count.
+that lets padding leak has none: all of its positions count. So do those of a model that also hides the others
+from such a position: it has said what is to be there.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ _HIDDEN = 1e-3  # of how far a position moves the others when they see it; round
 class _Moved(NamedTuple):
     """How far one output moved when the input at one position was changed."""
 
-    there: float
+    there: float  # at the position that is tried
     elsewhere: float
 
 
@@ -77,24 +78,28 @@ def _marks_of(path: str, inputs: Inputs, run: Run) -> dict[int, float]:
             if not any(moved.there > moved.elsewhere / _HIDDEN for moved in hidden.values()):
                 continue
             seen = _moves(content, {**inputs, path: keeping}, rows, run)
-            padded = [
-                position
-                for position in hidden.keys() & seen.keys()
-                if hidden[position].there and hidden[position].elsewhere < _HIDDEN * seen[position].elsewhere
-            ]
+            reading = _moves(content, {**inputs, path: hiding}, rows, run, at=_PLACE - 1)
+            padded = []
+            for position in hidden.keys() & seen.keys() & reading.keys():
+                is_hidden = hidden[position].elsewhere < _HIDDEN * seen[position].elsewhere
+                sees_others = reading[position].there > _HIDDEN * seen[position].elsewhere
+                if hidden[position].there and is_hidden and sees_others:
+                    padded.append(position)
             if padded:
                 return {position: float(mark) for position in padded}
     return {}
 
 
-def _moves(content: str, inputs: Inputs, rows: tuple[int, int], run: Run) -> dict[int, _Moved]:
+def _moves(
+    content: str, inputs: Inputs, rows: tuple[int, int], run: Run, at: int = _PLACE
+) -> dict[int, _Moved]:
     """Change an input at one position, and return how far each output with such positions moves."""
     array = inputs[content]
     changed = array.copy()
     # Only values that it holds already, so that an index stays in its table.
-    changed[:, _PLACE] = np.where(array[:, _PLACE] == array.max(), array.min(), array.max())
+    changed[:, at] = np.where(array[:, at] == array.max(), array.min(), array.max())
     if not is_exact(array.dtype):  # a norm would make nothing of a constant vector
-        changed[:, _PLACE] = array[:, _PLACE + 1]
+        changed[:, at] = array[:, _PLACE + 1]
     try:
         before, after = run(inputs), run({**inputs, content: changed})
     except GraphcheckError:  # it refuses such a mask, so nothing is shown to be padding, and all is judged

@@ -98,7 +98,7 @@ def test_what_cannot_be_checked_is_a_named_gap(stream, pair, count):
 
 
 def test_a_random_output_is_drawn_on_few_samples(stream, exported, monkeypatch):
-    monkeypatch.setattr("graphcheck.check.draws._MOST_RUNS", 64)
+    monkeypatch.setattr("graphcheck.outputs.draws._MOST_RUNS", 64)
     model = Lambda(lambda x: (x.tanh(), x + torch.rand_like(x)))
     result = stream(model, rows(30), exported(model, torch.randn(4, 6)))
     assert (result.verdict, [gap.what for gap in result.gaps]) == (

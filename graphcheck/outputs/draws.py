@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
 from graphcheck import progress
-from graphcheck.candidates.onnx.candidate import OnnxCandidate
+from graphcheck.candidates import Outputs
 from graphcheck.precision import Tolerance
 from graphcheck.reference.model import Case
 from graphcheck.results import Output
@@ -49,12 +49,12 @@ class _Runs:
 
 def judged(
     case: Case,
-    candidate: OnnxCandidate,
+    repeat: Callable[[Case, int], Iterable[Outputs]],
     pairs: Mapping[int, str],
     outputs: Mapping[int, Output],
     tolerance: Tolerance,
 ) -> dict[int, Output]:
-    """Return the verdict on each random output."""
+    """Return the verdict on each random output. `repeat` runs the candidate so many times."""
     random = [
         p for p in pairs if case.tape.outputs[p].random and outputs[p].kind in ("distribution", "shape")
     ]
@@ -65,9 +65,7 @@ def judged(
     )
     progress.step(f"drawing {count} times on {case.label}")
     ours = _gather(([results[p] for p in random] for results in case.repeat(count)), len(random))
-    theirs = _gather(
-        ([found[pairs[p]].read() for p in random] for found in candidate.repeat(case, count)), len(random)
-    )
+    theirs = _gather(([found[pairs[p]].read() for p in random] for found in repeat(case, count)), len(random))
     verdicts, tables = {}, []
     for position, left, right in zip(random, ours, theirs, strict=True):
         steady, output = len(left.shapes) == 1, outputs[position]
