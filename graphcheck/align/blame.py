@@ -37,7 +37,7 @@ class Cause:
     meant: str | None = None  # why the deviation is no fault: the user accepts it, or it is a known one
     only_deployed: bool = False  # the graph as it is written does not have it
     training: bool = False  # a node in training mode, which only some optimizers take out
-    frozen: tuple[str, ...] = ()  # the Python numbers that the graph has no input for, and that differ here
+    frozen: tuple[str, ...] = ()  # inputs that the graph lacks: tensors, and Python numbers that differ here
     twins: tuple[Cause, ...] = ()  # where the same fault shows again
 
     @property

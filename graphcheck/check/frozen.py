@@ -71,7 +71,8 @@ def _frozen_tensor(path: str, readers: list[Step], case: Case) -> Cause:
         f"the model reads {path}, and the graph has no input for it, so it holds for one value of it only; "
         f"if that is meant, add --skip-input {path}"
     )
-    return Cause(blame.finding_at(readers[:1], "interface", math.inf, 0.0, detail)).but(sample=case.index)
+    finding = blame.finding_at(readers[:1], "interface", math.inf, 0.0, detail)
+    return Cause(finding, frozen=(path,)).but(sample=case.index)
 
 
 def with_other_numbers(seen: Examination) -> Examination:

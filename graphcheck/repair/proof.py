@@ -17,6 +17,7 @@ from graphcheck.check.examine import examine
 from graphcheck.check.observing import calibrated, observe
 from graphcheck.check.probes import thorough
 from graphcheck.check.probes.runner import Runner
+from graphcheck.check.streaming import released
 from graphcheck.errors import ProviderError
 from graphcheck.options import Options
 from graphcheck.pipeline import Diagnosis
@@ -42,6 +43,7 @@ class Proof:
     def __init__(self, shop: Workshop) -> None:
         self._shop = shop
         self._lossy = shop.start.tolerance.policy.lossy
+        self._has_meant_deviation = not self._lossy and any(cause.meant for cause in shop.first.causes)
 
     def probes_of(self, seen: Examination) -> Iterator[Case]:
         """Yield the inputs that `--probe` derives from a sample."""
@@ -69,6 +71,8 @@ class Proof:
         seen = observe(case, candidate, self._shop.job.options)
         if closely or all(seen.outputs[position].error <= TIGHT for position in seen.failing):
             seen = calibrated(seen)
+        if seen.failing and self._has_meant_deviation:  # only the layers can tell that it explains an output
+            seen = released(examine(seen))
         if seen.failing or seen.refusal:
             return seen
         taps.discard(seen.deployed)
@@ -96,8 +100,6 @@ class Proof:
             return Flaw(f"it does not pass compare{named}", errors)
         if lost := [p for p in start.outputs if p not in seen.pairs and p not in seen.skip]:
             return Flaw(f"it lacks {start.case.tape.outputs[lost[0]].name}")
-        if seen.pairing.reordered and not start.pairing.reordered:
-            return Flaw("its outputs agree only in another order")
         passed = [case for case, passes in self.probes.items() if passes]
         progress.step(f"proving it on {len(self.probes)} probes")
         with contextlib.closing(seen.onnx), quietly():

@@ -18,6 +18,7 @@ from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
 from graphcheck.pipeline import Diagnosis, Job
 from graphcheck.repair import writing
+from graphcheck.repair.bugs import advice
 from graphcheck.repair.bugs import search as bugs
 from graphcheck.repair.lowering import search as lowering
 from graphcheck.repair.proof import Flaw, Proof
@@ -81,10 +82,12 @@ def _opening(job: Job, files: Deployment, compare: Callable[[], Diagnosis]) -> D
     """A low-precision file is compared on one sample at first, which mostly shows that it fails."""
     subject, graph = job.reference.subject, files.step.source.graph
     lowered = arithmetic.rounds_to_integers(graph) or arithmetic.float_policy(graph).lossy
-    if lowered and files.step.source.foreign and len(job.options.ep) == 1:
-        one = dataclasses.replace(subject, samples=subject.samples[:1], more=None, total=1)
-        return dataclasses.replace(job, reference=job.reference.of(one)).against(files)
-    return compare()
+    if not (lowered and files.step.source.foreign and len(job.options.ep) == 1):
+        return compare()
+    one = dataclasses.replace(subject, samples=subject.samples[:1], more=None, total=1)
+    # If this passes, the whole comparison follows, with the quick probes.
+    options = dataclasses.replace(job.options, probe=bool(job.options.probe))
+    return dataclasses.replace(job, reference=job.reference.of(one), options=options).against(files)
 
 
 def _searched(
@@ -92,31 +95,50 @@ def _searched(
 ) -> tuple[Repaired | None, Repair]:
     low, known = lowering.Search.of(shop), shop.first.comparison
     fails = known.verdict == "mismatch" and all(metric.passed for metric in known.metrics)
+    # Only all samples show whether they differ in a number that the file has frozen.
+    if not (low and fails) or shop.start.onnx.frozen:
+        paused = shop.seconds_left
+        shop.first = compare()
+        shop.deadline = time.monotonic() + paused
+
     repaired = None
     try:
-        if not low or (not fails and low.holds_as_given):
-            paused = shop.seconds_left
-            shop.first, shop.deadline = compare(), time.monotonic() + paused
         proof = Proof(shop)
-        repaired = _unchanged(shop, proof, low)
-        mend = functools.cache(bugs.Search(shop, proof).run)
-        # Lowering a file anew mends its bugs too, but for its names and the runtime's.
-        stay = (
-            c.finding.stage == "runtime-optimizer" or c.finding.kind == "interface" for c in shop.first.causes
-        )
-        if not repaired and (not low or any(stay)):
-            repaired = low.accepted(mend()) if low else mend()
-        if not repaired and low:
-            located = any(cause.value for cause in shop.first.causes)
-            repaired = low.run(proof) or low.accepted(mend() if located else None)
+        repaired = _unchanged(shop, proof)
+        if not repaired and shop.first.comparison.verdict != "error":  # with which nothing can be proved
+            repaired = _mended(shop, proof, low)
     except OutOfTime:
         shop.advice.append(f"The search was stopped after {seconds:g} s; --time-limit gives it longer.")
+    if repaired and not repaired.changes:
+        shop.advice += advice.for_frozen_numbers(shop.start.onnx.frozen)
     return repaired, low.report() if low else Repair(None)
 
 
-def _unchanged(shop: Workshop, proof: Proof, low: lowering.Search | None) -> Repaired | None:
-    if shop.first.comparison.verdict != "pass" or (low and not low.holds_as_given):
+def _mended(shop: Workshop, proof: Proof, low: lowering.Search | None) -> Repaired | None:
+    search = bugs.Search(shop, proof)
+    if low is None or search.has_frozen_input():
+        return search.run()
+
+    # Lowering a file anew mends its bugs too, but for its names and the runtime's.
+    findings = [cause.finding for cause in shop.first.causes]
+    if any(finding.stage == "runtime-optimizer" or finding.kind == "interface" for finding in findings):
+        return low.accepted(search.run()) or low.run(proof)
+    repaired = low.run(proof)
+    if repaired is None and any(cause.value for cause in shop.first.causes):
+        return low.accepted(search.run())
+    return repaired
+
+
+def _unchanged(shop: Workshop, proof: Proof) -> Repaired | None:
+    if shop.first.comparison.verdict != "pass":
         return None
+    if shop.start.onnx.source.exported:
+        # Whoever gets the file has no exporter's word on which input and output is which.
+        as_a_file = shop.diagnose(shop.start.onnx)
+        if as_a_file.comparison.verdict != "pass":
+            shop.note("the export as it is", "it does not pass compare as a file of its own")
+            shop.first = as_a_file
+            return None
     comparison = proof.everywhere(shop.first)
     if isinstance(comparison, Flaw):
         shop.note("the file as it is", comparison.said)

@@ -66,6 +66,26 @@ def declaring(model: ir.Model, results: Mapping[str, np.ndarray]) -> ir.Model:
     return model
 
 
+def free_sizes(model: ir.Model, shapes: Mapping[str, Sequence[tuple[int, ...]]]) -> None:
+    """Drop the sizes that a frozen graph noted. `shapes` are those that each output is known to take.
+
+    onnxruntime trusts a note on a tensor's shape, and folds it into the graph.
+    """
+    for node in model.graph:
+        for value in node.outputs:
+            if not value.is_graph_output():
+                value.shape = None
+    for port in model.graph.outputs:
+        if port.shape is None:
+            continue
+        known = [shape for shape in shapes.get(port.name, ()) if len(shape) == len(port.shape)]
+        sizes = list(port.shape)
+        for axis, size in enumerate(sizes):
+            if isinstance(size, int) and any(shape[axis] != size for shape in known):
+                sizes[axis] = ir.SymbolicDim(f"{port.name}_{axis}")
+        port.shape = ir.Shape(sizes)
+
+
 def stage(model: ir.Model, scratch: Path, name: str = "model.onnx") -> Path:
     """Save a model in a folder of its own."""
     prune(model)

@@ -270,6 +270,8 @@ def reason(finding: Finding) -> str:
     figure = finding.detail or (
         error(finding) if error(finding) == finding.kind else f"error {error(finding)}"
     )
+    if finding.probe:
+        where = f"{where} on probe '{finding.probe}'".strip()
     return ": ".join(filter(None, (where, figure))) + (f"; {STAGES[finding.stage]}" if finding.stage else "")
 
 
@@ -292,7 +294,9 @@ def figures(report: Comparison) -> list[Figure]:
     repair = report.repair
     assert repair
     if not (repair.before or repair.after):
-        if not (report.changes and repair.first_outputs and report.outputs):
+        # Where a probe or the interface showed the fault, the samples' outputs were right all along.
+        had_wrong_output = any(not output.passed for output in repair.first_outputs)
+        if not (report.changes and had_wrong_output and report.outputs):
             return []
         before, after = (_output_size(worst_output(rows)) for rows in (repair.first_outputs, report.outputs))
         return [Figure("worst output", before, after)]

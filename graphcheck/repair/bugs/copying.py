@@ -18,7 +18,7 @@ from graphcheck.tensors.convert import to_numpy
 
 
 def moves(fault: Fault, reference: Graph, *, whole: bool) -> Iterator[Move]:
-    rows, items, tape = fault.shadow.rows, fault.shadow.catalog.items, fault.seen.case.tape
+    rows, items = fault.shadow.rows, fault.shadow.catalog.items
     names = {value: items[row.partner.index].name for value, row in rows.items()}
     same = {
         v for v, row in rows.items() if items[row.partner.index].shape == v.shape and not row.partner.order
@@ -29,8 +29,10 @@ def moves(fault: Fault, reference: Graph, *, whole: bool) -> Iterator[Move]:
         apply = functools.partial(_copied, fault, reference, roots, {names[target]: target})
         yield Move("reference", f"took the nodes of {fault.place} from the reference", apply)
     if whole:
+        fault = fault.on_first_sample if fault.sound else fault  # a file that raised has paired no output
         roots = {path: name for name, path in fault.seen.onnx.way.items()}
-        results = {name: tape.outputs[position] for position, name in fault.seen.pairs.items()}
+        outputs = fault.seen.case.tape.outputs
+        results = {name: outputs[position] for position, name in fault.seen.pairs.items()}
         yield Move(
             "whole",
             "took all nodes from the reference",

@@ -18,6 +18,7 @@ from graphcheck.check.examination import Examination
 from graphcheck.graph.file import Graph
 from graphcheck.outputs.unrecorded import decides_by_values
 from graphcheck.reference import sampling
+from graphcheck.reference.model import Case
 from graphcheck.reference.tape import Step, Value, span
 from graphcheck.results import Finding
 
@@ -28,6 +29,8 @@ class Fault:
 
     cause: Cause
     seen: Examination
+    # The same file on the first sample, where only other sizes or a frozen input show the fault.
+    sound: Examination | None = None
 
     @property
     def finding(self) -> Finding:
@@ -58,6 +61,17 @@ class Fault:
         seen = self.seen
         wrong = (p for p in seen.failing if p in seen.pairs and seen.outputs[p].kind in ("shape", "dtype"))
         return {seen.pairs[p]: sampling.plain_array(seen.case.tape.results[p]) for p in wrong}
+
+    @property
+    def on_first_sample(self) -> Fault:
+        """The same place where the file is right, and so holds every tensor, also those after a refusal."""
+        assert self.sound
+        value, twin = self.cause.value, None
+        if value is not None and value.step is not None:
+            turns = {step: turn for turn, step in self.seen.case.tape.by_turn().items()}
+            step = self.sound.case.tape.by_turn().get(turns[value.step])
+            twin = next(iter(step.outputs), None) if step else None
+        return Fault(Cause(self.finding, value=twin), self.sound)
 
     @property
     def place(self) -> str:
@@ -101,6 +115,11 @@ class Fault:
         return [*dict.fromkeys(filter(None, (catalog.items[i].node for i in catalog.span(partner.index)[0])))]
 
 
+def has_other_sizes(case: Case, like: Case) -> bool:
+    """Say whether an input has another shape in one case than in the other."""
+    return [array.shape for array in case.inputs.values()] != [array.shape for array in like.inputs.values()]
+
+
 @dataclass(frozen=True)
 class Edited:
     """A graph after a move."""
@@ -110,6 +129,7 @@ class Edited:
     code: str | None = None
     what: str | None = None  # where more is known than before the move
     modules: list[str] | None = None  # where those are not the finding's
+    advice: str | None = None  # what the user must know of it
     end: int = -1  # the last result of the tape that it computes anew
 
 

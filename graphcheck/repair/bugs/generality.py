@@ -47,8 +47,13 @@ class Trials:
     def around(self, seen: Examination) -> list[Case]:
         """Return the inputs that healthy runtimes agree on, with the probes of one more sample."""
         if seen.case not in self._near:
-            with quietly():
-                self._near[seen.case] = [*self._proof.probes_of(seen)]
+            if seen.case.probe:  # the first sample's probes are near enough
+                self._near[seen.case] = [seen.case]
+            elif seen.refusal and not seen.refusal.traceable:  # nor would any probe of it reach the graph
+                self._near[seen.case] = []
+            else:
+                with quietly():
+                    self._near[seen.case] = [*self._proof.probes_of(seen)]
         near = itertools.chain.from_iterable(self._near.values())
         return [case for case in (*self._samples, *self._proof.probes, *near) if not case.degenerate]
 

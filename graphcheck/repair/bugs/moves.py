@@ -15,7 +15,7 @@ from graphcheck.outputs.unrecorded import decides_by_values
 from graphcheck.reference import kinds
 from graphcheck.reference.model import Case
 from graphcheck.repair import surgery
-from graphcheck.repair.bugs import blocking, copying, equivalents, restoring, scopes, ways
+from graphcheck.repair.bugs import blocking, copying, equivalents, restoring, scopes, unfreezing, ways
 from graphcheck.repair.bugs.decomposing import Depth
 from graphcheck.repair.bugs.faults import Edited, Fault, Move
 from graphcheck.repair.bugs.scopes import Called, Scope
@@ -38,6 +38,10 @@ def against(fault: Fault, shop: Workshop, others: Sequence[Case]) -> Iterator[Mo
     """Yield the moves. `others` are further inputs, which show what varies."""
     stage = fault.finding.stage
     whole = not (fault.seen.tolerance.declared.lossy and shop.start.onnx.source.foreign)  # it would be float
+    if fault.cause.frozen:
+        if whole and not shop.job.reference.graph:
+            yield from unfreezing.moves(fault, fault.sound or fault.seen, shop, others)
+        return
     if fault.finding.kind == "interface":
         yield from restoring.names(fault)
     spent = fault.cause.value is None and fault.finding.kind in ("budget", "precision") and not whole
@@ -45,7 +49,7 @@ def against(fault: Fault, shop: Workshop, others: Sequence[Case]) -> Iterator[Mo
         return
     if stage == "runtime-optimizer":
         yield from blocking.moves(fault, shop)
-    if stage in ("export", None):
+    if stage in ("export", None) and not fault.seen.refusal:
         yield from restoring.connections(fault)
         yield from restoring.constants(fault)
     if stage in ("kernel", "runtime-optimizer"):
@@ -57,14 +61,29 @@ def against(fault: Fault, shop: Workshop, others: Sequence[Case]) -> Iterator[Mo
     used = first.exporter if first else None
     raw = sorted(_RAW, key=lambda way: way.exporter != used)
     likely = raw if stage == "onnx-optimizer" else _LIKELY.get(stage or "", _PLAIN)
-    rest, near = [way for way in _WAYS if way not in likely], [*_near(fault, shop, others)]
-    yield from _exports(fault, shop, near, likely, used)
+    is_frozen_size = fault.sound is not None and stage in ("capture", "export", None)
+    if is_frozen_size:
+        likely = _LIKELY["capture"]
+    rest = [way for way in _WAYS if way not in likely]
+
+    # A file that raises, or loses its shapes, shows the borders of a module only where it is right.
+    if fault.sound and (fault.seen.refusal or fault.finding.kind == "shape"):
+        cut_from = fault.on_first_sample
+    else:
+        cut_from = fault
+    exports = functools.partial(_exports, cut_from, shop, used=used, others=others if fault.sound else ())
+    around = functools.cache(lambda: [*_around(cut_from, shop, others, whole=whole)])
+
+    near = [*_near(cut_from, shop, others)]
+    yield from exports(near, likely)
+    if is_frozen_size:  # the number may have been taken outside the module, and no opset changes that
+        yield from exports(around(), likely)
     if stage != "capture":  # there a factor is a number that tracing froze
         yield from restoring.factors(fault)
-    yield from _exports(fault, shop, near, rest, used)
+    yield from exports(near, rest)
     if stage not in ("capture", "kernel", "runtime-optimizer"):
         yield from itertools.islice(equivalents.moves(fault), _MOST_UNLIKELY)
-    yield from _exports(fault, shop, _around(fault, shop, others, whole=whole), [*likely, *rest], used)
+    yield from exports(around(), [*likely, *rest])
 
 
 def _near(fault: Fault, shop: Workshop, others: Sequence[Case]) -> Iterator[Scope]:
@@ -105,9 +124,15 @@ def _scope(shop: Workshop, label: str, make: Callable[[], Scope]) -> Scope | Non
 
 
 def _exports(
-    fault: Fault, shop: Workshop, found: Iterable[Scope], tried: list[Way], used: str | None
+    fault: Fault,
+    shop: Workshop,
+    found: Iterable[Scope],
+    tried: list[Way],
+    *,
+    used: str | None,
+    others: Sequence[Case],
 ) -> Iterator[Move]:
-    """`used` is the exporter that made the first file."""
+    """`used` is the exporter that made the first file. With `others`, the file's notes on sizes are stale."""
     for scope in found:
         called = isinstance(scope.function, Called)
         # Tracing keeps one side of a branch for ever. If the first file was traced, nothing is lost by that.
@@ -121,7 +146,7 @@ def _exports(
                 for each in shop.tried
             )
             if not (same or refused or (way.scripted and not called) or (traced and freezes)):
-                apply = functools.partial(_export, fault, shop, scope, way)
+                apply = functools.partial(_export, fault, shop, scope, way, others)
                 yield Move(
                     f"{way}, {called}, {scope.module.rpartition('.')[2]}",
                     f"exported {scope.label} {way}",
@@ -129,13 +154,17 @@ def _exports(
                 )
 
 
-def _export(fault: Fault, shop: Workshop, scope: Scope, way: Way, model: ir.Model) -> Edited:
+def _export(
+    fault: Fault, shop: Workshop, scope: Scope, way: Way, others: Sequence[Case], model: ir.Model
+) -> Edited:
     steps = [step for target in fault.targets[:2] for step in fault.cut(target)[0]]
     steps += [step for step in scope.steps if step.site.module == scope.module and not kinds.is_product(step)]
     ops = [*dict.fromkeys(filter(None, [fault.finding.op, *(step.op for step in steps if not step.moves)]))]
     piece = ways.exported(scope, way, ops, surgery.opset_of(model), shop)
     inputs = {f"input{position}": name for position, name in enumerate(scope.inputs)}
     model, nodes = ways.spliced(model, piece, inputs, scope.outputs, scope.module, fault.tensors)
+    if others:
+        surgery.free_sizes(model, scopes.output_shapes(fault.seen, others))
     end = max((value.index for step in scope.steps for value in step.outputs), default=-1)
     called = isinstance(scope.function, Called)
     code = way.code(scope, ops) if called or way.decomposed or not way.optimize else None

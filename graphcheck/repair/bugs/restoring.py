@@ -141,7 +141,8 @@ def names(fault: Fault) -> Iterator[Move]:
     owner = {path: name for name, path in feeds.by_name(fault.graph, seen.case.inputs).items()}
     inputs = {name: owner[path] for name, path in seen.onnx.way.items() if owner.get(path, name) != name}
     outputs = {seen.pairs[p]: name for p, name in seen.pairing.misnamed.items() if p in seen.pairs}
-    if seen.pairing.reordered and not outputs:
+    only_reordered = seen.pairing.reordered and not outputs
+    if only_reordered:
         holders = [seen.pairs[position] for position in sorted(seen.pairs)]
         outputs = {
             a: b
@@ -151,7 +152,17 @@ def names(fault: Fault) -> Iterator[Move]:
     for role, renamed in (("input", inputs), ("output", outputs)):
         if renamed:
             what = f"exchanged the names of the {role}s {', '.join(renamed)}"
-            yield Move("names", what, functools.partial(_renamed, role, renamed))
+            apply = (
+                _put_in_order if role == "output" and only_reordered else functools.partial(_renamed, role)
+            )
+            yield Move("names", what, functools.partial(apply, renamed))
+
+
+def _put_in_order(renamed: dict[str, str], model: ir.Model) -> Edited:
+    """No `output_names` does the like in the user's export, where the order of the results is wrong."""
+    moved = ", ".join(f"{new} now holds what {old} held" for old, new in renamed.items())
+    advice = f"The outputs are in the model's order: {moved}. Check any code that reads them by name."
+    return Edited(_renamed("output", renamed, model).model, [], advice=advice)
 
 
 def _renamed(role: str, renamed: dict[str, str], model: ir.Model) -> Edited:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from graphcheck.reference.model import Case, Reference
 from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Step, Value
 from graphcheck.repair.bugs import borders
-from graphcheck.repair.bugs.faults import Fault
+from graphcheck.repair.bugs.faults import Fault, has_other_sizes
 from graphcheck.repair.surgery import Unfit
 from graphcheck.tensors.convert import to_torch
 from graphcheck.tensors.metrics import difference
@@ -47,13 +47,24 @@ class Scope:
 class Called(torch.nn.Module):
     """A module as a function of some of its tensors; its other arguments stay those of one call."""
 
-    def __init__(self, module: torch.nn.Module, call: Sample, fed: list[int], kept: list[int]) -> None:
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        call: Sample,
+        fed: list[int],
+        kept: list[int],
+        numbers: Collection[int] = (),
+    ) -> None:
         super().__init__()
         self.module, self.call, self.fed, self.kept = module, call, fed, kept
+        self.numbers = numbers  # those of the `fed` that the module gets as Python numbers
 
     def forward(self, *tensors: torch.Tensor) -> Tensors:
         given = dict(zip(self.fed, tensors, strict=True))
-        call = refill(self.call, (given.get(i, t).clone() for i, t in enumerate(trees.tensors(self.call))))
+        leaves: list[Any] = [given.get(i, t).clone() for i, t in enumerate(trees.tensors(self.call))]
+        for position in self.numbers:
+            leaves[position] = leaves[position].item()
+        call = refill(self.call, leaves)
         results = trees.tensors(self.module(*call.args, **call.kwargs))
         return tuple(results[position] for position in self.kept)
 
@@ -102,7 +113,7 @@ def of_steps(fault: Fault, target: Value, others: Sequence[Case]) -> Scope:
     items = [shadow.catalog.items[partner.index] for partner in partners]
     if any(partner.order for partner in partners) or items[-1] in items[:-1]:
         raise Unfit("the graph has no tensor of its own for its result")
-    tapes = [case.tape for case in others if case.tape.steps[:1] and _resized(case, fault.seen.case)]
+    tapes = [case.tape for case in others if case.tape.steps[:1] and has_other_sizes(case, fault.seen.case)]
     for tape in tapes:
         twins = tape.steps[steps[0].index : steps[-1].index + 1]
         if [*map(_spelling, twins)] != [*map(_spelling, shadow.tape.steps[steps[0].index :][: len(twins)])]:
@@ -132,10 +143,6 @@ def of_steps(fault: Fault, target: Value, others: Sequence[Case]) -> Scope:
         {items[-1].name: result.reshape(shape)},
         steps,
     )
-
-
-def _resized(case: Case, like: Case) -> bool:
-    return [array.shape for array in case.inputs.values()] != [array.shape for array in like.inputs.values()]
 
 
 def _spelling(step: Step) -> object:
@@ -196,25 +203,65 @@ def _is_inside(step: Step, module: str) -> bool:
     return f"{step.site.module}.".startswith(f"{module}.")
 
 
-def of_model(seen: Examination, reference: Reference, others: Sequence[Case]) -> Scope:
-    """Return the whole model, between the file's own inputs and outputs."""
-    subject, call, way = reference.subject, seen.case.sample, seen.onnx.way
+def of_model(
+    seen: Examination,
+    reference: Reference,
+    others: Sequence[Case],
+    added: Mapping[str, str] | None = None,
+    *,
+    as_numbers: bool = False,
+) -> Scope:
+    """Return the whole model, between the file's own inputs and outputs.
+
+    Args:
+        added: Further inputs of the file, by the paths of the model's.
+        as_numbers: The model gets a Python number where it had one, and not the tensor that the file takes.
+    """
+    subject, way, tape = reference.subject, seen.onnx.way, seen.case.tape
+    ports = {path: name for name, path in way.items()} | dict(added or {})
+    call = with_tensors(reference, seen.case.sample, ports)
     paths = {id(leaf): path for path, leaf in trees.named_inputs(subject, call)}
-    ports = {path: name for name, path in way.items()}
-    fed = {i: ports[paths[id(t)]] for i, t in enumerate(trees.tensors(call)) if paths.get(id(t)) in ports}
-    if isinstance(way, converting.Converted) or len(fed) < len(way):
+    fed_paths = {i: paths[id(t)] for i, t in enumerate(trees.tensors(call)) if paths.get(id(t)) in ports}
+    if isinstance(way, converting.Converted) or len(fed_paths) < len(way) + len(added or {}):
         raise Unfit("the file takes other inputs than the model")
-    tape = seen.case.tape
+
     tensors = [position for position, value in enumerate(tape.outputs) if value not in tape.numbers]
-    kept = {name: position for position, name in seen.pairs.items() if position in tensors}
+    kept = {name: position for position, name in _pairs(seen).items() if position in tensors}
     if not kept:
         raise Unfit("the file has none of the model's outputs")
-    example, axes = _generalized(call, (case.sample for case in others), fed)
-    function = Called(subject.module, call, [*fed], [*map(tensors.index, kept.values())])
+
+    calls = (with_tensors(reference, case.sample, ports) for case in others)
+    example, axes = _generalized(call, calls, fed_paths)
+    own = dict(trees.named_inputs(subject, seen.case.sample))
+    numbers = [i for i, path in fed_paths.items() if as_numbers and isinstance(own[path], int | float)]
+    function = Called(subject.module, call, [*fed_paths], [*map(tensors.index, kept.values())], numbers)
+    inputs = [ports[path] for path in fed_paths.values()]
     results = {name: to_torch(tape.results[position]) for name, position in kept.items()}
-    return Scope(
-        "the whole model", subject.prefix, function, example, axes, [*fed.values()], results, tape.steps
-    )
+    return Scope("the whole model", subject.prefix, function, example, axes, inputs, results, tape.steps)
+
+
+def with_tensors(reference: Reference, sample: Sample, paths: Collection[str]) -> Sample:
+    """Return a sample in which the Python numbers at these paths are tensors without an axis."""
+
+    def converted(path: str, leaf: Any) -> Any:
+        return torch.tensor(leaf) if path in paths and isinstance(leaf, int | float) else leaf
+
+    return trees.map_inputs(converted, reference.subject, sample)
+
+
+def output_shapes(seen: Examination, others: Sequence[Case]) -> dict[str, list[tuple[int, ...]]]:
+    """Return the shapes that the model gives each of the file's outputs, over all these inputs."""
+    tapes = [case.tape for case in others if len(case.tape.outputs) == len(seen.case.tape.outputs)]
+    return {name: [tape.outputs[position].shape for tape in tapes] for position, name in _pairs(seen).items()}
+
+
+def _pairs(seen: Examination) -> dict[int, str]:
+    """A file that raises has no values to pair its outputs by, which leaves their order."""
+    tape, names = seen.case.tape, seen.onnx.source.graph.outputs
+    tensors = [position for position, value in enumerate(tape.outputs) if value not in tape.numbers]
+    if seen.refusal and len(tensors) == len(names):
+        return dict(zip(tensors, names, strict=True))
+    return seen.pairs
 
 
 def _call(reference: Reference, module: Any, sample: Sample, turn: int) -> tuple[Sample, Tensors] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 import re
@@ -18,8 +19,8 @@ from graphcheck.explain import stages
 from graphcheck.pipeline import Diagnosis
 from graphcheck.precision import FP32
 from graphcheck.repair import surgery
-from graphcheck.repair.bugs import advice, moves
-from graphcheck.repair.bugs.faults import Edited, Fault, Move
+from graphcheck.repair.bugs import advice, frozen_inputs, moves
+from graphcheck.repair.bugs.faults import Edited, Fault, Move, has_other_sizes
 from graphcheck.repair.bugs.generality import Trials
 from graphcheck.repair.proof import Flaw, Proof
 from graphcheck.repair.workshop import OutOfTime, Repaired, Workshop, discard, quietly, worst_error
@@ -48,27 +49,48 @@ class Search:
             shop.go_on("checking the result on all samples")
             result = shop.diagnose(seen.onnx)
         if not self._changes:
-            shop.advice += ["--strict accepts no gap, and no move closes these."] * bool(
-                shop.job.options.strict and result.comparison.gaps
-            )
+            if shop.job.options.strict and result.comparison.gaps:
+                shop.advice.append("--strict accepts no gap, and no move closes these.")
             return None
         if isinstance(proved := self._proof.concluded(result), Flaw):
             shop.note("the proof of all changes together", proved.said, worst_error(result.comparison))
             return None
         return Repaired(result.examined[0].onnx.source.graph.path, proved, self._changes)
 
+    def has_frozen_input(self) -> bool:
+        """Say whether the first fault is an input that the file lacks, which no lowering would give it."""
+        fault = self._first_of(self._shop.first)
+        return fault is not None and bool(fault.cause.frozen)
+
     def _counts(self, cause: Cause) -> bool:
         return cause.finding.severity == "error" or self._shop.job.options.strict
 
     def _first_of(self, result: Diagnosis) -> Fault | None:
-        causes = [*filter(self._counts, result.causes)] if result.comparison.verdict == "mismatch" else []
-        for cause, seen in itertools.product(sorted(causes, key=lambda c: c.position), result.examined):
+        if result.comparison.verdict != "mismatch":
+            return None
+        if fault := self._frozen_in(result):
+            return fault
+        causes = sorted(filter(self._counts, result.causes), key=lambda cause: cause.position)
+        for cause, seen in itertools.product(causes, result.examined):
             shown = (c.shadow is cause.shadow and c.finding.kind == cause.finding.kind for c in seen.causes)
             if any(shown) and (seen.written or cause.value is None):
                 return self._staged(cause, seen)
-        if self._shop.job.options.strict and (seen := result.examined[0]).pairing.reordered:
-            detail = "the outputs agree only in another order"
-            return Fault(Cause(blame.finding_at([], "interface", math.inf, 0.0, detail)), seen)
+
+        first = result.examined[0]
+        if self._shop.job.options.strict and first.onnx.frozen:  # each is a gap
+            paths = tuple(first.onnx.frozen)
+            detail = f"the graph has no input for {', '.join(paths)}, and --strict accepts no frozen number"
+            finding = blame.finding_at([], "interface", math.inf, 0.0, detail)
+            return Fault(Cause(finding, frozen=paths), first)
+        return None
+
+    def _frozen_in(self, result: Diagnosis) -> Fault | None:
+        """Return one fault for all inputs that the file lacks. It may explain the other faults."""
+        paths = frozen_inputs.named_by(result)
+        for seen in result.examined:
+            for cause in seen.causes:
+                if cause.frozen:
+                    return Fault(dataclasses.replace(cause, frozen=paths), seen, result.examined[0])
         return None
 
     def _next_in(self, seen: Examination) -> Fault | None:
@@ -79,7 +101,20 @@ class Search:
         """The first comparison found the stages, which takes further exports."""
         known = (c.finding.stage for c in self._shop.first.causes if same_fault(c, cause))
         stage = cause.finding.stage or stages.evident(cause, seen) or next(known, None)
-        return Fault(cause.but(stage=stage), seen)
+        fault = Fault(cause.but(stage=stage), seen, self._right_at_first_sizes(seen))
+        if paths := cause.frozen or frozen_inputs.behind(fault, self._shop, self._proof):
+            return dataclasses.replace(fault, cause=dataclasses.replace(fault.cause, frozen=paths))
+        return fault
+
+    def _right_at_first_sizes(self, seen: Examination) -> Examination | None:
+        """Return the same file on the first sample, if it is right there and `seen` has other sizes."""
+        first = self._shop.start
+        if not has_other_sizes(seen.case, first.case) or first.case.step is not None:
+            return None
+        if first.onnx.source is not seen.onnx.source or not first.written:
+            with quietly():
+                first = examine(observe(first.case, seen.onnx, self._shop.job.options))
+        return None if first.is_faulty else first
 
     def _repaired(self, fault: Fault) -> Examination | None:
         """Try the moves until one holds. Returns the examination of its result on the fault's sample."""
@@ -92,41 +127,32 @@ class Search:
             shop.go_on(f"attempt {len(shop.tried) + 1}: {move.what}")
             if found := self._attempt(fault, move):
                 edited, seen = found
-                modules, what = edited.modules or finding.modules, edited.what or move.what
-                opsets = [surgery.opset_of(each.onnx.source.graph.model) for each in (fault.seen, seen)]
-                what += ", which raised the file's opset from {} to {}".format(*opsets) * (
-                    opsets[0] != opsets[1]
-                )
-                self._changes.append(
-                    Change(
-                        modules,
-                        edited.nodes,
-                        what,
-                        wording.reason(finding),
-                        edited.code or _seen_to_work(finding),
-                    )
-                )
+                self._changes.append(_change(fault, move, edited, seen))
                 self._mended.append(fault.cause)
                 self._worked[line] = move.kind
-                shop.advice += advice.for_source(fault, others) if finding.stage == "capture" else []
+                shop.advice += advice.after_repair(fault, others)
+                if edited.advice:
+                    shop.advice.append(edited.advice)
                 return seen
         shop.advice += advice.for_source(fault, others)
         return None
 
     def _attempt(self, fault: Fault, move: Move) -> tuple[Edited, Examination] | None:
-        shop, case, candidate, error = self._shop, fault.seen.case, None, None
+        shop, candidate, error = self._shop, None, None
         try:
             with quietly():
                 edited = move.apply(surgery.load(fault.graph))
                 candidate = shop.candidate(surgery.declaring(edited.model, fault.results), fault.seen.onnx)
-                if fault.cause.value is None:  # only a whole comparison shows a fault of the whole model
-                    seen = shop.diagnose(candidate).examined[0]
+                # Only a whole comparison shows a fault of the whole model, and feeds a new input.
+                if fault.cause.value is None or fault.cause.frozen:
+                    result = shop.diagnose(candidate)
+                    seen = result.examined[0]
+                    flaw = _flaw_of_the_whole(fault, result)
                 else:
-                    seen = examine(observe(case, candidate, self._shop.job.options))
+                    seen = examine(observe(fault.seen.case, candidate, shop.job.options))
+                    flaw = self._flaw(fault, edited, seen)
                 error = max((output.error for output in seen.outputs.values()), default=None)
-                flaw = self._flaw(fault, edited, seen) or self._trials.flaw(
-                    seen, [*self._mended, fault.cause]
-                )
+                flaw = flaw or self._trials.flaw(seen, [*self._mended, fault.cause])
         except GraphcheckError as refusal:
             flaw = refusal.cause
         except OutOfTime:
@@ -145,8 +171,6 @@ class Search:
         """A later fault may show only now, but none may be left where the move worked."""
         if seen.refusal and not fault.seen.refusal:
             return seen.refusal.message
-        if fault.cause.value is None:
-            return "the fault stays" if any(same_fault(fault.cause, c) for c in seen.causes) else None
         if len(seen.causes) >= len(fault.seen.causes) and _gives_the_same(seen, fault.seen):
             return "the fault stays"
         end = max(edited.end, fault.cause.position, *(value.index for value in fault.targets[:1]))
@@ -156,6 +180,29 @@ class Search:
         if left := [c for c in seen.causes if 0 <= c.position <= end and self._counts(c)] + new:
             return "the fault stays" if same_fault(left[0], fault.cause) else "it makes another fault"
         return None
+
+
+def _flaw_of_the_whole(fault: Fault, result: Diagnosis) -> str | None:
+    first = result.examined[0]
+    if first.refusal and not (fault.seen.refusal and fault.seen.case is first.case):
+        return first.refusal.message
+    if fault.cause.frozen:  # an export may take an input in one place, and freeze it in the next
+        faulty = next((seen for seen in result.examined if seen.is_faulty), None)
+        return f"it is wrong on {faulty.case.label}" if faulty else None
+    if any(same_fault(fault.cause, cause) for cause in result.causes):
+        return "the fault stays"
+    return None
+
+
+def _change(fault: Fault, move: Move, edited: Edited, seen: Examination) -> Change:
+    what = edited.what or move.what
+    before = surgery.opset_of(fault.graph.model)
+    after = surgery.opset_of(seen.onnx.source.graph.model)
+    if before != after:
+        what += f", which raised the file's opset from {before} to {after}"
+    finding = fault.finding
+    code = edited.code or _seen_to_work(finding)
+    return Change(edited.modules or finding.modules, edited.nodes, what, wording.reason(finding), code)
 
 
 def _seen_to_work(finding: Finding) -> str | None:

@@ -39,7 +39,6 @@ from graphcheck.results import Figures, Repair
 from graphcheck.runtime import providers
 from graphcheck.tensors.trace import Op
 
-_ROUNDED = "it fails with every result rounded to fp16"
 _PROOF = "the proof"
 _ENOUGH_SAMPLES = 16  # with fewer, a new input is the worst of all more than once in sixteen
 _RANKED_SAMPLES = 4  # each costs a run for every unit
@@ -79,23 +78,12 @@ class Search:
         scores = self._scorer.scores(self._given, self._scorer.searched, self._scorer.held_out)
         return scores, self._figures(self._given, scores)[0]
 
-    @functools.cached_property
-    def holds_as_given(self) -> bool:
-        """`compare` passes an fp16 file that overflows only where each result is rounded, with a warning."""
-        if self._shop.start.tolerance.declared is not FP16 or all(score.passed for score in self._before[0]):
-            return True
-        self._shop.note("the file as it is", _ROUNDED, self._before[1].error)
-        return False
-
     def accepted(self, repaired: Repaired | None) -> Repaired | None:
-        """Hold a repair of bugs to the same budget, which for fp16 asks more than `compare` does."""
+        """Take the figures of a file whose bugs were repaired."""
         if repaired is None:
             return None
         candidate = self._shop.opened(repaired.path, self._given)
         scores = self._scorer.scores(candidate, self._scorer.searched, self._scorer.held_out)
-        if self._shop.start.tolerance.declared is FP16 and not all(score.passed for score in scores):
-            self._shop.note("the file with its bugs repaired", _ROUNDED, scores[0].worst)
-            return None
         self._after = self._figures(candidate, scores)
         return repaired
 
@@ -255,6 +243,9 @@ class Search:
             shop.note(what, f"it is over the budget{where}", max(score.worst for score in scores))
             return self._retreat(candidate, set())
         result = shop.diagnose(candidate)
+        if refused := next((seen for seen in result.examined if seen.refusal), None):
+            discard(candidate)  # and no node in float would change that
+            raise Unfit(f"the float graph does not run on {refused.case.label} either")
         if isinstance(proved := proof.concluded(result), Flaw):
             shop.note(what, proved.said, worst_error(result.comparison))
             blamed = {
