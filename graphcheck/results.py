@@ -66,6 +66,11 @@ class Gap:
     what: str
     why: str
 
+    @staticmethod
+    def about_input(path: str) -> str:
+        """Return the `what` of a gap in one of the model's inputs."""
+        return f"the input {path}"
+
 
 @dataclass(frozen=True)
 class Binding:
@@ -262,6 +267,7 @@ class Comparison:
     cumulative: bool = False  # each layer's error includes all that came before it, as between two dumps
     probes: int = 0  # how many ran
     sizes: list[Sizes] = field(default_factory=list)  # of each dynamic axis, if probes ran
+    frozen: dict[str, float] = field(default_factory=dict)  # Python numbers that the graph has no input for
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as strict JSON data."""

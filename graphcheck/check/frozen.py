@@ -55,12 +55,14 @@ def inputs_of(reference: Reference, seen: Examination) -> Frozen:
             if trials.is_moved_by(path):
                 found.numbers[path] = array
                 found.gaps.append(
-                    Gap(f"the input {path}", f"it is a Python number, which the graph has frozen at {array}")
+                    Gap(
+                        Gap.about_input(path), f"it is a Python number, which the graph has frozen at {array}"
+                    )
                 )
         elif trials.readers(path) or trials.is_moved_by(path):
             if trials.is_same_without(path):
                 why = "the graph has no input for it, and the model gives the same result without it"
-                found.gaps.append(Gap(f"the input {path}", why))
+                found.gaps.append(Gap(Gap.about_input(path), why))
             else:
                 found.causes.append(_frozen_tensor(path, trials.readers(path), case))
     return found

@@ -82,6 +82,7 @@ def summarize(subject: Subject, checked: Checked, causes: Sequence[Cause], optio
         error=_NOTHING_COMPARED if decided == "error" and nothing_compared(evidence) else None,
         probes=len(examined) - len(samples),
         sizes=checked.sizes,
+        frozen={path: value.item() for path, value in graph.frozen.items()} if graph else {},
     )
 
 

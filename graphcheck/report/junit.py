@@ -96,10 +96,15 @@ def cases_of(comparison: Comparison) -> list[Case]:
         cases.append(Case(name, status, _describe(finding), model))
     for gap in comparison.gaps:
         cases.append(Case(f"not checked: {gap.what}", "mismatch" if strict else "skipped", gap.why, model))
-    if not any(case.status == comparison.verdict for case in cases):
-        aligned = f"{comparison.coverage.aligned} of {comparison.coverage.total} results aligned"
-        lines = [comparison.error or f"{comparison.verdict}: {aligned}", *comparison.notices]
+    basis = _basis(comparison)
+    carrier = next((n for n, case in enumerate(cases) if case.status == comparison.verdict), None)
+    if carrier is None:
+        headline = comparison.error or f"{comparison.verdict}: {wording.coverage(comparison)}"
+        lines = [headline, *basis, *comparison.notices]
         cases.append(Case("compare", comparison.verdict, "\n".join(lines), model))
+    else:
+        message = "\n".join([cases[carrier].message, *basis])
+        cases[carrier] = dataclasses.replace(cases[carrier], message=message)
     for metric in comparison.metrics:
         name = f"{metric.name} of {metric.output} {wording.bound(metric)}".strip()
         name += f" on {metric.provider}" * bool(comparison.sweep)
@@ -107,6 +112,21 @@ def cases_of(comparison: Comparison) -> list[Case]:
         lines = [wording.measured(metric), *(f"{label}: {text}" for label, text in details if text)]
         cases.append(Case(name, "pass" if metric.passed else "mismatch", "\n".join(lines), model))
     return cases
+
+
+def _basis(comparison: Comparison) -> list[str]:
+    """Return what the verdict rests on beside the samples: the probes that ran, and each excuse."""
+    lines = []
+    if probes := wording.probes(comparison):
+        lines.append(f"probes: {probes}")
+    for output in comparison.outputs:
+        if output.excuse:
+            lines.append(wording.output(output))
+    for layer in comparison.layers:
+        if layer.excuse:
+            name = ", ".join(wording.modules(layer.modules)) or layer.value
+            lines.append(f"layer {name}: {wording.excuse(layer.excuse)}")
+    return lines
 
 
 def _describe(finding: Finding) -> str:
@@ -120,6 +140,7 @@ def _describe(finding: Finding) -> str:
         "probe": finding.probe,
         "on": wording.occasion(dataclasses.replace(finding, probe=None)),
         "detail": finding.detail,
+        "only a warning": finding.leniency,
         "hint": finding.hint,
         "workaround": finding.workaround,
         "reproducer": finding.repro,

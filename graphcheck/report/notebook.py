@@ -30,8 +30,8 @@ def table(comparison: Comparison) -> Any:
         raise RunError("pandas is not installed.", "run `pip install pandas`.") from error
     fields = [field.name for field in dataclasses.fields(Layer) if field.name != "picture"]
     blamed = {finding.layer for finding in comparison.findings}
-    rows = [
-        [next(iter(layer.modules), None), position in blamed, *(getattr(layer, name) for name in fields)]
-        for position, layer in enumerate(comparison.layers)
-    ]
+    rows = []
+    for position, layer in enumerate(comparison.layers):
+        values = vars(layer) | {"excuse": layer.excuse and dataclasses.asdict(layer.excuse)}
+        rows.append([next(iter(layer.modules), None), position in blamed, *(values[name] for name in fields)])
     return pandas.DataFrame(rows, columns=["module", "blamed", *fields])

@@ -33,6 +33,7 @@ MODEL = "(the model itself)"
 _RANKED_LAYERS = 3
 _LISTED_SIZES = 12
 _LISTED_AXES = 4
+_LISTED_OUTPUTS = 4
 
 
 class Figure(NamedTuple):
@@ -109,6 +110,8 @@ def _why_it_passes(report: Comparison) -> str:
     said = "No output differs by more than is allowed" if report.outputs else "The two sides never part"
     sound = report.layers and not report.findings and all(row.error <= row.limit for row in report.layers)
     said += ", and each layer that was compared is within its limit." if sound else "."
+    if excused := [*dict.fromkeys(row.name for row in report.outputs if row.excuse)]:
+        said += f" Over its limit, but excused: {some(excused, _LISTED_OUTPUTS)}."
     errors = [row.error for row in report.outputs if row.kind == "value"]
     if POLICIES[report.precision].lossy and any(errors):
         said += f" The limits allow for {report.precision}, and outputs still err by up to {max(errors):.1e},"
@@ -171,6 +174,11 @@ def worst_output(rows: Sequence[Output]) -> Output:
     return max(rows, key=lambda o: (not o.passed, bool(o.excuse), o.error / o.limit if o.limit else o.error))
 
 
+def by_urgency(rows: Sequence[Output]) -> list[Output]:
+    """Return the wrong outputs, then the excused ones, then the others."""
+    return sorted(rows, key=lambda row: (row.passed, row.excuse is None))
+
+
 def _output_size(output: Output) -> str:
     said = output.detail or f"error {output.error:.1e}" + (
         f", limit {output.limit:.1e}" if output.limit else ""
@@ -179,9 +187,13 @@ def _output_size(output: Output) -> str:
 
 
 def excuse(of: Excuse) -> str:
+    return f"excused as {grounds(of)}"
+
+
+def grounds(of: Excuse) -> str:
     """Say why something is over its limit, how much that covers, and how much it could."""
     amount = f"{of.amount:.2g}" if of.most is None else f"{of.amount:.2g} of at most {of.most:.2g}"
-    return f"excused as {of.reason}{f' in {of.place}' if of.place else ''} ({amount})"
+    return f"{of.reason}{f' in {of.place}' if of.place else ''} ({amount})"
 
 
 def output(row: Output) -> str:

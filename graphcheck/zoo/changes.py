@@ -11,6 +11,7 @@ from graphcheck.zoo import baseline
 from graphcheck.zoo.baseline import Baseline, Entry, Known
 from graphcheck.zoo.job import summarize
 from graphcheck.zoo.plan import Job, Key, Plan
+from graphcheck.zoo.upgrading import NEW_CHECKS, without_new_checks
 
 GROWTH = 4  # an error may grow by this factor; rounding it to one digit accounts for up to 2
 COVERAGE_LOSS = 0.05  # as a share of all results
@@ -27,6 +28,7 @@ class Row:
     reasons: list[str]
     waiver: str | None = None
     versions: list[str] = dataclasses.field(default_factory=list)  # "torch 2.11.0 -> 2.12.0"
+    new_checks: list[str] = dataclasses.field(default_factory=list)  # that alone cause its regression
 
     @property
     def verdict(self) -> str:
@@ -35,7 +37,7 @@ class Row:
     def to_dict(self) -> dict[str, Any]:
         facts = {
             name: getattr(self, name)
-            for name in ("verdict", "change", "failed", "reasons", "waiver", "versions")
+            for name in ("verdict", "change", "failed", "reasons", "waiver", "versions", "new_checks")
         }
         named = {
             "name": self.key.name,
@@ -47,6 +49,8 @@ class Row:
     def explanation(self) -> list[str]:
         """Return all that a reader needs to know, a line each."""
         lines = [*self.reasons, *([f"waived: {self.waiver}"] if self.waiver else [])]
+        for check in self.new_checks:
+            lines.append(f"only a check that is new in graphcheck 0.2.0 causes this: {NEW_CHECKS[check]}")
         if self.versions and self.change in ("regressed", "fixed"):
             lines.append(f"changed since the baseline: {', '.join(self.versions)}")
         return lines + [f"not checked: {gap['what']}: {gap['why']}" for gap in self.summary["gaps"]]
@@ -68,13 +72,21 @@ def judge(job: Job, summary: Mapping[str, Any], before: Entry | None) -> Row:
     if reasons := list(_regressions(before, now, summary)):
         # A waiver excuses a failure, but not that a failure on record gets worse.
         waiver = job.waiver if failing and before.verdict == "pass" else None
-        return Row(job.key, summary, "regressed", not waiver, reasons, waiver, versions)
+        new_checks = _new_checks_behind(job, before, summary)
+        return Row(job.key, summary, "regressed", not waiver, reasons, waiver, versions, new_checks)
     gone = [f"no longer has the finding in {_name(k.module)}" for k in _pair(before, now, summary)[1]]
     if before.verdict != "pass" and not failing:
         reasons = (gone or ["runs and passes again"]) + stale
         return Row(job.key, summary, "fixed", False, reasons, None, versions)
     waiver = (job.waiver or before.waiver) if failing else None
     return Row(job.key, summary, "same", False, _faults(summary) + gone + stale, waiver, versions)
+
+
+def _new_checks_behind(job: Job, before: Entry, summary: Mapping[str, Any]) -> list[str]:
+    """Return the checks without which a regression would be none."""
+    reduced = without_new_checks(job, before, summary)
+    now = baseline.entry_of(job.key, reduced.summary, "")
+    return [] if any(_regressions(before, now, reduced.summary)) else reduced.checks
 
 
 def missing(key: Key) -> Row:
@@ -221,7 +233,8 @@ def describe(finding: Mapping[str, Any]) -> str:
     facts = ", ".join(filter(None, (finding["op"], finding["source"], finding["stage"])))
     name = _name(next(iter(finding["modules"]), "")) + (f" ({facts})" if facts else "")
     size = f"{float(finding['error']):.1e} against a limit of {float(finding['limit']):.1e}"
-    return f"{name}: {finding['kind']} {finding['severity']}, {finding['detail'] or size}"
+    on = f" on probe '{finding['probe']}'" if finding["probe"] else ""
+    return f"{name}: {finding['kind']} {finding['severity']}{on}, {finding['detail'] or size}"
 
 
 def _was(known: Known) -> str:

@@ -66,6 +66,7 @@ class Run:
             row.change for row in self.rows if row.change != "same" and self.has_baseline
         )
         caveats = {
+            "regressed only by checks that are new in 0.2.0": sum(bool(row.new_checks) for row in self.rows),
             "waived": sum(bool(row.waiver) for row in self.rows),
             "with gaps": sum(bool(row.summary["gaps"]) for row in self.rows),
         }
@@ -169,6 +170,8 @@ def standing(run: Run, row: Row) -> tuple[str, str]:
     """Say what a job's result means for the run, in a word and in a sentence."""
     if row.failed and run.updated:
         return "accepted", f"This run wrote the result into {run.updated}, so later runs accept it."
+    if row.failed and row.new_checks:
+        return "regressed", "Only checks that the baseline's graphcheck lacked cause this. It fails the run."
     if row.failed and row.change == "regressed":
         alone = "By itself it still passes, but it" if row.verdict == "pass" else "It"
         return "regressed", f"{alone} is worse than in the baseline, which fails the run."

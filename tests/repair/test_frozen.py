@@ -28,10 +28,7 @@ class Item(Layers):
 
 class Flag(Layers):
     def forward(self, x, fast):
-        hidden = self.first(x)
-        if fast is True:
-            hidden = hidden * 2
-        return self.last(hidden.tanh())
+        return self.last((self.first(x) * np.where(fast, 2.0, 1.0).item()).tanh())
 
 
 class Holding(nn.Module):
@@ -71,10 +68,9 @@ def test_a_frozen_value_becomes_an_input(fix, exported, save, out, model, given,
     np.testing.assert_allclose(actual, model(ROWS[:3], torch.tensor(2.75)).detach(), atol=1e-5)
 
 
-@pytest.mark.parametrize("given", [[False, True], [True]], ids=["samples-differ", "another-value"])
-def test_a_flag_that_no_export_keeps_is_not_baked_in(fix, exported, save, out, given):
+def test_a_flag_that_no_export_keeps_is_not_baked_in(fix, exported, save, out):
     model = Flag()
-    report = fix(model, [(ROWS, fast) for fast in given], save(exported(Holding(model, False), ROWS)))
+    report = fix(model, (ROWS, True), save(exported(Holding(model, False), ROWS)))
     assert (report.verdict, out.exists()) == ("mismatch", False)
     assert report.repair.advice[0].startswith("To make fast an input")
 

@@ -29,13 +29,15 @@ function factsOf(layer) {
   // A finding's row may hold an output's error, or a weight's, which only the finding's words explain.
   const told = layer.findings.some(({ size }) => !Number.isFinite(layer.error) || size.startsWith(layer.text.error));
   return [
-    ...layer.findings.flatMap(({ number, warning, size, worst, hint }) => [
+    ...layer.findings.flatMap(({ number, warning, size, worst, hint, leniency }) => [
       [`${warning ? "Warning" : "Finding"} ${number}`, size, "toned"],
       ["Worst", worst],
       ["Hint", hint],
+      ["Only a warning", leniency],
     ]),
     [data.words.error, told ? "" : `${layer.text.error}, ${standing}`],
     ["With inherited", told ? "" : layer.text.inherited],
+    ["Excused", layer.excuse],
     ["Input", layer.input],
     ["Op", layer.op],
     ["Source", layer.source],

@@ -64,10 +64,12 @@ def page_data(comparison: Comparison) -> dict[str, Any]:
     for index, layer in enumerate(layers):
         sizes = layer.error, layer.limit, layer.inherited
         given = "" if comparison.cumulative else wording.occasion(layer, always=True)
+        excuse = layer.excuse and wording.grounds(layer.excuse)
+        names = layer.value, layer.op, layer.source, layer.dtype, layer.provider, given, excuse
         rows.append(
             [
                 [text(module) for module in layer.modules],
-                [*map(text, (layer.value, layer.op, layer.source, layer.dtype, layer.provider, given))],
+                [*map(text, names)],
                 [*map(_number, sizes)],
                 [text(None if size is None else wording.scientific(size)) for size in sizes],
                 [int(size) for size in layer.shape],
@@ -92,6 +94,7 @@ def _finding(finding: Finding, comparison: Comparison) -> dict[str, Any]:
         "name": _clip(printable(wording.culprits(finding)[0])),
         "size": printable(wording.size(finding, comparison)[1]),
         "worst": finding.worst and wording.element(finding.worst),
+        "leniency": printable(finding.leniency or ""),
         "hint": printable(finding.hint or ""),
     }
 

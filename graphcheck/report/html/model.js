@@ -5,15 +5,15 @@ const textOf = (number) => data.texts[number];
 
 const layers = data.layers.map(([moduleNumbers, names, sizes, spelt, shape, over, picture], index) => {
   const modules = moduleNumbers.map(textOf);
-  const [value, op, source, dtype, provider, input] = names.map(textOf);
+  const [value, op, source, dtype, provider, input, excuse] = names.map(textOf);
   const [error, limit, inherited] = sizes.map((size) => (size === null ? null : Number(size)));
   const name = modules.map((module) => module || data.words.model).join(", ") || value;
   return {
-    index, modules, name, value, op, source, dtype, input, error, limit, inherited, shape, over, picture,
+    index, modules, name, value, op, source, dtype, input, excuse, error, limit, inherited, shape, over, picture,
     provider: provider.replace(/ExecutionProvider$/, ""),
     text: { error: textOf(spelt[0]), limit: textOf(spelt[1]), inherited: textOf(spelt[2]) },
     ratio: error === 0 ? 0 : error / limit,
-    words: [name, value, op, source, provider].join("\n").toLowerCase(),
+    words: [name, value, op, source, provider, excuse && `excused ${excuse}`].join("\n").toLowerCase(),
     findings: [],
   };
 });
