@@ -8,7 +8,8 @@ expect    the verdict; "no pass" is a mismatch, a gap that fails the run, or sta
 modules   some finding names one of these, and there are two findings at most; with "first", it leads them all
 stage     that of the first finding
 not_kind  no finding is of this kind
-report    the public issue that the situation follows
+says      the text of the report has these words
+report    the public issue, or the architecture, that the situation follows
 """
 
 import json
@@ -63,6 +64,7 @@ def test_a_situation_gets_its_verdict_and_its_blame(check, name, tmp_path):
         pytest.skip("upstream has fixed this bug: a plain export agrees with the model")
     assert result.verdict == truth["expect"]
     assert truth.get("not_kind") not in [finding.kind for finding in result.findings]
+    assert truth.get("says", "") in str(result)
     if "stage" in truth:
         assert result.findings[0].stage == truth["stage"]
     if "modules" in truth:
