@@ -41,6 +41,22 @@ _STARTED = min(time.time(), psutil.Process().create_time() + _START_DOUBT_SECOND
 _RUN = uuid.uuid4().hex
 
 
+@dataclasses.dataclass
+class _Fork:
+    """The last fork on the way to this process. What its parent had not imported was imported since."""
+
+    moment: float = _STARTED
+    inherited: frozenset[str] = frozenset()  # the names of modules
+
+    def note(self) -> None:
+        self.moment, self.inherited = time.time(), frozenset(sys.modules)
+
+
+_FORK = _Fork()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_FORK.note)
+
+
 class _Searches:
     """A finder of modules that finds none, and notes what was looked for, and in which package's folders."""
 
@@ -71,7 +87,11 @@ class Watch:
         read = {path: digest for path, digest in self.reads.digests().items() if path not in own}
         code = _loaded_code()
         files = contents.describe(code)
-        may_run_old_code = any(stamp.changed > _STARTED * _NANOSECONDS for stamp, _ in files.values())
+        since_fork = _imported_since_fork()
+        may_run_old_code = any(
+            stamp.changed > (_FORK.moment if file in since_fork else _STARTED) * _NANOSECONDS
+            for file, (stamp, _) in files.items()
+        )
         # Python keeps running a compiled file after an edit that leaves the source's size and time alone.
         doubtful = {
             compiled
@@ -179,6 +199,12 @@ def _loaded_code() -> dict[str, str | None]:
         mapped = _SHARED_LIBRARY.findall(Path("/proc/self/maps").read_text(errors="replace"))
         files |= dict.fromkeys(file for file in set(mapped) if sources.site_of(file))
     return files
+
+
+def _imported_since_fork() -> set[str | None]:
+    files = {name: names.get("__file__") for name, names in sources.namespaces().items()}
+    inherited = {file for name, file in files.items() if name in _FORK.inherited}
+    return set(files.values()) - inherited
 
 
 def _exporter_settings() -> dict[str, str]:

@@ -124,10 +124,14 @@ def names():
     for path, value in list(found.items()):
         members = inspect.getmembers(value, inspect.isfunction) if inspect.isclass(value) else ()
         found |= {f"{path}.{name}": member for name, member in members if not name.startswith("_")}
-    return {
-        path: [_parameter(p) for p in inspect.signature(value).parameters.values()] if callable(value) else []
-        for path, value in found.items()
-    }
+    return {path: _parameters(value) for path, value in found.items()}
+
+
+def _parameters(value):
+    is_warning = inspect.isclass(value) and issubclass(value, Warning)  # which has no signature
+    if is_warning or not callable(value):
+        return []
+    return [_parameter(each) for each in inspect.signature(value).parameters.values()]
 
 
 def _parameter(parameter):

@@ -62,3 +62,12 @@ def test_a_negative_index_fits_only_where_torch_takes_one():
         assert torch.equal(TABLE[torch.tensor([-4])], TABLE[:1])
         with pytest.raises(bounds.OutOfRange):
             F.embedding(torch.tensor([-1]), TABLE)
+
+
+@pytest.mark.parametrize("values", [3, 7])
+def test_attention_is_refused_other_than_one_value_for_each_key(values):
+    queries, keys = torch.randn(1, 2, 1, 8), torch.randn(1, 2, 5, 8)
+    with bounds.guarded():
+        torch.nn.functional.scaled_dot_product_attention(queries, keys, keys)
+        with pytest.raises(bounds.OutOfRange, match=f"5 keys and {values} values"):
+            torch.nn.functional.scaled_dot_product_attention(queries, keys, torch.randn(1, 2, values, 8))

@@ -147,17 +147,21 @@ def channels(array: np.ndarray) -> np.ndarray:
 def with_origins(trace: Trace, way: Converted, inputs: Inputs) -> None:
     """Let a trace start from the model's inputs, so that each conversion lies in a span."""
     origins: dict[str, Traced] = {}
+    hooked = {path for paths in way.hooked.values() for path in paths}  # all that these become has one origin
     for position, item in enumerate(trace.tensors):
         if item.role != "input" or item.name not in way:
             continue
         paths = [path for path in way.hooked.get(item.name) or [way[item.name]] if path in inputs]
+        is_unchanged = len(paths) == 1 and np.array_equal(inputs[paths[0]], item.read())
+        if is_unchanged and paths[0] not in hooked:
+            continue
         for path in paths:
             array, read = inputs[path], functools.partial(np.asarray, inputs[path])
             origins[path] = Traced(
                 f"the model's {path}", array.shape, array.dtype, read, role="input", parents=()
             )
         kind = Op.SUPPLIED if item.name in way.hooked else Op.OTHER
-        if len(paths) == 1 and np.array_equal(inputs[paths[0]], item.read()):
+        if is_unchanged:
             kind = Op.REARRANGES
         parents = tuple(origins[path].name for path in paths)
         trace.tensors[position] = dataclasses.replace(item, role="result", parents=parents, kind=kind)
