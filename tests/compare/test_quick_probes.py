@@ -185,6 +185,38 @@ def test_a_correct_file_passes_at_other_sizes_and_values(check, dynamic, name):
     assert max(tried["x", 0]) > 2
 
 
+class Decoding(nn.Module):
+    """It pads a short mask, as transformers does, and the tracer keeps the branch that it took."""
+
+    def __init__(self, length_of):
+        super().__init__()
+        self.block = Block(lambda x, keys, mask: self.attend(x, keys, mask, length_of))
+
+    @staticmethod
+    def attend(x, keys, mask, length_of):
+        keys = torch.cat([keys, x[:, None]], 2)
+        if mask.shape[1] < keys.shape[2]:
+            mask = F.pad(mask, (0, keys.shape[2] - mask.shape[1]))
+        scores = x[:, None] @ keys.transpose(2, 3) + (mask[:, None, None, : keys.shape[2]] - 1) * 1e4
+        return scores.softmax(-1) @ keys / length_of(keys)
+
+    def forward(self, x, keys, mask):
+        return self.block(x, keys, mask)
+
+
+@pytest.mark.parametrize(
+    ("length_of", "verdict"),
+    [(lambda keys: keys.shape[2], "pass"), (lambda keys: int(keys.shape[2]), "mismatch")],
+)
+def test_a_mask_stays_as_long_as_the_cache_and_the_new_tokens(check, dynamic, length_of, verdict):
+    inputs = torch.randn(2, 3, 8), torch.randn(2, 1, 6, 8), torch.ones(2, 9)
+    axes = {"in1": {0: "batch", 2: "past"}, "in2": {0: "batch", 1: "total"}}
+    model = Decoding(length_of)
+    result = check(model, inputs, dynamic(model, *inputs, axes=axes))
+    assert result.verdict == verdict
+    assert all(len(each.tried) > 1 for each in result.sizes)
+
+
 class Boxes(nn.Module):
     def forward(self, image, boxes, scores):
         kept = boxes[nms(boxes, scores, 0.4)]

@@ -3,18 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
+from graphcheck.check.probes import totals
+from graphcheck.check.probes.probe import Axis
 from graphcheck.reference.model import Case
-
-
-class Axis(NamedTuple):
-    """One axis of one of the model's inputs."""
-
-    path: str
-    number: int
-
 
 Group = tuple[Axis, ...]
 
@@ -25,6 +18,7 @@ class DynamicAxes:
     def __init__(self, candidate: OnnxCandidate, first: Case) -> None:
         self._shapes = {path: array.shape for path, array in first.inputs.items()}
         self._unfed = [path for path in first.inputs if path not in candidate.read_inputs]
+        self._totals = list(totals.in_sample(first.inputs))
         self.names: dict[Axis, str | None] = {}  # as the graph calls each
 
         given = candidate.feeds(first)
@@ -49,8 +43,9 @@ class DynamicAxes:
             same_name = self.names[one] is not None and self.names[one] == self.names[other]
             # A model broadcasts a size of 1, and may cut a mask to its tokens. Nobody means either.
             unnoticed = self.size(one) == 1 or _are_tokens_and_mask(one.path, other.path)
+            one_cache = any({one, other} <= set(total.cached) for total in self._totals)
             return self.size(one) == self.size(other) and (
-                same_name or (unnoticed and one.number == other.number)
+                same_name or one_cache or (unnoticed and one.number == other.number)
             )
 
         return self._groups(tied)
@@ -71,7 +66,8 @@ class DynamicAxes:
 
     def _groups(self, tied: Callable[[Axis, Axis], bool]) -> list[Group]:
         groups: list[list[Axis]] = []
-        for axis in self.names:
+        following = {total.mask for total in self._totals}
+        for axis in (axis for axis in self.names if axis not in following):
             joined = [group for group in groups if any(tied(axis, other) for other in group)]
             groups = [group for group in groups if group not in joined]
             groups.append([*(member for group in joined for member in group), axis])

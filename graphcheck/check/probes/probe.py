@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -19,6 +20,13 @@ LARGEST_COUNT = 1 << 12  # that a probe may ask for, as a size may cost its squa
 _COUNTING = ("local_scalar_dense", "repeat_interleave", "bincount", "pack_padded_sequence")
 
 Change = Callable[[str, torch.Tensor], torch.Tensor]
+
+
+class Axis(NamedTuple):
+    """One axis of one of the model's inputs."""
+
+    path: str
+    number: int
 
 
 @dataclass(frozen=True)

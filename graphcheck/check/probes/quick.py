@@ -16,14 +16,15 @@ from typing import NamedTuple
 import torch
 
 from graphcheck.check.probes import resizing, varying
-from graphcheck.check.probes.axes import Axis, DynamicAxes, Group
-from graphcheck.check.probes.probe import Allowance, Probe, work_of
+from graphcheck.check.probes.axes import DynamicAxes, Group
+from graphcheck.check.probes.probe import Allowance, Axis, Probe, work_of
 from graphcheck.check.probes.runner import Runner
 from graphcheck.reference.model import Case
 
 # For the probes beyond the needs. It pays for two of MiniLM and none of ResNet-50.
 _EXTRA_WORK = 1 << 32
 _MOST_EXTRAS = 24
+_MOST_NAMED = 4  # changes in the name of a bundle, which must fit a line or two
 # Each dynamic axis changes by another share of its size, so that two sides of an image do not stay equal.
 _SHARES = (4, 3, 5)
 
@@ -136,7 +137,7 @@ class QuickProbes:
         return [self._resized({axis: self.axes.size(axis) * times // over for axis in (group[0], *axes)})]
 
     def _resized(self, sizes: dict[Axis, int]) -> Probe:
-        return resizing.resized(sizes, self._runner.first, self._runner.fixed, self._generator)
+        return resizing.resized(sizes, self._runner, self._generator)
 
     def _further(self, of_values: list[_Need]) -> Iterator[tuple[Probe, float]]:
         """Yield the probes that are worth a small model's time, each with its work beside the sample's."""
@@ -185,5 +186,7 @@ def _together(probes: list[Probe]) -> Probe:
     def change(path: str, tensor: torch.Tensor) -> torch.Tensor:
         return functools.reduce(lambda changed, probe: probe.change(path, changed), ordered, tensor)
 
-    name = ", ".join(probe.name for probe in probes)
+    name = ", ".join(probe.name for probe in probes[:_MOST_NAMED])
+    if len(probes) > _MOST_NAMED:
+        name += f" and {len(probes) - _MOST_NAMED} more"
     return Probe(name, change, resizes=any(probe.resizes for probe in probes), changes_numbers=True)

@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import torch
 
 from graphcheck.check.probes import varying
-from graphcheck.check.probes.axes import Axis
-from graphcheck.check.probes.probe import Probe
-from graphcheck.reference.model import Case
+from graphcheck.check.probes.probe import Axis, Probe
+from graphcheck.check.probes.runner import Runner
 
 
-def resized(
-    sizes: Mapping[Axis, int], first: Case, fixed: Collection[str], generator: torch.Generator
-) -> Probe:
-    """Return the probe with these sizes. The `fixed` inputs get no values but their own."""
-    paths = {axis.path for axis in sizes}
+def resized(sizes: Mapping[Axis, int], runner: Runner, generator: torch.Generator) -> Probe:
+    """Return the probe with these sizes. The runner's fixed inputs get no values but their own."""
+    first, fixed = runner.first, runner.fixed
     changes = {(first.inputs[path].shape[number], size) for (path, number), size in sizes.items()}
 
     def change(path: str, tensor: torch.Tensor) -> torch.Tensor:
         own = {axis.number: size for axis, size in sizes.items() if axis.path == path}
-        if path not in paths and path not in fixed:
+        for total in runner.totals:
+            if total.mask.path == path and (growth := total.growth(sizes, first.inputs)):
+                own[total.mask.number] = tensor.shape[-1] + growth  # a bundle may have resized it already
+        if not own and path not in fixed:
             for old, new in changes:
                 tensor = _as_lengths(tensor, old, new)
         if not own:

@@ -11,6 +11,7 @@ import torch
 
 from graphcheck.candidates.onnx import converting
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
+from graphcheck.check.probes import totals
 from graphcheck.check.probes.probe import MOST_WORK, STEP_WORK, Allowance, Probe
 from graphcheck.errors import GraphcheckError
 from graphcheck.loading import trees
@@ -41,6 +42,7 @@ class Runner:
         self.first = first
         # The inputs that keep their values: the graph lacks them, or freezes them on purpose.
         self.fixed = {p for p in first.inputs if p not in candidate.read_inputs or is_skipped(p, skip_input)}
+        self.totals = list(totals.in_sample(first.inputs))
         self.endless = 0  # how many runs were broken off
 
         self._declares = _declared_shapes(reference.subject)

@@ -146,4 +146,4 @@ def _size(group: Group, case: Case) -> int:
 
 
 def _resized(group: Group, size: int, runner: Runner, generator: torch.Generator) -> Probe:
-    return resizing.resized(dict.fromkeys(group, size), runner.first, runner.fixed, generator)
+    return resizing.resized(dict.fromkeys(group, size), runner, generator)
