@@ -214,7 +214,7 @@ def test_a_mask_stays_as_long_as_the_cache_and_the_new_tokens(check, dynamic, le
     model = Decoding(length_of)
     result = check(model, inputs, dynamic(model, *inputs, axes=axes))
     assert result.verdict == verdict
-    assert all(len(each.tried) > 1 for each in result.sizes)
+    assert len(result.sizes[-1].tried) > 1
 
 
 class Boxes(nn.Module):

@@ -218,7 +218,7 @@ class Thresholded(nn.Module):
 
     def forward(self, rows):
         signs = self.body(rows).sign()
-        return (signs, rows.sum()) if self.extra else signs
+        return {"signs": signs, "total": rows.sum()} if self.extra else signs
 
 
 def test_a_warning_a_gap_and_the_bindings(check, export, blamed):
@@ -228,8 +228,8 @@ def test_a_warning_a_gap_and_the_bindings(check, export, blamed):
         parameter.data *= 1.01
     page = blamed(report := check(model, ROWS, export(twin, ROWS)), "body", tone="warn")
     assert report.verdict == "pass" and page.inner_text("#why").startswith("1 warning, 1 gap.")
-    assert "output 1: the graph has no such output" in page.inner_text("#gaps")
-    assert page.locator("#bindings .mono").all_text_contents()[::2] == ["rows", "output 0"]
+    assert "total: the graph has no such output" in page.inner_text("#gaps")
+    assert page.locator("#bindings .mono").all_text_contents()[::2] == ["rows", "signs"]
 
 
 def test_a_dump(check, blamed, tmp_path):
