@@ -6,6 +6,7 @@ the file declares dynamic. It feeds and reads by name where the model's names ar
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,7 +49,7 @@ def judge(original: Original, path: Path) -> Truth:
     except Exception:  # onnxruntime's errors have no other base class
         return Truth("broken")
     names = original.model.names or [None] * len(original.model.heads)
-    partners = plain.as_a_user(names, [port.name for port in session.get_outputs()])
+    partners = _partners(original, session, names)
     missing = tuple(name for name, partner in zip(names, partners, strict=True) if partner is None)
     if None in missing:
         return Truth("changed", "the sample")
@@ -61,6 +62,22 @@ def judge(original: Original, path: Path) -> Truth:
     if missing:
         return Truth("left out", left_out=missing)
     return Truth("same" if worst <= SAME else "undecided")
+
+
+def _partners(
+    original: Original, session: onnxruntime.InferenceSession, names: Sequence[str | None]
+) -> list[str | None]:
+    """Return the file's output for each of the model's.
+
+    A file may leave out any named output, and keep the others in order under names of its own.
+    """
+    ports = [port.name for port in session.get_outputs()]
+    readings = [plain.as_a_user(names, ports)]
+    if None not in names and len(ports) < len(names) and not set(ports) & set(names):
+        for kept in itertools.combinations(names, len(ports)):
+            port_of = dict(zip(kept, ports, strict=True))
+            readings.append([port_of.get(name) for name in names])
+    return min(readings, key=lambda partners: _worst_error(original, session, partners, original.inputs))
 
 
 def _inputs_to_try(original: Original, session: onnxruntime.InferenceSession) -> Iterator[tuple[str, Inputs]]:

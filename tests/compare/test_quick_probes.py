@@ -108,6 +108,7 @@ def by_lengths(x, lengths):
 FROZEN_VALUES = {
     "peak": (lambda x: x / x.abs().max().item(), ()),
     "sign-of-a-sum": (lambda x: x.relu() if x.sum() > 0 else x.sin(), ()),
+    "order-of-two-rows": (lambda x: x.relu() if x[0].std() > x[1].std() else x.sin(), ()),
     "best-row": (lambda x: x * x.flatten()[int(x.argmax())], ()),
     "scalar-on-one-path": (lambda x, s: x * float(s) + s, (torch.tensor(0.3),)),
     "whole-scalar-on-one-path": (lambda x, s: x * int(s) + s, (torch.tensor(3),)),

@@ -2,7 +2,8 @@
 
 Those are the *needs*, and each has several ways to be met, of which the model may refuse any. To cost a large
 model little, the first way of every need goes into one of two bundles. A need whose bundle was refused is
-tried alone, way by way. Further sizes and values follow while a small allowance of work lasts.
+tried alone, way by way. Further sizes and values follow while a small allowance of work lasts, and then
+values that take the model's other branches.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from typing import NamedTuple
 
 import torch
 
-from graphcheck.check.probes import resizing, varying
+from graphcheck.check.probes import decisions, resizing, varying
 from graphcheck.check.probes.axes import DynamicAxes, Group
 from graphcheck.check.probes.probe import Allowance, Axis, Probe, work_of
 from graphcheck.check.probes.runner import Runner
@@ -76,6 +77,17 @@ class QuickProbes:
                 allowance.tried(work)
                 if case := self.run(probe):
                     yield Tried(case, [])
+
+        yield from self._other_branches()
+
+    def _other_branches(self) -> Iterator[Tried]:
+        tape, allowance = self._runner.first.tape, Allowance(_EXTRA_WORK, _MOST_EXTRAS)
+        for probe in decisions.turning(
+            tape, self._runner.fixed, allowance, self._generator, in_range=self._low_precision
+        ):
+            allowance.tried(work_of(tape.steps))
+            if case := self.run(probe):
+                yield Tried(case, [])
 
     def run(self, probe: Probe) -> Case | None:
         """Return the case of a probe; None if it was tried already, or is no ordinary input of the model."""

@@ -30,6 +30,24 @@ def other_values(
     return [other for other in others if not torch.equal(other, tensor)]
 
 
+def is_loose(tensor: torch.Tensor) -> bool:
+    """Say whether a tensor holds measurements, which may stand in any order."""
+    if not tensor.is_floating_point() or tensor.itemsize < 2 or tensor.layout != torch.strided:
+        return False
+    tensor = tensor.detach().float()
+    if tensor.numel() < 2 or bool((tensor <= MASKED).any() or (tensor % 1 == 0).all()):
+        return False
+    return not (_holds_boxes(tensor) or _is_sorted(tensor) or _is_symmetric(tensor))
+
+
+def redrawn(tensor: torch.Tensor, generator: torch.Generator, *, in_range: bool) -> torch.Tensor:
+    """Return a loose tensor drawn anew from its own elements and, if of both signs, their negatives."""
+    pool = tensor.detach().flatten()
+    if not in_range and pool.lt(0).any() and pool.gt(0).any():
+        pool = torch.cat([pool, -pool])
+    return pool[torch.randint(len(pool), tensor.shape, generator=generator).to(pool.device)]
+
+
 def _variants(tensor: torch.Tensor, generator: torch.Generator, in_range: bool) -> Iterator[torch.Tensor]:
     if tensor.is_complex():
         yield tensor * _jitter(tensor, generator)
