@@ -196,8 +196,9 @@ def _causes(shadow: Shadow) -> tuple[Cause, ...]:
     causes = repeats.once(causes)
     if shadow.tolerance.declared.largest < math.inf and not spoiled:
         causes += repeats.once([*overflow.latent(shadow)])
-    if shadow.tolerance.declared.grid and not (shadow.tolerance.fixed or shadow.tolerance.uncalibrated):
-        causes = quantized.with_scales(shadow, causes)
+    if shadow.tolerance.declared.grid and not shadow.tolerance.fixed:
+        causes = causes if shadow.tolerance.uncalibrated else quantized.with_scales(shadow, causes)
+        causes = quantized.without_chance(shadow, causes)
     return tuple(sorted(causes, key=lambda cause: cause.position))
 
 

@@ -12,7 +12,7 @@ from graphcheck.align import blame
 from graphcheck.align.blame import Cause
 from graphcheck.align.shadow import Row, Shadow
 from graphcheck.precision import FP32
-from graphcheck.reference import sampling
+from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Given, Replay
 from graphcheck.reference.tape import Step, Value, span
 from graphcheck.results import Output
@@ -52,6 +52,7 @@ def refused(shadow: Shadow, message: str) -> Cause:
     node = shadow.catalog.trace.failed
     alone = shadow.span(*(value for value in shadow.tape.outputs if value not in shadow.rows))
     steps = [step for step in alone if step.outputs[0].dynamic and step.op != "output"]
+    steps = [step for step in steps if not _ends_a_sound_layer(shadow, step)] or steps
     if any(item.node == node and Op.SIZED not in item.kind for item in shadow.catalog.items):
         steps = [step for step in steps if not step.moves] or steps
     # A loop that was unrolled too far fails in a node for which the reference has no step at all.
@@ -61,6 +62,15 @@ def refused(shadow: Shadow, message: str) -> Cause:
         steps = [step for step in shadow.steps if step.site.module == noted][-1:] + steps
     finding = blame.finding_at(steps[: blame.MOST_MODULES], "shape", math.inf, 0.0, message)
     return Cause(finding, shadow, steps[0].outputs[0] if steps else None).but(nodes=[node] if node else [])
+
+
+def _ends_a_sound_layer(shadow: Shadow, step: Step) -> bool:
+    """Say whether a step is the view with which a layer that agrees, such as a Linear, restores its shape."""
+    if not (step.moves and step.inputs and step.inputs[0] in shadow.rows):
+        return False
+    maker = step.inputs[0].step
+    is_alone = len(step.inputs[0].users) == 1 and step.outputs[0].shape == blame.known_shape(step.inputs[0])
+    return maker is not None and maker.site == step.site and kinds.is_product(maker) and is_alone
 
 
 def first_jump(shadow: Shadow, value: Value, given: Given, within: float) -> Step | None:

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphcheck.align import blame, grids
+from graphcheck.align import blame, chance, grids
 from graphcheck.align.blame import Cause
 from graphcheck.align.catalog import Catalog, Partner
+from graphcheck.align.chance import LEAST_TELLING
 from graphcheck.align.grids import Grid
 from graphcheck.align.limits import Verdict
 from graphcheck.align.shadow import Row, Shadow
@@ -34,7 +35,6 @@ _COARSE = 6  # a grid that many times too coarse has lost over two of its eight 
 _OVER_OTHER_LAYERS = 4  # a quiet sample needs less range in every layer, so only an outlier is a fault
 _OVER_LOST = 2  # what clipping takes is not noise, so its effects add up more than those of noise do
 _FLOOR = INT8.floor(steps=1, terms=1)
-_LEAST_SIZE = 256  # fewer elements do not show their range
 
 
 def with_scales(shadow: Shadow, causes: list[Cause]) -> list[Cause]:
@@ -46,6 +46,20 @@ def with_scales(shadow: Shadow, causes: list[Cause]) -> list[Cause]:
         causes = _with_misread(shadow, grid, causes)
     spoiled = {value for cause in causes if cause.value for value in descendants(cause.value)}
     return [c for c in causes if c.value not in spoiled or not _is_only_off_range(shadow, c, causes, pairs)]
+
+
+def without_chance(shadow: Shadow, causes: list[Cause]) -> list[Cause]:
+    """Drop the causes that a sound grid makes on a small tensor."""
+    pairs = [grid for grid in grids.of(shadow.catalog) if not grid.misread] if causes else []
+
+    def is_chance(cause: Cause) -> bool:
+        if cause.finding.kind != "value" or not cause.value or cause.value.size >= LEAST_TELLING:
+            return False
+        inside, arrays = _inside(shadow, cause), cause.arrays()
+        own = [g for g in pairs if g.quantized in inside and g.before().size == cause.value.size]
+        return arrays is not None and any(chance.explains(grid, *arrays, cause.finding.limit) for grid in own)
+
+    return [cause for cause in causes if not is_chance(cause)]
 
 
 def _inside(shadow: Shadow, cause: Cause) -> set[int]:
@@ -193,7 +207,7 @@ def _measure(shadow: Shadow, row: Row, partner: Partner) -> _Measured:
     if partner is not row.partner:
         error = difference(before, after, masks=True).l2
         limit = _limit(row, tensor)
-    levels = np.unique(after.ravel()[:: (after.size // _LEAST_SIZE**2) | 1])
+    levels = np.unique(after.ravel()[:: (after.size // LEAST_TELLING**2) | 1])
     telling = not kinds.is_unit(row.value.step) and 1 < levels.size <= INT8.levels + 1
     step = float(np.diff(levels).min()) if telling else 0.0
     return _Measured(row, partner, error, limit, _coarseness(step, before))
@@ -206,7 +220,7 @@ def _limit(row: Row, tensor: Any) -> float:
 
 def _coarseness(step: float, array: np.ndarray) -> float:
     width = float(array.max(initial=0)) - float(array.min(initial=0))
-    return step * INT8.levels / width if array.size >= _LEAST_SIZE and 0 < width < math.inf else 0.0
+    return step * INT8.levels / width if array.size >= LEAST_TELLING and 0 < width < math.inf else 0.0
 
 
 def _cause(shadow: Shadow, found: _Measured, limit: float) -> Cause:

@@ -16,13 +16,16 @@ from graphcheck.check.merging import shows_more
 from graphcheck.check.observing import calibrated, observe
 from graphcheck.check.probes import thorough
 from graphcheck.check.probes.axes import DynamicAxes
+from graphcheck.check.probes.pursuit import Pursuit
 from graphcheck.check.probes.quick import QuickProbes, Tried
 from graphcheck.check.probes.runner import Runner
 from graphcheck.check.streaming import released
 from graphcheck.errors import ProviderCrash
 from graphcheck.options import Options
 from graphcheck.reference.model import Case, Reference
+from graphcheck.reference.tape import Site
 from graphcheck.results import Gap, Sizes
+from graphcheck.verdict import severity
 
 # Failing probes in a row that show only what is known, after which the like of them are not looked into.
 _MOST_REPEATS = 3
@@ -54,6 +57,7 @@ class _Probing:
         self._found = Probed()
         self._repeats = {True: 0, False: 0}  # among the degenerate probes, and among the others
         self._unplaced = 0
+        self._examined_lines = _lines_of(first.case)
 
     def through(self) -> Probed:
         # Such a provider compiles the graph again for each size, which may take minutes.
@@ -64,6 +68,7 @@ class _Probing:
                 self._found.examined.append(seen := self._narrowed(tried, quick))
                 if seen.is_faulty:
                     break
+            self._pursue()
             if self._options.probe:
                 notices = self._found.notices
                 for case in thorough.cases(self._runner, low_precision=self._low_precision, notices=notices):
@@ -76,6 +81,17 @@ class _Probing:
             )
         self._found.sizes = self._sizes(quick.axes)
         return self._found
+
+    def _pursue(self) -> None:
+        """Try to make an output show a wrong layer, where none has so far."""
+        known = [self._first, *self._found.examined]
+        start = next(filter(_hides_a_wrong_layer, known), None)
+        if start is None or self._low_precision or any(seen.is_faulty for seen in known):
+            return
+        for case in Pursuit(self._runner, start.case):
+            self._found.examined.append(seen := _as_one_story(self._examined_if_due(self._observed(case))))
+            if seen.is_faulty:
+                return
 
     def _observed(self, case: Case) -> Examination:
         progress.step(f"trying {case.label}")
@@ -93,7 +109,10 @@ class _Probing:
     def _examined_if_due(self, seen: Examination) -> Examination:
         # No draws are spent on a quick probe, so only its layers can tell about a random output.
         is_random = seen.case.quick and any(output.kind == "distribution" for output in seen.outputs.values())
-        if seen.is_suspect or is_random or deployed.loses_much_more(seen, self._first):
+        lines = _lines_of(seen.case)
+        takes_a_new_path = seen.case.quick and not lines <= self._examined_lines
+        if seen.is_suspect or is_random or takes_a_new_path or deployed.loses_much_more(seen, self._first):
+            self._examined_lines |= lines
             seen = examine(seen)
         if seen.causes:
             first = self._first.case.tape
@@ -125,6 +144,17 @@ class _Probing:
             tried = {case.inputs[path].shape[number] for case in cases}
             found.append(Sizes(path, number, sorted(tried), self._first.case.file))
         return found
+
+
+def _lines_of(case: Case) -> set[Site]:
+    """Return the lines of the model that compute something from the inputs."""
+    return {step.site for step in case.tape.steps if not step.moves and any(v.dynamic for v in step.outputs)}
+
+
+def _hides_a_wrong_layer(seen: Examination) -> bool:
+    """Say whether a layer is only warned of, although it feeds an output."""
+    unshown = [cause for cause in seen.causes if cause.finding.leniency == severity.UNSHOWN]
+    return any(seen.reach(cause).intersection(seen.case.tape.outputs) for cause in unshown)
 
 
 def _as_one_story(seen: Examination) -> Examination:

@@ -81,7 +81,8 @@ def clears_graph(cause: Cause, seen: Examination) -> bool:
         return _elementwise(expected, meant) < _elementwise(expected, actual) / _FAR_BETTER
     error = difference(expected, meant, masks=True).error
     # A grid's limit is for another measure, which the kernel's own result may be within too.
-    within = error <= cause.finding.limit and error < difference(expected, actual, masks=True).error / 2
+    kernels = difference(expected, actual, masks=True).error if expected.shape == actual.shape else math.inf
+    within = error <= cause.finding.limit and error < kernels / 2
     return within or error < min(cause.finding.error, TIGHT / 2) / _FAR_BETTER
 
 

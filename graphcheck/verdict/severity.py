@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+UNSHOWN = "no output shows it"
+
 
 @dataclass(frozen=True)
 class Circumstances:
@@ -27,5 +29,5 @@ def why_only_a_warning(known: Circumstances) -> str | None:
     if known.budget_on_probe:
         return "a budget is for inputs like those that the file was made for"
     if known.outputs_unharmed:
-        return "no output shows it"
+        return UNSHOWN
     return None

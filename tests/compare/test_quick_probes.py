@@ -1,5 +1,7 @@
 """By default, other sizes and values find what an export froze, and fail no correct file."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -135,6 +137,26 @@ def test_a_frozen_value_is_one_finding(check, exported, name):
     result = check(model, inputs, exported(model, *inputs, opset_version=18))
     (finding,) = result.findings
     assert (result.verdict, finding.modules[0], bool(finding.probe)) == ("mismatch", "block", True)
+
+
+class Labels(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(6, 8), nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.head(self.body(x).tanh()).argmax(-1)
+
+
+@pytest.mark.parametrize(("layer", "verdict"), [("body", "mismatch"), ("head", "pass")])
+def test_a_wrong_layer_behind_a_label_fails_if_any_label_can_change(check, exported, layer, verdict):
+    twin, x = copy.deepcopy(model := Labels()), 2 * torch.randn(1, 6)
+    for parameter in twin.get_submodule(layer).parameters():
+        parameter.data *= 1.02  # which leaves the order of the head's scores alone
+    graph = exported(twin, x)
+    assert check(model, x, graph, probe=False).verdict == "pass"
+    result = check(model, x, graph)
+    assert (result.verdict, [finding.modules[0] for finding in result.findings]) == (verdict, [layer])
 
 
 def attend(x, mask, **options):

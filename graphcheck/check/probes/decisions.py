@@ -2,38 +2,69 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterator
 
 import torch
 
-from graphcheck.check.probes import varying
-from graphcheck.check.probes.probe import Allowance, Probe, replacing, work_of
+from graphcheck.check.probes import constants, varying
+from graphcheck.check.probes.probe import Allowance, Probe, is_whole, replacing, work_of
+from graphcheck.check.probes.runner import Runner
 from graphcheck.reference.replay import Replay
-from graphcheck.reference.tape import Tape, Value, span
+from graphcheck.reference.tape import Step, Tape, Value, span
 
 _MOST_DRAWS = 32  # a branch that one input in ten takes stays hidden in 3% of models
 
 
-def turning(
-    tape: Tape, fixed: Collection[str], allowance: Allowance, generator: torch.Generator, *, in_range: bool
-) -> Iterator[Probe]:
-    """Yield inputs that turn a decision. Each draw replays only the steps that lead to the decisions."""
-    free = [v for v in tape.inputs if v.name not in fixed and not v.opaque and varying.is_loose(v.data)]
-    unturned = [value for value in _decisions(tape) if set(free).intersection(span([value], ())[1])]
-    if not unturned or not allowance.searched(work_of(span(unturned, ())[0])):
-        return
-    on_sample = dict(zip(unturned, map(_outcome, Replay().get_all(unturned)), strict=True))
+Inputs = dict[Value, torch.Tensor]
 
-    for _ in range(_MOST_DRAWS):
-        if not unturned or not allowance.searched(work_of(span(unturned, ())[0])):
+
+def turning(
+    runner: Runner, allowance: Allowance, generator: torch.Generator, *, in_range: bool
+) -> Iterator[Probe]:
+    """Yield inputs that turn a decision. Each try replays only the steps that lead to the decisions."""
+    tape = runner.first.tape
+    unturned = _decisions(tape)
+    steps, roots = span(unturned, ())
+    loose = [value for value in roots if value in tape.inputs and value.name in runner.loose]
+    tries = itertools.chain(_with_named_integers(steps, runner.fixed), _drawn(loose, generator, in_range))
+
+    on_sample = None
+    for inputs in tries:
+        if not unturned or not allowance.searched(work_of(steps)):
             return
-        drawn = {value: varying.redrawn(value.data, generator, in_range=in_range) for value in free}
-        results = Replay({value: tensor.clone for value, tensor in drawn.items()}).get_all(unturned)
-        outcomes = dict(zip(unturned, map(_outcome, results), strict=True))
+        on_sample = on_sample or _outcomes(unturned, {})
+        outcomes = _outcomes(unturned, inputs)
         turned = [value for value in unturned if outcomes[value] not in (None, on_sample[value])]
         if turned:
             unturned = [value for value in unturned if value not in turned]
-            yield Probe(_name(turned[0]), replacing({value.name: tensor for value, tensor in drawn.items()}))
+            yield Probe(_name(turned[0]), replacing({value.name: tensor for value, tensor in inputs.items()}))
+
+
+def _drawn(loose: list[Value], generator: torch.Generator, in_range: bool) -> Iterator[Inputs]:
+    """Yield draws like the sample, and then silence or a black picture, which users do give."""
+    for _ in range(_MOST_DRAWS if loose else 0):
+        yield {value: varying.redrawn(value.data, generator, in_range=in_range) for value in loose}
+    if loose and not in_range:
+        yield {value: torch.zeros_like(value.data) for value in loose}
+
+
+def _with_named_integers(steps: list[Step], fixed: Collection[str]) -> Iterator[Inputs]:
+    """Yield tokens of which one is a number that the model looks for among them, such as an end of text."""
+    for step in steps:
+        if step.name not in ("eq", "ne"):
+            continue
+        tokens = step.inputs[0]
+        while tokens.step and tokens.step.moves and tokens.step.inputs:
+            tokens = tokens.step.inputs[0]
+        is_a_free_input = tokens.dynamic and tokens.step is None and tokens.name not in fixed
+        if not (is_a_free_input and is_whole(tokens)) or varying.is_two_valued(tokens.data):
+            continue
+        for number in constants.of_call(step):
+            for place in (tokens.size // 2, -1):
+                changed = tokens.data.flatten().clone()
+                changed[place] = number
+                yield {tokens: changed.view(tokens.shape)}
 
 
 def _decisions(tape: Tape) -> list[Value]:
@@ -47,9 +78,13 @@ def _decisions(tape: Tape) -> list[Value]:
     return [value for value in dict.fromkeys(found) if value.dynamic and not value.dtype.is_complex]
 
 
-def _outcome(result: torch.Tensor | None) -> bool | None:
+def _outcomes(decisions: list[Value], inputs: Inputs) -> dict[Value, bool | None]:
     """What Python compares a number with is not on the tape, so its sign stands for that."""
-    return None if result is None or result.numel() != 1 else bool(result > 0)
+    results = Replay({value: tensor.clone for value, tensor in inputs.items()}).get_all(decisions)
+    return {
+        value: None if result is None or result.numel() != 1 else bool(result > 0)
+        for value, result in zip(decisions, results, strict=True)
+    }
 
 
 def _name(decision: Value) -> str:

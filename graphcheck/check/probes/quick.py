@@ -10,13 +10,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from graphcheck.check.probes import decisions, resizing, varying
+from graphcheck.check.probes import decisions, resizing, sizes, varying
 from graphcheck.check.probes.axes import DynamicAxes, Group
 from graphcheck.check.probes.probe import Allowance, Axis, Probe, work_of
 from graphcheck.check.probes.runner import Runner
@@ -24,7 +25,9 @@ from graphcheck.reference.model import Case
 
 # For the probes beyond the needs. It pays for two of MiniLM and none of ResNet-50.
 _EXTRA_WORK = 1 << 32
-_MOST_EXTRAS = 24
+_MOST_EXTRAS = 28
+_FAR_WORK = _EXTRA_WORK // 4  # for each axis; it pays for none of MiniLM
+_MOST_FAR_WAYS = 6  # past and at the three largest numbers, one of which may be the length of a table
 _MOST_NAMED = 4  # changes in the name of a bundle, which must fit a line or two
 # Each dynamic axis changes by another share of its size, so that two sides of an image do not stay equal.
 _SHARES = (4, 3, 5)
@@ -78,12 +81,19 @@ class QuickProbes:
                 if case := self.run(probe):
                     yield Tried(case, [])
 
+        yield from self._far_sizes()
         yield from self._other_branches()
+
+    def _far_sizes(self) -> Iterator[Tried]:
+        for group in self.axes.by_place() if self._extras else ():
+            ways = sizes.farthest(group, self._runner, Allowance(_FAR_WORK, _MOST_FAR_WAYS), self._generator)
+            if case := next(filter(None, map(self.run, ways)), None):
+                yield Tried(case, [])
 
     def _other_branches(self) -> Iterator[Tried]:
         tape, allowance = self._runner.first.tape, Allowance(_EXTRA_WORK, _MOST_EXTRAS)
         for probe in decisions.turning(
-            tape, self._runner.fixed, allowance, self._generator, in_range=self._low_precision
+            self._runner, allowance, self._generator, in_range=self._low_precision
         ):
             allowance.tried(work_of(tape.steps))
             if case := self.run(probe):
@@ -108,7 +118,9 @@ class QuickProbes:
         tensor = self._runner.tensor(path)
         if tensor is None:
             return []
-        return varying.other_values(tensor, self._generator, in_range=self._low_precision)
+        return varying.other_values(
+            tensor, self._generator, in_range=self._low_precision, boxes=path in self._runner.boxes
+        )
 
     @staticmethod
     def _with_values(path: str, values: torch.Tensor) -> Probe:
@@ -128,14 +140,14 @@ class QuickProbes:
             if shorter := self._size_ways(group, _shorter(size, share)) + self._all_scaled(group, 1, 2):
                 yield _Need(shorter, bundle=1 if is_batch else 0)
 
-    def _size_ways(self, group: Group, sizes: list[int]) -> list[Probe]:
+    def _size_ways(self, group: Group, wanted: list[int]) -> list[Probe]:
         """Return a group at each size: alone, and then with the axes that the model may tie it to."""
         by_place, by_size = (
             _holding(group, groups) for groups in (self.axes.by_place(), self.axes.by_size())
         )
         ways = {}
         for scope in (group, by_place, by_size):
-            for size in sizes:
+            for size in wanted:
                 # An axis of 1 beside a longer one would be broadcast, which is no size that anybody means.
                 axes = by_place if size == 1 and scope is group else scope
                 ways[axes, size] = self._resized(dict.fromkeys(axes, size))
@@ -148,8 +160,19 @@ class QuickProbes:
             return []
         return [self._resized({axis: self.axes.size(axis) * times // over for axis in (group[0], *axes)})]
 
-    def _resized(self, sizes: dict[Axis, int]) -> Probe:
-        return resizing.resized(sizes, self._runner, self._generator)
+    def _resized(self, wanted: dict[Axis, int]) -> Probe:
+        return resizing.resized(wanted, self._runner, self._generator)
+
+    def _runs_along_padding(self, group: Group) -> bool:
+        """Say whether a single position of these axes may leave a row of a mask with nothing but padding."""
+        for path, number in group:
+            mask = self._runner.tensor(path)
+            is_along_a_mask = (
+                mask is not None and 0 < number == mask.dim() - 1 and varying.is_two_valued(mask)
+            )
+            if mask is not None and is_along_a_mask and bool((mask != mask[..., :1]).any()):
+                return True
+        return False
 
     def _further(self, of_values: list[_Need]) -> Iterator[tuple[Probe, float]]:
         """Yield the probes that are worth a small model's time, each with its work beside the sample's."""
@@ -158,10 +181,15 @@ class QuickProbes:
         for rank, size_from in enumerate(_FURTHER_SIZES):
             for group in groups:
                 old = self.axes.size(group[0])
-                if (new := size_from(old)) > 0:
+                if (new := size_from(old)) > 0 and not (new == 1 and self._runs_along_padding(group)):
                     yield self._resized(dict.fromkeys(group, new)), max(new / old, 1.0)
             if rank < most:
                 yield from ((need.ways[-1 - rank], 1.0) for need in of_values if rank < len(need.ways))
+        # The two sides of an image change places, so that a landscape becomes a portrait.
+        for one, other in itertools.combinations([group for group in groups if group[0].number], 2):
+            if one[0].path == other[0].path:
+                ones, others = self.axes.size(one[0]), self.axes.size(other[0])
+                yield self._resized(dict.fromkeys(one, others) | dict.fromkeys(other, ones)), 1.0
 
 
 # A size of 1 is a special case of many ops, and a window or a table ends a few times past the sample.

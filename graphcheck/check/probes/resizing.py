@@ -30,7 +30,9 @@ def resized(sizes: Mapping[Axis, int], runner: Runner, generator: torch.Generato
         if (triangle := _triangle(tensor, own)) is not None:
             tensor = triangle
         for number, size in own.items():
-            tensor = _stretched(tensor, number, size, None if path in fixed else generator)
+            tensor = _stretched(
+                tensor, number, size, None if path in fixed else generator, boxes=path in runner.boxes
+            )
         return tensor
 
     (path, number), size = next(iter(sizes.items()))
@@ -38,7 +40,9 @@ def resized(sizes: Mapping[Axis, int], runner: Runner, generator: torch.Generato
     return Probe(f"size {size} on axis {number} of {path}{others}", change, resizes=True)
 
 
-def _stretched(tensor: torch.Tensor, axis: int, size: int, generator: torch.Generator | None) -> torch.Tensor:
+def _stretched(
+    tensor: torch.Tensor, axis: int, size: int, generator: torch.Generator | None, *, boxes: bool
+) -> torch.Tensor:
     """Repeat or drop entries evenly, which keeps padding and markers at their ends."""
     old = tensor.shape[axis]
     if old == size:
@@ -51,7 +55,7 @@ def _stretched(tensor: torch.Tensor, axis: int, size: int, generator: torch.Gene
     if generator is None or size < old or not _holds_data(tensor):
         return stretched
     # Equal entries would hide a wrong index, so the repeats get other values.
-    others = varying.other_values(stretched, generator, in_range=True)
+    others = varying.other_values(stretched, generator, in_range=True, boxes=boxes)
     is_repeat = torch.cat([torch.tensor([False]), places.diff() == 0]).to(tensor.device)
     is_repeat = is_repeat.view([size if number == axis else 1 for number in range(tensor.dim())])
     return torch.where(is_repeat, others[0], stretched) if others else stretched

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 
 from graphcheck.candidates.onnx import converting
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
-from graphcheck.check.probes import totals
+from graphcheck.check.probes import totals, varying
 from graphcheck.check.probes.probe import MOST_WORK, STEP_WORK, Allowance, Probe
 from graphcheck.errors import GraphcheckError
 from graphcheck.loading import trees
@@ -27,6 +28,7 @@ from graphcheck.tensors.metrics import as_real
 # than the allowance pays for, or than 17 times the sample's.
 _MOST_STEPS = MOST_WORK // Allowance.price(STEP_WORK)
 _MOST_TIMES_THE_STEPS = 32
+_BOX_OPS = re.compile(r"nms|nonmaxsuppression|roi_?(align|pool)")
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -42,6 +44,12 @@ class Runner:
         self.first = first
         # The inputs that keep their values: the graph lacks them, or freezes them on purpose.
         self.fixed = {p for p in first.inputs if p not in candidate.read_inputs or is_skipped(p, skip_input)}
+        # Any few numbers may look like a box, so an input is one only where the model has an op for them.
+        has_box_ops = any(_BOX_OPS.search(step.name) for step in first.tape.steps)
+        tensors = {v.name: v.data for v in first.tape.inputs if not v.opaque}
+        self.boxes = {path for path in tensors if has_box_ops and varying.holds_boxes(tensors[path])}
+        free = (path for path in tensors if path not in self.fixed and path not in self.boxes)
+        self.loose = [path for path in free if varying.is_loose(tensors[path])]
         self.totals = list(totals.in_sample(first.inputs))
         self.endless = 0  # how many runs were broken off
 

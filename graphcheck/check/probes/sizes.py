@@ -10,7 +10,7 @@ import torch
 
 from graphcheck.check.probes import constants, resizing
 from graphcheck.check.probes.axes import DynamicAxes, Group
-from graphcheck.check.probes.probe import STEP_WORK, Allowance, Probe, arithmetic_of
+from graphcheck.check.probes.probe import LARGEST_COUNT, STEP_WORK, Allowance, Probe, arithmetic_of, work_of
 from graphcheck.check.probes.runner import Runner
 from graphcheck.graph.file import Graph
 from graphcheck.reference.model import Case
@@ -22,6 +22,10 @@ _SMALL_BYTES = 4 << 20  # a model this small gets more sizes
 _LONGEST = 1 << 17  # of an axis; a larger number means "to the end", or is no size
 _BLOCKS = (16, 64, 256, 1024, 4096)  # kernels work in blocks, and exporters in tables, of such lengths
 _SIZED_NODES = ("Slice", "Split", "Range", "Min", "Max", "Clip", "Less", "Greater", "Mod", "Div", "Trilu")
+
+Turn = tuple[tuple[int, int], ...]  # places by a landmark: so many times it, and so much more
+_AT_AND_PAST: Turn = ((1, 1), (1, 0))
+_BEFORE_AND_DOUBLE: Turn = ((1, -1), (2, 0), (2, 1))
 
 
 class _Axis(NamedTuple):
@@ -77,6 +81,28 @@ def derived(
             yield _resized(group, new, runner, generator)
 
 
+def farthest(
+    group: Group, runner: Runner, allowance: Allowance, generator: torch.Generator
+) -> Iterator[Probe]:
+    """Yield the sizes at and past the numbers that the model holds, the largest that is affordable first.
+
+    One that the model takes is enough, as it lies past every lower threshold too.
+    """
+    first, size = runner.first, _size(group, runner.first)
+    if not allowance.admits(work := 2 * work_of(first.tape.steps)):
+        return
+    allowance.searched(work)
+    twin = runner.run(_resized(group, 2 * size, runner, generator))
+    if twin is None:
+        return
+    growth = _Growth(first.tape, twin.tape, size, 2 * size)
+    marked = set(growth.marked(runner.reference.subject.module, runner.candidate.source.graph, _AT_AND_PAST))
+    for new in sorted((new for new in marked if 4 * size + 3 < new <= LARGEST_COUNT + 1), reverse=True):
+        if allowance.admits(growth.work(new)):
+            allowance.tried(0)  # the model refuses most sizes at once, and one that it takes is the last
+            yield _resized(group, new, runner, generator)
+
+
 class _Growth:
     """How a run grows with one group of axes, as the tapes of two sizes show."""
 
@@ -99,14 +125,17 @@ class _Growth:
 
     def sizes(self, model: Any, graph: Graph) -> Iterator[int]:
         """Yield the input's sizes just past each landmark, then at it and before it, then at its double."""
-        marks = list(dict.fromkeys(self._landmarks(model, graph)))
-        marks = [(int(mark), axis) for mark, axis in marks if 1 < mark <= _LONGEST and mark % 1 == 0]
-        for turn in (((1, 1), (1, 0)), ((1, -1), (2, 0), (2, 1))):
-            for mark, axis in marks:
-                for times, more in turn:
-                    yield self._size + math.ceil((times * mark + more - axis.length) / axis.slope)
+        for turn in (_AT_AND_PAST, _BEFORE_AND_DOUBLE):
+            yield from self.marked(model, graph, turn)
             yield from (block + 1 for block in _BLOCKS)
         yield from range(min(self._size, _BLOCKS[0]))
+
+    def marked(self, model: Any, graph: Graph, turn: Turn) -> Iterator[int]:
+        """Yield the input's sizes that bring a length in the model to each such place by each landmark."""
+        for mark, axis in dict.fromkeys(self._landmarks(model, graph)):
+            if 1 < mark <= _LONGEST and mark % 1 == 0:
+                for times, more in turn:
+                    yield self._size + math.ceil((times * mark + more - axis.length) / axis.slope)
 
     def _landmarks(self, model: Any, graph: Graph) -> Iterator[tuple[float, _Axis]]:
         whole = _Axis(self._size, 1.0)

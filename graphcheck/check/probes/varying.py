@@ -20,12 +20,13 @@ _SHORTEST_MASK = 3  # it keeps two positions when a third is padding
 
 
 def other_values(
-    tensor: torch.Tensor, generator: torch.Generator, *, in_range: bool = False
+    tensor: torch.Tensor, generator: torch.Generator, *, in_range: bool = False, boxes: bool = False
 ) -> list[torch.Tensor]:
     """Return other values for a tensor, the most ordinary first; `in_range` ones stay in its range."""
     if not tensor.numel() or tensor.is_quantized:
         return []
-    found = _variants(tensor.detach().cpu(), generator, in_range)
+    plain = tensor.detach().cpu()
+    found = _smaller_boxes(plain) if boxes else _variants(plain, generator, in_range)
     others = [other.to(tensor.device, tensor.dtype) for other in found]
     return [other for other in others if not torch.equal(other, tensor)]
 
@@ -37,7 +38,7 @@ def is_loose(tensor: torch.Tensor) -> bool:
     tensor = tensor.detach().float()
     if tensor.numel() < 2 or bool((tensor <= MASKED).any() or (tensor % 1 == 0).all()):
         return False
-    return not (_holds_boxes(tensor) or _is_sorted(tensor) or _is_symmetric(tensor))
+    return not (_is_sorted(tensor) or _is_symmetric(tensor))
 
 
 def redrawn(tensor: torch.Tensor, generator: torch.Generator, *, in_range: bool) -> torch.Tensor:
@@ -143,11 +144,6 @@ def _shuffled(tokens: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
 
 def _of_floats(tensor: torch.Tensor, generator: torch.Generator, in_range: bool) -> Iterator[torch.Tensor]:
     is_fill = tensor <= MASKED
-    if _holds_boxes(tensor):
-        is_whole_column = (tensor % 1 == 0).reshape(-1, tensor.shape[-1]).all(dim=0)
-        yield torch.where(is_whole_column, tensor, tensor * _SCALE)
-        return
-
     keeps_its_order = _is_sorted(tensor) or _is_symmetric(tensor)
     yield torch.where(is_fill, tensor, tensor * (_SCALE if keeps_its_order else _jitter(tensor, generator)))
     if not in_range:
@@ -160,9 +156,17 @@ def _jitter(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     return _LEAST_JITTER + torch.rand(tensor.shape, generator=generator) * (1 - _LEAST_JITTER)
 
 
-def _holds_boxes(tensor: torch.Tensor) -> bool:
+def _smaller_boxes(boxes: torch.Tensor) -> Iterator[torch.Tensor]:
+    """A column of whole numbers may be an image's or a class, and stays, unless all are such."""
+    is_whole_column = (boxes % 1 == 0).reshape(-1, boxes.shape[-1]).all(dim=0)
+    if is_whole_column.all():
+        is_whole_column = torch.arange(len(is_whole_column)) < len(is_whole_column) % 2
+    yield torch.where(is_whole_column, boxes, boxes * _SCALE)
+
+
+def holds_boxes(tensor: torch.Tensor) -> bool:
     """Say whether each row has a first corner, and then a second one that lies beyond it."""
-    if not tensor.dim() or tensor.shape[-1] not in _BOX_COLUMNS:
+    if not tensor.is_floating_point() or not tensor.dim() or tensor.shape[-1] not in _BOX_COLUMNS:
         return False
     for start in range(tensor.shape[-1] - 3):
         first, second = tensor[..., start : start + 2], tensor[..., start + 2 : start + 4]
