@@ -22,6 +22,7 @@ from graphcheck.reference.tape import Step, Tape, Value, span
 from graphcheck.tensors.trace import Op
 
 _VIEWS = ("view", "unsafe_view")
+_AS_STRIDES_REQUIRE = (*_VIEWS, "clone", "expand", "alias", "t", "as_strided", "reshape_alias")
 
 
 def relocated(cause: Cause, first: Tape) -> Cause:
@@ -31,7 +32,8 @@ def relocated(cause: Cause, first: Tape) -> Cause:
     search = _Search(cause, cause.shadow, cause.row.value if cause.row else cause.value, first)
     step = search.frozen_view() or search.frozen_in_the_span()
     if step is None:
-        return cause
+        branch = search.on_another_branch()
+        return cause if branch is None else blame.moved_to(cause, branch)
     hint = f"a number that {step.op} takes here was frozen at export, and holds for that sample only"
     return blame.moved_to(cause, step).but(hint=hint)
 
@@ -42,6 +44,7 @@ class _Search:
         self._shadow = shadow
         before = first.by_turn()
         self._twins = {step: before[turn] for turn, step in shadow.tape.by_turn().items() if turn in before}
+        self._lines = {(step.site, step.op) for step in first.steps}
         self._value = value
         items, failed = shadow.catalog.items, shadow.catalog.trace.failed
         self._refusing = next((item for item in items if failed and item.node == failed), None)
@@ -77,6 +80,14 @@ class _Search:
             ):
                 return step
         return None
+
+    def on_another_branch(self) -> Step | None:
+        """Return the faulty span's first step that the first input did not reach, unless one is blamed."""
+        blamed = self._cause.finding.modules[0]
+        new = [step for step in self._shadow.span(self._value) if (step.site, step.op) not in self._lines]
+        # torch copies and views as an input's strides require, which is no branch of the model's.
+        new = [step for step in new if step.name not in _AS_STRIDES_REQUIRE and step.op != "output"]
+        return None if not new or any(step.site.module == blamed for step in new) else new[0]
 
     def _takes_other_numbers(self, step: Step) -> bool:
         twin = self._twins.get(step)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
 from graphcheck.align.blame import Cause
+from graphcheck.verdict.severity import UNSHOWN
 
 T = TypeVar("T")
 
@@ -34,6 +35,11 @@ def shows_more(causes: Iterable[Cause], known: Collection[Cause]) -> bool:
     return False
 
 
+def _repeats(cause: Cause, earlier: Cause) -> bool:
+    """A fault that no output showed at first may be placed otherwise on the input that does show it."""
+    return same_fault(earlier, cause, loosely=earlier.finding.leniency == UNSHOWN)
+
+
 def merged(runs: Iterable[list[T]], cause_of: Callable[[T], Cause]) -> list[T]:
     """Keep each fault's first run, or its first run that makes it an error; in execution order."""
     kept: list[T] = []
@@ -41,7 +47,7 @@ def merged(runs: Iterable[list[T]], cause_of: Callable[[T], Cause]) -> list[T]:
         earlier = len(kept)
         for item in run:
             cause = cause_of(item)
-            twin = next((i for i in range(earlier) if same_fault(cause_of(kept[i]), cause)), None)
+            twin = next((i for i in range(earlier) if _repeats(cause, cause_of(kept[i]))), None)
             if twin is None:
                 kept.append(item)
             elif cause.finding.severity == "error" != cause_of(kept[twin]).finding.severity:

@@ -150,7 +150,7 @@ class Labels(nn.Module):
 
 @pytest.mark.parametrize(("layer", "verdict"), [("body", "mismatch"), ("head", "pass")])
 def test_a_wrong_layer_behind_a_label_fails_if_any_label_can_change(check, exported, layer, verdict):
-    twin, x = copy.deepcopy(model := Labels()), 2 * torch.randn(1, 6)
+    twin, x = copy.deepcopy(model := Labels()), torch.tensor([[0.4, -1.1, 0.9, 0.2, -0.6, 1.5]])
     for parameter in twin.get_submodule(layer).parameters():
         parameter.data *= 1.02  # which leaves the order of the head's scores alone
     graph = exported(twin, x)

@@ -19,6 +19,7 @@ from graphcheck.reference.model import Case
 from graphcheck.tensors.metrics import as_real
 
 _HALVINGS = 12  # which shows a score that is wrong by 1 in 4,000, and stays far from ties of float32
+_SCALES = (1, 2, 4)  # of the draws: larger values reach classes that a bias keeps from smaller ones
 _MOST_PROBES = 96  # a third of them are draws, and the rest approaches
 _FEWEST_PROBES = 18  # however large the model: one approach
 
@@ -41,7 +42,7 @@ class Pursuit:
     def __iter__(self) -> Iterator[Case]:
         draws, across = self._probes // 3, []
         for number in range(draws):
-            drawn = self._drawn(scale=1 + number % 2)  # twice the values reach more of the classes
+            drawn = self._drawn(scale=_SCALES[number % len(_SCALES)])
             if case := self._run("values drawn anew", drawn):
                 yield case
                 if self._loose and (changed := _changed_labels(case, self._start)):
