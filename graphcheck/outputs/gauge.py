@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -52,12 +53,19 @@ class Gauge:
         """Return an output's error and limit, by its worst part. Without `calibrate`, limits are floors."""
         if found := self._by_form(position, actual):
             return found
-        if not self._budgeted:
-            # Finding the padding costs runs of the model, which an output that agrees there too spares.
-            found = self._by_worst_part(position, actual, padded=True, calibrate=False)
-            if found.passed:
-                return found
-        return self._by_worst_part(position, actual, padded=False, calibrate=calibrate)
+        if self._budgeted:
+            return self._by_worst_part(position, actual, padded=False, calibrate=calibrate)
+
+        # Finding the padding costs runs of the model, which an output that agrees there too spares.
+        whole = self._by_worst_part(position, actual, padded=True, calibrate=False)
+        if whole.passed:
+            return whole
+        found = self._by_worst_part(position, actual, padded=False, calibrate=calibrate)
+        is_worse_whole = found.passed and whole.error > max(found.error, found.limit or 0.0)
+        if is_worse_whole and not self.expectation.counted(position).all():
+            detail = f"error {found.error:.1e}; {whole.error:.1e} with its padding, which does not count"
+            return dataclasses.replace(found, detail=found.detail or detail)
+        return found
 
     def budget(self, position: int) -> float | None:
         """Return what an output's relative error may be, if a budget holds."""

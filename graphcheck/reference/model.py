@@ -21,7 +21,7 @@ from graphcheck.loading import failures, trees
 from graphcheck.loading.subject import Sample, Subject
 from graphcheck.reference import random_sizes, record, sampling
 from graphcheck.reference.bounds import OutOfRange
-from graphcheck.reference.padding import Inputs, Padding
+from graphcheck.reference.padding import Inputs, Padding, placing_weights
 from graphcheck.reference.tape import Tape
 from graphcheck.results import Gap
 from graphcheck.tensors.convert import to_torch
@@ -165,15 +165,17 @@ class Reference:
     ) -> Case:
         """Record one sample, `after` other calls; the model's own refusal is an `InputError`."""
         subject, inputs = self.subject, self.inputs(sample)
-        counted = functools.partial(self._padding.counted, run=functools.partial(self.plain_on, sample))
         if self.graph:
             from graphcheck.reference import onnx_tape  # imports onnxruntime
 
+            tape, gaps = onnx_tape.record(self._runner, inputs), tuple[Gap, ...]()
             repeat = functools.partial(onnx_tape.runs, self.graph, inputs)
-            case = Case(index, sample, inputs, onnx_tape.record(self._runner, inputs), repeat, counted)
         else:
             tape, gaps = self._record(sample, after, most_steps)
-            case = Case(index, sample, inputs, tape, functools.partial(self._repeat, sample), counted, gaps)
+            repeat = functools.partial(self._repeat, sample)
+        rerun = functools.partial(self.plain_on, sample)
+        counted = functools.partial(self._padding.counted, run=rerun, filled=placing_weights(tape))
+        case = Case(index, sample, inputs, tape, repeat, counted, gaps)
         if not case.tape.outputs:
             raise InputError(f"{subject.name} returns no tensor, so nothing can be compared.", "return one.")
         random_sizes.mark_outputs(case.tape, case.repeat)

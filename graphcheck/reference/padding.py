@@ -3,17 +3,19 @@
 A mask is an input with two values. One of them marks padding if, at a position that has it, the model hides
 what is there from all other positions, which do see it under the other value. Names play no part, and a model
 that lets padding leak has none: all of its positions count. So do those of a model that also hides the others
-from such a position: it has said what is to be there.
+from such a position, or puts a weight there, as for a query: it has said what is to be there.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from graphcheck.errors import GraphcheckError
+from graphcheck.reference.tape import Step, Tape, Value
 from graphcheck.tensors.metrics import as_real, is_exact
 
 Inputs = Mapping[str, np.ndarray]
@@ -22,6 +24,12 @@ Run = Callable[[Inputs], list[np.ndarray]]  # the model's outputs on these input
 _PLACE = 1  # the position that is tried: a causal model has one before it, and the others after it
 _SHORTEST = _PLACE + 2
 _HIDDEN = 1e-3  # of how far a position moves the others when they see it; rounding moves them far less
+# Steps whose result is still the mask, in another type, layout or polarity.
+_RESTATING = re.compile(
+    r"to_copy|cast|(bitwise_|logical_)?not|r?sub|eq|equal|ne|gt|lt|unsqueeze|expand|reshape"
+)
+# Steps that can put another operand where a mask says.
+_PLACING = re.compile(r"where|mul|embedding|gather|index_put|masked_scatter|lerp")
 
 
 class _Moved(NamedTuple):
@@ -38,11 +46,13 @@ class Padding:
         # For a set of inputs and one of them: the value that marks padding, for each output that has any.
         self._marks: dict[tuple[tuple[str, ...], str], dict[int, float]] = {}
 
-    def counted(self, position: int, shape: tuple[int, ...], inputs: Inputs, run: Run) -> np.ndarray:
-        """Return False at the padded elements of an output of this shape."""
+    def counted(
+        self, position: int, shape: tuple[int, ...], inputs: Inputs, run: Run, filled: Collection[str]
+    ) -> np.ndarray:
+        """Return False at the padded elements of an output of this shape. `filled` inputs mark none."""
         for path, array in inputs.items():
             mask = _as_rows(array)
-            if mask is None or mask.shape != shape[:2] or np.unique(mask).size != 2:
+            if mask is None or path in filled or mask.shape != shape[:2] or np.unique(mask).size != 2:
                 continue
             key = tuple(inputs), path
             if key not in self._marks:
@@ -52,6 +62,32 @@ class Padding:
                 kept |= ~kept.any(axis=1, keepdims=True)  # what a model makes of nothing is read too
                 return np.broadcast_to(kept.reshape(kept.shape + (1,) * (len(shape) - 2)), shape)
         return np.ones(shape, bool)
+
+
+def placing_weights(tape: Tape) -> set[str]:
+    """Return the inputs that say where the model puts a weight."""
+    restated = {value: value.name for value in tape.inputs}
+    found = set()
+    for step in tape.steps:
+        operands = [value for value in step.inputs if value.dynamic]
+        paths = [restated[value] for value in operands if value in restated]
+        if _PLACING.fullmatch(step.name) and any(map(_is_weight, step.inputs)):
+            found.update(paths)
+        elif len(paths) == len(operands) == 1 and _restates(step):
+            restated.update(dict.fromkeys(step.outputs, paths[0]))
+    return found
+
+
+def _restates(step: Step) -> bool:
+    return step.moves or bool(_RESTATING.fullmatch(step.name))
+
+
+def _is_weight(value: Value) -> bool:
+    """A vector or table of the model's, or a view of one. A single number is a fill."""
+    while value.step and value.step.inputs and _restates(value.step):
+        value = value.step.inputs[0]
+    is_the_models = value.step is None and bool(value.name) and not value.dynamic
+    return is_the_models and value.dtype.is_floating_point and value.size > 1
 
 
 def _as_rows(array: np.ndarray) -> np.ndarray | None:

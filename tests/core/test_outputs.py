@@ -51,9 +51,45 @@ def test_padding_is_what_the_model_hides_from_other_positions(record, tolerance,
     case = record(Attending(keeps), (X.view(2, 4, 10), mask))
     gauge, actual = Gauge.of(case, tolerance), case.tape.results[0].copy()
     actual[1, 2:] = 0
-    assert gauge.measure(0, actual).passed
+    output = gauge.measure(0, actual)
+    assert output.passed
+    assert tolerance.budgeted or "with its padding, which does not count" in output.detail
     actual[1, 1] = 0
     assert not gauge.measure(0, actual).passed
+
+
+class Querying(Attending):
+    """The rows to predict are hidden from the others, as padding is, but get a learned vector."""
+
+    def __init__(self, place):
+        super().__init__()
+        self.place, self.vectors = place, nn.Parameter(torch.randn(2, 10))
+
+    def forward(self, x, known):
+        return super().forward(x + self.place(known, self.vectors), known)
+
+
+PLACING = {
+    "where": lambda known, vectors: torch.where(~known.bool()[..., None], vectors[0], 0.0),
+    "product": lambda known, vectors: (1 - known[..., None].float()) * vectors[0],
+    "table": nn.functional.embedding,
+}
+
+
+@pytest.mark.parametrize("name", PLACING)
+def test_positions_that_get_a_weight_are_no_padding(record, name):
+    case = record(Querying(PLACING[name]), (X.view(2, 4, 10), torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0]])))
+    actual = case.tape.results[0].copy()
+    actual[1, 2:] = 0
+    assert not Gauge.of(case, Tolerance()).measure(0, actual).passed
+
+
+def test_positions_that_are_counted_along_a_mask_leave_it_padding(record):
+    model = Querying(lambda known, vectors: nn.functional.embedding(known.cumsum(1) % 2, vectors) / 8)
+    case = record(model, (X.view(2, 4, 10), torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0]])))
+    actual = case.tape.results[0].copy()
+    actual[1, 2:] = 0
+    assert Gauge.of(case, Tolerance()).measure(0, actual).passed
 
 
 class Segments(nn.Module):
