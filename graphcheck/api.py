@@ -155,7 +155,8 @@ def compare(
         The others are the options of `graphcheck compare`.
 
     Raises:
-        GraphcheckError: The check could not be made. A mismatch is a result, not an exception.
+        GraphcheckError: The check could not be made. A mismatch is a result, not an exception; so is the
+            verdict "error", of a run that had nothing to compare.
     """
     call = dict(locals())
 

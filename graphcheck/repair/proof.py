@@ -114,7 +114,9 @@ class Proof:
         if isinstance(comparison, Flaw):
             return comparison
         total = len(self.probes)
-        said = f"Of {total} probes, the result passes {total - len(left)}, and the first file {len(passed)}."
+        said = f"The result passes {total - len(left)} of {total} probes"
+        gained = total - len(left) > len(passed)
+        said += f", and the first file {len(passed)}." if gained else ": all that the first file passes."
         said += f" Both fail {left[0].label}; compare --probe says where." if left else ""
         return dataclasses.replace(comparison, notices=[*comparison.notices, said])
 

@@ -135,7 +135,8 @@ def size(finding: Finding, report: Comparison) -> tuple[str, str]:
         return "metric", f"{finding.detail}{on}"
     if (finding.detail or "").startswith(f"{error(finding)} "):  # as "shape [2], where ..." does
         return "error", f"{finding.detail}{on}"
-    return "error", error(finding) + on + (f": {finding.detail}" if finding.detail else "")
+    detail = (finding.detail or "").replace(f": error {error(finding)}", "")  # an output's detail repeats it
+    return "error", error(finding) + on + (f": {detail}" if detail else "")
 
 
 def facts(finding: Finding, report: Comparison, most_nodes: int) -> Iterator[tuple[str, str]]:

@@ -65,6 +65,10 @@ def padded_to_four(x):
     return F.pad(x, (0, 0, 0, -length(x) % 4)).flip(1)[:, : x.shape[1]]
 
 
+def in_chunks(x):
+    return torch.cat([x[:, start : start + 100].cumsum(1) for start in range(0, length(x), 100)], 1)
+
+
 FROZEN_SIZES = {
     "batch-in-a-view": lambda x: x.reshape(len(x), -1, 8),
     "length-in-a-view": lambda x: x.reshape(-1, length(x), 8),
@@ -76,6 +80,8 @@ FROZEN_SIZES = {
     "length-in-a-mask": lambda x: torch.ones(length(x), length(x)).tril() @ x,
     "length-in-a-pad": padded_to_four,
     "length-in-a-branch": lambda x: x * 2 if length(x) > 9 else x + 1,
+    "length-past-a-far-threshold": lambda x: x * 2 if length(x) > 128 else x + 1,
+    "length-in-a-count-of-chunks": in_chunks,
 }
 
 
@@ -87,6 +93,31 @@ def test_a_frozen_size_is_one_finding_where_it_was_frozen(check, dynamic, name):
     assert (result.verdict, finding.modules[0], finding.stage) == ("mismatch", "block", "export")
     assert finding.probe.startswith("size ")
     assert check(model, x, graph, probe=False).verdict == "pass"
+
+
+def test_a_landscape_is_also_tried_as_a_portrait(check, dynamic):
+    model = Block(lambda x: x.transpose(1, 2).flip(1) if x.shape[1] > x.shape[2] else x.flip(1))
+    x = torch.randn(2, 4, 64)
+    result = check(model, x, dynamic(model, x, axes={"x": {1: "height", 2: "width"}}))
+    assert result.verdict == "mismatch"
+
+
+def test_a_squeeze_that_keeps_a_batch_of_one_is_a_finding_and_no_crash(check, dynamic):
+    model, x = Around(lambda x: x.mean(1, keepdim=True).squeeze().softmax(0)), torch.randn(2, 8, 6)
+    twin = copy.deepcopy(model)
+    twin.block.function = lambda x: x.mean(1).softmax(0)
+    result = check(model, x, dynamic(twin, x))
+    assert (result.verdict, result.findings[0].modules[0]) == ("mismatch", "block")
+
+
+def test_a_frozen_pad_is_blamed_on_its_window_and_not_on_the_layer_before(check, dynamic):
+    def windows(x):
+        padded = F.pad(x, (0, 0, 0, rest)) if (rest := -length(x) % 4) else x
+        return padded.reshape(x.shape[0], -1, 4, 8).softmax(2).flatten(1, 2)
+
+    model, x = Around(windows), torch.randn(2, 8, 6)
+    (finding,) = check(model, x, dynamic(model, x)).findings
+    assert finding.modules[0] == "block"
 
 
 FROZEN_TABLES = {
@@ -125,6 +156,11 @@ FROZEN_VALUES = {
         (torch.ones(2, 8).long(),),
     ),
     "state-of-zeros": (lambda x, h: x + (h if h.any() else h * 0), (torch.zeros(2, 1, 8),)),
+    "silence": (lambda x, y: x + (y if y.abs().max() > 0 else y + 1), (torch.randn(2, 8, 8),)),
+    "end-of-text": (
+        lambda x, ids: x * ids[..., None] if (ids == 2).any() else x + ids[..., None],
+        (torch.randint(5, 50, (2, 8)),),
+    ),
     "flag": (lambda x, f: (x.sin() if f else x.cos()) + f, (torch.tensor(True),)),
 }
 
@@ -181,6 +217,11 @@ CORRECT = {
     "packed": (Packed(), torch.tensor([8, 5]), None),
     "padding": (lambda x, m: attend(x, m[:, None, None]), RIGHT, TIME),
     "padding-in-front": (lambda x, m: attend(x, m[:, None, None]), RIGHT.flip(1), TIME),
+    "much-padding-in-front": (
+        lambda x, m: attend(x, m[:, None, None]),
+        torch.arange(8) >= torch.tensor([[0], [6]]),
+        TIME,
+    ),
     "pad-token": (
         lambda x, ids: attend(x + TABLE[ids], ids[:, None, None] > 0),
         RIGHT * torch.randint(1, 12, (2, 8)),

@@ -167,10 +167,9 @@ class QuickProbes:
         """Say whether a single position of these axes may leave a row of a mask with nothing but padding."""
         for path, number in group:
             mask = self._runner.tensor(path)
-            is_along_a_mask = (
-                mask is not None and 0 < number == mask.dim() - 1 and varying.is_two_valued(mask)
-            )
-            if mask is not None and is_along_a_mask and bool((mask != mask[..., :1]).any()):
+            if mask is None or not 0 < number == mask.dim() - 1:
+                continue
+            if varying.is_two_valued(mask) and bool((mask != mask[..., :1]).any()):
                 return True
         return False
 

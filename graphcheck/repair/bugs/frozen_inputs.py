@@ -29,7 +29,7 @@ _SAME = 100 * FP32.epsilon  # two runs of one step on equal operands, at most wi
 
 def named_by(result: Diagnosis) -> tuple[str, ...]:
     """Return the inputs that a comparison's findings show to be frozen."""
-    paths = []
+    paths: list[str] = []
     for seen in result.examined:
         for cause in seen.causes:
             paths += cause.frozen

@@ -64,7 +64,7 @@ def page_data(comparison: Comparison) -> dict[str, Any]:
     for index, layer in enumerate(layers):
         sizes = layer.error, layer.limit, layer.inherited
         given = "" if comparison.cumulative else wording.occasion(layer, always=True)
-        excuse = layer.excuse and wording.grounds(layer.excuse)
+        excuse = wording.grounds(layer.excuse) if layer.excuse else None
         names = layer.value, layer.op, layer.source, layer.dtype, layer.provider, given, excuse
         rows.append(
             [
