@@ -155,7 +155,8 @@ def _inside_one_node(shadow: Shadow, row: Row) -> list[Value]:
         return []
     items = (catalog.items[index] for index in catalog.span(row.partner.index)[0])
     busy = [item for item in items if not (is_exact(item.dtype) or item.kind & (Op.REARRANGES | Op.CONSTANT))]
-    steps = shadow.span(row.value) if len({item.node for item in busy}) == 1 else []
+    nodes = {item.node for item in busy if item.node}  # an input, such as an empty cache, has none
+    steps = shadow.span(row.value) if len(nodes) == 1 else []
     own = (value for step in steps if step.site.module == last.site.module for value in step.outputs)
     return [value for value in own if value not in shadow.rows]
 
