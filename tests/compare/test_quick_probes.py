@@ -175,6 +175,16 @@ def test_a_frozen_value_is_one_finding(check, exported, name):
     assert (result.verdict, finding.modules[0], bool(finding.probe)) == ("mismatch", "block", True)
 
 
+@pytest.mark.parametrize(("threshold", "verdict"), [(0.0, "pass"), (0.05, "mismatch"), (-0.05, "mismatch")])
+def test_a_decision_is_tried_on_both_sides_of_its_edge(check, exported, threshold, verdict):
+    def deciding_at(edge):
+        return Block(lambda x: torch.where(x[0, 0] - x[1, 1] > edge, x.sin(), x.cos()))
+
+    x = torch.randn(4, 6)
+    result = check(deciding_at(0.0), x, exported(deciding_at(threshold), x), strict=True)
+    assert result.verdict == verdict
+
+
 class Labels(nn.Module):
     def __init__(self):
         super().__init__()

@@ -14,7 +14,7 @@ from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Step, Tape, Value, span
 
 _MOST_DRAWS = 32  # a branch that one input in ten takes stays hidden in 3% of models
-
+_HALVINGS = 8  # shows a threshold that is off by 1% of the way between two inputs, and stays far from ties
 
 Inputs = dict[Value, torch.Tensor]
 
@@ -38,7 +38,45 @@ def turning(
         turned = [value for value in unturned if outcomes[value] not in (None, on_sample[value])]
         if turned:
             unturned = [value for value in unturned if value not in turned]
-            yield Probe(_name(turned[0]), replacing({value.name: tensor for value, tensor in inputs.items()}))
+            yield _probe(f"values on which {_place(turned[0])} decides otherwise", inputs)
+        for decision in turned:
+            if _has_an_edge(decision, inputs) and not in_range:  # low precision blurs it
+                yield from _beside_the_edge(decision, inputs, allowance)
+
+
+def _has_an_edge(decision: Value, inputs: Inputs) -> bool:
+    """Between tokens there is no input, and the edge towards silence is silence itself."""
+    are_draws = all(tensor.is_floating_point() and bool(tensor.any()) for tensor in inputs.values())
+    return are_draws and decision.dtype == torch.bool
+
+
+def _beside_the_edge(decision: Value, turned: Inputs, allowance: Allowance) -> Iterator[Probe]:
+    """Yield an input just before the decision turns, and one just after. Another threshold fails one."""
+
+    def blend(share: float) -> Inputs:
+        return {
+            value: torch.lerp(value.data, other, min(max(share, 0), 1)) for value, other in turned.items()
+        }
+
+    work = work_of(span([decision], ())[0])
+    on_sample = _outcomes([decision], {})
+    before, after = 0.0, 1.0
+    for _ in range(_HALVINGS):
+        if not allowance.searched(work):
+            return
+        middle = (before + after) / 2
+        if _outcomes([decision], blend(middle)) == on_sample:
+            before = middle
+        else:
+            after = middle
+
+    margin = after - before  # either end may lie as near to the edge as rounding reaches
+    yield _probe(f"values just before {_place(decision)} decides otherwise", blend(before - margin))
+    yield _probe(f"values just after {_place(decision)} decides otherwise", blend(after + margin))
+
+
+def _probe(name: str, inputs: Inputs) -> Probe:
+    return Probe(name, replacing({value.name: tensor for value, tensor in inputs.items()}))
 
 
 def _drawn(loose: list[Value], generator: torch.Generator, in_range: bool) -> Iterator[Inputs]:
@@ -87,6 +125,5 @@ def _outcomes(decisions: list[Value], inputs: Inputs) -> dict[Value, bool | None
     }
 
 
-def _name(decision: Value) -> str:
-    module = decision.step.site.module if decision.step else ""
-    return f"values on which {module or 'the model'} decides otherwise"
+def _place(decision: Value) -> str:
+    return (decision.step.site.module if decision.step else "") or "the model"
