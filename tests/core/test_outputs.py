@@ -58,6 +58,30 @@ def test_padding_is_what_the_model_hides_from_other_positions(record, tolerance,
     assert not gauge.measure(0, actual).passed
 
 
+class ByLengths(Attending):
+    def __init__(self, then):
+        super().__init__()
+        self.then = then
+
+    def forward(self, x, lengths):
+        mask = torch.arange(x.shape[1]) < lengths[:, None]
+        return self.then(super().forward(x, mask), mask)
+
+
+@pytest.mark.parametrize(
+    ("then", "is_padding"),
+    [(lambda y, mask: y, True), (lambda y, mask: y * mask[..., None], False)],
+    ids=["left-as-it-comes", "set-to-zero"],
+)
+def test_lengths_mark_padding_unless_the_model_says_what_is_there(record, then, is_padding):
+    case = record(ByLengths(then), (X.view(2, 4, 10), torch.tensor([4, 2])))
+    gauge, actual = Gauge.of(case, Tolerance()), case.tape.results[0].copy()
+    actual[1, 2:] = 0.5
+    assert gauge.measure(0, actual).passed is is_padding
+    actual[1, 1] = 0
+    assert not gauge.measure(0, actual).passed
+
+
 class Querying(Attending):
     """The rows to predict are hidden from the others, as padding is, but get a learned vector."""
 
