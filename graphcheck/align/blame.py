@@ -140,7 +140,7 @@ def cause_of(shadow: Shadow, row: Row) -> Cause:
         [*dict.fromkeys(modules)][:MOST_MODULES],
     )
     measures = row.kind, row.verdict.error, row.verdict.limit
-    finding = Finding(modules, op, site.source, [], *measures, detail=detail, code=_code(site))
+    finding = Finding(modules, op, site.source, [], *measures, detail=detail, code=code_at(site))
     cause = Cause(finding, shadow, value, partner, row, training=training)
     return _with_difference(_with_nodes(cause, row), row)
 
@@ -193,13 +193,13 @@ def finding_at(steps: list[Step], kind: str, error: float, limit: float, detail:
     site = steps[0].site if steps else Site()
     modules = modules_of(steps)[:MOST_MODULES] or [""]
     op = steps[0].op if steps else None
-    return Finding(modules, op, site.source, [], kind, error, limit, detail=detail, code=_code(site))
+    return Finding(modules, op, site.source, [], kind, error, limit, detail=detail, code=code_at(site))
 
 
 def moved_to(cause: Cause, step: Step) -> Cause:
     """Return a cause with this step as its culprit."""
     modules = list(dict.fromkeys([*modules_of([step]), *cause.finding.modules]))[:MOST_MODULES]
-    return cause.but(modules=modules, op=step.op, source=step.site.source, code=_code(step.site))
+    return cause.but(modules=modules, op=step.op, source=step.site.source, code=code_at(step.site))
 
 
 def _misread(shadow: Shadow, value: Value, partner: Partner) -> str | None:
@@ -293,5 +293,5 @@ def _noted(shadow: Shadow, value: Value, row: Row, returns: list[Return]) -> lis
     return [max(sites, key=lambda site: len(site.module))] if sites and noted is not None else []
 
 
-def _code(site: Site) -> str | None:
+def code_at(site: Site) -> str | None:
     return (linecache.getline(site.file, site.line).strip() or None) if site.file else None

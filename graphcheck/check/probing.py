@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass, field
 
 from graphcheck import progress
-from graphcheck.align import frozen_numbers
+from graphcheck.align import frozen_calls, frozen_numbers
 from graphcheck.align.blame import Cause
 from graphcheck.candidates.onnx import taps
 from graphcheck.check import deployed
@@ -115,10 +115,14 @@ class _Probing:
             self._examined_lines |= lines
             seen = examine(seen)
         if seen.causes:
-            first = self._first.case.tape
-            return seen.but(causes=tuple(frozen_numbers.relocated(cause, first) for cause in seen.causes))
+            return seen.but(causes=tuple(map(self._where_it_was_frozen, seen.causes)))
         taps.discard(seen.deployed)
         return released(seen)
+
+    def _where_it_was_frozen(self, cause: Cause) -> Cause:
+        first = self._first
+        at_a_caller = first.written and frozen_calls.relocated(cause, first.written.shadow)
+        return at_a_caller or frozen_numbers.relocated(cause, first.case.tape)
 
     def _try_thoroughly(self, case: Case) -> None:
         seen = self._observed(case)
