@@ -11,6 +11,7 @@ import math
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause
@@ -34,7 +35,14 @@ def relocated(cause: Cause, first: Tape) -> Cause:
     if step is None:
         branch = search.on_another_branch()
         return cause if branch is None else blame.moved_to(cause, branch)
-    hint = f"a number that {step.op} takes here was frozen at export, and holds for that sample only"
+    step = search.read_for(step) or step
+    if _made_outside(step):
+        what = "what the model makes outside torch"
+    elif kinds.reads_number(step):
+        what = "a number that Python reads"
+    else:
+        what = f"a number that {step.op} takes"
+    hint = f"{what} here was frozen at export, and holds for that sample only"
     return blame.moved_to(cause, step).but(hint=hint)
 
 
@@ -75,10 +83,26 @@ class _Search:
                 continue
             if any(isinstance(leaf, Slot) and leaf.scalar for leaf in step.call.args):
                 return step  # it takes a number that the model made of a tensor, as with item()
+            if self._takes_other_data(step):
+                return step
             if self._takes_other_numbers(step) and (
                 self._left_its_table(step) or self._agrees_as_before(step)
             ):
                 return step
+        return None
+
+    def read_for(self, taker: Step) -> Step | None:
+        """Return the step that took a step's new number out of a tensor which the graph does not compute."""
+        twin = self._twins.get(taker)
+        if twin is None or not (taker.call and twin.call):
+            return None
+        new = _whole_numbers(taker) - _whole_numbers(twin)
+        for step in filter(kinds.reads_number, self._shadow.tape.steps[: taker.index]):
+            source = step.inputs[0]
+            if source.dynamic and source not in self._shadow.rows:
+                number = Replay().get(source)
+                if number is not None and number.item() in new:
+                    return step
         return None
 
     def on_another_branch(self) -> Step | None:
@@ -92,6 +116,13 @@ class _Search:
     def _takes_other_numbers(self, step: Step) -> bool:
         twin = self._twins.get(step)
         return twin is not None and repr(step.call) != repr(twin.call)
+
+    def _takes_other_data(self, step: Step) -> bool:
+        """Say whether a step takes in a tensor that Python made otherwise this time."""
+        twin = self._twins.get(step)
+        if twin is None or not (_made_outside(step) and _made_outside(twin)):
+            return False
+        return not torch.equal(step.inputs[0].data, twin.inputs[0].data)
 
     def _refuses_to_arrange(self, shape: tuple[int, ...]) -> bool:
         if self._refusing is None or Op.SIZED not in self._refusing.kind or not self._refusing.parents:
@@ -146,6 +177,15 @@ class _AsBefore(Arithmetic):
 
     def run(self, step: Step, tensors: list[Any]) -> list[Any]:
         return (self._twin if step is self._step else step).run(tensors, False)
+
+
+def _made_outside(step: Step) -> bool:
+    """The step that brings in a tensor made from a list or from numpy."""
+    return step.name == "lift_fresh" and step.inputs[0].data is not None
+
+
+def _whole_numbers(step: Step) -> set[int]:
+    return {leaf for leaf in tree_leaves(step.call.args) if type(leaf) is int}
 
 
 def _serves_a_product(step: Step) -> bool:

@@ -64,6 +64,23 @@ def refused(shadow: Shadow, message: str) -> Cause:
     return Cause(finding, shadow, steps[0].outputs[0] if steps else None).but(nodes=[node] if node else [])
 
 
+def is_only_cut_off(cause: Cause) -> bool:
+    """Say whether a pair is a guess among what a refusal left unfinished, and no operand of the refusal."""
+    if cause.shadow is None or cause.row is None:
+        return False
+    if cause.row.sure and cause.finding.kind != "shape":  # a pair of two shapes has no values to bear it out
+        return False
+    catalog = cause.shadow.catalog
+    failed = catalog.trace.failed
+    pending = [index for index, item in enumerate(catalog.items) if failed and item.node == failed]
+    before_it = set(pending)
+    while pending:
+        fresh = set(catalog.parents[pending.pop()]) - before_it
+        before_it |= fresh
+        pending += fresh
+    return bool(before_it) and cause.row.partner.index not in before_it
+
+
 def _ends_a_sound_layer(shadow: Shadow, step: Step) -> bool:
     """Say whether a step is the view with which a layer that agrees, such as a Linear, restores its shape."""
     if not (step.moves and step.inputs and step.inputs[0] in shadow.rows):

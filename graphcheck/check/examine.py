@@ -65,7 +65,7 @@ def _refused(seen: Examination, refusal: Refusal) -> Examination:
     seen = _aligned(seen, trace)
     assert seen.written
     marked = acceptance.Rule.of(seen.options, seen.tolerance).marked(seen.causes)
-    causes = [cause for cause in marked if not cause.meant]
+    causes = [cause for cause in marked if not (cause.meant or hidden.is_only_cut_off(cause))]
     first, *others = causes or [hidden.refused(seen.written.shadow, refusal.message)]
     if trace.failed:  # before a node that refuses its operands, their wrong shapes are one story
         others = [cause for cause in others if cause.finding.kind != "shape"]

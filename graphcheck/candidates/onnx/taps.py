@@ -45,7 +45,7 @@ class Tapping:
     rounds: bool = False  # each fp16 result, which the CPU provider would not
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
     placed: dict[str, str] = dataclasses.field(default_factory=dict)
-    failed: str | None = None  # the node that refused this sample
+    failed: str | None = None  # the first node that refused this sample
     pinned: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # what readers get instead
 
     def worth_tapping(self) -> list[str]:
@@ -73,19 +73,23 @@ class Tapping:
     def tap_all(self, sizes: Collection[int] = ()) -> Tapping:
         """Tap every value; `sizes` are those of the reference's results in bytes, a guide to ours."""
         names = [name for name in self.worth_tapping() if name not in self.values]
-        for window in [names] if self.worker.provider.compiles else self._windows(names, sizes):
-            while window := self._before_failure(window):
-                try:
-                    self.values |= self.run(window, resume=True)
-                    break
-                except ProviderError as error:
-                    named = _FAILED_NODE.search(error.cause)
-                    node = named and self.graph.node(named[1] or named[2])
-                    if isinstance(error, ProviderCrash) or not node or self.failed:
-                        if self.failed:
-                            return self
-                        raise
-                    self.failed = node.name
+        pending = [names] if self.worker.provider.compiles else list(self._windows(names, sizes))
+        while pending:
+            if not (window := self._before_failure(pending.pop(0))):
+                continue
+            try:
+                self.values |= self.run(window, resume=True)
+            except ProviderError as error:
+                named = _FAILED_NODE.search(error.cause)
+                node = named and self.graph.node(named[1] or named[2])
+                if isinstance(error, ProviderCrash) or not node or node.name == self.failed:
+                    if self.failed:
+                        return self
+                    raise
+                # The runtime has an order of its own, so earlier nodes may refuse too. Halves find the first.
+                middle = len(window) // 2 if self.failed else 0
+                pending[:0] = [window[:middle], window[middle:]]
+                self.failed = node.name
         return self
 
     def _before_failure(self, names: list[str]) -> list[str]:
