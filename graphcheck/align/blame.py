@@ -38,6 +38,7 @@ class Cause:
     only_deployed: bool = False  # the graph as it is written does not have it
     training: bool = False  # a node in training mode, which only some optimizers take out
     supplied: bool = False  # the user's `to_onnx_inputs` has it, and not the candidate
+    maybe_supplied: bool = False  # that and the candidate do not fit together, and either may be wrong
     frozen: tuple[str, ...] = ()  # inputs that the graph lacks: tensors, and Python numbers that differ here
     twins: tuple[Cause, ...] = ()  # where the same fault shows again
 

@@ -29,8 +29,10 @@ def attributed(cause: Cause) -> Cause:
     if not unchecked:
         return cause
     name = catalog.items[unchecked[0]].name
-    if catalog.family[partner.index] not in unchecked or _is_the_files_step(shadow, value, unchecked[0]):
-        return cause.but(detail="; ".join(filter(None, (cause.finding.detail, _EITHER.format(name=name)))))
+    is_prepared = catalog.family[partner.index] not in unchecked
+    if is_prepared or _is_the_files_step(shadow, value, unchecked[0]):
+        either = is_prepared and value.step is None  # the two do not give the model's input back
+        return dataclasses.replace(cause.adding(_EITHER.format(name=name)), maybe_supplied=either)
     steps = [step for step in blame.busy_steps(shadow, value) if step.outputs]
     modules = dict.fromkeys([*_stood_for(steps, value), *cause.finding.modules])
     detail = _WRONG.format(name=name)

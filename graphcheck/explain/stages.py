@@ -71,6 +71,8 @@ class Ladder:
             return "runtime-optimizer", "--opt-level none"
         if specification.clears_graph(cause, seen):
             return "kernel", None
+        if cause.maybe_supplied:
+            return None, None
         if source.exported is None:
             return "export" if source.foreign else "kernel", None
         return self._in_export(cause, seen, source.exported.exporter)

@@ -87,7 +87,8 @@ def test_a_fault_behind_the_preprocessing_is_blamed_exactly(served, hooked, modu
     ],
 )
 def test_a_fault_in_the_preprocessing_is_the_models_own(served, hooked, prepare):
-    assert [finding.modules[0] for finding in hooked(served(prepare)).findings] == [""]
+    (finding,) = hooked(served(prepare)).findings
+    assert (finding.modules[0], finding.stage) == ("", None)  # the hook may be the wrong one of the two
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.uint8])
