@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -65,6 +66,13 @@ def padded_to_four(x):
     return F.pad(x, (0, 0, 0, -length(x) % 4)).flip(1)[:, : x.shape[1]]
 
 
+def smoothed(x):
+    state = x[:, 0]
+    for time in range(1, length(x)):
+        state = state / 2 + x[:, time]
+    return state
+
+
 def in_chunks(x):
     return torch.cat([x[:, start : start + 100].cumsum(1) for start in range(0, length(x), 100)], 1)
 
@@ -81,6 +89,8 @@ FROZEN_SIZES = {
     "length-in-a-pad": padded_to_four,
     "length-in-a-branch": lambda x: x * 2 if length(x) > 9 else x + 1,
     "length-past-a-far-threshold": lambda x: x * 2 if length(x) > 128 else x + 1,
+    "length-past-a-computed-threshold": lambda x: x * 2 if length(x) ** 0.5 > 17 else x + 1,
+    "length-in-a-recurrence": smoothed,
     "length-in-a-count-of-chunks": in_chunks,
 }
 
@@ -122,6 +132,7 @@ def test_a_frozen_pad_is_blamed_on_its_window_and_not_on_the_layer_before(check,
 
 FROZEN_TABLES = {
     "positions": lambda x: torch.arange(length(x))[:, None].sin(),
+    "from-numpy": lambda x: torch.tensor(np.sin(np.arange(length(x)))[:, None], dtype=x.dtype),
     "zeros": lambda x: torch.zeros(len(x), 1, 8) + 0.5,
     "expanded": lambda x: x[:1, :1, :1].expand(len(x), length(x), 8).sin(),
 }
@@ -131,6 +142,41 @@ FROZEN_TABLES = {
 def test_a_size_that_another_module_trips_over_is_blamed_on_its_maker(check, dynamic, name):
     model, x = Positioned(FROZEN_TABLES[name]), torch.randn(2, 8, 6)
     (finding,) = check(model, x, dynamic(model, x)).findings
+    assert finding.modules[0] == "block"
+
+
+class Attends(nn.Module):
+    """Several nodes refuse a mask of the old length, and the runtime meets a later one first."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.inner = nn.Linear(6, 8), nn.Linear(8, 24)
+        self.block = Block(lambda x: torch.from_numpy(np.triu(np.full((length(x),) * 2, -1e4, "float32"), 1)))
+
+    def forward(self, x):
+        x = self.first(x)
+        mask, (query, key, value) = self.block(x), self.inner(x).chunk(3, -1)
+        return x + (query @ key.transpose(1, 2) + mask).softmax(-1) @ value
+
+
+def test_the_layers_before_the_first_refusal_are_compared(check, dynamic):
+    model, x = Attends(), torch.randn(2, 8, 6)
+    (finding,) = check(model, x, dynamic(model, x)).findings
+    assert finding.modules[0] == "block"
+
+
+class Trimming(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = Block(lambda x, lengths: x[:, : int(lengths.max())])
+
+    def forward(self, x, lengths):
+        return by_lengths(self.block(x, lengths), lengths)
+
+
+def test_a_size_that_was_read_from_a_tensor_is_blamed_on_its_reader(check, dynamic):
+    model, inputs = Trimming(), (torch.randn(2, 8, 6), torch.tensor([8, 5]))
+    (finding,) = check(model, inputs, dynamic(model, *inputs)).findings
     assert finding.modules[0] == "block"
 
 
@@ -156,6 +202,7 @@ FROZEN_VALUES = {
         (torch.ones(2, 8).long(),),
     ),
     "state-of-zeros": (lambda x, h: x + (h if h.any() else h * 0), (torch.zeros(2, 1, 8),)),
+    "limiter": (lambda x: x / x.abs().max() if x.abs().max() > 20 else x + 0, ()),
     "silence": (lambda x, y: x + (y if y.abs().max() > 0 else y + 1), (torch.randn(2, 8, 8),)),
     "end-of-text": (
         lambda x, ids: x * ids[..., None] if (ids == 2).any() else x + ids[..., None],

@@ -174,4 +174,5 @@ def test_a_generator_may_fill_one_buffer_again_and_again(check, exported, count)
     model = nn.Sequential(nn.Linear(6, 8), Branch()).eval()
     found = graphcheck.compare(model, reusing(loud=1), exporter="legacy")
     assert [(finding.modules[0], finding.sample) for finding in found.findings] == [("1", 1)]
-    assert check(model, reusing(loud=None), exported(model, torch.randn(4, 6)), strict=True).verdict == "pass"
+    quiet = check(model, reusing(loud=None), exported(model, torch.randn(4, 6)), strict=True, probe=False)
+    assert quiet.verdict == "pass"

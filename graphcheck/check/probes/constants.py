@@ -61,6 +61,8 @@ def of_graph(graph: Graph, ops: tuple[str, ...]) -> list[float]:
 
 def _numbers(items: list[Any]) -> Iterator[float]:
     for item in items:
+        if isinstance(item, dict):
+            item = list(item.values())
         for leaf in item if isinstance(item, list | tuple) and len(item) <= _LONGEST_LIST else [item]:
             if type(leaf) is int or (type(leaf) is float and math.isfinite(leaf)):
                 yield leaf

@@ -14,6 +14,7 @@ from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Step, Tape, Value, span
 
 _MOST_DRAWS = 32  # a branch that one input in ten takes stays hidden in 3% of models
+_GAINS = (0, 4, 16, 64, 256)  # up to pixels that are bytes, where the sample has fractions
 _HALVINGS = 8  # shows a threshold that is off by 1% of the way between two inputs, and stays far from ties
 
 Inputs = dict[Value, torch.Tensor]
@@ -80,11 +81,12 @@ def _probe(name: str, inputs: Inputs) -> Probe:
 
 
 def _drawn(loose: list[Value], generator: torch.Generator, in_range: bool) -> Iterator[Inputs]:
-    """Yield draws like the sample, and then silence or a black picture, which users do give."""
+    """Yield draws like the sample, and then what users give too: silence, and data in another unit."""
     for _ in range(_MOST_DRAWS if loose else 0):
         yield {value: varying.redrawn(value.data, generator, in_range=in_range) for value in loose}
     if loose and not in_range:
-        yield {value: torch.zeros_like(value.data) for value in loose}
+        for gain in _GAINS:
+            yield {value: value.data * gain for value in loose}
 
 
 def _with_named_integers(steps: list[Step], fixed: Collection[str]) -> Iterator[Inputs]:

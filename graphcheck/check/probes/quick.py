@@ -19,15 +19,15 @@ import torch
 
 from graphcheck.check.probes import decisions, resizing, sizes, varying
 from graphcheck.check.probes.axes import DynamicAxes, Group
-from graphcheck.check.probes.probe import Allowance, Axis, Probe, work_of
+from graphcheck.check.probes.probe import STEP_WORK, Allowance, Axis, Probe, work_of
 from graphcheck.check.probes.runner import Runner
 from graphcheck.reference.model import Case
 
 # For the probes beyond the needs. It pays for two of MiniLM and none of ResNet-50.
 _EXTRA_WORK = 1 << 32
 _MOST_EXTRAS = 28
-_FAR_WORK = _EXTRA_WORK // 4  # for each axis; it pays for none of MiniLM
-_MOST_FAR_WAYS = 6  # past and at the three largest numbers, one of which may be the length of a table
+_FAR_WORK = _EXTRA_WORK // 4  # for each axis, beside that of dispatching; it pays for none of MiniLM
+_MOST_FAR_WAYS = 9  # three long sizes, and past and at three numbers, one of which may be a table's length
 _MOST_NAMED = 4  # changes in the name of a bundle, which must fit a line or two
 # Each dynamic axis changes by another share of its size, so that two sides of an image do not stay equal.
 _SHARES = (4, 3, 5)
@@ -85,8 +85,12 @@ class QuickProbes:
         yield from self._other_branches()
 
     def _far_sizes(self) -> Iterator[Tried]:
+        dispatching = Allowance.price(2 * STEP_WORK * len(self._runner.first.tape.steps))  # of two runs
         for group in self.axes.by_place() if self._extras else ():
-            ways = sizes.farthest(group, self._runner, Allowance(_FAR_WORK, _MOST_FAR_WAYS), self._generator)
+            allowance = Allowance(_FAR_WORK + dispatching, _MOST_FAR_WAYS)
+            # A low precision is chosen for the lengths that a model is meant for.
+            unprompted = not self._low_precision
+            ways = sizes.farthest(group, self._runner, allowance, self._generator, unprompted=unprompted)
             if case := next(filter(None, map(self.run, ways)), None):
                 yield Tried(case, [])
 

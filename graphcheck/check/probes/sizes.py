@@ -82,11 +82,12 @@ def derived(
 
 
 def farthest(
-    group: Group, runner: Runner, allowance: Allowance, generator: torch.Generator
+    group: Group, runner: Runner, allowance: Allowance, generator: torch.Generator, *, unprompted: bool
 ) -> Iterator[Probe]:
-    """Yield the sizes at and past the numbers that the model holds, the largest that is affordable first.
+    """Yield long sizes, and those by the numbers that the model holds, the largest affordable one first.
 
-    One that the model takes is enough, as it lies past every lower threshold too.
+    One that the model takes is enough, as it lies past every lower threshold too, however that is spelled.
+    Sizes that no number of the model's points to are tried only if they are to be `unprompted`.
     """
     first, size = runner.first, _size(group, runner.first)
     if not allowance.admits(work := 2 * work_of(first.tape.steps)):
@@ -97,6 +98,7 @@ def farthest(
         return
     growth = _Growth(first.tape, twin.tape, size, 2 * size)
     marked = set(growth.marked(runner.reference.subject.module, runner.candidate.source.graph, _AT_AND_PAST))
+    marked.update(block + 1 for block in (_BLOCKS if unprompted else ()))
     for new in sorted((new for new in marked if 4 * size + 3 < new <= LARGEST_COUNT + 1), reverse=True):
         if allowance.admits(growth.work(new)):
             allowance.tried(0)  # the model refuses most sizes at once, and one that it takes is the last
@@ -110,6 +112,7 @@ class _Growth:
         self._size, self._other = size, other
         ours, theirs = tape.by_turn(), twin.by_turn()
         self._pairs = [(step, theirs[key]) for key, step in ours.items() if key in theirs]
+        self._called = dict.fromkeys(entry.module for entries in tape.returns.values() for entry in entries)
         self._steps, self._more_steps = len(ours), (len(theirs) - len(ours)) / (other - size)
 
     def work(self, new: int) -> float:
@@ -159,6 +162,8 @@ class _Growth:
                 if table and step.name in ("slice", "embedding", "index", "index_select", "gather"):
                     marks += step.inputs[0].shape
                 yield from ((mark, axis) for mark in marks for axis in axes)
+        for module in self._called:  # one that only chooses among others has no step of its own
+            by_module.setdefault(module, [whole])
         for module, axes in by_module.items():
             yield from ((mark, axis) for mark in constants.of_module(model, module) for axis in axes)
         yield from ((abs(mark), whole) for mark in constants.of_graph(graph, _SIZED_NODES))
