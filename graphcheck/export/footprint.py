@@ -31,6 +31,8 @@ from graphcheck.loading import reading, sources
 
 # torch and the exporters read these when they are imported, or in native code, where nothing can watch.
 _TOOLCHAIN_VARIABLES = ("TORCH", "PYTORCH", "ATEN_", "FX_", "ONNX", "PYTHONOPTIMIZE")
+# torch sets this itself, to a place in the temporary folder, of which each command has its own.
+_SCRATCH_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _SETTING_TYPES = frozenset({bool, int, float, str, type(None)})
 _SHARED_LIBRARY = re.compile(r" (/.*\.so[.\d]*)$", re.MULTILINE)
 _NANOSECONDS = 10**9
@@ -167,7 +169,7 @@ def _environment(environment: Mapping[str, str], names: Sequence[str]) -> str:
     chosen = [
         (name, value)
         for name, value in environment.items()
-        if name.upper() in wanted or name.startswith(_TOOLCHAIN_VARIABLES)
+        if name.upper() in wanted or (name.startswith(_TOOLCHAIN_VARIABLES) and name != _SCRATCH_VARIABLE)
     ]
     return hashlib.sha256(ascii(sorted(chosen)).encode()).hexdigest()
 

@@ -280,7 +280,8 @@ def test_the_command_finds_a_fault_that_an_edit_of_an_installed_package_brings(t
     folder = type(tmp_path)(sysconfig.get_path("purelib", scheme, {"userbase": str(base)}))
     install(folder, "lazily()")
     (tmp_path / "model.py").write_text(
-        "import torch\nfrom vendor.net import Net as get_model\ndef get_inputs(): return torch.ones(3)\n"
+        "import torch._dynamo\n"  # as torchvision does; it puts the temporary folder in the environment
+        "from vendor.net import Net as get_model\ndef get_inputs(): return torch.ones(3)\n"
     )
     path = os.pathsep.join([str(folder), *filter(None, [os.environ.get("PYTHONPATH")])])
     variables = {"PYTHONUSERBASE": str(base), "PYTHONPATH": path, "GRAPHCHECK_CACHE_DIR": str(tmp_path / "c")}
@@ -288,7 +289,8 @@ def test_the_command_finds_a_fault_that_an_edit_of_an_installed_package_brings(t
     def run():
         command = [sys.executable, "-m", "graphcheck", "compare", "model.py", "--exporter", "legacy"]
         command += ["--json", "report.json"]
-        status = subprocess.run(command, cwd=tmp_path, env=os.environ | variables, capture_output=True)
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("TORCH")}
+        status = subprocess.run(command, cwd=tmp_path, env=inherited | variables, capture_output=True)
         return status.returncode, json.loads((tmp_path / "report.json").read_text())["cached"]
 
     assert [run(), run()] == [(0, False), (0, True)]
