@@ -241,9 +241,10 @@ class Shadow:
     def _own_sorting(self, value: Value, array: np.ndarray) -> Row | None:
         """Among ties, two right orders look unrelated, so a sort's partner is the sort of its operand."""
         catalog = self.catalog
-        readers = (
+        readers = {
             i for root in self.roots(value) for m in catalog.members[root] for i in catalog.children[m]
-        )
+        }
+        readers |= {i for reader in readers for i in catalog.children[reader]}  # fp16 is widened first
         for index in sorted(readers, key=lambda i: (catalog.claimed(i), i)):
             item = catalog.items[index]
             alike = item.shape == array.shape and is_exact(item.dtype) == is_exact(array.dtype)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
+from onnxruntime.transformers.onnx_model import OnnxModel
 from small_models import (
     IMAGE,
     ROWS,
@@ -180,3 +181,32 @@ def test_a_choice_that_fp16_gets_wrong_on_every_input_is_no_near_tie(check, expo
     model = Bucketed().eval()
     graph = exported(model, ROWS, input_names=["x"], dynamic_axes={"x": [0]})
     assert check(model, ROWS, convert_float_to_float16(graph, keep_io_types=True)).verdict == "mismatch"
+
+
+class Router(nn.Module):
+    """As DeepSeek's. The first choice looks like the second, whose order torch leaves open."""
+
+    def __init__(self):
+        super().__init__()
+        self.scores, self.experts = nn.Linear(6, 4), nn.Parameter(torch.randn(4, 8))
+        self.scores.weight.data /= 8  # so that some scores tie in fp16
+        self.scores.bias.data.zero_()
+
+    def forward(self, x):
+        scores = self.scores(x).sigmoid()
+        best = scores.view(-1, 1, 4).topk(2, -1)[0].sum(-1).topk(1)[0]
+        chosen = scores.masked_fill(best < 0, -torch.inf).topk(2, -1, sorted=False)[1]
+        weights = scores.gather(1, chosen)
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return (self.experts[chosen] * weights[..., None]).sum(1)
+
+
+def test_an_unsorted_choice_that_fp16_makes_in_float32_may_have_another_order(check):
+    torch.manual_seed(0)
+    model, x = Router(), torch.randn(24, 6)
+    graph = torch.onnx.export(model.eval(), (x,), verbose=False).model_proto
+    half = OnnxModel(convert_float_to_float16(graph, keep_io_types=True))
+    half.topological_sort()
+    assert check(model, x, half.model, strict=True).verdict == "pass"
+    model.scores.weight.data *= -1  # other experts are no other order
+    assert check(model, x, half.model).verdict == "mismatch"
