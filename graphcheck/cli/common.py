@@ -51,7 +51,9 @@ def reporting(function: Callable[..., Outcome]) -> Callable[..., None]:
             # A model file may print; standard output is kept for the result.
             with _showing_progress(), contextlib.redirect_stdout(sys.stderr):
                 outcome = function(**arguments)
-            outcome.show(make_console(stderr=json_path == "-"))
+            # rich exits if its reader has left, as `head` does. The verdict and its report still stand.
+            with contextlib.suppress(SystemExit):
+                outcome.show(make_console(stderr=json_path == "-"))
             _write_json(json_path, outcome.document)
         except (BrokenPipeError, click.Abort):
             supervise.settle(1)
