@@ -56,7 +56,7 @@ class _Probing:
         self._low_precision = first.tolerance.policy.lossy
         self._found = Probed()
         self._repeats = {True: 0, False: 0}  # among the degenerate probes, and among the others
-        self._unplaced = 0
+        self._passed_over = 0
         self._examined_lines = _lines_of(first.case)
 
     def through(self) -> Probed:
@@ -75,9 +75,9 @@ class _Probing:
                     self._try_thoroughly(case)
         except ProviderCrash as crash:  # as for lack of memory, which must not cost the samples their verdict
             self._found.gaps.append(Gap("the remaining probes", crash.cause.splitlines()[0]))
-        if self._unplaced:
+        if self._passed_over:
             self._found.notices.append(
-                f"{self._unplaced} more probes differ; their layers were not compared."
+                f"{self._passed_over} more probes were not compared, as the last ones showed nothing new."
             )
         self._found.sizes = self._sizes(quick.axes)
         return self._found
@@ -125,14 +125,13 @@ class _Probing:
         return at_a_caller or frozen_numbers.relocated(cause, first.case.tape)
 
     def _try_thoroughly(self, case: Case) -> None:
-        seen = self._observed(case)
         known = [self._first, *self._found.examined]
-        # Only a probe that could still change the verdict must have its layers compared.
+        # Only a probe that could still change the verdict must be compared.
         is_settled = case.degenerate or any(each.is_faulty for each in known)
-        if seen.is_suspect and is_settled and self._repeats[case.degenerate] >= _MOST_REPEATS:
-            self._unplaced += 1
-            taps.discard(seen.deployed)
+        if is_settled and self._repeats[case.degenerate] >= _MOST_REPEATS:
+            self._passed_over += 1
             return
+        seen = self._observed(case)
         if self._low_precision:  # a budget would hide most of what such a probe is aimed at
             seen = examine(seen)
         seen = self._examined_if_due(seen) if seen.alignment is None else seen
