@@ -188,7 +188,8 @@ def test_a_saved_program_keeps_its_modules_and_lines(model_file, faulty, tmp_pat
 
 def test_a_reader_that_leaves_early_changes_neither_status_nor_report(tmp_path):
     (tmp_path / "m.py").write_text(
-        "import torch\ndef get_model(): return torch.nn.Linear(3, 2)\ndef get_inputs(): return torch.ones(3)\n"
+        "import torch\ndef get_model(): return torch.nn.Linear(3, 2)\n"
+        "def get_inputs(): return torch.ones(3)\n"
     )
     command = [sys.executable, "-m", "graphcheck", "compare", "m.py", "--exporter=legacy", "--json=r.json"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as process:
