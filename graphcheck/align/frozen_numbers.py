@@ -32,9 +32,11 @@ def relocated(cause: Cause, first: Tape) -> Cause:
         return cause
     search = _Search(cause, cause.shadow, cause.row.value if cause.row else cause.value, first)
     step = search.frozen_view() or search.frozen_in_the_span()
+    branch = search.on_another_branch()
+    if branch and (step is None or branch.index < step.index):  # later sizes follow from the branch
+        return blame.moved_to(cause, branch)
     if step is None:
-        branch = search.on_another_branch()
-        return cause if branch is None else blame.moved_to(cause, branch)
+        return cause
     step = search.read_for(step) or step
     if _made_outside(step):
         what = "what the model makes outside torch"
@@ -106,12 +108,12 @@ class _Search:
         return None
 
     def on_another_branch(self) -> Step | None:
-        """Return the faulty span's first step that the first input did not reach, unless one is blamed."""
+        """Return the faulty span's first step that the first input did not reach, unless it is blamed."""
         blamed = self._cause.finding.modules[0]
         new = [step for step in self._shadow.span(self._value) if (step.site, step.op) not in self._lines]
         # torch copies and views as an input's strides require, which is no branch of the model's.
         new = [step for step in new if step.name not in _AS_STRIDES_REQUIRE and step.op != "output"]
-        return None if not new or any(step.site.module == blamed for step in new) else new[0]
+        return None if not new or new[0].site.module == blamed else new[0]
 
     def _takes_other_numbers(self, step: Step) -> bool:
         twin = self._twins.get(step)

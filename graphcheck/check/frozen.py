@@ -26,7 +26,7 @@ from graphcheck.loading import trees
 from graphcheck.options import is_skipped
 from graphcheck.precision import FP32
 from graphcheck.reference.model import Case, Reference
-from graphcheck.reference.tape import Step, Tape, span
+from graphcheck.reference.tape import Step, Tape, Value, span
 from graphcheck.results import Gap
 from graphcheck.tensors.convert import to_numpy, to_torch
 from graphcheck.tensors.metrics import difference
@@ -112,7 +112,7 @@ class _Trials:
         steps, roots = span([tape.outputs[position] for position in self._positions], ())
         if value in roots:
             return [step for step in steps if value in step.inputs]
-        return _read_by_python(tape, path) if self.is_moved_by(path) else []
+        return _read_by_python(tape, value) if self.is_moved_by(path) else []
 
     def is_moved_by(self, path: str) -> bool:
         """Say whether other values of an input change those outputs, by whatever way."""
@@ -153,7 +153,13 @@ class _Trials:
         return True
 
 
-def _read_by_python(tape: Tape, path: str) -> list[Step]:
-    """Return the steps that make a Python number of an input, as `item()` does."""
-    reads = [step for step in tape.steps if step.inputs and not step.outputs]
-    return [step for step in reads if any(v.name == path for v in (*step.inputs, *span(step.inputs, ())[1]))]
+def _read_by_python(tape: Tape, given: Value) -> list[Step]:
+    """Return the steps that make a Python number of an input, as `item()` does, or take its copy in."""
+    found = []
+    for step in tape.steps:
+        is_a_read = step.inputs and not step.outputs and given in (*step.inputs, *span(step.inputs, ())[1])
+        made = step.inputs[0].data if step.name == "lift_fresh" else None
+        is_a_copy = made is not None and np.array_equal(to_numpy(made).ravel(), to_numpy(given.data).ravel())
+        if is_a_read or is_a_copy:
+            found.append(step)
+    return found

@@ -62,7 +62,7 @@ class _Probing:
     def through(self) -> Probed:
         # Such a provider compiles the graph again for each size, which may take minutes.
         recompiles = self._first.onnx.target.worker.provider.compiles
-        quick = QuickProbes(self._runner, low_precision=self._low_precision, extras=not recompiles)
+        quick = QuickProbes(self._runner, policy=self._first.tolerance.policy, extras=not recompiles)
         try:
             for tried in quick:
                 self._found.examined.append(seen := self._narrowed(tried, quick))

@@ -90,6 +90,8 @@ FROZEN_SIZES = {
     "length-in-a-branch": lambda x: x * 2 if length(x) > 9 else x + 1,
     "length-past-a-far-threshold": lambda x: x * 2 if length(x) > 128 else x + 1,
     "length-past-a-computed-threshold": lambda x: x * 2 if length(x) ** 0.5 > 17 else x + 1,
+    "length-past-a-second-of-sound": lambda x: x * 2 if length(x) > 16000 else x + 1,
+    "length-in-a-crop": lambda x: x[:, -20:] if length(x) > 20 else x,
     "length-in-a-recurrence": smoothed,
     "length-in-a-count-of-chunks": in_chunks,
 }
@@ -163,6 +165,19 @@ def test_the_layers_before_the_first_refusal_are_compared(check, dynamic):
     model, x = Attends(), torch.randn(2, 8, 6)
     (finding,) = check(model, x, dynamic(model, x)).findings
     assert finding.modules[0] == "block"
+
+
+def test_an_input_that_went_through_a_list_is_blamed_where_it_came_back(check, exported):
+    model = Around(lambda x, speaker: x + torch.tensor(speaker.tolist()))
+    inputs = torch.randn(2, 8, 6), torch.randn(8)
+    (finding,) = check(model, inputs, exported(model, *inputs)).findings
+    assert (finding.kind, finding.modules[0]) == ("interface", "block")
+
+
+def test_a_sum_that_overflows_fp16_on_a_long_input_is_found(check, dynamic):
+    model, x = Around(lambda x: (100 + x) / (100 + x).sum(1, keepdim=True) * 100), torch.randn(2, 8, 6)
+    result = check(model, x, dynamic(copy.deepcopy(model).half(), x.half()))
+    assert (result.verdict, result.findings[0].modules[0]) == ("mismatch", "block")
 
 
 class Trimming(nn.Module):

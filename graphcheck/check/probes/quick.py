@@ -19,8 +19,9 @@ import torch
 
 from graphcheck.check.probes import decisions, resizing, sizes, varying
 from graphcheck.check.probes.axes import DynamicAxes, Group
-from graphcheck.check.probes.probe import STEP_WORK, Allowance, Axis, Probe, work_of
+from graphcheck.check.probes.probe import LARGEST_COUNT, STEP_WORK, Allowance, Axis, Probe, work_of
 from graphcheck.check.probes.runner import Runner
+from graphcheck.precision import PrecisionPolicy
 from graphcheck.reference.model import Case
 
 # For the probes beyond the needs. It pays for two of MiniLM and none of ResNet-50.
@@ -28,6 +29,7 @@ _EXTRA_WORK = 1 << 32
 _MOST_EXTRAS = 28
 _FAR_WORK = _EXTRA_WORK // 4  # for each axis, beside that of dispatching; it pays for none of MiniLM
 _MOST_FAR_WAYS = 9  # three long sizes, and past and at three numbers, one of which may be a table's length
+_FAR_IN_HALF = 1024  # fp16 counts exactly up to twice that
 _MOST_NAMED = 4  # changes in the name of a bundle, which must fit a line or two
 # Each dynamic axis changes by another share of its size, so that two sides of an image do not stay equal.
 _SHARES = (4, 3, 5)
@@ -49,9 +51,10 @@ class _Need:
 class QuickProbes:
     """Those of one sample."""
 
-    def __init__(self, runner: Runner, *, low_precision: bool, extras: bool = True) -> None:
+    def __init__(self, runner: Runner, *, policy: PrecisionPolicy, extras: bool = True) -> None:
         self._runner = runner
-        self._low_precision = low_precision
+        self._policy = policy
+        self._low_precision = policy.lossy
         self._extras = extras
         self._generator = torch.Generator().manual_seed(runner.reference.seed)
         self.axes = DynamicAxes(runner.candidate, runner.first)
@@ -86,10 +89,12 @@ class QuickProbes:
 
     def _far_sizes(self) -> Iterator[Tried]:
         dispatching = Allowance.price(2 * STEP_WORK * len(self._runner.first.tape.steps))  # of two runs
+        # A grid is calibrated for the lengths that a model is meant for, and 16 bits soon blur positions.
+        unprompted = _FAR_IN_HALF if self._low_precision else LARGEST_COUNT
+        if self._policy.grid:
+            unprompted = 0
         for group in self.axes.by_place() if self._extras else ():
             allowance = Allowance(_FAR_WORK + dispatching, _MOST_FAR_WAYS)
-            # A low precision is chosen for the lengths that a model is meant for.
-            unprompted = not self._low_precision
             ways = sizes.farthest(group, self._runner, allowance, self._generator, unprompted=unprompted)
             if case := next(filter(None, map(self.run, ways)), None):
                 yield Tried(case, [])

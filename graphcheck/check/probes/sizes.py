@@ -10,7 +10,7 @@ import torch
 
 from graphcheck.check.probes import constants, resizing
 from graphcheck.check.probes.axes import DynamicAxes, Group
-from graphcheck.check.probes.probe import LARGEST_COUNT, STEP_WORK, Allowance, Probe, arithmetic_of, work_of
+from graphcheck.check.probes.probe import STEP_WORK, Allowance, Probe, arithmetic_of, work_of
 from graphcheck.check.probes.runner import Runner
 from graphcheck.graph.file import Graph
 from graphcheck.reference.model import Case
@@ -82,12 +82,12 @@ def derived(
 
 
 def farthest(
-    group: Group, runner: Runner, allowance: Allowance, generator: torch.Generator, *, unprompted: bool
+    group: Group, runner: Runner, allowance: Allowance, generator: torch.Generator, *, unprompted: int
 ) -> Iterator[Probe]:
     """Yield long sizes, and those by the numbers that the model holds, the largest affordable one first.
 
     One that the model takes is enough, as it lies past every lower threshold too, however that is spelled.
-    Sizes that no number of the model's points to are tried only if they are to be `unprompted`.
+    Sizes that no number of the model's points to go up to `unprompted`.
     """
     first, size = runner.first, _size(group, runner.first)
     if not allowance.admits(work := 2 * work_of(first.tape.steps)):
@@ -98,8 +98,8 @@ def farthest(
         return
     growth = _Growth(first.tape, twin.tape, size, 2 * size)
     marked = set(growth.marked(runner.reference.subject.module, runner.candidate.source.graph, _AT_AND_PAST))
-    marked.update(block + 1 for block in (_BLOCKS if unprompted else ()))
-    for new in sorted((new for new in marked if 4 * size + 3 < new <= LARGEST_COUNT + 1), reverse=True):
+    marked.update(block + 1 for block in _BLOCKS if block <= unprompted)
+    for new in sorted((new for new in marked if 4 * size + 3 < new <= _LONGEST), reverse=True):
         if allowance.admits(growth.work(new)):
             allowance.tried(0)  # the model refuses most sizes at once, and one that it takes is the last
             yield _resized(group, new, runner, generator)
