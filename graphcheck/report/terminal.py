@@ -123,8 +123,7 @@ def _facts(finding: Finding, comparison: Comparison) -> Iterator[tuple[str, str]
 def _summary(comparison: Comparison) -> Iterator[tuple[str, str]]:
     yield from ((row["verdict"], wording.swept(row)) for row in comparison.sweep)
     if comparison.outputs:
-        by_probes = comparison.findings and all(finding.probe for finding in comparison.findings)
-        yield "outputs", "on your samples, " * bool(by_probes) + wording.outputs(comparison.outputs)
+        yield "outputs", wording.outputs(comparison)
     for metric in comparison.metrics[:_LISTED_METRICS]:
         yield metric.name, wording.measured(metric) + f" on {metric.provider}" * bool(comparison.sweep)
         details = ("worst", wording.worst(metric)), ("cost most", wording.costs(metric))

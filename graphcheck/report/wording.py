@@ -203,8 +203,9 @@ def output(row: Output) -> str:
     return f"{row.name}{f' on {where}' * bool(where)}: {_output_size(row)}"
 
 
-def outputs(rows: Sequence[Output]) -> str:
+def outputs(report: Comparison) -> str:
     """Say how many outputs differ, and which is the worst."""
+    rows = report.outputs
     total, failing = sum(o.count for o in rows), sum(o.count for o in rows if not o.passed)
     share = f"{failing} of {total} differ" if failing else f"{total} compared"
     if excused := sum(o.count for o in rows if o.excuse):
@@ -212,6 +213,8 @@ def outputs(rows: Sequence[Output]) -> str:
     if (steps := len({output.step for output in rows} - {None})) > 1:
         first = min((o.step for o in rows if not o.passed and o.step is not None), default=None)
         share += f" over {steps} steps" + f", from step {first} on" * (first is not None)
+    if report.findings and all(finding.probe for finding in report.findings):
+        share = f"on your samples, {share}"
     return f"{share}; worst is {output(worst_output(rows))}"
 
 
