@@ -158,8 +158,10 @@ class Examination:
             if name in known or name not in cache:
                 actual[name] = tensor
         ordered = bool(self.onnx.source.exported)
-        chosen = self.onnx.chosen_names
-        return pair(tape, actual, chosen, ordered=ordered, skip=self.skip, results=results, known=known)
+        chosen, listed = self.onnx.chosen_names, self.onnx.source.graph.outputs
+        return pair(
+            tape, actual, chosen, ordered=ordered, skip=self.skip, results=results, known=known, listed=listed
+        )
 
     @property
     def cached(self) -> list[int]:

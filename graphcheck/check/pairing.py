@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -43,12 +43,15 @@ def pair(
     skip: Collection[int] = (),
     results: list[np.ndarray] | None = None,
     known: Mapping[str, str] | None = None,
+    listed: Sequence[str] = (),
 ) -> Pairing:
     """Pair them; `chosen` are the names that somebody gave, and `results` stand in for the tape's own.
 
-    Names that a convention makes `known` count as the model's.
+    Names that a convention makes `known` count as the model's. The outputs as the graph has `listed` them may
+    hold one twice, where the model returns one tensor twice.
     """
-    names, expected = list(actual), [*map(sampling.plain_array, results or tape.results)]
+    names = [name for name in listed if name in actual] if set(actual) <= set(listed) else list(actual)
+    expected = [*map(sampling.plain_array, results or tape.results)]
     ours = {value.name: position for position, value in enumerate(tape.outputs)}
     alike = naming.matching(ours, (name for name in chosen if name in actual)) | dict(known or {})
     named = {ours[own]: name for name, own in alike.items()}
@@ -78,14 +81,17 @@ def pair(
 
     pairs: dict[int, str] = {}
     options = [(p, name) for p in range(len(expected)) for name in names if possible(p, name)]
+    spare = list(names)
     for position, name in sorted(options, key=lambda option: cost(*option)):
-        if position not in pairs and name not in pairs.values():
+        if position not in pairs and name in spare:
             pairs[position] = name
+            spare.remove(name)
     # A file's own output that nothing explains may be the missing one in a wrong shape.
-    spare = [name for name in names if name not in pairs.values()]
     pairs |= dict(zip((i for i in tensors if i not in pairs and i not in skip), spare, strict=False))
     nameless = sorted(position for position in pairs if position not in named)
-    in_turn = (name for name in names if name not in named.values())
+    in_turn = list(names)
+    for name in set(named.values()).intersection(names):
+        in_turn.remove(name)
     reordered = any(pairs[position] != name for position, name in zip(nameless, in_turn, strict=False))
     misnamed = {position: name for position, name in named.items() if pairs.get(position) != name}
     return Pairing(dict(sorted(pairs.items())), misnamed, reordered)

@@ -110,3 +110,15 @@ def test_only_a_named_output_may_be_left_out_unasked(check, exported, kept):
 def test_a_run_that_compares_no_output_is_no_pass(check, exported, function):
     result = check(Lambda(function), X, exported(Lambda(function), X))
     assert (result.verdict, "No output was really compared" in result.error) == ("error", True)
+
+
+@pytest.mark.parametrize(
+    ("function", "verdict"),
+    [(lambda x: (y := x.sin(), x.cos(), y), "pass"), (lambda x: (x.sin(), x.cos(), x.tanh()), "mismatch")],
+    ids=["twice-in-the-model", "only-in-the-file"],
+)
+def test_a_file_may_list_one_output_twice(check, exported, function, verdict):
+    graph = exported(Lambda(lambda x: (x.sin(), x.cos())), X)
+    graph.graph.output.append(graph.graph.output[0])
+    result = check(Lambda(function), X, graph, strict=True)
+    assert (result.verdict, len(result.outputs)) == (verdict, 3)
