@@ -6,7 +6,6 @@ graph goes on as it did there.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 
 from graphcheck.align import blame
@@ -21,7 +20,7 @@ def relocated(cause: Cause, first: Shadow) -> Cause | None:
     if shadow is None or cause.value is None or not _goes_on_as_before(cause, shadow, first):
         return None
 
-    before, now = _calls(first.tape), _calls(shadow.tape)
+    before, now = first.tape.calls(), shadow.tape.calls()
     for step in _involved(cause, shadow, first):
         path = list(_outwards(step.site.module))
         varying = [module for module in path if before[module] != now[module]]
@@ -60,10 +59,6 @@ def _involved(cause: Cause, shadow: Shadow, first: Shadow) -> Iterator[Step]:
         for value in first.catalog.claims.get(first.catalog.family[same], ()):
             if value.step:
                 yield value.step
-
-
-def _calls(tape: Tape) -> Counter[str]:
-    return Counter(entry.module for entries in tape.returns.values() for entry in entries if not entry.place)
 
 
 def _outwards(module: str) -> Iterator[str]:

@@ -38,7 +38,7 @@ def relocated(cause: Cause, first: Tape) -> Cause:
     if step is None:
         return cause
     step = search.read_for(step) or step
-    if _made_outside(step):
+    if kinds.made_outside(step):
         what = "what the model makes outside torch"
     elif kinds.reads_number(step):
         what = "a number that Python reads"
@@ -122,7 +122,7 @@ class _Search:
     def _takes_other_data(self, step: Step) -> bool:
         """Say whether a step takes in a tensor that Python made otherwise this time."""
         twin = self._twins.get(step)
-        if twin is None or not (_made_outside(step) and _made_outside(twin)):
+        if twin is None or not (kinds.made_outside(step) and kinds.made_outside(twin)):
             return False
         return not torch.equal(step.inputs[0].data, twin.inputs[0].data)
 
@@ -179,11 +179,6 @@ class _AsBefore(Arithmetic):
 
     def run(self, step: Step, tensors: list[Any]) -> list[Any]:
         return (self._twin if step is self._step else step).run(tensors, False)
-
-
-def _made_outside(step: Step) -> bool:
-    """The step that brings in a tensor made from a list or from numpy."""
-    return step.name == "lift_fresh" and step.inputs[0].data is not None
 
 
 def _whole_numbers(step: Step) -> set[int]:

@@ -25,6 +25,7 @@ from graphcheck.errors import InputError
 from graphcheck.loading import trees
 from graphcheck.options import is_skipped
 from graphcheck.precision import FP32
+from graphcheck.reference import kinds
 from graphcheck.reference.model import Case, Reference
 from graphcheck.reference.tape import Step, Tape, Value, span
 from graphcheck.results import Gap
@@ -158,7 +159,7 @@ def _read_by_python(tape: Tape, given: Value) -> list[Step]:
     found = []
     for step in tape.steps:
         is_a_read = step.inputs and not step.outputs and given in (*step.inputs, *span(step.inputs, ())[1])
-        made = step.inputs[0].data if step.name == "lift_fresh" else None
+        made = step.inputs[0].data if kinds.made_outside(step) else None
         is_a_copy = made is not None and np.array_equal(to_numpy(made).ravel(), to_numpy(given.data).ravel())
         if is_a_read or is_a_copy:
             found.append(step)

@@ -109,6 +109,11 @@ def reads_number(step: Step) -> bool:
     return step.name == "local_scalar_dense" and step.inputs[0].dtype != torch.bool
 
 
+def made_outside(step: Step) -> bool:
+    """The step that brings in a tensor made from a list or from numpy."""
+    return step.name == "lift_fresh" and step.inputs[0].data is not None
+
+
 def sized_by_values(step: Step) -> bool:
     """An op whose result's shape may depend on its operands' elements."""
     if step.call is None:  # an ONNX node takes its sizes as tensors

@@ -174,7 +174,8 @@ class Reference:
             tape, gaps = self._record(sample, after, most_steps)
             repeat = functools.partial(self._repeat, sample)
         rerun = functools.partial(self.plain_on, sample)
-        counted = functools.partial(self._padding.counted, run=rerun, filled=placing_weights(tape))
+        filled = functools.cache(functools.partial(placing_weights, tape))  # most runs never ask
+        counted = functools.partial(self._padding.counted, run=rerun, filled=filled)
         case = Case(index, sample, inputs, tape, repeat, counted, gaps)
         if not case.tape.outputs:
             raise InputError(f"{subject.name} returns no tensor, so nothing can be compared.", "return one.")

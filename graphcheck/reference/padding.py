@@ -10,7 +10,7 @@ query: it has said what is to be there.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -57,14 +57,14 @@ class Padding:
         self._marks: dict[tuple[tuple[str, ...], str], dict[int, float | None]] = {}
 
     def counted(
-        self, position: int, shape: tuple[int, ...], inputs: Inputs, run: Run, filled: Collection[str]
+        self, position: int, shape: tuple[int, ...], inputs: Inputs, run: Run, filled: Callable[[], set[str]]
     ) -> np.ndarray:
         """Return False at the padded elements of an output of this shape. `filled` inputs mark none."""
         if len(shape) < 2 or shape[1] < _SHORTEST:
             return np.ones(shape, bool)
         rows = shape[0], shape[1]
         for path, array in inputs.items():
-            if path in filled or not (readings := _readings(array, rows)):
+            if not (readings := _readings(array, rows)) or path in filled():
                 continue
             key = tuple(inputs), path
             if key not in self._marks:

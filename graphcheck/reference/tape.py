@@ -164,6 +164,14 @@ class Tape:
         returning = (entry.site for entries in self.returns.values() for entry in entries)
         return {site.module: site.first_path for site in (*returning, *(step.site for step in self.steps))}
 
+    def calls(self) -> collections.Counter[str]:
+        """Count the calls of each module that returned a tensor."""
+        counts: collections.Counter[str] = collections.Counter()
+        for entries in self.returns.values():
+            for entry in entries:
+                counts[entry.module] += entry.place == 0
+        return counts
+
     def by_turn(self) -> dict[object, Step]:
         """Key each step by its line and its turn there, which another input or a longer loop leaves alone."""
         turns: collections.Counter[object] = collections.Counter()

@@ -42,7 +42,7 @@ def turning(
             yield _probe(f"values on which {_place(turned[0])} decides otherwise", inputs)
         for decision in turned:
             if _has_an_edge(decision, inputs) and not in_range:  # low precision blurs it
-                yield from _beside_the_edge(decision, inputs, allowance)
+                yield from _beside_the_edge(decision, on_sample[decision], inputs, allowance)
 
 
 def _has_an_edge(decision: Value, inputs: Inputs) -> bool:
@@ -51,7 +51,9 @@ def _has_an_edge(decision: Value, inputs: Inputs) -> bool:
     return are_draws and decision.dtype == torch.bool
 
 
-def _beside_the_edge(decision: Value, turned: Inputs, allowance: Allowance) -> Iterator[Probe]:
+def _beside_the_edge(
+    decision: Value, on_sample: bool | None, turned: Inputs, allowance: Allowance
+) -> Iterator[Probe]:
     """Yield an input just before the decision turns, and one just after. Another threshold fails one."""
 
     def blend(share: float) -> Inputs:
@@ -60,13 +62,12 @@ def _beside_the_edge(decision: Value, turned: Inputs, allowance: Allowance) -> I
         }
 
     work = work_of(span([decision], ())[0])
-    on_sample = _outcomes([decision], {})
     before, after = 0.0, 1.0
     for _ in range(_HALVINGS):
         if not allowance.searched(work):
             return
         middle = (before + after) / 2
-        if _outcomes([decision], blend(middle)) == on_sample:
+        if _outcomes([decision], blend(middle))[decision] == on_sample:
             before = middle
         else:
             after = middle

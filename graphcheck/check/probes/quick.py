@@ -54,7 +54,6 @@ class QuickProbes:
     def __init__(self, runner: Runner, *, policy: PrecisionPolicy, extras: bool = True) -> None:
         self._runner = runner
         self._policy = policy
-        self._low_precision = policy.lossy
         self._extras = extras
         self._generator = torch.Generator().manual_seed(runner.reference.seed)
         self.axes = DynamicAxes(runner.candidate, runner.first)
@@ -90,7 +89,7 @@ class QuickProbes:
     def _far_sizes(self) -> Iterator[Tried]:
         dispatching = Allowance.price(2 * STEP_WORK * len(self._runner.first.tape.steps))  # of two runs
         # A grid is calibrated for the lengths that a model is meant for, and 16 bits soon blur positions.
-        unprompted = _FAR_IN_HALF if self._low_precision else LARGEST_COUNT
+        unprompted = _FAR_IN_HALF if self._policy.lossy else LARGEST_COUNT
         if self._policy.grid:
             unprompted = 0
         for group in self.axes.by_place() if self._extras else ():
@@ -101,9 +100,7 @@ class QuickProbes:
 
     def _other_branches(self) -> Iterator[Tried]:
         tape, allowance = self._runner.first.tape, Allowance(_EXTRA_WORK, _MOST_EXTRAS)
-        for probe in decisions.turning(
-            self._runner, allowance, self._generator, in_range=self._low_precision
-        ):
+        for probe in decisions.turning(self._runner, allowance, self._generator, in_range=self._policy.lossy):
             allowance.tried(work_of(tape.steps))
             if case := self.run(probe):
                 yield Tried(case, [])
@@ -128,7 +125,7 @@ class QuickProbes:
         if tensor is None:
             return []
         return varying.other_values(
-            tensor, self._generator, in_range=self._low_precision, boxes=path in self._runner.boxes
+            tensor, self._generator, in_range=self._policy.lossy, boxes=path in self._runner.boxes
         )
 
     @staticmethod

@@ -112,7 +112,7 @@ class _Growth:
         self._size, self._other = size, other
         ours, theirs = tape.by_turn(), twin.by_turn()
         self._pairs = [(step, theirs[key]) for key, step in ours.items() if key in theirs]
-        self._called = dict.fromkeys(entry.module for entries in tape.returns.values() for entry in entries)
+        self._called = tape.calls()
         self._steps, self._more_steps = len(ours), (len(theirs) - len(ours)) / (other - size)
 
     def work(self, new: int) -> float:
