@@ -11,17 +11,19 @@ from typing import TYPE_CHECKING
 
 from graphcheck.align.blame import Cause
 from graphcheck.candidates import Candidate
+from graphcheck.candidates.onnx import refused_node
 from graphcheck.candidates.onnx.candidate import Source
 from graphcheck.candidates.onnx.folder import Deployment, Files, files_of
-from graphcheck.check import pooling, scripts, summary, sweep
-from graphcheck.check.checked import Checked
-from graphcheck.check.examination import Examination
-from graphcheck.check.samples import examine_all
-from graphcheck.check.stepping import examine_steps
+from graphcheck.candidates.onnx.stages import Ladder
+from graphcheck.check.call.examination import Examination
+from graphcheck.check.schedules import planning
+from graphcheck.check.schedules.samples import examine_all
+from graphcheck.check.schedules.steps import examine_steps
+from graphcheck.check.totals import pooled_flips, summary, sweep
+from graphcheck.check.totals.checked import Checked
 from graphcheck.errors import ProviderError
-from graphcheck.explain import diagnosis, refusal
+from graphcheck.explain import diagnosis
 from graphcheck.explain.keeping import Kept
-from graphcheck.explain.stages import Ladder
 from graphcheck.graph import arithmetic
 from graphcheck.loading import hub_files, models
 from graphcheck.loading.subject import Subject
@@ -35,8 +37,8 @@ from graphcheck.runtime import providers
 from graphcheck.runtime.client import Workers
 
 if TYPE_CHECKING:
+    from graphcheck.candidates.onnx.export import Exported
     from graphcheck.dumps import Dump
-    from graphcheck.export import Exported
 
 
 def check(
@@ -71,9 +73,9 @@ def compare(
     ):
         job = dataclasses.replace(Job.of(subject, options, pool, Path(folder), depth), kept=kept)
         if (dump := dump or open_dump(options)) and not dump.has_values:
-            from graphcheck import dumping
+            from graphcheck import dump_command
 
-            return dumping.compare_statistics(job.reference.subject, options, dump)
+            return dump_command.compare_statistics(job.reference.subject, options, dump)
         candidates = job.candidates(exported, dump)
         if len(candidates) == 1:
             return job.against(*candidates.values()).comparison
@@ -135,11 +137,11 @@ class Job:
         with contextlib.ExitStack() as stack:
             for part in candidate.parts:
                 stack.callback(part.close)
-            if not shallow and (planned := scripts.plan(reference, candidate, options)):
+            if not shallow and (planned := planning.plan(reference, candidate, options)):
                 checked = examine_steps(reference, planned, options)
             else:
                 checked = examine_all(reference, candidate.step, options, shallow=shallow, beside=beside)
-        checked = pooling.with_pooled_flips(checked)
+        checked = pooled_flips.with_pooled_flips(checked)
         unchecked = [f"The folder's other files were not checked: {', '.join(candidate.others)}."]
         return dataclasses.replace(checked, notices=[*checked.notices, *unchecked * bool(candidate.others)])
 
@@ -149,7 +151,7 @@ class Job:
             checked = self.check(candidate, options)
         except ProviderError as error:
             parts = candidate.parts if isinstance(candidate, Files) and self.depth == "stages" else ()
-            raise functools.reduce(refusal.located, (part.target for part in parts), error) from None
+            raise functools.reduce(refused_node.located, (part.target for part in parts), error) from None
         on_cpu, gaps = self._cross_check(candidate, checked)
         examined = [checked.examined[0].adding(gaps=gaps), *checked.examined[1:]]
         evidence = [*(seen.evidence for seen in (*examined, *on_cpu)), *checked.evidence]

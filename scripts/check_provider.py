@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 import graphcheck
+from graphcheck.candidates.onnx.export import export
 from graphcheck.errors import GraphcheckError
-from graphcheck.export import export
 from graphcheck.loading.models import from_objects, load
 from graphcheck.loading.trees import map_tensors
 from graphcheck.options import Options

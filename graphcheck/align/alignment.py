@@ -10,19 +10,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphcheck.align import (
-    blame,
-    overflow,
-    quantized,
-    repeats,
-    resync,
-    steering,
-    supplied,
-    weights,
-    wholesale,
-)
-from graphcheck.align.blame import Cause
-from graphcheck.align.shadow import Row, Shadow
+from graphcheck.align import blame
+from graphcheck.align.blame import Cause, repeats, supplied, wholesale
+from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.quantized import overflow, scales
+from graphcheck.align.search import resync, steering, weights
 from graphcheck.precision import Tolerance
 from graphcheck.reference import sampling
 from graphcheck.reference.replay import Replay, own_value
@@ -198,8 +190,8 @@ def _causes(shadow: Shadow) -> tuple[Cause, ...]:
     if shadow.tolerance.declared.largest < math.inf and not spoiled:
         causes += repeats.once([*overflow.latent(shadow)])
     if shadow.tolerance.declared.grid and not shadow.tolerance.fixed:
-        causes = causes if shadow.tolerance.uncalibrated else quantized.with_scales(shadow, causes)
-        causes = quantized.without_chance(shadow, causes)
+        causes = causes if shadow.tolerance.uncalibrated else scales.with_scales(shadow, causes)
+        causes = scales.without_chance(shadow, causes)
     return tuple(sorted(causes, key=lambda cause: cause.position))
 
 

@@ -13,16 +13,16 @@ import numpy as np
 from graphcheck import progress
 from graphcheck.candidates import Outputs
 from graphcheck.candidates.onnx import taps
-from graphcheck.candidates.onnx.feeds import Misfit
-from graphcheck.check.checked import Checked
-from graphcheck.check.examination import Examination
-from graphcheck.check.examine import examine
-from graphcheck.check.ledger import Ledger, badness
-from graphcheck.check.measures import Measures
-from graphcheck.check.merging import shows_more
-from graphcheck.check.observing import calibrated, observe
-from graphcheck.check.screening import Screen
+from graphcheck.check.call.examination import Examination
+from graphcheck.check.call.layers import examine
+from graphcheck.check.call.merging import shows_more
+from graphcheck.check.call.observing import calibrated, observe
+from graphcheck.check.schedules.screen import Screen
+from graphcheck.check.totals.checked import Checked
+from graphcheck.check.totals.ledger import Ledger, badness
+from graphcheck.check.totals.metrics import Measures
 from graphcheck.errors import InputError, ProviderCrash, ProviderError, first_line
+from graphcheck.interface.matching import Misfit
 from graphcheck.loading.subject import Sample
 from graphcheck.options import Options
 from graphcheck.reference.model import Case, Reference, label_of

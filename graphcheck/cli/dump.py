@@ -56,15 +56,15 @@ def command(
     # Both are checked before torch is imported, which takes seconds.
     writer.check_destination(Path(out))
     layout = layouts.canonical(layout) if layout else None
-    from graphcheck import dumping
+    from graphcheck import dump_command
 
     if side is None:
         on_onnx = ("onnx", "ep", "opt_level", "exporter", "opset")
         side = "onnx" if model.lower().endswith(".onnx") or any(map(arguments.get, on_onnx)) else "torch"
     sides = writer.SIDES if side == "both" else (side,)
     optimized = arguments["opt_level"] not in (None, "none")
-    request = dumping.Request(Path(out), sides, layout, only, not stats, optimized)
-    document = dumping.dump(model, to_options(arguments), request)
+    request = dump_command.DumpRequest(Path(out), sides, layout, only, not stats, optimized)
+    document = dump_command.dump(model, to_options(arguments), request)
 
     def show(console: Any) -> None:
         for written in document["sides"]:

@@ -25,7 +25,7 @@ _WEIGHT = re.compile(r"(weight|bias|gamma|beta|moving_mean|moving_variance|embed
 _ONE_ACTIVATION = ("BatchNorm", "FusedBatchNorm", "BNTrainingUpdate")
 
 
-class Op(NamedTuple):
+class AscendOp(NamedTuple):
     """One execution of an op."""
 
     kind: str
@@ -33,14 +33,14 @@ class Op(NamedTuple):
     when: int
 
 
-class Tensor(NamedTuple):
+class AscendTensor(NamedTuple):
     when: int
     is_output: bool
     slot: list[str | int]
     entry: Entry
 
 
-def op_of(text: str) -> Op | None:
+def op_of(text: str) -> AscendOp | None:
     """Read `type.name.<numbers>`. Ids stand before the timestamp, and in some versions after it too."""
     if not (parts := _OP.fullmatch(text)):
         return None
@@ -48,7 +48,7 @@ def op_of(text: str) -> Op | None:
     at = max(range(len(numbers)), key=lambda i: (len(numbers[i]), i))
     # Only a parameter's name keeps its dots, and so may end in a number; a task and a stream follow it.
     own = numbers[: max(at - 2, 0)] if parts[1] == "Parameter" else []
-    return Op(parts[1], ".".join([parts[2], *own]), int(numbers[at]))
+    return AscendOp(parts[1], ".".join([parts[2], *own]), int(numbers[at]))
 
 
 def is_shortened(name: str) -> bool:
@@ -134,7 +134,7 @@ def layout_of(name: str, file: str) -> str | None:
         ) from None
 
 
-def placed(entry: Entry, op: Op, side: str, slot: str) -> Tensor:
+def placed(entry: Entry, op: AscendOp, side: str, slot: str) -> AscendTensor:
     """Name an entry as an input or output of its op."""
     is_output = side.lower() == "output"
     entry.name, entry.node, entry.op = f"{op.name}.{side.lower()}.{slot}", op.name, op.kind
@@ -145,12 +145,12 @@ def placed(entry: Entry, op: Op, side: str, slot: str) -> Tensor:
         entry.role = "operand"
     elif slot != "0" and op.kind.startswith(_ONE_ACTIVATION):
         entry.role = "scratch"
-    return Tensor(op.when, is_output, checks.natural(slot), entry)
+    return AscendTensor(op.when, is_output, checks.natural(slot), entry)
 
 
-def in_order(tensors: Iterable[Tensor]) -> list[Entry]:
+def in_order(tensors: Iterable[AscendTensor]) -> list[Entry]:
     """Every tensor may have its own timestamp, and streams interleave: gather each execution of an op."""
-    running: dict[str, dict[str, Tensor]] = {}
+    running: dict[str, dict[str, AscendTensor]] = {}
     groups = []
     for tensor in sorted(tensors, key=lambda tensor: (tensor.entry.op == "Parameter", tensor.when)):
         entry = tensor.entry

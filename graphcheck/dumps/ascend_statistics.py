@@ -45,7 +45,7 @@ def _read_whole(folder: str, name: str) -> Dump:
 
 
 def _read_ops(folder: str, files: dict[str, str | InputError]) -> Dump:
-    tensors: list[ascend.Tensor] = []
+    tensors: list[ascend.AscendTensor] = []
     lost = []
     for name, full in files.items():
         if isinstance(full, InputError):
@@ -58,7 +58,7 @@ def _read_ops(folder: str, files: dict[str, str | InputError]) -> Dump:
     return Dump("cann", Path(folder), [*ascend.in_order(tensors), *lost])
 
 
-def _tensors(file: str, op: ascend.Op | None) -> Iterator[ascend.Tensor]:
+def _tensors(file: str, op: ascend.AscendOp | None) -> Iterator[ascend.AscendTensor]:
     """Read a table. Without an `op`, each row names its own."""
     table = tables.read(file)
     header, lines = _split(table, file, _OF_TENSOR if op else _OF_OP | _OF_TENSOR)
@@ -73,10 +73,10 @@ def _tensors(file: str, op: ascend.Op | None) -> Iterator[ascend.Tensor]:
         whole = len(lines[line]) >= len(list(filter(None, header)))
         entry = attempt(label[:-1], functools.partial(_entry, row, whole, table, file, label))
         if row.get("slot") and (op or row.get("opname")):
-            own = op or ascend.Op(row.get("optype", ""), row["opname"], when)
+            own = op or ascend.AscendOp(row.get("optype", ""), row["opname"], when)
             yield ascend.placed(entry, own, row.get("inputoutput", ""), row["slot"])
         else:
-            yield ascend.Tensor(op.when if op else when, True, [], entry)
+            yield ascend.AscendTensor(op.when if op else when, True, [], entry)
 
 
 def _split(table: tables.Table, file: str, needed: dict[str, str]) -> tuple[list[str], dict[int, list[str]]]:

@@ -91,7 +91,7 @@ def _read(folder: str, names: list[str]) -> Dump:
     return Dump("cann", Path(folder), [entry for *_, entries in ops for entry in entries], notices)
 
 
-def _op(folder: str, name: str, op: ascend.Op | None) -> tuple[float, list[Entry]]:
+def _op(folder: str, name: str, op: ascend.AscendOp | None) -> tuple[float, list[Entry]]:
     """Return when an op ran, by its header, and its tensors."""
     kind, node = op[:2] if op else ("", name)
     try:

@@ -25,7 +25,7 @@ def runs(folder: str, names: list[str]) -> list[Run]:
     return [Run(folder, lambda: _read(folder, names))]
 
 
-def _fields(name: str) -> tuple[ascend.Op, str, str, str] | None:
+def _fields(name: str) -> tuple[ascend.AscendOp, str, str, str] | None:
     parts = _NAME.fullmatch(name.removesuffix(".npy"))
     op = parts and ascend.op_of(parts[1])
     return (op, parts[2], parts[3], parts[4] or "") if parts and op else None

@@ -5,9 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 
 from graphcheck.align.blame import MOST_MODULES, Cause
-from graphcheck.check.examination import Examination
-from graphcheck.check.merging import merged
-from graphcheck.explain import hints, repro, stages
+from graphcheck.candidates.onnx import stages
+from graphcheck.check.call.examination import Examination
+from graphcheck.check.call.merging import merged
+from graphcheck.explain import hints, repro
 from graphcheck.options import Options
 from graphcheck.results import Finding
 from graphcheck.runtime.providers import CPU

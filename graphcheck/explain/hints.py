@@ -8,7 +8,7 @@ import numpy as np
 
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause
-from graphcheck.align.weights import leaves_of
+from graphcheck.align.search.weights import leaves_of
 from graphcheck.precision import FP16, FP32
 from graphcheck.reference import channels, sampling
 from graphcheck.tensors.metrics import HUGE, MASKED, as_real, difference

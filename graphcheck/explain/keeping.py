@@ -15,9 +15,9 @@ import numpy as np
 
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause
-from graphcheck.align.catalog import Partner
-from graphcheck.align.shadow import Shadow
-from graphcheck.check.examination import Examination
+from graphcheck.align.match.catalog import Partner
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.check.call.examination import Examination
 from graphcheck.errors import InputError, RunError
 from graphcheck.reference import sampling
 from graphcheck.reference.replay import Replay, own_value

@@ -12,10 +12,11 @@ from pathlib import Path
 
 from graphcheck import reproducer
 from graphcheck.align.blame import Cause
-from graphcheck.align.shadow import Row, Shadow
-from graphcheck.check.examination import Examination
+from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.candidates.onnx import specification
+from graphcheck.check.call.examination import Examination
 from graphcheck.errors import ProviderError
-from graphcheck.explain import specification, torch_code
+from graphcheck.explain import torch_code
 from graphcheck.reference import sampling
 from graphcheck.reference.replay import Given, own_value
 from graphcheck.reference.tape import Value, descendants, span

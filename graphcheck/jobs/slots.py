@@ -54,7 +54,7 @@ class Setup:
     jobs: int
 
 
-class Slot:
+class JobSlot:
     """One server, and the folder through which jobs reach it."""
 
     def __init__(self, setup: Setup) -> None:
@@ -198,8 +198,8 @@ class Slots:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._lock = threading.Lock()
-        self._all: list[Slot] = []
-        self._idle: list[Slot] = []
+        self._all: list[JobSlot] = []
+        self._idle: list[JobSlot] = []
         self._closed = False
 
     def run(self, request: str, timeout: float | None) -> JobResult:
@@ -208,7 +208,7 @@ class Slots:
             if self._closed:
                 return JobResult("error", message="The run was stopped.")
             if not self._idle:
-                self._all.append(Slot(self._setup))
+                self._all.append(JobSlot(self._setup))
                 self._idle.append(self._all[-1])
             slot = self._idle.pop()
         try:

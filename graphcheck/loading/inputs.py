@@ -108,9 +108,9 @@ class _Supplier:
                 else:
                     yield stream.attempt(entry[0], functools.partial(_named, make, *entry))
 
-        self._attach(stream.Source(self._origin, start, listing.total))
+        self._attach(stream.ItemSource(self._origin, start, listing.total))
 
-    def _attach(self, source: stream.Source) -> None:
+    def _attach(self, source: stream.ItemSource) -> None:
         options, subject = self._options, self._subject
         exporting = options.onnx is None and options.dump is None and subject.module is not None
         stream.attach(subject, source, options.samples, exporting=exporting and subject.program is None)

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from graphcheck.loading import failures, trees
-from graphcheck.loading.stream import Item, Source, attempt
+from graphcheck.loading.stream import Item, ItemSource, attempt
 from graphcheck.loading.subject import Sample
 from graphcheck.results import Gap
 
@@ -41,7 +41,7 @@ def _is_indexed(inputs: Any) -> bool:
 
 def source(
     inputs: Any, again: Callable[[], Any] | None, read: Callable[[Any], Sample], origin: str
-) -> Source:
+) -> ItemSource:
     """Return the items of `inputs`, each made a sample by `read`. `again` makes a used iterator anew."""
     passes = itertools.count()
 
@@ -58,7 +58,7 @@ def source(
         with failures.blamed_on(origin):
             return _items(iter(items), read, origin)
 
-    return Source(origin, start, _length(inputs))
+    return ItemSource(origin, start, _length(inputs))
 
 
 def _length(inputs: Any) -> int | None:

@@ -23,7 +23,7 @@ Item = Sample | Gap
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class ItemSource:
     """Where samples come from."""
 
     origin: str  # for messages
@@ -41,7 +41,7 @@ def attempt(name: str, read: Callable[[], Sample]) -> Item:
         return Gap(name, failures.reason(error))
 
 
-def attach(subject: Subject, source: Source, limit: int | None, *, exporting: bool) -> None:
+def attach(subject: Subject, source: ItemSource, limit: int | None, *, exporting: bool) -> None:
     """Read the first sample into the subject, and leave it the means to read the others."""
     stream = _Stream(source, limit)
     subject.samples, subject.gaps = [stream.first], stream.gaps
@@ -62,7 +62,7 @@ def attach(subject: Subject, source: Source, limit: int | None, *, exporting: bo
 
 
 class _Stream:
-    def __init__(self, source: Source, limit: int | None) -> None:
+    def __init__(self, source: ItemSource, limit: int | None) -> None:
         self._source, self._limit, self._seed = source, limit, guard.Randomness()
         self._waiting: collections.deque[Item] = collections.deque()
         self._longest = 0  # the most items that a pass has given

@@ -12,7 +12,7 @@ from graphcheck.ops import known as known_failures
 from graphcheck.ops import report, repros, run, sweep, work
 from graphcheck.ops.patterns import Case, Pattern
 from graphcheck.ops.request import PROFILE_VARIABLE, Request, dtype_named, profile_named
-from graphcheck.ops.rows import Run
+from graphcheck.ops.rows import OpsRun
 from graphcheck.ops.suites import generated
 from graphcheck.options import Options
 from graphcheck.runtime.client import Workers
@@ -78,7 +78,7 @@ def check(
         rows = sweep.sweep(groups, run.targets_of(settings, _listed(threads)), settings, entries, executor)
     if settings.repro:
         repros.write(rows, settings.repro)
-    result = Run(rows, entries, strict=settings.strict)
+    result = OpsRun(rows, entries, strict=settings.strict)
     if result.verdict != "pass" or result.rejecting:  # the caller asserts that these cases run
         raise AssertionError("\n".join(report.problems(result)))
 

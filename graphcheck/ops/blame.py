@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from graphcheck.candidates.onnx.export import patches
 from graphcheck.errors import GraphcheckError, first_line
-from graphcheck.export import patches
 from graphcheck.ops.pack import STEP_PREFIX
 
 _STEP = re.compile(rf"{STEP_PREFIX}(\d+)")

@@ -33,13 +33,13 @@ class Observed:
 class Rule:
     """Judges outputs whose values torch leaves open. Their shapes and dtypes are compared as usual."""
 
-    violation: Callable[[Call, Observed], str | None]
+    violation: Callable[[OpCall, Observed], str | None]
     outputs: tuple[int, ...] | None = None  # the positions that it judges; None for all
     kind: str = "value"
 
 
 @dataclass(frozen=True)
-class Call:
+class OpCall:
     """Tensors among the arguments become graph inputs, and parameters become the graph's weights."""
 
     name: str
@@ -66,7 +66,7 @@ class Call:
         leaves = pytree.tree_leaves((self.args, dict(self.kwargs)))
         return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
-    def map_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Call:
+    def map_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> OpCall:
         """Return the call with each tensor changed; a parameter stays a parameter."""
 
         def changed(tensor: torch.Tensor) -> torch.Tensor:
@@ -76,7 +76,7 @@ class Call:
         args, kwargs = pytree.tree_map_only(torch.Tensor, changed, (self.args, dict(self.kwargs)))
         return dataclasses.replace(self, args=args, kwargs=kwargs)
 
-    def cast(self, old: torch.dtype, new: torch.dtype) -> Call:
+    def cast(self, old: torch.dtype, new: torch.dtype) -> OpCall:
         """Return the call with every tensor of one dtype in another."""
         call = self.map_tensors(lambda tensor: tensor.to(new) if tensor.dtype == old else tensor)
         if isinstance(self.function, torch.nn.Module) and old != new:
@@ -87,7 +87,7 @@ class Call:
         """Say whether a channels-last layout would mean something for this call."""
         return any(tensor.ndim in _CHANNELS_LAST for tensor in self.tensors())
 
-    def channels_last(self) -> Call:
+    def channels_last(self) -> OpCall:
         """Return the call with its images and volumes in channels-last strides."""
         return self.map_tensors(
             lambda x: x.contiguous(memory_format=_CHANNELS_LAST[x.ndim]) if x.ndim in _CHANNELS_LAST else x
@@ -95,7 +95,7 @@ class Call:
 
 
 # Cases are built only when their turn comes: a gradient's costs a trace.
-Builder = Callable[[], Call]
+Builder = Callable[[], OpCall]
 
 
 def weight(tensor: torch.Tensor) -> torch.nn.Parameter:

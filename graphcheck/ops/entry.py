@@ -38,6 +38,6 @@ def greet_json(payload: dict[str, Any]) -> Any:
 
 def warm_up() -> None:
     """Pay for the exporter's first use before a job's clock starts."""
-    from graphcheck.export import warm
+    from graphcheck.candidates.onnx.export import warm
 
     warm.export_once()

@@ -21,7 +21,7 @@ control (float[1, 4] x) => (float[1, 4] y) { y = Add(x, x) }
 """
 
 
-class Refusal(ProviderError):
+class LoadRefusal(ProviderError):
     """A healthy provider would not load the graph."""
 
 
@@ -33,7 +33,7 @@ def of_loading(error: ProviderError, workers: Workers, provider: Provider) -> Pr
     """Return what an error of loading a graph means."""
     if isinstance(error, ProviderCrash):
         return error
-    return _breakdown(error, workers, provider) or Refusal(error.cause)
+    return _breakdown(error, workers, provider) or LoadRefusal(error.cause)
 
 
 def of_running(error: ProviderError, workers: Workers, provider: Provider) -> ProviderError:

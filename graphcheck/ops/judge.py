@@ -13,8 +13,8 @@ import onnx_ir as ir
 import torch
 
 from graphcheck import pipeline
+from graphcheck.candidates.onnx.export import Exported
 from graphcheck.errors import ProviderError
-from graphcheck.export import Exported
 from graphcheck.loading import trees
 from graphcheck.loading.subject import Subject
 from graphcheck.ops import graphs, health, model

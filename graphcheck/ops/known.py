@@ -23,7 +23,7 @@ _EXAMPLE = 'write each entry as [[known]], with op = "NAME" and reason = "why".'
 
 
 @dataclass(frozen=True)
-class Entry:
+class KnownFailure:
     """Applies where all of its conditions hold."""
 
     op: str
@@ -54,13 +54,13 @@ class Entry:
         return self.covers(group, target) and fnmatchcase(case, pattern)
 
 
-def skipping(entries: Sequence[Entry], group: Group, target: Target, case: str) -> int | None:
+def skipping(entries: Sequence[KnownFailure], group: Group, target: Target, case: str) -> int | None:
     """Return the position of the entry that keeps this call from running."""
     applying = (at for at, e in enumerate(entries) if e.skip and e.covers_case(group, target, case))
     return next(applying, None)
 
 
-def accepted(entries: Sequence[Entry], group: Group, result: Result) -> Result:
+def accepted(entries: Sequence[KnownFailure], group: Group, result: Result) -> Result:
     """Return the result, marked if it is a failure that an entry accepts."""
     if result.verdict in model.FAILURES:
         for at, entry in enumerate(entries):
@@ -70,7 +70,7 @@ def accepted(entries: Sequence[Entry], group: Group, result: Result) -> Result:
     return result
 
 
-def load(path: StrPath) -> tuple[Entry, ...]:
+def load(path: StrPath) -> tuple[KnownFailure, ...]:
     """Read a known-failure file."""
     try:
         if Path(path).stat().st_size > _MOST_BYTES:
@@ -93,8 +93,8 @@ def load(path: StrPath) -> tuple[Entry, ...]:
     return tuple(_entry(table, f"Entry {number} of {path}") for number, table in enumerate(tables, 1))
 
 
-def _entry(table: dict[str, Any], where: str) -> Entry:
-    keys = [field.name for field in dataclasses.fields(Entry)]
+def _entry(table: dict[str, Any], where: str) -> KnownFailure:
+    keys = [field.name for field in dataclasses.fields(KnownFailure)]
     given: dict[str, Any] = {}
     for spelled, value in table.items():
         key = spelled.lower()
@@ -113,4 +113,4 @@ def _entry(table: dict[str, Any], where: str) -> Entry:
     for key in ("op", "reason"):
         if not given.get(key):
             raise InputError(f"{where} has no {key}.", _EXAMPLE)
-    return Entry(**given)
+    return KnownFailure(**given)

@@ -74,7 +74,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Diagnosis:
+class ExaminedFailure:
     """A row's smallest failure of one outcome, examined alone."""
 
     result: Result

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from graphcheck.errors import first_line
 from graphcheck.loading import guard, trees
 from graphcheck.loading.subject import Sample, Subject
-from graphcheck.ops.call import Call
+from graphcheck.ops.call import OpCall
 
 STEP_PREFIX = "case"
 _PACK_ELEMENTS = 1 << 24
@@ -27,10 +27,10 @@ _NUMBER_DTYPES = (
 )
 
 
-class Step(torch.nn.Module):
+class PackStep(torch.nn.Module):
     """One call, as a module from flat tensors to flat tensors."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: OpCall) -> None:
         super().__init__()
         self.function = call.function
         self.leaves, self.spec = pytree.tree_flatten((call.args, dict(call.kwargs)))
@@ -78,8 +78,8 @@ class Ready:
     """A call that eager torch has run."""
 
     index: int
-    call: Call
-    step: Step
+    call: OpCall
+    step: PackStep
     inputs: list[torch.Tensor]
     expected: list[torch.Tensor]
     random: bool
@@ -102,9 +102,9 @@ class _Draws(TorchDispatchMode):
         return result
 
 
-def prepare(index: int, call: Call, seed: int) -> Ready:
+def prepare(index: int, call: OpCall, seed: int) -> Ready:
     """Run the call on copies, to learn its outputs and what it mutates. Raises whatever torch raises."""
-    step = Step(call)
+    step = PackStep(call)
     inputs = [x.detach().clone() for x in call.tensors() if not isinstance(x, torch.nn.Parameter)]
     original = step.filled(inputs)
     slots = step.input_slots + step.weight_slots

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.text import Text
 
 from graphcheck.ops import model
-from graphcheck.ops.model import Diagnosis
-from graphcheck.ops.rows import STANDINGS, Row, Run
+from graphcheck.ops.model import ExaminedFailure
+from graphcheck.ops.rows import STANDINGS, OpRow, OpsRun
 from graphcheck.report import junit, wording
 from graphcheck.report.console import printable
 
@@ -33,15 +33,15 @@ _LISTED_ROWS = 100  # past this, only the rows with a failure are listed
 _LINE_LENGTH = 400
 
 
-def _outcomes(row: Row) -> Counter[str]:
+def _outcomes(row: OpRow) -> Counter[str]:
     return Counter(result.outcome if result.known is None else "known" for result in row.results)
 
 
-def _lead(row: Row) -> tuple[str, str, str]:
+def _lead(row: OpRow) -> tuple[str, str, str]:
     return _LEADS.get(row.status, _LEADS["pass"])
 
 
-def share(row: Row) -> str:
+def share(row: OpRow) -> str:
     """Say how many cases gave the row its status, as "1 of 5 cases mismatches"."""
     if not row.results:
         return "no cases"
@@ -50,14 +50,14 @@ def share(row: Row) -> str:
     return f"{count} of {wording.counted(total, 'case')} {singular if 1 in (count, total) else plural}"
 
 
-def tally(row: Row) -> str:
+def tally(row: OpRow) -> str:
     """Say what became of all of a row's cases, as "1 of 5 cases mismatches; 3 pass, 1 export failed"."""
     others = [(outcome, count) for outcome, count in _outcomes(row).most_common() if outcome != _lead(row)[0]]
     rest = ", ".join(f"{count} {outcome.replace('_', ' ')}" for outcome, count in others)
     return f"{share(row)}; {rest}" if rest else share(row)
 
 
-def details(run: Run, row: Row) -> dict[str, str]:
+def details(run: OpsRun, row: OpRow) -> dict[str, str]:
     """Return the facts of a row's smallest failure, and of its smallest rejected case, by label."""
     diagnosis, rejection = row.diagnosis, row.smallest(model.REJECTED)
     facts = {"the rest" if row.partial else "why": run.reason(row)}
@@ -79,19 +79,19 @@ def details(run: Run, row: Row) -> dict[str, str]:
     return {label: text for label, text in facts.items() if text}
 
 
-def _replay(diagnosis: Diagnosis) -> str | None:
+def _replay(diagnosis: ExaminedFailure) -> str | None:
     return diagnosis.blob and f"--blob '{diagnosis.blob}'"
 
 
-def _headline(row: Row) -> str:
+def _headline(row: OpRow) -> str:
     return f"{row.group.name} ({row.label}): {tally(row)}"
 
 
-def _has_failure(row: Row) -> bool:
+def _has_failure(row: OpRow) -> bool:
     return bool(row.failures(model.MISMATCH, model.RUNTIME_FAILED, model.REJECTED))
 
 
-def _detail_lines(run: Run, row: Row) -> list[str]:
+def _detail_lines(run: OpsRun, row: OpRow) -> list[str]:
     facts = details(run, row)
     if not _has_failure(row):
         facts.pop("case", None)
@@ -102,14 +102,14 @@ def _detail_lines(run: Run, row: Row) -> list[str]:
     return [f"{label}: {' '.join(text.split())}" for label, text in shortened.items()]
 
 
-def _remarks(run: Run) -> Iterator[str]:
+def _remarks(run: OpsRun) -> Iterator[str]:
     yield from run.shortfalls
     yield from (f"Not checked: {gap.what}: {gap.why}" for gap in run.gaps)
     for entry in run.fixed:
         yield f"The known failure of {entry.op} no longer fails; remove its entry ({entry.reason})."
 
 
-def _notes(run: Run) -> Iterator[str]:
+def _notes(run: OpsRun) -> Iterator[str]:
     yield from run.notices
     if rejected := sum(len(row.failures(model.REJECTED)) for row in run.rejecting):
         cases = wording.counted(rejected, "case")
@@ -117,7 +117,7 @@ def _notes(run: Run) -> Iterator[str]:
     yield from _remarks(run)
 
 
-def problems(run: Run) -> Iterator[str]:
+def problems(run: OpsRun) -> Iterator[str]:
     """Yield, as plain lines, why a run failed."""
     for row in run.rows:
         if row.standing != "pass" or _has_failure(row):
@@ -126,7 +126,7 @@ def problems(run: Run) -> Iterator[str]:
     yield from _remarks(run)
 
 
-def show(run: Run, console: Console) -> None:
+def show(run: OpsRun, console: Console) -> None:
     """Print the rows, the worst last, and then the totals."""
     order = ("pass", "partial", "known", "unsupported", "error", "mismatch")
     listed = [row for row in run.rows if len(run.rows) <= _LISTED_ROWS or _has_failure(row)]
@@ -152,7 +152,7 @@ def show(run: Run, console: Console) -> None:
         console.print("Only failures are listed; --html and --json have every row.")
 
 
-def to_junit(run: Run) -> str:
+def to_junit(run: OpsRun) -> str:
     """Return a test case for each row, and one for each other reason that fails the run."""
     cases = []
     for row in run.rows:
@@ -160,30 +160,32 @@ def to_junit(run: Run) -> str:
         if run.strict and row.failures(model.REJECTED):
             status = "mismatch"
         lines = [f"{row.standing}: {tally(row)}", *_detail_lines(run, row)]
-        cases.append(junit.Case(f"{row.group.name}[{row.label}]", status, "\n".join(lines), "ops"))
+        cases.append(junit.JunitCase(f"{row.group.name}[{row.label}]", status, "\n".join(lines), "ops"))
     if run.shortfalls:
-        cases.append(junit.Case("enough cases were compared", "error", "\n".join(run.shortfalls), "ops"))
+        cases.append(junit.JunitCase("enough cases were compared", "error", "\n".join(run.shortfalls), "ops"))
     for entry in run.fixed:
         status = "mismatch" if run.strict else "skipped"
         cases.append(
-            junit.Case(f"known failure of {entry.op}", status, f"no longer fails: {entry.reason}", "ops")
+            junit.JunitCase(f"known failure of {entry.op}", status, f"no longer fails: {entry.reason}", "ops")
         )
     for gap in run.gaps:
         cases.append(
-            junit.Case(f"not checked: {gap.what}", "mismatch" if run.strict else "skipped", gap.why, "ops")
+            junit.JunitCase(
+                f"not checked: {gap.what}", "mismatch" if run.strict else "skipped", gap.why, "ops"
+            )
         )
     return junit.render("graphcheck ops", cases)
 
 
-def to_html(run: Run) -> str:
+def to_html(run: OpsRun) -> str:
     """Return the support matrix: operators and variants by providers and dtypes."""
     from graphcheck.report import html
 
-    def column(row: Row) -> tuple[str, str]:
+    def column(row: OpRow) -> tuple[str, str]:
         threads = f", {row.target.threads} threads" if row.target.threads else ""
         return row.target.provider + threads, row.group.dtype
 
-    lines: dict[tuple[str, str], dict[tuple[str, str], Row]] = defaultdict(dict)
+    lines: dict[tuple[str, str], dict[tuple[str, str], OpRow]] = defaultdict(dict)
     totals: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for row in run.rows:
         lines[row.group.name, "" if row.group.variant == model.PLAIN else row.group.variant][column(row)] = (

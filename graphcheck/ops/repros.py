@@ -11,7 +11,7 @@ from pathlib import Path
 from graphcheck import files
 from graphcheck.errors import InputError
 from graphcheck.ops import model
-from graphcheck.ops.rows import Row
+from graphcheck.ops.rows import OpRow
 
 _NAME_LENGTH = 120
 
@@ -22,7 +22,7 @@ def check_folder(folder: files.StrPath) -> None:
         raise InputError(f"{folder} is a file.", "give --repro a folder.")
 
 
-def write(rows: Iterable[Row], folder: files.StrPath) -> None:
+def write(rows: Iterable[OpRow], folder: files.StrPath) -> None:
     """Give each reproducer a folder of its own, and note the script's path in its diagnosis."""
     taken: set[str] = set()
     for row in rows:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from graphcheck.ops import model
-from graphcheck.ops.known import Entry
-from graphcheck.ops.model import Diagnosis, Group, Result, Target
+from graphcheck.ops.known import KnownFailure
+from graphcheck.ops.model import ExaminedFailure, Group, Result, Target
 from graphcheck.results import Gap
 from graphcheck.verdict import Evidence, State, verdict
 
@@ -37,13 +37,13 @@ def _marginal(result: Result) -> bool:
 
 
 @dataclass
-class Row:
+class OpRow:
     """One operator in one dtype and variant, on one target."""
 
     group: Group
     target: Target
     results: list[Result] = field(default_factory=list)
-    diagnoses: dict[str, Diagnosis] = field(default_factory=dict)  # by outcome
+    diagnoses: dict[str, ExaminedFailure] = field(default_factory=dict)  # by outcome
     unexamined: str | None = None  # why a diagnosis did not finish
 
     def failures(self, *outcomes: str) -> list[Result]:
@@ -54,9 +54,9 @@ class Row:
     def count(self, *outcomes: str) -> int:
         return sum(result.outcome in outcomes for result in self.results)
 
-    def smallest(self, outcome: str) -> Diagnosis | None:
+    def smallest(self, outcome: str) -> ExaminedFailure | None:
         """Return the smallest failure with this outcome, and what is known of it."""
-        return self.diagnoses.get(outcome) or next(map(Diagnosis, self.failures(outcome)), None)
+        return self.diagnoses.get(outcome) or next(map(ExaminedFailure, self.failures(outcome)), None)
 
     @property
     def compared(self) -> int:
@@ -86,11 +86,11 @@ class Row:
         return self.standing == "partial" or (self.status == "pass" and bool(self.count(*model.UNSUPPORTED)))
 
     @property
-    def diagnosis(self) -> Diagnosis | None:
+    def diagnosis(self) -> ExaminedFailure | None:
         """The case that stands for the row's status, and what is known of it."""
         if self.status == "known":
             accepted = (result for result in self.results if result.known is not None)
-            return Diagnosis(min(accepted, key=lambda result: (result.size, result.index)))
+            return ExaminedFailure(min(accepted, key=lambda result: (result.size, result.index)))
         reasons = model.UNSUPPORTED if self.standing == "pass" else _NOT_COMPARED
         return next(filter(None, map(self.smallest, (model.MISMATCH, model.RUNTIME_FAILED, *reasons))), None)
 
@@ -103,17 +103,17 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Run:
+class OpsRun:
     """The result of `ops`."""
 
-    rows: list[Row]
-    entries: Sequence[Entry] = ()
+    rows: list[OpRow]
+    entries: Sequence[KnownFailure] = ()
     environment: dict[str, str] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
     strict: bool = False
 
     @property
-    def fixed(self) -> list[Entry]:
+    def fixed(self) -> list[KnownFailure]:
         """The known failures that this run put to the test, and that did not fail."""
         used = {result.known for row in self.rows for result in row.results}
         return [
@@ -123,7 +123,7 @@ class Run:
         ]
 
     @staticmethod
-    def _passed(entry: Entry, row: Row) -> bool:
+    def _passed(entry: KnownFailure, row: OpRow) -> bool:
         passed = (result for result in row.results if result.verdict == model.PASS)
         return entry.covers(row.group, row.target) and any(
             entry.covers_case(row.group, row.target, result.case) for result in passed
@@ -132,7 +132,7 @@ class Run:
     @property
     def shortfalls(self) -> list[str]:
         """Where too few cases were really compared."""
-        by_name: dict[str, list[Row]] = defaultdict(list)
+        by_name: dict[str, list[OpRow]] = defaultdict(list)
         for row in self.rows:
             by_name[row.group.name].append(row)
         found = []
@@ -159,7 +159,7 @@ class Run:
         return verdict([Evidence(tuple(states), gaps=(*gaps, *self.gaps))], strict=self.strict)
 
     @property
-    def rejecting(self) -> list[Row]:
+    def rejecting(self) -> list[OpRow]:
         """The rows with a rejected case that no entry accepts."""
         return [row for row in self.rows if row.failures(model.REJECTED)]
 
@@ -174,7 +174,7 @@ class Run:
         standings = Counter(row.standing for row in self.rows)
         return {standing: standings[standing] for standing in STANDINGS}
 
-    def reason(self, row: Row) -> str | None:
+    def reason(self, row: OpRow) -> str | None:
         """Say why a row is not a plain pass."""
         failure = row.diagnosis and row.diagnosis.result
         if failure and failure.known is not None:
@@ -196,7 +196,7 @@ class Run:
             "environment": self.environment,
         }
 
-    def _row(self, row: Row) -> dict[str, Any]:
+    def _row(self, row: OpRow) -> dict[str, Any]:
         diagnosis, rejection = row.diagnosis, row.smallest(model.REJECTED)
         smallest = diagnosis and diagnosis.result
         failures = [

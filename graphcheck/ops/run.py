@@ -14,10 +14,10 @@ from graphcheck.errors import InputError, RunError
 from graphcheck.jobs import Runner
 from graphcheck.jobs.runner import PRELOAD
 from graphcheck.ops import entry, repros, sweep
-from graphcheck.ops.known import Entry
+from graphcheck.ops.known import KnownFailure
 from graphcheck.ops.model import Group, Target
 from graphcheck.ops.request import Request
-from graphcheck.ops.rows import Run
+from graphcheck.ops.rows import OpsRun
 from graphcheck.options import Options
 from graphcheck.runtime import providers
 
@@ -54,8 +54,12 @@ def list_groups(request: Request, options: Options) -> list[Group]:
 
 
 def run(
-    request: Request, options: Options, threads: Sequence[int], entries: Sequence[Entry], machines: Machines
-) -> Run:
+    request: Request,
+    options: Options,
+    threads: Sequence[int],
+    entries: Sequence[KnownFailure],
+    machines: Machines,
+) -> OpsRun:
     """Check all that the request names."""
     # Each operator brings its own samples, and it is the provider's own arithmetic that is tested.
     options = dataclasses.replace(with_short_names(options), probe=False, round_fp16=False)
@@ -75,7 +79,7 @@ def run(
     notices += [
         f"{row.group.name} was not examined alone: {row.unexamined}" for row in rows if row.unexamined
     ]
-    return Run(rows, entries, facts["environment"], facts["notices"] + notices, options.strict)
+    return OpsRun(rows, entries, facts["environment"], facts["notices"] + notices, options.strict)
 
 
 def _runner(request: Request, machines: Machines) -> Runner:

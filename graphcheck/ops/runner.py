@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from graphcheck.candidates.onnx.export import export
+from graphcheck.candidates.onnx.export.patches import exporter_tables_kept
 from graphcheck.errors import GraphcheckError, ProviderError, first_line
-from graphcheck.export import export
-from graphcheck.export.patches import exporter_tables_kept
 from graphcheck.ops import blame, health, known, model, pack
 from graphcheck.ops.call import Builder
 from graphcheck.ops.judge import Trial, result_of
@@ -39,7 +39,7 @@ class Checker:
     """Checks the calls of one group."""
 
     def __init__(
-        self, group: Group, options: Options, entries: Sequence[known.Entry], workers: Workers
+        self, group: Group, options: Options, entries: Sequence[known.KnownFailure], workers: Workers
     ) -> None:
         self._group, self._entries, self._workers = group, entries, workers
         self._options = dataclasses.replace(options, cache=False, repro=None)
@@ -204,4 +204,6 @@ def _failure(error: Exception) -> Failure:
         return Failure(model.RUNTIME_FAILED, f"graphcheck itself failed: {first_line(error)}")
     if isinstance(error, health.Rejection):
         return Failure(model.RUNTIME_FAILED, error.cause, model.REJECTED)
-    return Failure(model.REFUSED if isinstance(error, health.Refusal) else model.RUNTIME_FAILED, error.cause)
+    return Failure(
+        model.REFUSED if isinstance(error, health.LoadRefusal) else model.RUNTIME_FAILED, error.cause
+    )

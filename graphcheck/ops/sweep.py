@@ -11,9 +11,9 @@ from typing import Protocol
 from graphcheck import progress
 from graphcheck.jobs import Runner
 from graphcheck.ops import entry, model, tasks
-from graphcheck.ops.known import Entry
-from graphcheck.ops.model import Diagnosis, Group, Result, Target
-from graphcheck.ops.rows import Row
+from graphcheck.ops.known import KnownFailure
+from graphcheck.ops.model import ExaminedFailure, Group, Result, Target
+from graphcheck.ops.rows import OpRow
 from graphcheck.ops.tasks import Answer, Task
 from graphcheck.options import Options
 
@@ -68,14 +68,14 @@ def sweep(
     groups: Sequence[Group],
     targets: Sequence[Target],
     options: Options,
-    entries: Sequence[Entry],
+    entries: Sequence[KnownFailure],
     executor: Executor,
-) -> list[Row]:
+) -> list[OpRow]:
     """Check every group on every target that it is enabled on, then examine each row's smallest failures."""
-    rows: dict[tuple[int, Target], Row] = {}
+    rows: dict[tuple[int, Target], OpRow] = {}
     for group in groups:
         enabled = [target for target in targets if not group.providers or target.provider in group.providers]
-        rows |= {(id(group), target): Row(group, target) for target in enabled}
+        rows |= {(id(group), target): OpRow(group, target) for target in enabled}
         own = [entry if any(entry.covers(group, target) for target in enabled) else None for entry in entries]
         for start in range(0, group.count, PACK_SIZE):
             indices = list(range(start, min(start + PACK_SIZE, group.count)))
@@ -88,18 +88,18 @@ def sweep(
     return list(rows.values())
 
 
-def _to_examine(row: Row, options: Options) -> list[Result]:
+def _to_examine(row: OpRow, options: Options) -> list[Result]:
     """A mismatch has a stage to be found. Other failures are examined only to shrink or reproduce them."""
     shrinks = row.group.source == "generated"
     worst = row.failures(model.MISMATCH) or (row.failures(model.RUNTIME_FAILED) if shrinks else [])
     return worst[:1] + (row.failures(model.REJECTED)[:1] if shrinks or options.repro else [])
 
 
-def _gather(rows: dict[tuple[int, Target], Row], executor: Executor, shown: _Progress) -> None:
+def _gather(rows: dict[tuple[int, Target], OpRow], executor: Executor, shown: _Progress) -> None:
     for task, answer in executor.answers():
         if task.action == "diagnose":
             row = rows[id(task.group), task.targets[0]]
-            if isinstance(answer, Diagnosis):
+            if isinstance(answer, ExaminedFailure):
                 row.diagnoses[answer.result.outcome] = answer
             else:
                 row.unexamined = str(answer)

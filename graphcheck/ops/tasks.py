@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from graphcheck.ops.known import Entry
-from graphcheck.ops.model import Diagnosis, Group, Result, Target
+from graphcheck.ops.known import KnownFailure
+from graphcheck.ops.model import ExaminedFailure, Group, Result, Target
 from graphcheck.options import Options
 
 
@@ -20,7 +20,7 @@ class Task:
     indices: Sequence[int]
     targets: Sequence[Target]
     options: Options
-    entries: Sequence[Entry] = ()
+    entries: Sequence[KnownFailure] = ()
     failure: Result | None = None
 
     @classmethod
@@ -31,12 +31,12 @@ class Task:
             data["indices"],
             [Target(**target) for target in data["targets"]],
             options_from_json(data["options"]),
-            [Entry(**entry) for entry in data["entries"]],
+            [KnownFailure(**entry) for entry in data["entries"]],
             data["failure"] and _result(data["failure"]),
         )
 
 
-Answer = list[Result] | Diagnosis
+Answer = list[Result] | ExaminedFailure
 
 
 def options_from_json(data: dict[str, Any]) -> Options:
@@ -48,7 +48,7 @@ def answer_from_json(data: Any) -> Answer:
     """Undo what `entry.perform_json` did to an answer."""
     if isinstance(data, list):
         return [_result(result) for result in data]
-    return Diagnosis(**{**data, "result": _result(data["result"])})
+    return ExaminedFailure(**{**data, "result": _result(data["result"])})
 
 
 def _result(data: dict[str, Any]) -> Result:

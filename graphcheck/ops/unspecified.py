@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphcheck.ops.call import Call, Observed, Rule
+from graphcheck.ops.call import Observed, OpCall, Rule
 from graphcheck.tensors import ties
 from graphcheck.tensors.convert import to_numpy
 
@@ -23,7 +23,7 @@ def rule_for(name: str) -> Rule | None:
     return _RULES.get(name.split(".")[0])
 
 
-def _argument(call: Call, position: int, name: str, default: Any) -> Any:
+def _argument(call: OpCall, position: int, name: str, default: Any) -> Any:
     return call.args[position] if position < len(call.args) else call.kwargs.get(name, default)
 
 
@@ -33,7 +33,7 @@ def _wide(array: np.ndarray) -> np.ndarray:
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
-def _input(call: Call) -> np.ndarray:
+def _input(call: OpCall) -> np.ndarray:
     return _wide(to_numpy(call.tensors()[0]))
 
 
@@ -41,7 +41,7 @@ def _close(left: np.ndarray, right: np.ndarray, epsilon: float) -> bool:
     return ties.close(_wide(left), _wide(right), epsilon)
 
 
-def _selection(dim_at: int, call: Call, seen: Observed) -> str | None:
+def _selection(dim_at: int, call: OpCall, seen: Observed) -> str | None:
     """Indices may differ from torch's wherever they point at equal values."""
     source = np.atleast_1d(_input(call))
     dim = _argument(call, dim_at, "dim", -1)
@@ -67,18 +67,18 @@ def _not_orthonormal(columns: np.ndarray) -> np.ndarray:
     return _adjoint(columns) @ columns - np.eye(columns.shape[-1])
 
 
-def _eigh(call: Call, a: np.ndarray, values: np.ndarray, vectors: np.ndarray) -> list[np.ndarray]:
+def _eigh(call: OpCall, a: np.ndarray, values: np.ndarray, vectors: np.ndarray) -> list[np.ndarray]:
     half = _adjoint(np.triu(a)) if _argument(call, 1, "UPLO", "L").upper() == "U" else np.tril(a)
     a = half + _adjoint(np.tril(half, -1))
     return [_relative(a @ vectors - vectors * values[..., None, :], a), _not_orthonormal(vectors)]
 
 
-def _eig(call: Call, a: np.ndarray, values: np.ndarray, vectors: np.ndarray) -> list[np.ndarray]:
+def _eig(call: OpCall, a: np.ndarray, values: np.ndarray, vectors: np.ndarray) -> list[np.ndarray]:
     residual = a @ vectors - vectors * values[..., None, :]
     return [_relative(residual, a), np.linalg.norm(vectors, axis=-2) - 1, *_eigvals(call, a, values)]
 
 
-def _eigvals(call: Call, a: np.ndarray, values: np.ndarray) -> list[np.ndarray]:
+def _eigvals(call: OpCall, a: np.ndarray, values: np.ndarray) -> list[np.ndarray]:
     """In any order, the k-th powers of the eigenvalues add up to the trace of the k-th power."""
     scale = np.linalg.norm(a) or 1.0
     return [
@@ -87,14 +87,14 @@ def _eigvals(call: Call, a: np.ndarray, values: np.ndarray) -> list[np.ndarray]:
     ]
 
 
-def _svd(call: Call, a: np.ndarray, u: np.ndarray, s: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
+def _svd(call: OpCall, a: np.ndarray, u: np.ndarray, s: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
     v = _adjoint(v) if "linalg" in call.name else v
     rank = s.shape[-1]
     product = (u[..., :rank] * s[..., None, :]) @ _adjoint(v[..., :rank])
     return [_relative(product - a, a), _not_orthonormal(u), _not_orthonormal(v)]
 
 
-def _qr(call: Call, a: np.ndarray, q: np.ndarray, r: np.ndarray) -> list[np.ndarray]:
+def _qr(call: OpCall, a: np.ndarray, q: np.ndarray, r: np.ndarray) -> list[np.ndarray]:
     below = _relative(np.tril(r, -1), a)
     if q.ndim < 2:  # mode "r"
         return [_relative(_adjoint(r) @ r - _adjoint(a) @ a, a * a), below]
@@ -105,7 +105,7 @@ def _relative(residual: np.ndarray, scale: np.ndarray) -> np.ndarray:
     return residual / (np.abs(scale).max(initial=0) or 1.0)
 
 
-def _factorization(residuals: Callable[..., list[np.ndarray]], call: Call, seen: Observed) -> str | None:
+def _factorization(residuals: Callable[..., list[np.ndarray]], call: OpCall, seen: Observed) -> str | None:
     def worst(outputs: list[np.ndarray]) -> float:
         parts = residuals(call, _input(call), *map(_wide, outputs))
         return float(np.max([0, *(np.abs(part).max(initial=0) for part in parts)]))
@@ -114,11 +114,11 @@ def _factorization(residuals: Callable[..., list[np.ndarray]], call: Call, seen:
     return None if error <= limit else f"the factors miss their defining equations by {error:.1e}"
 
 
-def _uninitialized(call: Call, seen: Observed) -> None:
+def _uninitialized(call: OpCall, seen: Observed) -> None:
     """Such a tensor has a shape and a dtype, and no values."""
 
 
-def _resized(call: Call, seen: Observed) -> str | None:
+def _resized(call: OpCall, seen: Observed) -> str | None:
     kept = min(call.tensors()[0].numel(), seen.expected[0].size)
     same = _close(seen.expected[0].ravel()[:kept], seen.actual[0].ravel()[:kept], seen.epsilon)
     return None if same else "the elements that resizing keeps have changed"

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from graphcheck import reproducer
-from graphcheck.export import export
+from graphcheck.candidates.onnx.export import export
 from graphcheck.ops import distributions
 from graphcheck.ops.judge import feeds_of
 from graphcheck.ops.model import Result

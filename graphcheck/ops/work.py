@@ -16,11 +16,11 @@ import torch
 
 from graphcheck import pipeline
 from graphcheck._version import __version__
-from graphcheck.export.patches import exporter_tables_kept
+from graphcheck.candidates.onnx.export.patches import exporter_tables_kept
 from graphcheck.ops import known, model, pack, whole_repro
-from graphcheck.ops.call import Builder, Call
+from graphcheck.ops.call import Builder, OpCall
 from graphcheck.ops.judge import options_for
-from graphcheck.ops.model import Diagnosis, Group, Result
+from graphcheck.ops.model import ExaminedFailure, Group, Result
 from graphcheck.ops.runner import Checker
 from graphcheck.ops.tasks import Answer, Task
 from graphcheck.options import Options
@@ -69,7 +69,7 @@ def perform(task: Task, workers: Workers) -> Answer:
             return [
                 known.accepted(task.entries, task.group, dataclasses.replace(task.failure, case=str(call)))
             ]
-        diagnosis = Diagnosis(task.failure)
+        diagnosis = ExaminedFailure(task.failure)
         if task.group.source == "generated":
             from graphcheck.ops.suites import generated
 
@@ -77,7 +77,9 @@ def perform(task: Task, workers: Workers) -> Answer:
         return _diagnose(call, diagnosis, task.options, workers)
 
 
-def _diagnose(call: Call, diagnosis: Diagnosis, options: Options, workers: Workers) -> Diagnosis:
+def _diagnose(
+    call: OpCall, diagnosis: ExaminedFailure, options: Options, workers: Workers
+) -> ExaminedFailure:
     """Find the stage of a mismatch, and gather a reproducer if one is wanted."""
     failure = diagnosis.result
     if failure.outcome not in (model.MISMATCH, model.REJECTED) or failure.kind in ("fusion", "kernel"):

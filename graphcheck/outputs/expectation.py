@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphcheck.align import limits
+from graphcheck.align.match import limits
 from graphcheck.outputs import offsets, parts
 from graphcheck.outputs.parts import Origin, Part
 from graphcheck.outputs.rounding import Rounding, steps_before
 from graphcheck.precision import Tolerance
 from graphcheck.reference import kinds, noise, sampling
 from graphcheck.reference.model import Case
-from graphcheck.reference.replay import Arithmetic, Given, Replay
+from graphcheck.reference.replay import Given, Replay, ReplayMode
 from graphcheck.reference.tape import Value, span
 from graphcheck.tensors.metrics import difference
 from graphcheck.verdict.excuses import OVER_NOISE, TIGHT
@@ -143,7 +143,7 @@ class Expectation:
         """
         policy = self.tolerance.policy
         like_a_runtime = noise.Lossy(policy) if policy.lossy else noise.Shaken(noise.typical_rounding)
-        arithmetics: dict[object, Arithmetic] = {"like a runtime": like_a_runtime, "float64": noise.Wide()}
+        arithmetics: dict[object, ReplayMode] = {"like a runtime": like_a_runtime, "float64": noise.Wide()}
         if size < FEW:
             arithmetics |= {seed: noise.Shaken(noise.typical_rounding, seed) for seed in _SEEDS_FOR_FEW}
 
@@ -166,10 +166,10 @@ class Expectation:
 
     @property
     def _plain(self) -> list[np.ndarray | None]:
-        return self._replayed("plain", Arithmetic(), {})
+        return self._replayed("plain", ReplayMode(), {})
 
     def _replayed(
-        self, key: object, arithmetic: Arithmetic, held: dict[Value, Any]
+        self, key: object, arithmetic: ReplayMode, held: dict[Value, Any]
     ) -> list[np.ndarray | None]:
         if key not in self._replays:
             replay = Replay(self.given, arithmetic)

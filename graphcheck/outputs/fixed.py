@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graphcheck.align import limits
+from graphcheck.align.match import limits
 from graphcheck.outputs.piece import Piece, Reading
 from graphcheck.precision import Tolerance
 

@@ -17,7 +17,7 @@ from graphcheck.reference import sampling
 from graphcheck.results import Metric, Output, Scored
 from graphcheck.tensors import asked
 from graphcheck.tensors.agreement import Fit, Pair
-from graphcheck.tensors.asked import Asked
+from graphcheck.tensors.asked import AskedMetric
 from graphcheck.verdict import excuses
 
 _WORST = 5  # samples that are named for each metric
@@ -68,8 +68,8 @@ class Tallies:
 
     def __init__(self, metrics: Sequence[str | Callable[..., Any]]) -> None:
         self._asked = asked.parse(metrics)
-        self._tallies: dict[Asked, dict[str, _Tally]] = {each: {} for each in self._asked}
-        self._refusals: dict[tuple[Asked, str], str] = {}
+        self._tallies: dict[AskedMetric, dict[str, _Tally]] = {each: {} for each in self._asked}
+        self._refusals: dict[tuple[AskedMetric, str], str] = {}
         self._shapes: dict[str, str] = {}
         self._beside: dict[str, set[str]] = {}  # outputs with one row for each of another's rows
         self._replaced = False
@@ -99,7 +99,7 @@ class Tallies:
                 with np.errstate(all="ignore"):
                     self._measure(each, output, pair, index, name or f"sample {index}")
 
-    def _measure(self, each: Asked, output: str, pair: Pair, index: int, name: str) -> None:
+    def _measure(self, each: AskedMetric, output: str, pair: Pair, index: int, name: str) -> None:
         tallies, fit = self._tallies[each], each.measure.fit(output, pair.expected)
         if each.output is not None:
             fit = Fit.NAMED if fit and is_skipped(output, [each.output]) else Fit.NO
@@ -178,7 +178,7 @@ class Tallies:
                     )
 
     @property
-    def unmeasured(self) -> list[Asked]:
+    def unmeasured(self) -> list[AskedMetric]:
         """The metrics for which no output had any values."""
         return [each for each, tallies in self._tallies.items() if not any(t.rows for t in tallies.values())]
 
@@ -194,7 +194,7 @@ class Tallies:
         return said
 
 
-def _is_rising(each: Asked, pair: Pair) -> bool:
+def _is_rising(each: AskedMetric, pair: Pair) -> bool:
     """Without a bound, the user's function shows its good end by what it gives for two equal outputs."""
     if not each.own:
         return each.measure.rising

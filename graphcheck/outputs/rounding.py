@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from graphcheck.align import limits
+from graphcheck.align.match import limits
 from graphcheck.precision import FP32, PrecisionPolicy, Tolerance, coarsest
 from graphcheck.reference import kinds
 from graphcheck.reference.tape import Step, Value, span

@@ -20,7 +20,7 @@ from graphcheck.reference.tape import Step, Value, span
 from graphcheck.tensors.metrics import as_real
 
 
-class Pattern:
+class Precedent:
     """What holds for every sample that takes the same way through the model as a recorded one."""
 
     def __init__(self, recorded: Expectation) -> None:
@@ -64,7 +64,7 @@ class Pattern:
 class Unrecorded(Expectation):
     """The pattern's sample, with another one's results in place of its own."""
 
-    def __init__(self, pattern: Pattern, results: list[np.ndarray], inputs: Inputs) -> None:
+    def __init__(self, pattern: Precedent, results: list[np.ndarray], inputs: Inputs) -> None:
         super().__init__(pattern.recorded.case, pattern.recorded.tolerance)
         self._pattern = pattern
         self._results = results

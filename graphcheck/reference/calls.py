@@ -63,7 +63,7 @@ def _has_one_precision(op: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Call:
+class RecordedCall:
     """An op with `Slot`s and `Blank`s in place of its tensor arguments."""
 
     op: Any

@@ -158,7 +158,7 @@ class Reference:
         from graphcheck.reference import onnx_tape
 
         assert self.graph
-        return onnx_tape.Runner(self.graph)
+        return onnx_tape.NodeRunner(self.graph)
 
     def run(
         self, sample: Sample, index: int, *, after: Sequence[Sample] = (), most_steps: float = math.inf

@@ -9,7 +9,7 @@ import torch
 
 from graphcheck.precision import FP32, PrecisionPolicy
 from graphcheck.reference import kinds
-from graphcheck.reference.replay import Arithmetic
+from graphcheck.reference.replay import ReplayMode
 from graphcheck.reference.tape import Step, Value
 
 _TYPICAL = 6  # a step's floor is its worst error, and about so many times its usual one
@@ -21,7 +21,7 @@ def _is_float(tensor: Any) -> bool:
     return isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and tensor.layout == torch.strided
 
 
-class Wide(Arithmetic):
+class Wide(ReplayMode):
     """float64 throughout, over the model's own casts; a step without such a kernel runs as recorded."""
 
     def run(self, step: Step, tensors: list[Any]) -> list[Any]:
@@ -32,7 +32,7 @@ class Wide(Arithmetic):
             return step.run([t.to(value.dtype) if _is_float(t) else t for value, t in pairs], False)
 
 
-class Shaken(Arithmetic):
+class Shaken(ReplayMode):
     """Moves every inexact number up or down by a few roundings, to find how well conditioned a result is.
 
     Numbers such as 2.0 or 2.5 stay: no runtime misses them, and a wrong rounding mode shows only there.
@@ -75,7 +75,7 @@ class Shaken(Arithmetic):
         return torch.where((tensor % 1 == 0 if rounded else short) | ~moved.isfinite(), tensor, moved)
 
 
-class Lossy(Arithmetic):
+class Lossy(ReplayMode):
     """Loses what a healthy runtime of some precision would, in weights, inputs and results."""
 
     def __init__(self, policy: PrecisionPolicy, stored: Container[Value] = ()) -> None:

@@ -25,7 +25,7 @@ from graphcheck.tensors.trace import Op
 _MOVES = Op.REARRANGES | Op.EXPANDS | Op.CONSTANT | Op.MEASURES
 
 
-def record(runner: Runner, feeds: Mapping[str, np.ndarray]) -> Tape:
+def record(runner: NodeRunner, feeds: Mapping[str, np.ndarray]) -> Tape:
     """Run a graph node by node."""
     flat = unrolling.unrolled(runner.graph, lambda asking, _: _results(_recorded(asking, feeds, runner)))
     return _recorded(flat, feeds, runner)
@@ -35,7 +35,7 @@ def _results(tape: Tape) -> dict[str, np.ndarray]:
     return {value.name: result for value, result in zip(tape.outputs, tape.results, strict=True)}
 
 
-def _recorded(graph: Graph, feeds: Mapping[str, np.ndarray], runner: Runner) -> Tape:
+def _recorded(graph: Graph, feeds: Mapping[str, np.ndarray], runner: NodeRunner) -> Tape:
     tape, known, held = Tape(), dict[str, Value](), dict[str, Any]()
     for name, array in feeds.items():
         held[name] = to_torch(array)
@@ -96,7 +96,7 @@ def _plain_options() -> onnxruntime.SessionOptions:
     return options
 
 
-class Runner:
+class NodeRunner:
     """Keeps a session for each distinct kind of node; weights are inputs, so that layers share one.
 
     The tapes of all samples share those sessions, and one copy of each weight.

@@ -18,7 +18,7 @@ from graphcheck.loading import trees
 from graphcheck.loading.guard import preserved
 from graphcheck.loading.subject import Sample, Subject
 from graphcheck.reference import bounds, kinds
-from graphcheck.reference.calls import Blank, Call, Slot, map_leaves, tensors_in
+from graphcheck.reference.calls import Blank, RecordedCall, Slot, map_leaves, tensors_in
 from graphcheck.reference.memory import Memory
 from graphcheck.reference.sampling import glimpse_of, plain
 from graphcheck.reference.sites import Sites
@@ -112,7 +112,7 @@ class _Recorder(TorchDispatchMode):
 
     def _take_out(
         self, op: Any, name: str, args: Any, kwargs: Any, writes: list[torch.Tensor], site: Site
-    ) -> tuple[Call, list[Value], list[torch.Tensor]]:
+    ) -> tuple[RecordedCall, list[Value], list[torch.Tensor]]:
         """Return the call without its tensors, their values, and those that it writes to."""
         inputs: list[Value] = []
         written: list[torch.Tensor] = []
@@ -131,7 +131,7 @@ class _Recorder(TorchDispatchMode):
                 return Slot(len(inputs) - 1, scalar=True)
             return leaf
 
-        return Call(op, map_leaves(slot, tuple(args)), map_leaves(slot, kwargs)), inputs, written
+        return RecordedCall(op, map_leaves(slot, tuple(args)), map_leaves(slot, kwargs)), inputs, written
 
     def _rebind(self, results: list[torch.Tensor], site: Site) -> bool:
         """Ops that address a storage directly are followed through it, where it is known."""

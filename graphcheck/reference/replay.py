@@ -22,7 +22,7 @@ _MOST_GROWTH = 16  # no draw, and no flip of a threshold, makes an axis so many 
 _SMALL_SIZE = 64  # a shorter axis may grow as far as one of this length
 
 
-class Arithmetic:
+class ReplayMode:
     """How steps are run; this one runs them as recorded."""
 
     def enter(self, value: Value, tensor: Any) -> Any:
@@ -45,9 +45,9 @@ class _Known(Container[Value]):
 class Replay:
     """A lazy run. A value is None where its step fails, as it may when a given value has another shape."""
 
-    def __init__(self, given: Given | None = None, arithmetic: Arithmetic | None = None) -> None:
+    def __init__(self, given: Given | None = None, arithmetic: ReplayMode | None = None) -> None:
         self._given = {} if given is None else given
-        self._arithmetic = arithmetic or Arithmetic()
+        self._arithmetic = arithmetic or ReplayMode()
         self.held: dict[Value, Any] = {}
         self.known = _Known(self.held, self._given)
         self.failures: dict[Step, str] = {}  # why each step that could not be run was refused

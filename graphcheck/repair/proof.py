@@ -11,13 +11,13 @@ from typing import NamedTuple
 from graphcheck import progress
 from graphcheck.candidates.onnx import taps
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
-from graphcheck.check import sweep
-from graphcheck.check.examination import Examination
-from graphcheck.check.examine import examine
-from graphcheck.check.observing import calibrated, observe
+from graphcheck.check.call.examination import Examination
+from graphcheck.check.call.layers import examine
+from graphcheck.check.call.observing import calibrated, observe
 from graphcheck.check.probes import thorough
-from graphcheck.check.probes.runner import Runner
+from graphcheck.check.probes.runner import ProbeRunner
 from graphcheck.check.streaming import released
+from graphcheck.check.totals import sweep
 from graphcheck.errors import ProviderError
 from graphcheck.options import Options
 from graphcheck.pipeline import Diagnosis
@@ -48,7 +48,7 @@ class Proof:
     def probes_of(self, seen: Examination) -> Iterator[Case]:
         """Yield the inputs that `--probe` derives from a sample."""
         job = self._shop.job
-        runner = Runner(job.reference, seen.onnx, seen.case, job.options.skip_input)
+        runner = ProbeRunner(job.reference, seen.onnx, seen.case, job.options.skip_input)
         return thorough.cases(runner, low_precision=self._lossy)
 
     @functools.cached_property

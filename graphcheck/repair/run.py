@@ -10,9 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from graphcheck import progress
+from graphcheck.candidates.onnx.export.patches import exporter_tables_kept
 from graphcheck.candidates.onnx.folder import Deployment, Files
 from graphcheck.errors import InputError
-from graphcheck.export.patches import exporter_tables_kept
 from graphcheck.graph import arithmetic
 from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
@@ -93,7 +93,7 @@ def _opening(job: Job, files: Deployment, compare: Callable[[], Diagnosis]) -> D
 def _searched(
     shop: Workshop, compare: Callable[[], Diagnosis], seconds: float
 ) -> tuple[Repaired | None, Repair]:
-    low, known = lowering.Search.of(shop), shop.first.comparison
+    low, known = lowering.LoweringSearch.of(shop), shop.first.comparison
     fails = known.verdict == "mismatch" and all(metric.passed for metric in known.metrics)
     # Only all samples show whether they differ in a number that the file has frozen.
     if not (low and fails) or shop.start.onnx.frozen:
@@ -114,8 +114,8 @@ def _searched(
     return repaired, low.report() if low else Repair(None)
 
 
-def _mended(shop: Workshop, proof: Proof, low: lowering.Search | None) -> Repaired | None:
-    search = bugs.Search(shop, proof)
+def _mended(shop: Workshop, proof: Proof, low: lowering.LoweringSearch | None) -> Repaired | None:
+    search = bugs.BugSearch(shop, proof)
     if low is None or search.has_frozen_input():
         return search.run()
 

@@ -17,7 +17,7 @@ from rich.text import Text
 from graphcheck import progress
 from graphcheck.candidates.onnx.candidate import OnnxCandidate, Source
 from graphcheck.candidates.onnx.folder import Files
-from graphcheck.check.examination import Examination
+from graphcheck.check.call.examination import Examination
 from graphcheck.graph.file import Graph
 from graphcheck.options import Options
 from graphcheck.pipeline import Diagnosis, Job

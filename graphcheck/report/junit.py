@@ -28,7 +28,7 @@ _MOST_CHARACTERS = 50_000
 
 
 @dataclass(frozen=True)
-class Case:
+class JunitCase:
     """One test case. The first line of its message is the summary."""
 
     name: str
@@ -38,7 +38,7 @@ class Case:
     seconds: float = 0.0
 
 
-def render(suite_name: str, cases: Sequence[Case]) -> str:
+def render(suite_name: str, cases: Sequence[JunitCase]) -> str:
     """Return a document with one test suite."""
     kinds = [_ELEMENTS[case.status] for case in cases]
     totals = {
@@ -68,7 +68,7 @@ def _text(text: str, *, lines: bool = False) -> str:
     return printable(cut, lines=lines)
 
 
-def _distinct_names(suite_name: str, cases: Sequence[Case]) -> Iterator[dict[str, str]]:
+def _distinct_names(suite_name: str, cases: Sequence[JunitCase]) -> Iterator[dict[str, str]]:
     """Of cases with one name GitLab reads only the first, so a pass would hide a failure."""
     taken: set[tuple[str, str]] = set()
     repeats: Counter[str] = Counter()
@@ -82,7 +82,7 @@ def _distinct_names(suite_name: str, cases: Sequence[Case]) -> Iterator[dict[str
         yield {"name": distinct, "classname": classname}
 
 
-def cases_of(comparison: Comparison) -> list[Case]:
+def cases_of(comparison: Comparison) -> list[JunitCase]:
     """Return a case for each finding, gap and metric, and one for the verdict where none carries it."""
     model, failed = comparison.model, comparison.verdict == "mismatch"
     # Warnings and gaps fail only under --strict, which shows as a mismatch that nothing else explains.
@@ -93,15 +93,17 @@ def cases_of(comparison: Comparison) -> list[Case]:
         name = next(iter(finding.modules), "") or "(model)"
         name += f" on {finding.provider}" if comparison.sweep and finding.provider else ""
         status = "mismatch" if strict or (failed and finding.severity == "error") else "pass"
-        cases.append(Case(name, status, _describe(finding), model))
+        cases.append(JunitCase(name, status, _describe(finding), model))
     for gap in comparison.gaps:
-        cases.append(Case(f"not checked: {gap.what}", "mismatch" if strict else "skipped", gap.why, model))
+        cases.append(
+            JunitCase(f"not checked: {gap.what}", "mismatch" if strict else "skipped", gap.why, model)
+        )
     basis = _basis(comparison)
     carrier = next((n for n, case in enumerate(cases) if case.status == comparison.verdict), None)
     if carrier is None:
         headline = comparison.error or f"{comparison.verdict}: {wording.coverage(comparison)}"
         lines = [headline, *basis, *comparison.notices]
-        cases.append(Case("compare", comparison.verdict, "\n".join(lines), model))
+        cases.append(JunitCase("compare", comparison.verdict, "\n".join(lines), model))
     else:
         message = "\n".join([cases[carrier].message, *basis])
         cases[carrier] = dataclasses.replace(cases[carrier], message=message)
@@ -110,7 +112,7 @@ def cases_of(comparison: Comparison) -> list[Case]:
         name += f" on {metric.provider}" * bool(comparison.sweep)
         details = ("worst", wording.worst(metric)), ("cost most", wording.costs(metric))
         lines = [wording.measured(metric), *(f"{label}: {text}" for label, text in details if text)]
-        cases.append(Case(name, "pass" if metric.passed else "mismatch", "\n".join(lines), model))
+        cases.append(JunitCase(name, "pass" if metric.passed else "mismatch", "\n".join(lines), model))
     return cases
 
 

@@ -20,7 +20,7 @@ _WORDS = {"1": "True", "true": "True", "0": "False", "false": "False"}
 
 
 @dataclass(frozen=True)
-class Entry:
+class KnownProvider:
     """One row of the table."""
 
     short: str
@@ -44,15 +44,15 @@ class Entry:
 
 
 TABLE = (
-    Entry("cpu", CPU, "run `pip install onnxruntime`"),
-    Entry(
+    KnownProvider("cpu", CPU, "run `pip install onnxruntime`"),
+    KnownProvider(
         "cuda",
         "CUDAExecutionProvider",
         "on a machine with an NVIDIA GPU and driver, {gpu_build}",
         precision=precisions.cuda,
         needs_cuda=True,
     ),
-    Entry(
+    KnownProvider(
         "tensorrt",
         "TensorrtExecutionProvider",
         "on a machine with an NVIDIA GPU and TensorRT on the library path, {gpu_build}",
@@ -65,7 +65,7 @@ TABLE = (
         caches=("trt_engine_cache_enable",),
         falls_back="doesn't have any DLA core|exceeds platform's maximum DLA core",
     ),
-    Entry(
+    KnownProvider(
         "tensorrt-rtx",
         "NvTensorRTRTXExecutionProvider",
         "on a machine with an NVIDIA RTX GPU, run `pip install onnxruntime-ep-nv-tensorrt-rtx`; "
@@ -75,7 +75,7 @@ TABLE = (
         precision=lambda options: "tf32",
         caches=("nv_runtime_cache_path",),
     ),
-    Entry(
+    KnownProvider(
         "openvino",
         "OpenVINOExecutionProvider",
         installing.own_environment("onnxruntime-openvino"),
@@ -86,7 +86,7 @@ TABLE = (
         worded="^(en|dis)able_",
         falls_back="Falling back to OV CPU",
     ),
-    Entry(
+    KnownProvider(
         "qnn",
         "QNNExecutionProvider",
         "run `pip install onnxruntime-qnn`; with no Qualcomm chip it runs on its simulator",
@@ -98,21 +98,21 @@ TABLE = (
         # A Snapdragon 8 Gen 2. With no chip named, the simulator is ten times slower and skips fp16 rounding.
         simulator_defaults={"soc_model": ("43", "htp_arch")},
     ),
-    Entry(
+    KnownProvider(
         "webgpu",
         "WebGpuExecutionProvider",
         "run `pip install onnxruntime-ep-webgpu`, with a Vulkan, Metal or Direct3D 12 driver; "
         "a software driver needs ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1",
         plugin="onnxruntime_ep_webgpu",
     ),
-    Entry(
+    KnownProvider(
         "cann",
         "CANNExecutionProvider",
         f"on an Ascend machine with the CANN toolkit, {installing.own_environment('onnxruntime-cann')}",
         compiles=True,
         precision=precisions.cann,
     ),
-    Entry(
+    KnownProvider(
         "coreml",
         "CoreMLExecutionProvider",
         "use macOS, where `pip install onnxruntime` includes it",
@@ -121,14 +121,14 @@ TABLE = (
         caches=("ModelCacheDirectory",),
         inlines=True,
     ),
-    Entry(
+    KnownProvider(
         "dml",
         "DmlExecutionProvider",
         "on Windows, install onnxruntime-directml in an environment of its own, and name it with --ep-python",
         compiles=True,
         aliases=("directml",),
     ),
-    Entry(
+    KnownProvider(
         "migraphx",
         "MIGraphXExecutionProvider",
         f"on a machine with an AMD GPU and ROCm, {installing.own_environment('onnxruntime-migraphx')}",
@@ -137,7 +137,7 @@ TABLE = (
         worded="_enable$|_use_native_|_tune$",
         caches=("migraphx_model_cache_dir", "migraphx_load_compiled_model"),
     ),
-    Entry(
+    KnownProvider(
         "xnnpack",
         "XnnpackExecutionProvider",
         "build onnxruntime with --use_xnnpack, and name that interpreter with --ep-python",
@@ -151,7 +151,7 @@ class Provider:
     """A provider with the user's options and interpreter."""
 
     name: str
-    entry: Entry = field(compare=False, repr=False)
+    entry: KnownProvider = field(compare=False, repr=False)
     settings: tuple[tuple[str, str], ...] = ()
     python: str | None = None
 
@@ -230,13 +230,13 @@ def resolve(
     return Provider(entry.name, entry, settings, None if python is None else _interpreter(python))
 
 
-def _entry(name: str) -> Entry:
+def _entry(name: str) -> KnownProvider:
     name = name.strip()
     if known := _BY_SPELLING.get(name.lower()):
         return known
     if name.lower().endswith(_SUFFIX.lower()) and (stem := name[: -len(_SUFFIX)]):
         how = "install its plugin, or name an interpreter whose onnxruntime has it with --ep-python"
-        return Entry(stem.lower(), stem + _SUFFIX, how, compiles=True)
+        return KnownProvider(stem.lower(), stem + _SUFFIX, how, compiles=True)
     close = difflib.get_close_matches(name.lower(), _BY_SPELLING, n=1)
     raise InputError(
         f"There is no provider {name!r}." + (f" Did you mean {close[0]}?" if close else ""),

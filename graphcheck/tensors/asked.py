@@ -19,7 +19,7 @@ _HOW = f"write NAME, 'NAME>=X' or 'NAME<=X', with one of {', '.join(MEASURES)}."
 
 
 @dataclass(frozen=True, eq=False)
-class Asked:
+class AskedMetric:
     """One metric, with its bound if it has one."""
 
     name: str
@@ -33,16 +33,16 @@ class Asked:
         return self.bound is None or (value <= self.bound if self.at_most else value >= self.bound)
 
 
-def parse(metrics: Sequence[str | Callable[..., Any]]) -> list[Asked]:
+def parse(metrics: Sequence[str | Callable[..., Any]]) -> list[AskedMetric]:
     """A bound with no name, as in `[function, ">=0.9"]`, belongs to the function before it."""
-    asked: list[Asked] = []
+    asked: list[AskedMetric] = []
     for metric in metrics:
         if callable(metric):
             asked.append(_of_function(metric))
             continue
         spelled = _SPELLING.fullmatch(metric) if isinstance(metric, str) else None
         if spelled and (name := spelled["name"].lower()) in MEASURES:
-            plain = Asked(name, MEASURES[name])
+            plain = AskedMetric(name, MEASURES[name])
         elif spelled and not spelled["name"] and asked and asked[-1].own:
             plain = asked.pop()
         else:
@@ -67,7 +67,7 @@ def _bound(text: str, metric: str) -> float:
     return bound
 
 
-def _of_function(function: Callable[..., Any]) -> Asked:
+def _of_function(function: Callable[..., Any]) -> AskedMetric:
     def rows(pair: Pair) -> np.ndarray:
         values = function(pair.expected.copy(), pair.actual.copy())
         if values is None:
@@ -75,4 +75,4 @@ def _of_function(function: Callable[..., Any]) -> Asked:
         return np.asarray(values, np.float64).ravel()
 
     measure = Measure(rows, lambda name, array: Fit.LIKELY, "numpy arrays that it gives a number for")
-    return Asked(getattr(function, "__name__", type(function).__name__), measure, own=True)
+    return AskedMetric(getattr(function, "__name__", type(function).__name__), measure, own=True)

@@ -45,7 +45,7 @@ class Known:
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class BaselineEntry:
     """One job's result, without what varies from run to run.
 
     A fact that is None is not on record, as in the files of 0.1.0, and is not compared.
@@ -67,10 +67,10 @@ class Entry:
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
-Baseline = dict[Key, Entry]
+Baseline = dict[Key, BaselineEntry]
 
 
-def entry_of(key: Key, summary: Mapping[str, Any], zoo: str) -> Entry:
+def entry_of(key: Key, summary: Mapping[str, Any], zoo: str) -> BaselineEntry:
     """Reduce a job's summary to an entry."""
     findings = (
         Known(next(iter(f["modules"]), ""), f["kind"], f["severity"], _coarse(f["error"]), _signature(f))
@@ -85,7 +85,7 @@ def entry_of(key: Key, summary: Mapping[str, Any], zoo: str) -> Entry:
         largest = max(largest, error)
         if not output["passed"]:
             wrong[output["name"]] = max(wrong.get(output["name"], NOISE), error)
-    return Entry(
+    return BaselineEntry(
         summary["verdict"],
         findings=tuple(findings),
         wrong_outputs=dict(sorted(wrong.items())) if summary["verdict"] == "mismatch" else None,
@@ -148,7 +148,7 @@ def read(path: Path) -> Baseline:
     return dict(pairs)
 
 
-def _read_entry(row: dict[str, Any], environment: dict[str, str]) -> tuple[Key, Entry]:
+def _read_entry(row: dict[str, Any], environment: dict[str, str]) -> tuple[Key, BaselineEntry]:
     key = Key(*(str(part) for part in (row["name"], row["provider"], row.get("precision", "auto"))))
     if row["verdict"] not in _VERDICTS:
         raise ValueError(f"the verdict of {key} is {row['verdict']!r}")
@@ -157,7 +157,7 @@ def _read_entry(row: dict[str, Any], environment: dict[str, str]) -> tuple[Key, 
         for f in row.get("findings", ())
     )
     wrong, gaps = row.get("wrong_outputs"), row.get("gaps")
-    return key, Entry(
+    return key, BaselineEntry(
         row["verdict"],
         str(row.get("waiver") or "") or None,
         tuple(findings),
@@ -204,7 +204,7 @@ def _text(baseline: Baseline) -> str:
     entries = sorted(baseline.items())
     counts = collections.Counter(tuple(sorted(e.environment.items())) for _, e in entries if e.environment)
     common = dict(max(counts, key=counts.__getitem__, default=()))
-    unsaid = {**dataclasses.asdict(Entry("")), "precision": "auto"}
+    unsaid = {**dataclasses.asdict(BaselineEntry("")), "precision": "auto"}
     rows = []
     for key, entry in entries:
         own = {} if entry.environment == common else dict(sorted(entry.environment.items()))

@@ -8,9 +8,9 @@ from typing import Any
 
 from graphcheck.results import Comparison
 from graphcheck.zoo import baseline
-from graphcheck.zoo.baseline import Baseline, Entry, Known
+from graphcheck.zoo.baseline import Baseline, BaselineEntry, Known
 from graphcheck.zoo.job import summarize
-from graphcheck.zoo.plan import Job, Key, Plan
+from graphcheck.zoo.plan import Key, Plan, ZooJob
 from graphcheck.zoo.upgrading import NEW_CHECKS, without_new_checks
 
 GROWTH = 4  # an error may grow by this factor; rounding it to one digit accounts for up to 2
@@ -18,7 +18,7 @@ COVERAGE_LOSS = 0.05  # as a share of all results
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
+class ZooRow:
     """One job's result, and what it means."""
 
     key: Key
@@ -56,14 +56,14 @@ class Row:
         return lines + [f"not checked: {gap['what']}: {gap['why']}" for gap in self.summary["gaps"]]
 
 
-def judge(job: Job, summary: Mapping[str, Any], before: Entry | None) -> Row:
+def judge(job: ZooJob, summary: Mapping[str, Any], before: BaselineEntry | None) -> ZooRow:
     """Say how a result differs from its entry in the baseline, if it has one."""
     now = baseline.entry_of(job.key, summary, "")
     failing = now.verdict != "pass"
     stale = ["passes, so its waiver in the manifest can go"] if job.waiver and not failing else []
     if before is None:
         waiver = job.waiver if failing else None
-        return Row(job.key, summary, "new", failing and not waiver, _faults(summary) + stale, waiver)
+        return ZooRow(job.key, summary, "new", failing and not waiver, _faults(summary) + stale, waiver)
     versions = [
         f"{name} {before.environment[name]} -> {version}"
         for name, version in sorted(now.environment.items())
@@ -73,29 +73,29 @@ def judge(job: Job, summary: Mapping[str, Any], before: Entry | None) -> Row:
         # A waiver excuses a failure, but not that a failure on record gets worse.
         waiver = job.waiver if failing and before.verdict == "pass" else None
         new_checks = _new_checks_behind(job, before, summary)
-        return Row(job.key, summary, "regressed", not waiver, reasons, waiver, versions, new_checks)
+        return ZooRow(job.key, summary, "regressed", not waiver, reasons, waiver, versions, new_checks)
     gone = [f"no longer has the finding in {_name(k.module)}" for k in _pair(before, now, summary)[1]]
     if before.verdict != "pass" and not failing:
         reasons = (gone or ["runs and passes again"]) + stale
-        return Row(job.key, summary, "fixed", False, reasons, None, versions)
+        return ZooRow(job.key, summary, "fixed", False, reasons, None, versions)
     waiver = (job.waiver or before.waiver) if failing else None
-    return Row(job.key, summary, "same", False, _faults(summary) + gone + stale, waiver, versions)
+    return ZooRow(job.key, summary, "same", False, _faults(summary) + gone + stale, waiver, versions)
 
 
-def _new_checks_behind(job: Job, before: Entry, summary: Mapping[str, Any]) -> list[str]:
+def _new_checks_behind(job: ZooJob, before: BaselineEntry, summary: Mapping[str, Any]) -> list[str]:
     """Return the checks without which a regression would be none."""
     reduced = without_new_checks(job, before, summary)
     now = baseline.entry_of(job.key, reduced.summary, "")
     return [] if any(_regressions(before, now, reduced.summary)) else reduced.checks
 
 
-def missing(key: Key) -> Row:
+def missing(key: Key) -> ZooRow:
     """Return the row of a model that only the baseline still has."""
     reason = "is in the baseline, but no longer in the zoo"
-    return Row(key, summarize(Comparison("error", error=f"{key} {reason}.")), "missing", True, [reason])
+    return ZooRow(key, summarize(Comparison("error", error=f"{key} {reason}.")), "missing", True, [reason])
 
 
-def updated(recorded: Baseline, rows: list[Row], plan: Plan, reason: str | None) -> Baseline:
+def updated(recorded: Baseline, rows: list[ZooRow], plan: Plan, reason: str | None) -> Baseline:
     """Return the baseline with these results accepted, and every other entry kept."""
     entries = dict(recorded)
     for row in rows:
@@ -115,7 +115,7 @@ def updated(recorded: Baseline, rows: list[Row], plan: Plan, reason: str | None)
     return entries
 
 
-def _steadied(entry: Entry, before: Entry) -> Entry:
+def _steadied(entry: BaselineEntry, before: BaselineEntry) -> BaselineEntry:
     """Keep the recorded errors while they hold, so that noise makes no diff and cannot creep up either."""
 
     def kept(now: float, then: float) -> float:
@@ -135,7 +135,7 @@ def _steadied(entry: Entry, before: Entry) -> Entry:
     )
 
 
-def _regressions(before: Entry, now: Entry, summary: Mapping[str, Any]) -> Iterator[str]:
+def _regressions(before: BaselineEntry, now: BaselineEntry, summary: Mapping[str, Any]) -> Iterator[str]:
     if now.verdict == "error":
         if before.verdict != "error":
             yield f"no longer runs: {summary['error']}"
@@ -166,7 +166,7 @@ def _regressions(before: Entry, now: Entry, summary: Mapping[str, Any]) -> Itera
         yield from _drift(before, now, summary)
 
 
-def _spoilt_outputs(before: Entry, now: Entry) -> Iterator[str]:
+def _spoilt_outputs(before: BaselineEntry, now: BaselineEntry) -> Iterator[str]:
     """A second fault can lie behind the finding of the first, and show only in the outputs."""
     if before.wrong_outputs is None or now.wrong_outputs is None:
         return
@@ -177,7 +177,7 @@ def _spoilt_outputs(before: Entry, now: Entry) -> Iterator[str]:
             yield f"the error of output {name} grew from {before.wrong_outputs[name]:.0e} to {error:.0e}"
 
 
-def _drift(before: Entry, now: Entry, summary: Mapping[str, Any]) -> Iterator[str]:
+def _drift(before: BaselineEntry, now: BaselineEntry, summary: Mapping[str, Any]) -> Iterator[str]:
     modules = ", ".join(map(_name, (summary["worst_layer"] or {}).get("modules", ()))) or _name("")
     if now.layer_error > GROWTH * before.layer_error:
         yield f"the error of {modules} grew to {now.layer_error:.0e}; none was over {before.layer_error:.0e}"
@@ -189,7 +189,7 @@ def _drift(before: Entry, now: Entry, summary: Mapping[str, Any]) -> Iterator[st
 
 
 def _pair(
-    before: Entry, now: Entry, summary: Mapping[str, Any]
+    before: BaselineEntry, now: BaselineEntry, summary: Mapping[str, Any]
 ) -> tuple[list[tuple[Any, Known | None]], list[Known]]:
     """Return each finding with its like on record, and those on record that are left over."""
     left = list(before.findings)

@@ -8,8 +8,8 @@ from pathlib import Path
 from graphcheck import progress
 from graphcheck.zoo import baseline, changes, running
 from graphcheck.zoo.journal import Journal
-from graphcheck.zoo.plan import Job, Key, Plan
-from graphcheck.zoo.reports import Run
+from graphcheck.zoo.plan import Key, Plan, ZooJob
+from graphcheck.zoo.reports import ZooRun
 
 
 def check_zoo(
@@ -22,7 +22,7 @@ def check_zoo(
     scheduler: str | None = None,
     resume: bool = True,
     on_page: Callable[[Key, str], None] | None = None,
-) -> Run:
+) -> ZooRun:
     """Run the plan's selected jobs, and judge them against the baseline if there is one."""
     recorded = (
         {} if baseline_path is None else (baseline.read_or_start if update else baseline.read)(baseline_path)
@@ -42,12 +42,14 @@ def check_zoo(
         baseline.update(baseline_path, lambda current: changes.updated(current, rows, plan, reason))
     journal.discard()
     updated = str(baseline_path) if update else None
-    return Run(plan.origin, rows, baseline_path is not None, updated, _notices(rows, update and not reason))
+    return ZooRun(
+        plan.origin, rows, baseline_path is not None, updated, _notices(rows, update and not reason)
+    )
 
 
 def _results(
-    jobs: list[Job], journal: Journal, parallel: int, scheduler: str | None
-) -> Iterator[tuple[Job, running.Result]]:
+    jobs: list[ZooJob], journal: Journal, parallel: int, scheduler: str | None
+) -> Iterator[tuple[ZooJob, running.Result]]:
     left = []
     for job in jobs:
         if saved := journal.recall(job):
@@ -62,7 +64,7 @@ def _results(
                 yield job, result
 
 
-def _notices(rows: list[changes.Row], unexplained: bool) -> list[str]:
+def _notices(rows: list[changes.ZooRow], unexplained: bool) -> list[str]:
     counted = {
         "Taken from an interrupted run (--no-resume starts again)": [
             r for r in rows if r.summary.get("resumed")

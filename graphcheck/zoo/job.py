@@ -26,7 +26,7 @@ _for_ever = contextlib.ExitStack()
 
 def warm_up() -> None:
     """Do once what each export would repeat: the exporter's late imports, and its tables."""
-    from graphcheck.export import patches, warm
+    from graphcheck.candidates.onnx.export import patches, warm
 
     _for_ever.enter_context(patches.exporter_tables_kept())
     with contextlib.suppress(GraphcheckError):  # a model that needs the exporter will say so

@@ -17,7 +17,7 @@ from graphcheck.cache_dir import cache_dir
 from graphcheck.errors import InputError
 from graphcheck.loading import reading, sources
 from graphcheck.zoo import shipping
-from graphcheck.zoo.plan import Job
+from graphcheck.zoo.plan import ZooJob
 
 KEPT_SECONDS = 24 * 3600
 
@@ -25,7 +25,7 @@ KEPT_SECONDS = 24 * 3600
 class Journal:
     """The results so far of one list of jobs. A journal that cannot be written only costs the resuming."""
 
-    def __init__(self, jobs: list[Job], where: str | None) -> None:
+    def __init__(self, jobs: list[ZooJob], where: str | None) -> None:
         software = [sources.installed(), sys.version, __version__]
         # A model may name a file by a relative path.
         call = [[(job.key, job.model, job.options, job.folder) for job in jobs], where, os.getcwd(), software]
@@ -36,7 +36,7 @@ class Journal:
                 if time.time() - folder.stat().st_mtime > KEPT_SECONDS:
                     shutil.rmtree(folder)
 
-    def recall(self, job: Job) -> dict[str, Any] | None:
+    def recall(self, job: ZooJob) -> dict[str, Any] | None:
         """Return a job's saved result if all that it read is as it was. Call this before the job runs."""
         name = _digest(job.key)
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # the job then runs again
@@ -50,7 +50,7 @@ class Journal:
                 return result
         return None
 
-    def save(self, job: Job, result: dict[str, Any]) -> None:
+    def save(self, job: ZooJob, result: dict[str, Any]) -> None:
         """Keep a result, unless it is an error: what interrupted the run may have caused that."""
         name = _digest(job.key)
         if result["summary"]["verdict"] != "error" and name in self._stamps:

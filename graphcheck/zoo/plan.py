@@ -45,7 +45,7 @@ class Key(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class ZooJob:
     """One call of `compare`."""
 
     key: Key
@@ -64,8 +64,8 @@ class Plan:
     """All jobs of a zoo, and those of them that this run takes."""
 
     origin: str  # the name of the folder, manifest or file
-    everything: list[Job]
-    selected: list[Job]
+    everything: list[ZooJob]
+    selected: list[ZooJob]
     fixed_matrix: bool = False  # the manifest alone chose providers and precisions
     finds_missing: bool = True
 
@@ -141,7 +141,7 @@ def _entries_of(path: Path) -> list[dict[str, Any]]:
     return [{"name": name, "model": str(file)} for name, file in by_stem.items()]
 
 
-def _jobs(entry: dict[str, Any], devices: Mapping[str, Mapping[str, Any]], origin: Path) -> list[Job]:
+def _jobs(entry: dict[str, Any], devices: Mapping[str, Mapping[str, Any]], origin: Path) -> list[ZooJob]:
     file, attribute = specs.file_of(entry["model"])
     name = entry.get("name") or (
         entry["model"] if file is None else file.stem + f":{attribute}" * bool(attribute)
@@ -169,7 +169,7 @@ def _jobs(entry: dict[str, Any], devices: Mapping[str, Mapping[str, Any]], origi
             options["repro"] = os.path.join(options["repro"], key.file_name)
         resources = {**device.get("resources", {}), **entry.get("resources", {})}
         tags, files = tuple(entry.get("tags", ())), tuple(entry.get("files", ()))
-        jobs[key] = Job(
+        jobs[key] = ZooJob(
             key, entry["model"], options, timeout, tags, files, resources, entry.get("waive"), folder
         )
     return list(jobs.values())

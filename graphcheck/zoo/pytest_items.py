@@ -12,7 +12,7 @@ import pytest
 from graphcheck.errors import InputError
 from graphcheck.jobs import Runner
 from graphcheck.zoo import baseline, changes, running
-from graphcheck.zoo.plan import Job, make_plan
+from graphcheck.zoo.plan import ZooJob, make_plan
 
 
 class ZooPlugin:
@@ -28,7 +28,7 @@ class ZooPlugin:
 
     @pytest.hookimpl(tryfirst=True)  # before -k and -m choose among the items
     def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> None:
-        rows: dict[Any, Callable[[], changes.Row]] = {
+        rows: dict[Any, Callable[[], changes.ZooRow]] = {
             **{job.key: functools.partial(self._run, job) for job in self._plan.selected},
             **{key: functools.partial(changes.missing, key) for key in self._plan.gone(list(self._recorded))},
         }
@@ -43,7 +43,7 @@ class ZooPlugin:
         if self._runner:
             self._runner.close()
 
-    def _run(self, job: Job) -> changes.Row:
+    def _run(self, job: ZooJob) -> changes.ZooRow:
         self._runner = self._runner or running.make_runner(self._plan.selected)
         ((_, result),) = running.run(self._runner, [job])
         return changes.judge(job, result["summary"], self._recorded.get(job.key))
@@ -52,7 +52,7 @@ class ZooPlugin:
 class ModelItem(pytest.Item):
     """One model on one provider. An accepted failure is an expected one."""
 
-    def __init__(self, *, row: Callable[[], changes.Row], **keywords: Any) -> None:
+    def __init__(self, *, row: Callable[[], changes.ZooRow], **keywords: Any) -> None:
         super().__init__(**keywords)
         self._row = row
 

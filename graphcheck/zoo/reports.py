@@ -17,7 +17,7 @@ from graphcheck.report.destinations import index_and_pages
 from graphcheck.report.markdown import literal
 from graphcheck.results import Comparison
 from graphcheck.verdict import Evidence, State, verdict
-from graphcheck.zoo.changes import Row
+from graphcheck.zoo.changes import ZooRow
 from graphcheck.zoo.plan import Key
 
 FORMAT = 1
@@ -35,11 +35,11 @@ _COLOURS = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class ZooRun:
     """The rows of one run."""
 
     name: str
-    rows: list[Row]
+    rows: list[ZooRow]
     has_baseline: bool = False
     updated: str | None = None  # the baseline that was written
     notices: list[str] = dataclasses.field(default_factory=list)
@@ -49,14 +49,14 @@ class Run:
         # A shard may be empty, and is then asked nothing.
         return verdict([Evidence(tuple(map(self._state, self.rows)) or (State.WAIVED,))])
 
-    def _state(self, row: Row) -> State:
+    def _state(self, row: ZooRow) -> State:
         if self.updated or not row.failed:
             return State.MATCHED if row.verdict == "pass" else State.WAIVED
         # Against a baseline, a job that no longer runs is a regression like any other.
         return State.WRONG if self.has_baseline or row.verdict == "mismatch" else State.UNPROVED
 
     @property
-    def by_urgency(self) -> list[Row]:
+    def by_urgency(self) -> list[ZooRow]:
         return sorted(self.rows, key=lambda row: (not row.failed, not row.explanation()))
 
     @property
@@ -88,7 +88,7 @@ class Run:
         return {"format": FORMAT, "verdict": self.verdict, "models": models, "notices": self.notices}
 
 
-def show(run: Run, console: Any) -> None:
+def show(run: ZooRun, console: Any) -> None:
     """Print a line for each job, with what fails the run last, beside the verdict."""
     from rich.text import Text
 
@@ -110,28 +110,28 @@ def show(run: Run, console: Any) -> None:
     )
 
 
-def _aligned(row: Row) -> str:
+def _aligned(row: ZooRow) -> str:
     return "" if row.verdict == "error" else "{aligned} of {total} aligned".format(**row.summary["coverage"])
 
 
-def junit_text(run: Run) -> str:
+def junit_text(run: ZooRun) -> str:
     """A case fails if it fails the run; an accepted failure is skipped."""
     cases = []
     for row in run.rows:
         failure = "error" if row.verdict == "error" else "mismatch"
         status = failure if row.failed and not run.updated else "pass" if row.verdict == "pass" else "known"
         cases.append(
-            junit.Case(
+            junit.JunitCase(
                 str(row.key), status, "\n".join(row.explanation()), seconds=row.summary.get("seconds", 0)
             )
         )
     return junit.render(f"graphcheck zoo {run.name}", cases)
 
 
-def markdown_text(run: Run) -> str:
+def markdown_text(run: ZooRun) -> str:
     """Return a summary for a pull request: what needs a look comes first, and the rest is folded."""
 
-    def table(rows: list[Row]) -> list[str]:
+    def table(rows: list[ZooRow]) -> list[str]:
         cells = (
             (
                 literal(str(r.key)),
@@ -166,7 +166,7 @@ def markdown_text(run: Run) -> str:
     return "\n".join(lines + [f"{literal(notice)}\n" for notice in run.notices])
 
 
-def standing(run: Run, row: Row) -> tuple[str, str]:
+def standing(run: ZooRun, row: ZooRow) -> tuple[str, str]:
     """Say what a job's result means for the run, in a word and in a sentence."""
     if row.failed and run.updated:
         return "accepted", f"This run wrote the result into {run.updated}, so later runs accept it."
@@ -198,7 +198,7 @@ class Pages:
     def _page(self, key: Key) -> Path:
         return self._folder / f"{key.file_name}.html"
 
-    def write_index(self, run: Run) -> None:
+    def write_index(self, run: ZooRun) -> None:
         """Tell each page how the run judged its job, remove those of other runs, and write the index."""
         from graphcheck.report import html
 

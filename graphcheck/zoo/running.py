@@ -13,7 +13,7 @@ from graphcheck.loading import specs
 from graphcheck.results import Comparison
 from graphcheck.zoo import job as inside
 from graphcheck.zoo import shipping
-from graphcheck.zoo.plan import Job
+from graphcheck.zoo.plan import ZooJob
 
 Result = dict[str, Any]  # what `job.check` returns
 
@@ -21,7 +21,7 @@ Result = dict[str, Any]  # what `job.check` returns
 _BYTES_IN_FLIGHT = 1 << 30
 
 
-def make_runner(jobs: list[Job], *, parallel: int = 1, scheduler: str | None = None) -> Runner:
+def make_runner(jobs: list[ZooJob], *, parallel: int = 1, scheduler: str | None = None) -> Runner:
     """Return a runner whose servers have prepared what several of these jobs need."""
     warm_up = None
     if sum(map(_uses_hubs, jobs)) > 1:
@@ -33,17 +33,17 @@ def make_runner(jobs: list[Job], *, parallel: int = 1, scheduler: str | None = N
     )
 
 
-def _uses_hubs(job: Job) -> bool:
+def _uses_hubs(job: ZooJob) -> bool:
     file = specs.file_of(job.model)[0]
     if module := specs.module_of(job.model):
         return module.partition(".")[0] in inside.HUB_PACKAGES
     return file is None or (file.suffix == ".py" and bool(shipping.mentions(file)[0] & inside.HUB_PACKAGES))
 
 
-def run(runner: Runner, jobs: list[Job], *, ship: bool = False) -> Iterator[tuple[Job, Result]]:
+def run(runner: Runner, jobs: list[ZooJob], *, ship: bool = False) -> Iterator[tuple[ZooJob, Result]]:
     """Yield each job with its result, as they finish."""
     waiting = collections.deque(jobs)
-    running: dict[int, tuple[Job, int]] = {}
+    running: dict[int, tuple[ZooJob, int]] = {}
     in_flight = 0
     while waiting or running:
         while waiting and in_flight < _BYTES_IN_FLIGHT:

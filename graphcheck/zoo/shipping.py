@@ -13,12 +13,12 @@ from typing import Any
 
 from graphcheck.errors import InputError
 from graphcheck.loading import external_data, specs
-from graphcheck.zoo.plan import PATH_OPTIONS, Job
+from graphcheck.zoo.plan import PATH_OPTIONS, ZooJob
 
 MAX_BYTES = 1 << 30
 
 
-def files_of(job: Job) -> list[Path]:
+def files_of(job: ZooJob) -> list[Path]:
     """Return the model's code, what it imports or names beside it, and the files of its options."""
     model = specs.file_of(job.model)[0]
     imports_from = model.parent if model else job.folder and Path(job.folder)
@@ -42,7 +42,7 @@ def files_of(job: Job) -> list[Path]:
     return sorted(path for path in found if path.is_file())
 
 
-def _named(job: Job) -> list[Path]:
+def _named(job: ZooJob) -> list[Path]:
     """Return the files and folders that a job itself names."""
     paths = {key: job.options[key] for key in PATH_OPTIONS if key in job.options}
     if "weights" in paths:
@@ -82,7 +82,7 @@ def _external_data(path: Path) -> Iterator[Path]:
         yield from filter(None, (_beside(path.parent, name) for name in external_data.locations(path)))
 
 
-def pack(job: Job) -> dict[str, Any]:
+def pack(job: ZooJob) -> dict[str, Any]:
     """Return a job's files as JSON data."""
     files = files_of(job)
     if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:

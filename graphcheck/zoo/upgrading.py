@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from graphcheck.results import Gap
 from graphcheck.runtime.providers import CPU
-from graphcheck.zoo.baseline import Entry
-from graphcheck.zoo.plan import Job
+from graphcheck.zoo.baseline import BaselineEntry
+from graphcheck.zoo.plan import ZooJob
 
 # The names in the JSON, with what each means and what the user can do beside repairing the file.
 NEW_CHECKS = {
@@ -40,7 +40,7 @@ class Reduced(NamedTuple):
     checks: list[str]
 
 
-def without_new_checks(job: Job, before: Entry, summary: Summary) -> Reduced:
+def without_new_checks(job: ZooJob, before: BaselineEntry, summary: Summary) -> Reduced:
     """Return what the release that wrote an entry would have seen; no `checks` if it had them all."""
     if not before.environment.get("graphcheck", "").startswith(_OLDER) or before.verdict == "error":
         return Reduced(summary, [])
@@ -75,7 +75,7 @@ def without_new_checks(job: Job, before: Entry, summary: Summary) -> Reduced:
     return Reduced(reduced, list(dict.fromkeys(checks)))
 
 
-def _check_behind(finding: Summary, job: Job, before: Entry, summary: Summary) -> str | None:
+def _check_behind(finding: Summary, job: ZooJob, before: BaselineEntry, summary: Summary) -> str | None:
     if finding["probe"] and not job.options.get("probe"):
         return "probes"
     if finding["kind"] == "interface" and _was_no_fault(finding, before, summary):
@@ -93,7 +93,7 @@ def _check_behind(finding: Summary, job: Job, before: Entry, summary: Summary) -
     return None
 
 
-def _was_no_fault(finding: Summary, before: Entry, summary: Summary) -> bool:
+def _was_no_fault(finding: Summary, before: BaselineEntry, summary: Summary) -> bool:
     """0.1 listed such a fault of the interface as a gap, but for an input that only item() reads."""
     has_wrong_values = any(
         not output["passed"] and output["kind"] != "shape" for output in summary["outputs"]
@@ -103,13 +103,13 @@ def _was_no_fault(finding: Summary, before: Entry, summary: Summary) -> bool:
     return finding["op"] == _READ_BY_PYTHON or bool(set(before.gaps or ()) - _gaps_of(summary))
 
 
-def _passed_with_such_errors(before: Entry, summary: Summary) -> bool:
+def _passed_with_such_errors(before: BaselineEntry, summary: Summary) -> bool:
     limits = [float(output["limit"] or 0) for output in summary["outputs"] if not output["passed"]]
     # The entry holds one digit, so its error may have been a third less.
     return before.verdict == "pass" and bool(limits) and before.output_error * 2 / 3 > max(limits)
 
 
-def _is_rounded(job: Job, summary: Summary) -> bool:
+def _is_rounded(job: ZooJob, summary: Summary) -> bool:
     return summary["precision"] == "fp16" and job.key.provider == CPU and job.key.precision == "auto"
 
 

@@ -14,7 +14,7 @@ from torch import nn
 
 import graphcheck
 from graphcheck import pipeline, progress
-from graphcheck.check import ledger
+from graphcheck.check.totals import ledger
 from graphcheck.loading.subject import Sample, Subject
 from graphcheck.options import Options
 from graphcheck.reference import record

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from graphcheck.align import chance
-from graphcheck.align.grids import Grid
+from graphcheck.align.quantized import chance
+from graphcheck.align.quantized.grids import Grid
 
 LIMIT = 0.05
 SPREAD = np.linspace(-3, 3, 64)

@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 from onnx import helper
 
-from graphcheck.explain import opsets
+from graphcheck.candidates.onnx import opsets
 
 VALUES = np.random.default_rng(0).normal(size=(1, 3, 6, 6)).astype(np.float32)
 REGIONS = {"boxes": np.array([[0.5, 1.0, 4.0, 4.5]], np.float32), "images": np.array([0])}

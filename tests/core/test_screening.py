@@ -6,9 +6,9 @@ import torch
 from small_models import Attending, Lambda
 from torch import nn
 
-from graphcheck.check.examination import Examination
-from graphcheck.check.pairing import Pairing
-from graphcheck.check.screening import Screen
+from graphcheck.check.call.examination import Examination
+from graphcheck.check.schedules.screen import Screen
+from graphcheck.interface.pairing import Pairing
 from graphcheck.options import Options
 from graphcheck.outputs.gauge import Gauge
 from graphcheck.precision import FP16, INT8, Tolerance

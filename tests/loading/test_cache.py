@@ -7,7 +7,7 @@ import pytest
 import torch
 from onnx.reference import ReferenceEvaluator
 
-from graphcheck.export import cache, export
+from graphcheck.candidates.onnx.export import cache, export
 from graphcheck.loading import guard, models
 from graphcheck.options import Options
 

@@ -17,7 +17,7 @@ import pytest
 import torch
 from onnx.reference import ReferenceEvaluator
 
-from graphcheck.export import contents, export, footprint
+from graphcheck.candidates.onnx.export import contents, export, footprint
 from graphcheck.loading import models, sources
 from graphcheck.options import Options
 from graphcheck.reference import record

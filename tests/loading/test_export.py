@@ -13,9 +13,9 @@ import pytest
 import torch
 from torch import nn
 
+from graphcheck.candidates.onnx.export import export
+from graphcheck.candidates.onnx.export.patches import exporter_tables_kept
 from graphcheck.errors import ExportError, InputError
-from graphcheck.export import export
-from graphcheck.export.patches import exporter_tables_kept
 from graphcheck.loading import guard, models, trees
 from graphcheck.options import Options
 

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import torch
 
+from graphcheck.candidates.onnx.export import cache_key
 from graphcheck.cli.flags import to_options
 from graphcheck.errors import InputError
-from graphcheck.export import cache_key
 from graphcheck.loading import checkpoints, models
 
 NETS = """

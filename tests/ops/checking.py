@@ -5,10 +5,10 @@ import dataclasses
 import torch
 
 from graphcheck.ops import plan, run, sweep, work
-from graphcheck.ops.call import Call
+from graphcheck.ops.call import OpCall
 from graphcheck.ops.model import Group, Result, Target
 from graphcheck.ops.request import Request
-from graphcheck.ops.rows import Row, Run
+from graphcheck.ops.rows import OpRow, OpsRun
 from graphcheck.ops.runner import Checker
 from graphcheck.options import Options
 
@@ -21,7 +21,7 @@ def run_ops(workers, *names, options=None, diagnose=False, **request):
         return work.perform(task, workers) if diagnose or task.action == "check" else "not asked for"
 
     rows = sweep.sweep(groups, run.targets_of(options, ()), options, (), sweep.InProcess(perform))
-    return Run(rows, notices=notices)
+    return OpsRun(rows, notices=notices)
 
 
 def statuses(result):
@@ -34,7 +34,7 @@ def row_of(*outcomes, name="add", **fields):
     for at, outcome in enumerate(outcomes):
         verdict, kind = ("runtime_failed", outcome) if outcome == "rejected" else (outcome, None)
         results.append(Result(at, cpu, verdict, f"call {at}", kind=kind, reason=f"cause {at}", **fields))
-    return Row(Group(name, "float32"), cpu, results)
+    return OpRow(Group(name, "float32"), cpu, results)
 
 
 def check_calls(workers, calls, options=None, entries=()):
@@ -50,4 +50,4 @@ def exported_as(wrong, right, *args, **fields):
     def function(*args, **kwargs):
         return (wrong if torch.compiler.is_exporting() else right)(*args, **kwargs)
 
-    return dataclasses.replace(Call("planted", function, args), **fields)
+    return dataclasses.replace(OpCall("planted", function, args), **fields)

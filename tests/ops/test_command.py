@@ -11,7 +11,7 @@ from ops.checking import row_of, run_ops
 from graphcheck.cli import main
 from graphcheck.errors import InputError
 from graphcheck.ops import known, repros
-from graphcheck.ops.model import Diagnosis
+from graphcheck.ops.model import ExaminedFailure
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -110,7 +110,9 @@ def test_a_known_file_saved_on_windows_reads_the_same(tmp_path):
 
 def test_a_reproducer_stays_in_its_folder_and_replaces_nothing_foreign(tmp_path):
     row = row_of("mismatch", name="../add")
-    row.diagnoses["mismatch"] = Diagnosis(row.results[0], script="repro.py", files={"repro.py": "cGFzcw=="})
+    row.diagnoses["mismatch"] = ExaminedFailure(
+        row.results[0], script="repro.py", files={"repro.py": "cGFzcw=="}
+    )
     (foreign := tmp_path / "add-float32-cpu").mkdir()
     (foreign / "repro.py").write_text("mine")
     repros.write([row], tmp_path)

@@ -7,7 +7,7 @@ import torch
 from ops.checking import check_calls, exported_as, run_ops, statuses
 
 from graphcheck.ops import pack
-from graphcheck.ops.call import Call
+from graphcheck.ops.call import OpCall
 from graphcheck.ops.suites import callables, diopi, variants
 
 
@@ -46,7 +46,7 @@ def test_what_has_no_translation_is_unsupported_with_the_reason(workers):
 
 def test_a_gradient_graph_is_autograd_and_is_keyed_by_argument(workers):
     x, weight = torch.randn(2, 3), torch.randn(4, 3)
-    call = variants.backward(Call("linear", torch.nn.functional.linear, (x, weight)), [True, True])
+    call = variants.backward(OpCall("linear", torch.nn.functional.linear, (x, weight)), [True, True])
     upstream = call.args[-1]
     torch.testing.assert_close(call.function(*call.args), [upstream @ weight, upstream.T @ x])
 

@@ -11,7 +11,7 @@ from runtime.vendors import needs_qnn
 from graphcheck import ops
 from graphcheck.errors import ProviderCrash, ProviderError
 from graphcheck.ops import health
-from graphcheck.ops.call import Call
+from graphcheck.ops.call import OpCall
 from graphcheck.runtime import providers
 from graphcheck.runtime.client import Session, Worker
 
@@ -49,6 +49,6 @@ def test_a_provider_that_broke_down_is_an_error_and_is_replaced(workers, owner, 
     cpu = providers.resolve("cpu")
     broken = workers.get(cpu)
     with mock.patch.object(owner, method, side_effect=ProviderError(FROM_KERNEL)):
-        (result,) = check_calls(workers, [Call("sin", torch.sin, (X,))])
+        (result,) = check_calls(workers, [OpCall("sin", torch.sin, (X,))])
     assert result.outcome == "runtime_failed" and "a single Add failed too" in result.reason
     assert workers.get(cpu) is not broken

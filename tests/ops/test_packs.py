@@ -6,11 +6,11 @@ from ops.checking import check_calls, exported_as, run_ops, statuses
 from runtime.vendors import environment, needs_qnn
 
 from graphcheck.ops import known, runner
-from graphcheck.ops.call import Call
+from graphcheck.ops.call import OpCall
 from graphcheck.options import Options
 
 X = torch.linspace(-2, 3, 6)
-GOOD = Call("sin", torch.sin, (X,))
+GOOD = OpCall("sin", torch.sin, (X,))
 
 
 @torch.library.custom_op("graphcheck_tests::untranslatable", mutates_args=())
@@ -36,7 +36,7 @@ def exports():
 
 
 def test_a_healthy_pack_is_one_export(workers, exports):
-    results = check_calls(workers, [Call("sum", torch.sum, (torch.randn(size, 2),)) for size in range(12)])
+    results = check_calls(workers, [OpCall("sum", torch.sum, (torch.randn(size, 2),)) for size in range(12)])
     assert [result.verdict for result in results] == ["pass"] * 12
     assert exports.call_count == 1
 
@@ -47,16 +47,16 @@ def test_each_failure_in_a_pack_stays_with_its_case(workers):
         (exported_as(lambda x: x.sin() * 1.0001, torch.sin, X), "mismatch", "value"),
         (exported_as(lambda x: x.sin()[None], torch.sin, X), "mismatch", "shape"),
         (exported_as(lambda x: x.sin().double(), torch.sin, X), "mismatch", "dtype"),
-        (Call("custom", untranslatable, (X,)), "export_failed", None),
-        (Call("branch", uncapturable, (X,)), "export_failed", None),
+        (OpCall("custom", untranslatable, (X,)), "export_failed", None),
+        (OpCall("branch", uncapturable, (X,)), "export_failed", None),
         (exported_as(no_kernel, torch.sin, X), "refused", None),
         (
             exported_as(lambda x, i: x[i + 9], lambda x, i: x[i], X, torch.tensor([1])),
             "runtime_failed",
             "rejected",
         ),
-        (Call("mm", torch.mm, (X, X)), "reference_failed", None),
-        (Call("rand_like", torch.rand_like, (X,)), "shape_only", None),
+        (OpCall("mm", torch.mm, (X, X)), "reference_failed", None),
+        (OpCall("rand_like", torch.rand_like, (X,)), "shape_only", None),
         (GOOD, "pass", None),
     ]
     results = check_calls(workers, [call for call, *_ in cases])
@@ -65,7 +65,7 @@ def test_each_failure_in_a_pack_stays_with_its_case(workers):
 
 
 def test_unsupported_cases_cost_no_bisection(workers, exports):
-    bad = [Call("custom", untranslatable, (X,)), exported_as(no_kernel, torch.sin, X)]
+    bad = [OpCall("custom", untranslatable, (X,)), exported_as(no_kernel, torch.sin, X)]
     results = check_calls(workers, [*bad, GOOD] * 6)
     assert [result.verdict for result in results] == ["export_failed", "refused", "pass"] * 6
     assert exports.call_count == 3
@@ -83,15 +83,15 @@ def test_a_wrong_mutation_is_a_mismatch_though_the_result_is_right(workers):
 
 def test_an_accepted_failure_hides_no_other_of_the_same_call(workers):
     call = exported_as(torch.cos, torch.sin, X, fused_on=lambda target: ["Sin"])
-    (result,) = check_calls(workers, [call], entries=[known.Entry("op", "inexact", kind="value")])
+    (result,) = check_calls(workers, [call], entries=[known.KnownFailure("op", "inexact", kind="value")])
     assert (result.kind, result.known) == ("fusion", None)
 
 
 @pytest.mark.parametrize(("skip", "runs"), [("both", 0), ("provider", 1)])
 def test_skipping_entries_say_whether_the_reference_runs(workers, exports, skip, runs):
     calls = []
-    call = Call("op", lambda x: calls.append(1) or x, (X,))
-    (result,) = check_calls(workers, [call], entries=[known.Entry("op", "why", skip=skip)])
+    call = OpCall("op", lambda x: calls.append(1) or x, (X,))
+    (result,) = check_calls(workers, [call], entries=[known.KnownFailure("op", "why", skip=skip)])
     assert (result.verdict, len(calls), exports.call_count) == ("ignored", runs, 0)
 
 
@@ -103,9 +103,9 @@ def test_half_precision_has_limits_too(workers):
 @needs_qnn
 def test_what_falls_back_to_the_cpu_does_not_pass(workers):
     calls = [
-        Call("tanh", torch.tanh, (X,)),
+        OpCall("tanh", torch.tanh, (X,)),
         exported_as(lambda x: x.tanh() * 1.05, torch.tanh, X),
-        Call("acosh", torch.acosh, (X + 4,)),
+        OpCall("acosh", torch.acosh, (X + 4,)),
     ]
     results = check_calls(workers, calls, Options(ep=("qnn",)))
     assert [result.verdict for result in results] == ["pass", "mismatch", "fell_back"]
@@ -114,7 +114,7 @@ def test_what_falls_back_to_the_cpu_does_not_pass(workers):
 
 def test_a_case_does_not_fall_back_for_its_neighbours_sake(workers):
     options = Options(ep=("openvino",), ep_python=environment("openvino"))
-    calls = [Call("mul", torch.mul, (torch.randn(size, 3), torch.randn(size, 1))) for size in (2, 0, 3, 4)]
+    calls = [OpCall("mul", torch.mul, (torch.randn(size, 3), torch.randn(size, 1))) for size in (2, 0, 3, 4)]
     verdicts = [result.verdict for result in check_calls(workers, calls, options)]
     assert [verdicts[0], *verdicts[2:]] == ["pass"] * 3
 

@@ -11,7 +11,7 @@ from ops.checking import check_calls, exported_as, run_ops
 from scipy import stats
 
 from graphcheck.ops import distributions, pack, unspecified, whole_repro
-from graphcheck.ops.call import Call, Observed
+from graphcheck.ops.call import Observed, OpCall
 from graphcheck.ops.distributions import Law
 from graphcheck.ops.model import Result, Target
 from graphcheck.ops.suites import random_ops
@@ -131,7 +131,7 @@ def test_upstream_bugs_are_caught(workers, name, position, expected, is_fixed):
 @pytest.mark.parametrize("random", [True, False])
 def test_a_whole_calls_reproducer_shows_a_fault_and_only_a_fault(workers, tmp_path, random):
     drawn = random_ops.builders("randn_like", "float32", "plain")[0]()
-    call = drawn if random else Call("sin", lambda x: [x.sin()], (torch.ones(3),))
+    call = drawn if random else OpCall("sin", lambda x: [x.sin()], (torch.ones(3),))
     failure = Result(0, Target("cpu"), "mismatch", output=0, limit=1e-6)
     for status, scale in ((0, 1), (1, 1.1)):
 
@@ -163,7 +163,7 @@ def test_sort_may_order_ties_freely_unless_stable(indices, stable, expected):
     values, wanted = (x.numpy() for x in TIED.sort(stable=True))
     seen = Observed([values, wanted], [values, np.array(indices)], None, 1e-7)
     found = unspecified.rule_for("sort").violation(
-        Call("sort", torch.sort, (TIED,), {"stable": stable}), seen
+        OpCall("sort", torch.sort, (TIED,), {"stable": stable}), seen
     )
     assert found is None if expected is None else expected in found
 
@@ -194,7 +194,7 @@ def test_another_choice_among_ties_passes_on_the_provider_and_a_wrong_one_does_n
 )
 def test_factorizations_may_differ_in_sign_and_in_nothing_else(name, equivalent):
     function = getattr(torch.linalg if "." in name else torch, name.rpartition(".")[2])
-    call = Call(name, function, (torch.randn(4, 4, generator=torch.Generator().manual_seed(0)),))
+    call = OpCall(name, function, (torch.randn(4, 4, generator=torch.Generator().manual_seed(0)),))
     expected = [x.resolve_conj().numpy() for x in function(*call.args)]
     rule, actual = unspecified.rule_for(name), list(equivalent(*expected))
     assert rule.violation(call, Observed(expected, actual, None, 1e-7)) is None

@@ -6,7 +6,7 @@ import pytest
 from ops.checking import row_of
 
 from graphcheck.ops import known, report
-from graphcheck.ops.rows import Run
+from graphcheck.ops.rows import OpsRun
 from graphcheck.report.console import make_console
 
 
@@ -40,11 +40,11 @@ def junit_of(run):
     ],
 )
 def test_cases_add_up_to_a_status_and_a_verdict(row, status, standing, verdict):
-    assert (row.status, row.standing, Run([row]).verdict) == (status, standing, verdict)
+    assert (row.status, row.standing, OpsRun([row]).verdict) == (status, standing, verdict)
 
 
 def test_a_partial_row_is_counted_apart_in_every_report():
-    run = Run([row_of("pass", "pass", "refused"), row_of("pass", *["folded"] * 4, name="mul")])
+    run = OpsRun([row_of("pass", "pass", "refused"), row_of("pass", *["folded"] * 4, name="mul")])
     assert "1 pass (1 with some cases unsupported), 1 partial; 3 of 8 cases compared" in shown(run)
     assert "partial     mul (float32, cpu): 1 of 5 cases passes; 4 folded" in shown(run)
     data = run.to_dict()
@@ -67,13 +67,13 @@ def test_a_partial_row_is_counted_apart_in_every_report():
     ],
 )
 def test_every_report_counts_the_cases_that_gave_the_status(row, words):
-    run = Run([row], [known.Entry("add", "why")])
+    run = OpsRun([row], [known.KnownFailure("add", "why")])
     assert words in shown(run) and words in report.to_html(run) and words in junit_of(run)[0][0].text
 
 
 def test_a_rejection_is_said_beside_a_mismatch_and_among_many_rows():
     many = [row_of("pass", name="abs")] * 100
-    run = Run([row_of("mismatch", "rejected"), row_of("pass", "pass", "rejected", name="mul"), *many])
+    run = OpsRun([row_of("mismatch", "rejected"), row_of("pass", "pass", "rejected", name="mul"), *many])
     for text in (shown(run), report.to_html(run), report.to_junit(run)):
         assert all(words in text for words in ("call 0", "call 1", "cause 1", "call 2", "cause 2"))
     assert [row["rejected"] and row["rejected"]["case"] for row in run.to_dict()["ops"][:3]] == [
@@ -84,7 +84,7 @@ def test_a_rejection_is_said_beside_a_mismatch_and_among_many_rows():
 
 
 def test_a_rejection_fails_under_strict():
-    run = Run([row_of("pass", "rejected")], strict=True)
+    run = OpsRun([row_of("pass", "rejected")], strict=True)
     assert (run.verdict, junit_of(run).get("failures")) == ("mismatch", "1")
 
 
@@ -96,4 +96,4 @@ def test_a_known_failure_at_run_time_covers_a_rejection(tmp_path, kind, status):
     entries, row = known.load(tmp_path / "k.toml"), row_of("pass", "rejected")
     row.results = [known.accepted(entries, row.group, result) for result in row.results]
     assert row.status == status
-    assert (Run([row], entries, strict=True).verdict == "pass") == (status == "known")
+    assert (OpsRun([row], entries, strict=True).verdict == "pass") == (status == "known")

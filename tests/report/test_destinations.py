@@ -19,7 +19,7 @@ from graphcheck.report import saving
 from graphcheck.results import Comparison
 from graphcheck.zoo import changes, reports
 from graphcheck.zoo.job import summarize
-from graphcheck.zoo.plan import Job, Key
+from graphcheck.zoo.plan import Key, ZooJob
 
 STORED = Path(__file__).parents[1] / "compatibility" / "0.1.0-b92ed7d" / "files"
 PAGES = "--html r.html --junit r.xml --json r.json"
@@ -30,7 +30,7 @@ def _green_reports_beside_a_baseline_and_a_dump(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path, dirs_exist_ok=True))
     saving.save(Comparison("pass"), "r.html", "r.xml")
     Path("r.json").write_text(files.json_text(Comparison("pass").to_dict()))
-    Path("r.md").write_text(reports.markdown_text(reports.Run("zoo", [])))
+    Path("r.md").write_text(reports.markdown_text(reports.ZooRun("zoo", [])))
     Path("model.py").write_text("raise RuntimeError('no weights')")
 
 
@@ -100,10 +100,10 @@ def test_a_failed_zoo_replaces_its_summary_its_index_and_its_pages(wrong):
 
 
 def test_a_job_that_died_does_not_keep_its_earlier_page():
-    job = Job(Key("net", "CPUExecutionProvider"), "net.py", {})
+    job = ZooJob(Key("net", "CPUExecutionProvider"), "net.py", {})
     reports.Pages("r.html").add(job.key, Path("r.html").read_text())
     row = changes.judge(job, summarize(Comparison("error", error="It died.")), None)
-    reports.Pages("r.html").write_index(reports.Run("zoo", [row]))
+    reports.Pages("r.html").write_index(reports.ZooRun("zoo", [row]))
     assert [is_red(page, "It died.") for page in Path("r_models").iterdir()] == [True]
 
 

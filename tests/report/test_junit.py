@@ -76,20 +76,20 @@ def test_hostile_names_stay_text():
 @pytest.mark.parametrize("status", ["pass", "mismatch", "error", "skipped"])
 def test_any_text_gives_a_valid_file_and_other_scripts_stay_readable(status):
     for name in NAMES:
-        [case] = valid(junit.render(name, [junit.Case(name, status, name, name, 1234.56789)]))
+        [case] = valid(junit.render(name, [junit.JunitCase(name, status, name, name, 1234.56789)]))
         if name in NON_LATIN:
             assert case.get("name") == case.get("classname") == case[0].text == name
 
 
 def test_no_case_hides_behind_another_of_its_name():
     names = ["a", "a (2)", "a", "a", "a (3)", "\\x00", "\x00"]
-    suite = valid(junit.render("zoo", [junit.Case(name, "pass") for name in names]))
+    suite = valid(junit.render("zoo", [junit.JunitCase(name, "pass") for name in names]))
     assert [case.get("name") for case in suite][:4] == ["a", "a (2)", "a (3)", "a (4)"]
 
 
 def test_a_huge_text_is_cut_below_the_parsers_limit():
     huge = "\U000e0001" * 2_000_000
-    assert len(junit.render(huge, [junit.Case(huge, "error", huge)]).encode()) < 10_000_000
+    assert len(junit.render(huge, [junit.JunitCase(huge, "error", huge)]).encode()) < 10_000_000
 
 
 def test_an_unmet_metric_does_not_make_a_gap_fail():
@@ -101,17 +101,17 @@ def test_an_unmet_metric_does_not_make_a_gap_fail():
 def test_the_rows_of_ops_are_valid_under_any_name():
     cpu = Target("cpu")
     found = [
-        rows.Row(Group(name, "float32"), cpu, [Result(0, cpu, verdict, name, reason=name)])
+        rows.OpRow(Group(name, "float32"), cpu, [Result(0, cpu, verdict, name, reason=name)])
         for name in NAMES
         for verdict in ("pass", "mismatch", "runtime_failed", "refused")
     ]
-    suite = valid(ops_report.to_junit(rows.Run(found)))
+    suite = valid(ops_report.to_junit(rows.OpsRun(found)))
     assert {suite.get(key) for key in ("failures", "errors", "skipped")} == {str(len(NAMES))}
 
 
 def test_the_file_is_known_as_ours(tmp_path):
     files.write_atomically(
-        tmp_path / "a.xml", junit.render("ops", [junit.Case("abs", "skipped", "no kernel")])
+        tmp_path / "a.xml", junit.render("ops", [junit.JunitCase("abs", "skipped", "no kernel")])
     )
     assert files.has_mark(tmp_path / "a.xml")
     assert ElementTree.parse(tmp_path / "a.xml").find("testsuite").get("skipped") == "1"

@@ -11,7 +11,7 @@ from report.looking import chosen, column
 
 from graphcheck.ops import report as ops_report
 from graphcheck.ops.model import Group, Result, Target
-from graphcheck.ops.rows import Row, Run
+from graphcheck.ops.rows import OpRow, OpsRun
 from graphcheck.report import html
 from graphcheck.results import (
     Attempt,
@@ -30,7 +30,7 @@ from graphcheck.results import (
 from graphcheck.zoo import baseline, changes
 from graphcheck.zoo import reports as zoo_reports
 from graphcheck.zoo.job import summarize
-from graphcheck.zoo.plan import Job, Key
+from graphcheck.zoo.plan import Key, ZooJob
 
 RELEASED = Path(__file__).parents[1] / "compatibility/0.1.0-b92ed7d/reports"
 CPU = "CPUExecutionProvider"
@@ -241,12 +241,12 @@ def test_the_matrix_fits_a_phone_and_its_filter_survives_back(show, tmp_path):
     def row(name, dtype, *verdicts):
         target = Target(CPU)
         results = [Result(0, target, verdict, reason="a long reason " * 9) for verdict in verdicts]
-        return Row(Group(name, dtype), target, results)
+        return OpRow(Group(name, dtype), target, results)
 
     rows = [
         row("nn.functional.scaled_dot_product_attention", d, "pass") for d in ("float32", "float16", "int64")
     ]
-    run = Run([*rows, row("logit", "int64", "mismatch", *["pass"] * 4)])
+    run = OpsRun([*rows, row("logit", "int64", "mismatch", *["pass"] * 4)])
     (path := tmp_path / "matrix.html").write_text(ops_report.to_html(run), encoding="utf-8")
     assert show(path, "no script").locator("input:visible, select:visible").count() == 0
     page = show(path, "phone")
@@ -262,7 +262,7 @@ def write_zoo(index, results, waiver=None):
     """`results` has each model's comparison in the baseline, and now."""
     pages, rows = zoo_reports.Pages(str(index)), []
     for name, (before, now) in results.items():
-        job = Job(Key(name, CPU), f"{name}.py", {}, waiver=waiver if now.verdict != "pass" else None)
+        job = ZooJob(Key(name, CPU), f"{name}.py", {}, waiver=waiver if now.verdict != "pass" else None)
         rows.append(changes.judge(job, summarize(now), baseline.entry_of(job.key, summarize(before), "zoo")))
         pages.add(job.key, html.render(now))
     pages.write_index(zoo_reports.Run("zoo", rows, has_baseline=True))

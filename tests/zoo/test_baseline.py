@@ -12,10 +12,10 @@ from graphcheck.report import html
 from graphcheck.results import Comparison, Coverage, Finding, Gap, Layer, Output
 from graphcheck.zoo import baseline, changes, reports, shipping
 from graphcheck.zoo.job import summarize
-from graphcheck.zoo.plan import Job, Key, Plan, make_plan
+from graphcheck.zoo.plan import Key, Plan, ZooJob, make_plan
 
 CPU, QNN = "CPUExecutionProvider", "QNNExecutionProvider"
-JOB = Job(Key("net", QNN), "net.py", {})
+JOB = ZooJob(Key("net", QNN), "net.py", {})
 
 
 def fault(module="block.act", error=1e-3, severity="error"):
@@ -130,7 +130,7 @@ GAP = summarize(Comparison("pass", gaps=[Gap("output aux", "the file leaves it o
 
 def test_a_new_gap_is_a_regression_and_every_report_shows_a_known_one(tmp_path):
     assert after_accepting(tmp_path, summarize(Comparison("pass")), GAP).reasons == ["new gap: output aux"]
-    run = reports.Run("zoo", [after_accepting(tmp_path, GAP, GAP)], has_baseline=True)
+    run = reports.ZooRun("zoo", [after_accepting(tmp_path, GAP, GAP)], has_baseline=True)
     (pages := reports.Pages(str(tmp_path / "index.html"))).write_index(run)
     assert (run.verdict, run.headline) == ("pass", "NO REGRESSION: 1 pass; 1 with gaps")
     for text in (reports.junit_text(run), reports.markdown_text(run), pages.index.read_text()):
@@ -158,7 +158,7 @@ def test_an_entry_without_details_keeps_its_meaning_through_another_ones_update(
     ],
 )
 def test_the_verdict_of_a_run(results, settings, expected):
-    assert reports.Run("zoo", [judged(None, each) for each in results], **settings).verdict == expected
+    assert reports.ZooRun("zoo", [judged(None, each) for each in results], **settings).verdict == expected
 
 
 def test_a_regression_names_the_versions_that_changed():
@@ -307,8 +307,8 @@ def test_a_job_carries_what_its_model_imports_and_names_and_no_more(tmp_path):
 
 def test_names_stay_text_in_every_report(tmp_path):
     name = "../<img src=x>|[a](b)\n\x1b"
-    row = judged(None, result(fault(name)), Job(Key(name, CPU), "", {}))
-    run = reports.Run(name, [row])
+    row = judged(None, result(fault(name)), ZooJob(Key(name, CPU), "", {}))
+    run = reports.ZooRun(name, [row])
     pages = reports.Pages(str(tmp_path / "out" / "index.html"))
     pages.add(row.key, html.render(Comparison("pass")))
     pages.write_index(run)

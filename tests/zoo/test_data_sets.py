@@ -9,7 +9,7 @@ from graphcheck.errors import InputError
 from graphcheck.results import Comparison, Metric
 from graphcheck.zoo import baseline, changes, job, shipping
 from graphcheck.zoo.journal import Journal
-from graphcheck.zoo.plan import Job, Key, make_plan
+from graphcheck.zoo.plan import Key, ZooJob, make_plan
 
 NETS = """
 import torch
@@ -110,5 +110,5 @@ def scored(top1, top5):
 def test_a_bound_that_newly_fails_is_a_regression(tmp_path, before, now, change, reason):
     key = Key("net", "CPUExecutionProvider")
     baseline.update(tmp_path / "b.json", lambda _: {key: baseline.entry_of(key, scored(*before), "zoo")})
-    row = changes.judge(Job(key, "net.py", {}), scored(*now), baseline.read(tmp_path / "b.json")[key])
+    row = changes.judge(ZooJob(key, "net.py", {}), scored(*now), baseline.read(tmp_path / "b.json")[key])
     assert row.change == change and [reason in line for line in row.reasons] == [True]

@@ -9,11 +9,11 @@ import pytest
 
 from graphcheck.results import Comparison, Coverage, Finding, Gap, Layer, Output
 from graphcheck.zoo import baseline, changes, reports
-from graphcheck.zoo.baseline import Entry, Known
+from graphcheck.zoo.baseline import BaselineEntry, Known
 from graphcheck.zoo.job import summarize
-from graphcheck.zoo.plan import Job, Key, make_plan
+from graphcheck.zoo.plan import Key, ZooJob, make_plan
 
-JOB = Job(Key("net", "CPUExecutionProvider"), "net.py", {})
+JOB = ZooJob(Key("net", "CPUExecutionProvider"), "net.py", {})
 STORED = sorted((Path(__file__).parents[1] / "compatibility").glob("0.1.0-*/files/baseline.json"))
 RIGHT = Output("y", 0, 1e-7, 1e-6)
 FAULT = Finding(["fc"], "aten.view", "net.py:9", ["n1"], "value", 1.0, 1e-6)
@@ -24,7 +24,7 @@ LOSS = dataclasses.replace(FAULT, kind="precision")
 
 
 def entry(version="0.1.0", **fields):
-    return Entry("pass", **{"gaps": (), "environment": {"graphcheck": version}} | fields)
+    return BaselineEntry("pass", **{"gaps": (), "environment": {"graphcheck": version}} | fields)
 
 
 def result(*findings, output=RIGHT, layer=1e-7, **fields):
@@ -91,7 +91,7 @@ def test_probes_that_the_manifest_asked_for_are_not_new():
 @pytest.mark.parametrize("path", STORED, ids=lambda path: path.parents[1].name)
 def test_every_report_says_so_against_a_stored_baseline(path, tmp_path):
     before = next(each for each in baseline.read(path).values() if each.verdict == "pass")
-    run = reports.Run("zoo", [changes.judge(JOB, result(PROBED), before)], has_baseline=True)
+    run = reports.ZooRun("zoo", [changes.judge(JOB, result(PROBED), before)], has_baseline=True)
     (pages := reports.Pages(str(tmp_path / "index.html"))).write_index(run)
 
     assert run.verdict == "mismatch" and "1 regressed only by checks that are new" in run.headline

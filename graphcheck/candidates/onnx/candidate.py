@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from graphcheck.candidates import Asked, Given, Outputs
-from graphcheck.candidates.onnx import converting, feeds, taps
-from graphcheck.candidates.onnx.target import Target
+from graphcheck.candidates.onnx import taps
+from graphcheck.candidates.onnx.loaded import LoadedGraph
 from graphcheck.errors import InputError
 from graphcheck.graph import arithmetic
 from graphcheck.graph.file import Graph
+from graphcheck.interface import converting, matching
 from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
 from graphcheck.precision import FP16, FP32, POLICIES, Tolerance, coarsest
@@ -23,7 +24,7 @@ from graphcheck.runtime.client import Worker
 from graphcheck.runtime.providers import CPU
 
 if TYPE_CHECKING:
-    from graphcheck.export import Exported
+    from graphcheck.candidates.onnx.export import Exported
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +52,7 @@ class Source:
         """Return the file at `path`, the reference's `own`, or else an export; `digest` is its tape's."""
         graph = own if path is None else Graph(path, scratch)
         if graph is None:
-            from graphcheck.export import export
+            from graphcheck.candidates.onnx.export import export
 
             return cls.of_export(export(subject, options, scratch / "export", trace=digest), scratch)
         if options.exporter or options.opset:
@@ -64,7 +65,7 @@ class Source:
         rounds = (
             options.round_fp16 and worker.provider.name == CPU and arithmetic.float_policy(self.graph) is FP16
         )
-        target = Target(self.graph, worker, scratch, options.opt_level, options.threads, rounds=rounds)
+        target = LoadedGraph(self.graph, worker, scratch, options.opt_level, options.threads, rounds=rounds)
         return OnnxCandidate(self, target, self.exported.input_paths if self.exported else {})
 
 
@@ -73,8 +74,8 @@ class OnnxCandidate:
     """It runs as deployed for its outputs, and tapped for its trace."""
 
     source: Source
-    target: Target
-    way: feeds.Way
+    target: LoadedGraph
+    way: matching.Way
     # Outputs that only the graph itself reads again, each with the model's that it should be.
     cache: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
     # The model's Python numbers that the graph has no input for, each with its value in the first sample.
@@ -117,14 +118,14 @@ class OnnxCandidate:
         """The paths of the model's inputs that reach the graph."""
         return self.way.read if isinstance(self.way, converting.Converted) else set(self.way.values())
 
-    def fed(self, way: feeds.Way) -> OnnxCandidate:
+    def fed(self, way: matching.Way) -> OnnxCandidate:
         return dataclasses.replace(self, way=way)
 
     def feeds(self, sample: Given) -> dict[str, np.ndarray]:
         way, inputs = self.way, sample.inputs
         if isinstance(self.way, converting.Converted):
             way, inputs = {name: name for name in way}, self.way.convert(sample)
-        return feeds.feed(self.source.graph, way, inputs, sample.label)
+        return matching.feed(self.source.graph, way, inputs, sample.label)
 
     def tolerance(self, options: Options, sample: Asked) -> Tolerance:
         """Combine what the user accepts, what the graph declares and what the provider documents."""

@@ -9,7 +9,7 @@ import torch
 
 from graphcheck.check.probes import constants, varying
 from graphcheck.check.probes.probe import Allowance, Probe, is_whole, replacing, work_of
-from graphcheck.check.probes.runner import Runner
+from graphcheck.check.probes.runner import ProbeRunner
 from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Step, Tape, Value, span
 
@@ -21,7 +21,7 @@ Inputs = dict[Value, torch.Tensor]
 
 
 def turning(
-    runner: Runner, allowance: Allowance, generator: torch.Generator, *, in_range: bool
+    runner: ProbeRunner, allowance: Allowance, generator: torch.Generator, *, in_range: bool
 ) -> Iterator[Probe]:
     """Yield inputs that turn a decision. Each try replays only the steps that lead to the decisions."""
     tape = runner.first.tape

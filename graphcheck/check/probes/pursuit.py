@@ -14,7 +14,7 @@ import torch
 
 from graphcheck.check.probes import varying
 from graphcheck.check.probes.probe import MOST_WORK, Allowance, Probe, replacing, work_of
-from graphcheck.check.probes.runner import Runner
+from graphcheck.check.probes.runner import ProbeRunner
 from graphcheck.reference.model import Case
 from graphcheck.tensors.metrics import as_real
 
@@ -29,7 +29,7 @@ Inputs = dict[str, torch.Tensor]
 class Pursuit:
     """That of the wrong layers of one case."""
 
-    def __init__(self, runner: Runner, start: Case) -> None:
+    def __init__(self, runner: ProbeRunner, start: Case) -> None:
         self._runner = runner
         self._start = start
         self._inputs = {value.name: value.data for value in start.tape.inputs if not value.opaque}

@@ -20,7 +20,7 @@ import torch
 from graphcheck.check.probes import decisions, resizing, sizes, varying
 from graphcheck.check.probes.axes import DynamicAxes, Group
 from graphcheck.check.probes.probe import LARGEST_COUNT, STEP_WORK, Allowance, Axis, Probe, work_of
-from graphcheck.check.probes.runner import Runner
+from graphcheck.check.probes.runner import ProbeRunner
 from graphcheck.precision import PrecisionPolicy
 from graphcheck.reference.model import Case
 
@@ -51,7 +51,7 @@ class _Need:
 class QuickProbes:
     """Those of one sample."""
 
-    def __init__(self, runner: Runner, *, policy: PrecisionPolicy, extras: bool = True) -> None:
+    def __init__(self, runner: ProbeRunner, *, policy: PrecisionPolicy, extras: bool = True) -> None:
         self._runner = runner
         self._policy = policy
         self._extras = extras

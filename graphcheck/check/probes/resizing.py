@@ -9,10 +9,10 @@ import torch
 
 from graphcheck.check.probes import varying
 from graphcheck.check.probes.probe import Axis, Probe
-from graphcheck.check.probes.runner import Runner
+from graphcheck.check.probes.runner import ProbeRunner
 
 
-def resized(sizes: Mapping[Axis, int], runner: Runner, generator: torch.Generator) -> Probe:
+def resized(sizes: Mapping[Axis, int], runner: ProbeRunner, generator: torch.Generator) -> Probe:
     """Return the probe with these sizes. The runner's fixed inputs get no values but their own."""
     first, fixed = runner.first, runner.fixed
     changes = {(first.inputs[path].shape[number], size) for (path, number), size in sizes.items()}

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphcheck.candidates.onnx import converting
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.check.probes import totals, varying
 from graphcheck.check.probes.probe import MOST_WORK, STEP_WORK, Allowance, Probe
 from graphcheck.errors import GraphcheckError
+from graphcheck.interface import converting
 from graphcheck.loading import trees
 from graphcheck.loading.subject import Sample, Subject
 from graphcheck.options import is_skipped
@@ -33,7 +33,7 @@ _BOX_OPS = re.compile(r"nms|nonmaxsuppression|roi_?(align|pool)")
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-class Runner:
+class ProbeRunner:
     """Derives cases from one sample."""
 
     def __init__(
@@ -134,9 +134,9 @@ def _declared_shapes(subject: Subject) -> Callable[[Shapes], bool]:
     shapes = subject.export_options.get("dynamic_shapes")
     if not shapes or subject.module is None:
         return lambda _: True
-    from graphcheck.export import axes  # importing the exporters takes time, and most runs need none
+    from graphcheck.loading import dynamic_shapes
 
-    return axes.Ranges.of(shapes, subject).allow
+    return dynamic_shapes.Ranges.of(shapes, subject).allow
 
 
 def _is_broken(case: Case, first: Case) -> bool:

@@ -11,7 +11,7 @@ import torch
 from graphcheck.check.probes import constants, resizing
 from graphcheck.check.probes.axes import DynamicAxes, Group
 from graphcheck.check.probes.probe import STEP_WORK, Allowance, Probe, arithmetic_of, work_of
-from graphcheck.check.probes.runner import Runner
+from graphcheck.check.probes.runner import ProbeRunner
 from graphcheck.graph.file import Graph
 from graphcheck.reference.model import Case
 from graphcheck.reference.tape import Tape
@@ -35,14 +35,14 @@ class _Axis(NamedTuple):
     slope: float
 
 
-def groups(runner: Runner) -> list[Group]:
+def groups(runner: ProbeRunner) -> list[Group]:
     """Return the axes that change together: those of one name, and those of one size and place."""
     axes = DynamicAxes(runner.candidate, runner.first)
     distinct = {tuple(sorted(group)) for group in (*axes.by_name(), *axes.by_place())}
     return sorted(distinct, key=lambda group: (-len(group), group))[:_MOST_GROUPS]
 
 
-def general(axes: list[Group], runner: Runner, generator: torch.Generator) -> Iterator[Probe]:
+def general(axes: list[Group], runner: ProbeRunner, generator: torch.Generator) -> Iterator[Probe]:
     """Yield the sizes that any model is tried at."""
     bytes_ = sum(runner.first.sizes)
     for group in axes:
@@ -58,7 +58,7 @@ def _usual(size: int, bytes_: int) -> list[int]:
 
 
 def derived(
-    axes: list[Group], runner: Runner, allowance: Allowance, generator: torch.Generator
+    axes: list[Group], runner: ProbeRunner, allowance: Allowance, generator: torch.Generator
 ) -> Iterator[Probe]:
     """Yield the sizes that bring some length in the model to a number that it holds, likeliest first."""
     first, model, graph = runner.first, runner.reference.subject.module, runner.candidate.source.graph
@@ -82,7 +82,7 @@ def derived(
 
 
 def farthest(
-    group: Group, runner: Runner, allowance: Allowance, generator: torch.Generator, *, unprompted: int
+    group: Group, runner: ProbeRunner, allowance: Allowance, generator: torch.Generator, *, unprompted: int
 ) -> Iterator[Probe]:
     """Yield long sizes, and those by the numbers that the model holds, the largest affordable one first.
 
@@ -179,5 +179,5 @@ def _size(group: Group, case: Case) -> int:
     return int(case.inputs[path].shape[axis])
 
 
-def _resized(group: Group, size: int, runner: Runner, generator: torch.Generator) -> Probe:
+def _resized(group: Group, size: int, runner: ProbeRunner, generator: torch.Generator) -> Probe:
     return resizing.resized(dict.fromkeys(group, size), runner, generator)

@@ -10,14 +10,14 @@ import torch
 
 from graphcheck.check.probes import general, sizes, values
 from graphcheck.check.probes.probe import MOST_WORK, Allowance, work_of
-from graphcheck.check.probes.runner import Runner
+from graphcheck.check.probes.runner import ProbeRunner
 from graphcheck.reference.model import Case
 
 _FEWEST_PROBES, _MOST_PROBES = 8, 128  # however large, and however small, the model is
 _LAYERED = 4  # at low precision the layers of every probe are compared, which costs so many times more
 
 
-def cases(runner: Runner, *, low_precision: bool, notices: list[str] | None = None) -> Iterator[Case]:
+def cases(runner: ProbeRunner, *, low_precision: bool, notices: list[str] | None = None) -> Iterator[Case]:
     """Yield a case for each probe that changes the first sample, and that the reference itself accepts.
 
     `notices` gets a line if some probes were left out for their cost.

@@ -24,7 +24,7 @@ from graphcheck.check.probes.probe import (
 )
 from graphcheck.check.probes.reaching import Chain, Inputs, scattered
 from graphcheck.graph.file import Graph
-from graphcheck.reference.replay import Arithmetic, Replay
+from graphcheck.reference.replay import Replay, ReplayMode
 from graphcheck.reference.tape import Step, Tape, Value, descendants
 
 _FAR = 1 << 12  # times the sample's values: between the scales at which healthy models agree, and differ
@@ -118,7 +118,7 @@ def _may_mask_all(step: Step, aim: Aim) -> bool:
     )
 
 
-class _Watch(Arithmetic):
+class _Watch(ReplayMode):
     """Replays the integer steps of a probe, before the model itself may hang on it."""
 
     too_many = False  # a size or a count is far larger than on the sample

@@ -25,7 +25,7 @@ _INCOMPARABLE = Distance(math.inf, math.inf)
 
 
 @dataclass(frozen=True, eq=False)
-class Pair:
+class EntryPair:
     """Two tensors that stand for the same thing, and how far apart they are."""
 
     left: View
@@ -38,7 +38,7 @@ class Pair:
         return (self.left, self.right)[side].entry
 
 
-class Pairing:
+class DumpPairing:
     """The pairs of two dumps. A tensor that repeats a paired one, as a cast does, is an `echo`."""
 
     def __init__(self, left: Dump, right: Dump) -> None:
@@ -50,8 +50,8 @@ class Pairing:
         self.spared = {
             e for dump, names in zip(self.dumps, gone, strict=True) for e in dump.entries if e.name in names
         }
-        self.partner: dict[Entry, Pair] = {}
-        self.echoes: dict[Entry, Pair] = {}
+        self.partner: dict[Entry, EntryPair] = {}
+        self.echoes: dict[Entry, EntryPair] = {}
         named = self._by_name()
         doubtful = [pair for pair in named if pair.entry(0).role == "result" and pair.distance.l2 > _CHANCE]
         for pair in set(named) - set(doubtful):
@@ -64,16 +64,17 @@ class Pairing:
                 self._keep(pair)
 
     @property
-    def pairs(self) -> list[Pair]:
+    def pairs(self) -> list[EntryPair]:
         return list(dict.fromkeys(self.partner.values()))
 
     def is_aligned(self, entry: Entry) -> bool:
         return entry in self.partner or entry in self.echoes
 
-    def pair(self, left: Entry, right: Entry, named: bool = False) -> Pair | None:
+    def pair(self, left: Entry, right: Entry, named: bool = False) -> EntryPair | None:
         """Measure two entries in the best way that their shapes allow; None if there is none."""
         options = [
-            Pair(a, b, views.measure(a, b, self.by_statistics), named) for a, b in self._ways(left, right)
+            EntryPair(a, b, views.measure(a, b, self.by_statistics), named)
+            for a, b in self._ways(left, right)
         ]
         # Of equal errors, the larger view has cropped less.
         return min(options, key=lambda pair: (pair.distance.l2, -pair.left.size), default=None)
@@ -91,7 +92,7 @@ class Pairing:
             if a.shape == b.shape:
                 yield a, b
 
-    def _by_name(self) -> list[Pair]:
+    def _by_name(self) -> list[EntryPair]:
         others = {entry.name: entry for entry in self.dumps[1].entries if entry.role != "scratch"}
         shared = [entry for entry in self.dumps[0].entries if entry.name in others]
         fewer = min(len(dump.results) for dump in self.dumps)
@@ -99,23 +100,23 @@ class Pairing:
             shared = [entry for entry in shared if entry.role == "input"]
         return list(filter(None, (self._named(entry, others[entry.name]) for entry in shared)))
 
-    def _named(self, left: Entry, right: Entry) -> Pair | None:
+    def _named(self, left: Entry, right: Entry) -> EntryPair | None:
         if not self.by_statistics and not (left.load and right.load):
             return None
         a, b = (
             View(dump, entry, entry.stored_shape if entry.shape is None else entry.shape)
             for dump, entry in zip(self.dumps, (left, right), strict=True)
         )
-        return self.pair(left, right, named=True) or Pair(a, b, _INCOMPARABLE, named=True, fits=False)
+        return self.pair(left, right, named=True) or EntryPair(a, b, _INCOMPARABLE, named=True, fits=False)
 
-    def _keep(self, pair: Pair) -> None:
+    def _keep(self, pair: EntryPair) -> None:
         for entry in (pair.entry(0), pair.entry(1)):
             self.echoes.pop(entry, None)
             if replaced := self.partner.get(entry):
                 del self.partner[replaced.entry(0)], self.partner[replaced.entry(1)]
         self.partner[pair.entry(0)] = self.partner[pair.entry(1)] = pair
 
-    def _by_value(self, doubtful: list[Pair]) -> None:
+    def _by_value(self, doubtful: list[EntryPair]) -> None:
         """Take the closest candidates first, so that a look-alike finds its place taken."""
         entries = [[e for e in _activations(dump) if e not in self.spared] for dump in self.dumps]
         if any(all(entry in self.partner for entry in side) for side in entries):
@@ -132,9 +133,9 @@ class Pairing:
                 # Four numbers are loosely alike for many tensors, so there the order has to agree as well.
                 if not (self.by_statistics and near > _CHANCE and _crosses(place, places)):
                     bisect.insort(places, place)
-                    self._keep(Pair(a, b, views.measure(a, b, self.by_statistics)))
+                    self._keep(EntryPair(a, b, views.measure(a, b, self.by_statistics)))
             elif free and taken and near <= 4 * taken.distance.error + _rounding(free[0]):
-                echo = Pair(a, b, views.measure(a, b, self.by_statistics))
+                echo = EntryPair(a, b, views.measure(a, b, self.by_statistics))
                 if echo.distance.error <= 1.1 * taken.distance.error + _rounding(free[0]):
                     self.echoes[free[0]] = echo
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphcheck.dumps.diff import slices, views
-from graphcheck.dumps.diff.pairing import RELATED, Pair, Pairing
+from graphcheck.dumps.diff.pairing import RELATED, DumpPairing, EntryPair
 from graphcheck.dumps.diff.views import Distance
 from graphcheck.dumps.dump import Dump, Entry
 from graphcheck.options import Options
@@ -31,7 +31,7 @@ _REACH = 6  # how many unpaired tensors of one shape are tried as the partner of
 class Parting:
     """The limit of each pair, and the first pair that is over it."""
 
-    def __init__(self, pairing: Pairing, policy: PrecisionPolicy, options: Options) -> None:
+    def __init__(self, pairing: DumpPairing, policy: PrecisionPolicy, options: Options) -> None:
         self.pairing, self.policy, self.options = pairing, policy, options
         # The dump with the larger share of partners is the one in which a missing partner means something.
         self.results = [[e for e in dump.results if e not in pairing.spared] for dump in pairing.dumps]
@@ -40,9 +40,9 @@ class Parting:
         self._unpaired = [[entry for entry in side if not pairing.is_aligned(entry)] for side in self.results]
         self._slices: dict[Entry, bool] = {}
         self.pairs = sorted([*pairing.pairs, *self._guesses()], key=self._place)
-        self.limits: dict[Pair, float] = {}
-        self.first: Pair | None = None
-        self.dismissed: list[Pair] = []
+        self.limits: dict[EntryPair, float] = {}
+        self.first: EntryPair | None = None
+        self.dismissed: list[EntryPair] = []
         self._judge()
 
     def is_slice(self, side: int, entry: Entry) -> bool:
@@ -54,7 +54,7 @@ class Parting:
         """Say whether an entry was compared with what ran in its place."""
         return any(entry in (pair.entry(0), pair.entry(1)) for pair in self.limits)
 
-    def _place(self, pair: Pair) -> int:
+    def _place(self, pair: EntryPair) -> int:
         return self.pairing.position[pair.entry(self.side)]
 
     def _judge(self) -> None:
@@ -71,7 +71,7 @@ class Parting:
                 self.first = pair
             self.limits[pair] = limit
 
-    def _limit(self, pair: Pair, level: float) -> float:
+    def _limit(self, pair: EntryPair, level: float) -> float:
         if self.options.rtol is not None or self.options.atol is not None:
             return self._fixed_limit(pair)
         if _is_exact(pair):
@@ -79,7 +79,7 @@ class Parting:
         noise = self.policy.drift
         return min(max(noise.floor, noise.growth * level), noise.ceiling)
 
-    def _fixed_limit(self, pair: Pair) -> float:
+    def _fixed_limit(self, pair: EntryPair) -> float:
         """Express `|a - b| <= atol + rtol * |a|` on the scale of the pair's error."""
         if not math.isfinite(pair.distance.error):
             return self.options.rtol or 0.0
@@ -93,7 +93,7 @@ class Parting:
         return pair.distance.error / most if most else max(self.options.rtol or 0.0, pair.distance.error)
 
     @functools.cached_property
-    def _look_alikes(self) -> set[Pair]:
+    def _look_alikes(self) -> set[EntryPair]:
         """The pairs after which the dumps agree far better. A fault would have spread, so these are two
         different tensors, such as a product before and after its bias."""
         pairs = self.pairing.echoes | {pair.entry(self.side): pair for pair in self.pairs}
@@ -110,14 +110,14 @@ class Parting:
                 after[parent] = min(filter(None, (nearest, after.get(parent))), key=lambda d: d.l2)
         return found
 
-    def _recovers(self, pair: Pair, later: Distance) -> bool:
+    def _recovers(self, pair: EntryPair, later: Distance) -> bool:
         if later.l2 > min(pair.distance.l2, 1.0) / _RECOVERY:
             return False
         # A residual connection shrinks a fault's relative error, and keeps its absolute one.
         diluted = later.absolute > pair.distance.absolute / _RECOVERY
         return pair.distance.l2 > RELATED or not diluted
 
-    def _is_only_difference(self, pair: Pair) -> bool:
+    def _is_only_difference(self, pair: EntryPair) -> bool:
         """Where all else corresponds, so do these two."""
         if any(dump.lost_results for dump in self.pairing.dumps) and not self.pairing.spared:
             return False
@@ -126,11 +126,11 @@ class Parting:
         return self._unpaired == [[pair.entry(0)], [pair.entry(1)]]
 
     @functools.cached_property
-    def _outliers(self) -> list[Pair]:
+    def _outliers(self) -> list[EntryPair]:
         noise = self.policy.drift
         return [pair for pair in self._look_alikes if pair.distance.error > noise.floor]
 
-    def _guesses(self) -> Iterator[Pair]:
+    def _guesses(self) -> Iterator[EntryPair]:
         """A gross fault leaves no resemblance: offer each unpaired tensor what ran in its place."""
         pairing, side = self.pairing, self.side
         spare = list(filter(_is_layer, self._unpaired[1 - side]))
@@ -151,7 +151,7 @@ class Parting:
                     offered.add(best.entry(1 - side))
                     yield best
 
-    def _is_plausible(self, pair: Pair) -> bool:
+    def _is_plausible(self, pair: EntryPair) -> bool:
         """A slice did not run in the place of a layer that computes."""
         return self.is_slice(0, pair.entry(0)) == self.is_slice(1, pair.entry(1))
 
@@ -161,7 +161,7 @@ def _is_layer(entry: Entry) -> bool:
     return not metrics.is_exact(entry.dtype) and math.prod(entry.stored_shape) > 1
 
 
-def _unlikeliness(pair: Pair) -> tuple[bool, bool, float]:
+def _unlikeliness(pair: EntryPair) -> tuple[bool, bool, float]:
     """Prefer the module that a fused op ends in, then what still resembles it; a tie goes to the earliest."""
     left, right = pair.entry(0).modules, pair.entry(1).modules
     return not left or left[-1:] != right[-1:], not set(left) & set(right), min(pair.distance.l2, 0.7)
@@ -186,6 +186,6 @@ def _parents(dump: Dump) -> dict[Entry, list[Entry]]:
     return found
 
 
-def _is_exact(pair: Pair) -> bool:
+def _is_exact(pair: EntryPair) -> bool:
     dtypes = (pair.entry(0).dtype, pair.entry(1).dtype)
     return all(metrics.is_exact(dtype) and dtype.name not in ("int8", "uint8") for dtype in dtypes)

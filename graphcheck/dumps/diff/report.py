@@ -11,7 +11,7 @@ import numpy as np
 
 from graphcheck._version import __version__
 from graphcheck.dumps.diff import ends, sides, views
-from graphcheck.dumps.diff.pairing import RELATED, Pair, Pairing
+from graphcheck.dumps.diff.pairing import RELATED, DumpPairing, EntryPair
 from graphcheck.dumps.diff.parting import CLOSE, Parting
 from graphcheck.dumps.dump import Dump, Entry
 from graphcheck.options import Options
@@ -95,17 +95,19 @@ def diff(left: Dump, right: Dump, options: Options | None = None, gaps: Sequence
 
 def _parting(left: Dump, right: Dump, policy: PrecisionPolicy, options: Options) -> Parting:
     """Where a layer's last op is lost, the one before it may take its partner, and be all that differs."""
-    parting = Parting(Pairing(left, right), policy, options)
+    parting = Parting(DumpPairing(left, right), policy, options)
     if (first := parting.first) and not first.named:
         for side, dump in enumerate((left, right)):
             if first.entry(side).name in dump.unfinished and len(dump.results) > 1:
                 rest = dump.setting_aside(first.entry(side).name)
-                again = Parting(Pairing(left, rest) if side else Pairing(rest, right), policy, options)
+                again = Parting(
+                    DumpPairing(left, rest) if side else DumpPairing(rest, right), policy, options
+                )
                 parting = parting if again.first else again
     return parting
 
 
-def _says_something(parting: Parting, rows: list[Pair]) -> bool:
+def _says_something(parting: Parting, rows: list[EntryPair]) -> bool:
     """Zeros and casts of the input agree between any two models."""
     if not parting.pairing.by_statistics:
         return any(pair.named or (pair.left.size and np.ptp(pair.left.sketch)) for pair in rows)
@@ -123,7 +125,7 @@ def _missing_by_name(parting: Parting) -> str | None:
     return None
 
 
-def _layer(pair: Pair, limit: float, drawn: bool) -> Layer:
+def _layer(pair: EntryPair, limit: float, drawn: bool) -> Layer:
     entries = (pair.entry(0), pair.entry(1))
     return Layer(
         list(dict.fromkeys(module for entry in entries for module in entry.modules)),
@@ -161,7 +163,7 @@ def _span(parting: Parting, side: int, last: Entry) -> list[Entry]:
     return sorted(span, key=lambda entry: not _WEIGHTED.search(entry.op))
 
 
-def _finding(parting: Parting, pair: Pair) -> Finding:
+def _finding(parting: Parting, pair: EntryPair) -> Finding:
     entries = (pair.entry(0), pair.entry(1))
     spans = [_span(parting, side, entries[side]) for side in (0, 1)]
     # A side with source lines was dumped from torch, and knows its modules best.
@@ -196,7 +198,7 @@ def _finding(parting: Parting, pair: Pair) -> Finding:
     )
 
 
-def _inputs_differ(parting: Parting, pair: Pair) -> bool:
+def _inputs_differ(parting: Parting, pair: EntryPair) -> bool:
     pairing = parting.pairing
     if pair.entry(0).role == "input":
         return True

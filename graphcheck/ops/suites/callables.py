@@ -12,12 +12,12 @@ import torch
 from torch.nn import functional as F
 
 from graphcheck.errors import RunError
-from graphcheck.ops.call import Call
+from graphcheck.ops.call import OpCall
 
 _SHAPES = ((7,), (3, 4), (2, 3, 2, 2))
 
 
-def _clip_grad_norm() -> Iterator[Call]:
+def _clip_grad_norm() -> Iterator[OpCall]:
     def clip_grad_norm_(gradients: list[torch.Tensor], max_norm: float, norm_type: float) -> torch.Tensor:
         parameters = [torch.empty_like(gradient) for gradient in gradients]
         for parameter, gradient in zip(parameters, gradients, strict=True):
@@ -25,25 +25,25 @@ def _clip_grad_norm() -> Iterator[Call]:
         return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, foreach=False)
 
     for limits in itertools.product((0.5, 100.0), (1.0, 2.0, float("inf"))):
-        yield Call("clip_grad_norm_", clip_grad_norm_, ([torch.randn(shape) for shape in _SHAPES], *limits))
+        yield OpCall("clip_grad_norm_", clip_grad_norm_, ([torch.randn(shape) for shape in _SHAPES], *limits))
 
 
-def _fold() -> Iterator[Call]:
+def _fold() -> Iterator[OpCall]:
     for kernel, dilation, padding, stride in itertools.product((2, (1, 3)), (1, 2), (0, (2, 1)), (1, 2)):
         settings = {"kernel_size": kernel, "dilation": dilation, "padding": padding, "stride": stride}
         columns = torch.randn_like(F.unfold(torch.empty(2, 3, 6, 7), **settings))
-        yield Call("fold", F.fold, (columns, (6, 7)), settings)
+        yield OpCall("fold", F.fold, (columns, (6, 7)), settings)
 
 
-def _copy() -> Iterator[Call]:
+def _copy() -> Iterator[OpCall]:
     for shape, dtype in itertools.product(
         ((3, 4), (4,), (3, 1), ()), (torch.float32, torch.int64, torch.bool)
     ):
         source = (torch.randn(shape) * 3).round().to(dtype)
-        yield Call("copy_", lambda target, source: target.copy_(source), (torch.randn(3, 4), source))
+        yield OpCall("copy_", lambda target, source: target.copy_(source), (torch.randn(3, 4), source))
 
 
-def _vision(name: str, *args: Any, **kwargs: Any) -> Call:
+def _vision(name: str, *args: Any, **kwargs: Any) -> OpCall:
     def function(*args: Any, **kwargs: Any) -> Any:
         try:
             ops = importlib.import_module("torchvision.ops")
@@ -51,7 +51,7 @@ def _vision(name: str, *args: Any, **kwargs: Any) -> Call:
             raise RunError('it needs torchvision, which `pip install ".[hub]"` brings') from error
         return getattr(ops, name)(*args, **kwargs)
 
-    return Call(name, function, args, kwargs)
+    return OpCall(name, function, args, kwargs)
 
 
 def _boxes(count: int) -> torch.Tensor:
@@ -59,25 +59,27 @@ def _boxes(count: int) -> torch.Tensor:
     return torch.cat([corners, corners + 1 + torch.rand(count, 2) * 4], dim=1)
 
 
-def _nms() -> Iterator[Call]:
+def _nms() -> Iterator[OpCall]:
     for count, threshold in itertools.product((1, 8, 40), (0.2, 0.6)):
         yield _vision("nms", _boxes(count), torch.rand(count), threshold)
 
 
-def _roi_align() -> Iterator[Call]:
+def _roi_align() -> Iterator[OpCall]:
     for scale, ratio, aligned in itertools.product((1.0, 0.5), (-1, 2), (False, True)):
         rois = torch.cat([torch.tensor([[0.0], [1.0], [1.0]]), _boxes(3)], dim=1)
         settings = {"spatial_scale": scale, "sampling_ratio": ratio, "aligned": aligned}
         yield _vision("roi_align", torch.randn(2, 3, 10, 11), rois, (3, 2), **settings)
 
 
-def _focal_loss() -> Iterator[Call]:
+def _focal_loss() -> Iterator[OpCall]:
     for alpha, gamma, reduction in itertools.product((0.25, -1), (2, 0.5), ("none", "mean", "sum")):
         tensors = torch.randn(4, 5), (torch.rand(4, 5) < 0.3).float()
         yield _vision("sigmoid_focal_loss", *tensors, alpha=alpha, gamma=gamma, reduction=reduction)
 
 
-def _steps(name: str, states: dict[str, str | None], fixed: dict[str, Any], **choices: Any) -> Iterator[Call]:
+def _steps(
+    name: str, states: dict[str, str | None], fixed: dict[str, Any], **choices: Any
+) -> Iterator[OpCall]:
     """One step of torch's own optimizer for each choice of settings; the state goes in and comes out.
 
     `states` gives each list that the functional form takes, with the setting that it depends on.
@@ -97,7 +99,7 @@ def _steps(name: str, states: dict[str, str | None], fixed: dict[str, Any], **ch
         kept = [key for key, needs in states.items() if needs is None or settings[needs]]
         state = {key: _state(key, shape) for key in kept}
         arguments = torch.randn(shape), torch.randn(shape), state
-        yield Call(name, step, arguments, settings, output_names=["param", *state])
+        yield OpCall(name, step, arguments, settings, output_names=["param", *state])
 
 
 def _state(key: str, shape: tuple[int, ...]) -> torch.Tensor:
@@ -113,7 +115,7 @@ _ADAM_STATES = {"exp_avg": None, "exp_avg_sq": None, "max_exp_avg_sq": "amsgrad"
 # In its differentiable form, Adam keeps the count of steps a tensor, and so an input.
 _ADAM = {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "differentiable": True}
 
-CALLS: dict[str, Callable[[], Iterator[Call]]] = {
+CALLS: dict[str, Callable[[], Iterator[OpCall]]] = {
     "torch.nn.utils.clip_grad_norm_": _clip_grad_norm,
     "torch.nn.functional.fold": _fold,
     "torch.Tensor.copy_": _copy,

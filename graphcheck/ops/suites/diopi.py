@@ -10,7 +10,7 @@ from importlib import resources
 import torch
 
 from graphcheck.loading import guard
-from graphcheck.ops.call import Builder, Call
+from graphcheck.ops.call import Builder, OpCall
 from graphcheck.ops.model import PLAIN, Group
 from graphcheck.ops.request import FLOATS
 from graphcheck.ops.suites import callables, opinfo, random_ops, variants
@@ -61,7 +61,7 @@ def calls(group: Group, seed: int) -> list[Builder]:
     return found
 
 
-def _finish(call: Call, group: Group) -> Call:
+def _finish(call: OpCall, group: Group) -> OpCall:
     call = call.cast(torch.float32, getattr(torch, group.dtype))
     if group.variant == "backward":
         return variants.backward(call, [at == 0 for at in range(len(call.tensors()))])

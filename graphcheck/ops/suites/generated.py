@@ -24,12 +24,12 @@ import hypothesis
 import torch
 from hypothesis import strategies as st
 
+from graphcheck.candidates.onnx.export import patches
 from graphcheck.errors import InputError
-from graphcheck.export import patches
 from graphcheck.loading import failures, guard
 from graphcheck.ops import unspecified
-from graphcheck.ops.call import Builder, Call
-from graphcheck.ops.model import PLAIN, Diagnosis, Group, Result, Target
+from graphcheck.ops.call import Builder, OpCall
+from graphcheck.ops.model import PLAIN, ExaminedFailure, Group, Result, Target
 from graphcheck.ops.patterns import Case, Configuration, Pattern
 from graphcheck.ops.request import FLOATS, PROFILES, Request
 from graphcheck.ops.runner import Checker
@@ -130,7 +130,7 @@ def _examples(recipe: dict[str, Any], count: int, seed: int) -> list[Case]:
     return found
 
 
-def _call(group: Group, case: Case) -> Call:
+def _call(group: Group, case: Case) -> OpCall:
     pattern = _pattern(group.recipe)
     fused = case.fused if isinstance(case.fused, dict) else {} if case.fused is None else {"*": case.fused}
 
@@ -146,7 +146,7 @@ def _call(group: Group, case: Case) -> Call:
 
     is_module = isinstance(case.function, torch.nn.Module)
     name = " ".join(repr(case.function).split()) if is_module else getattr(case.function, "__name__", "<")
-    call = Call(
+    call = OpCall(
         pattern.name if "<" in name else name,
         case.function,
         tuple(case.args) if isinstance(case.args, list | tuple) else (case.args,),
@@ -210,12 +210,12 @@ def _replay(pattern: Pattern, blob: str, seed: int, keep: Callable[[Case], None]
         ) from error
 
 
-def shrink(group: Group, seed: int, failure: Result, checker: Checker) -> tuple[Call, Diagnosis]:
+def shrink(group: Group, seed: int, failure: Result, checker: Checker) -> tuple[OpCall, ExaminedFailure]:
     """Return the simplest case that Hypothesis finds to fail in the same way."""
     pattern = _pattern(group.recipe)
     best = calls(group, seed)[failure.index](), failure
     if group.recipe["blob"] or not _draws(pattern):
-        return best[0], Diagnosis(failure, blob=group.recipe["blob"])
+        return best[0], ExaminedFailure(failure, blob=group.recipe["blob"])
     tried = {_key(best[0]): failure}
     position = itertools.count()
 
@@ -239,10 +239,10 @@ def shrink(group: Group, seed: int, failure: Result, checker: Checker) -> tuple[
             r"reproduce_failure\('[^']*', b'([^']*)'\)", "".join(getattr(found, "__notes__", ()))
         )
         blob = noted and noted[1]
-    return best[0], dataclasses.replace(Diagnosis(best[1]), blob=blob)
+    return best[0], dataclasses.replace(ExaminedFailure(best[1]), blob=blob)
 
 
-def _key(call: Call) -> str:
+def _key(call: OpCall) -> str:
     digest = hashlib.sha256(str(call).encode())
     weights = list(call.function.state_dict().values()) if isinstance(call.function, torch.nn.Module) else []
     for tensor in call.tensors() + weights:

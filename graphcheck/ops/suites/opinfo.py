@@ -11,7 +11,7 @@ import torch
 
 from graphcheck.loading import guard
 from graphcheck.ops import unspecified
-from graphcheck.ops.call import Builder, Call
+from graphcheck.ops.call import Builder, OpCall
 from graphcheck.ops.model import PLAIN, Group
 from graphcheck.ops.suites import random_ops, variants
 from graphcheck.tensors.convert import dtype_name
@@ -87,7 +87,7 @@ def _samples(op: Any, dtype: torch.dtype, requires_grad: bool, seed: int) -> lis
 
 def _builder(op: Any, sample: Any, variant: str) -> Builder | None:
     rule = unspecified.rule_for(op.name)
-    call = Call(op.name, op.op, (sample.input, *sample.args), sample.kwargs, rule=rule)
+    call = OpCall(op.name, op.op, (sample.input, *sample.args), sample.kwargs, rule=rule)
     if variant == "inplace":
         fits = isinstance(sample.input, torch.Tensor) and not sample.broadcasts_input
         return functools.partial(variants.in_place, call, op.inplace_variant) if fits else None

@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional as F
 
 from graphcheck.ops import distributions
-from graphcheck.ops.call import Builder, Call, Observed, Rule
+from graphcheck.ops.call import Builder, Observed, OpCall, Rule
 from graphcheck.ops.distributions import Law
 from graphcheck.ops.model import PLAIN, Group
 
@@ -146,7 +146,7 @@ class Follows:
 
     law: Law
 
-    def __call__(self, call: Call, seen: Observed) -> str | None:
+    def __call__(self, call: OpCall, seen: Observed) -> str | None:
         return distributions.violation(self.law, seen.expected[0], seen.actual, seen.again(), seen.epsilon)
 
 
@@ -161,9 +161,9 @@ def builders(name: str, dtype: str, variant: str) -> list[Builder]:
     return [functools.partial(_call, name, draw, dtype) for draw in draws if variant in (PLAIN, draw.variant)]
 
 
-def _call(name: str, draw: Draw, dtype: str) -> Call:
+def _call(name: str, draw: Draw, dtype: str) -> OpCall:
     def twice(*tensors: torch.Tensor) -> tuple[Any, Any]:
         return draw.function(*tensors), draw.function(*tensors)
 
     tensors = tuple(torch.tensor(row, dtype=getattr(torch, dtype)).repeat(N, 1) for row in draw.rows)
-    return Call(name, twice, tensors, rule=Rule(Follows(draw.law), kind="distribution"), text=draw.text)
+    return OpCall(name, twice, tensors, rule=Rule(Follows(draw.law), kind="distribution"), text=draw.text)

@@ -18,7 +18,7 @@ from graphcheck.dumps.dump import tried
 from graphcheck.errors import InputError
 from graphcheck.loading import guard
 from graphcheck.ops import unspecified
-from graphcheck.ops.call import Builder, Call
+from graphcheck.ops.call import Builder, OpCall
 from graphcheck.ops.model import PLAIN, Group
 from graphcheck.ops.request import Request
 from graphcheck.ops.suites import operators, recorded, variants
@@ -127,7 +127,7 @@ def calls(group: Group, seed: int) -> list[Builder]:
     return [functools.partial(_call, group, entry, seed) for entry in group.recipe["entries"]]
 
 
-def _call(group: Group, entry: Record, seed: int) -> Call:
+def _call(group: Group, entry: Record, seed: int) -> OpCall:
     recipe, op = group.recipe, group.recipe["op"]
     records = recorded.tensor_records(arguments_of(entry))
 
@@ -141,7 +141,7 @@ def _call(group: Group, entry: Record, seed: int) -> Call:
     with guard.seeded(seed):
         args, kwargs = recorded.decode(arguments_of(entry), load, lambda r: is_weight(r) and not foldable)
     function = _first_output(op) if _STATEFUL.match(op) else operators.table()[op]
-    call = Call(op, function, args, kwargs, rule=unspecified.rule_for(op.removeprefix("Torch.")))
+    call = OpCall(op, function, args, kwargs, rule=unspecified.rule_for(op.removeprefix("Torch.")))
     for old, new in recipe["casts"]:
         call = call.cast(getattr(torch, old), getattr(torch, new))
     if recipe["hf32"] and op.rpartition(".")[2] in _HF32_OPS:

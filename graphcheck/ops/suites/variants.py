@@ -11,16 +11,16 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
-from graphcheck.ops.call import Call
-from graphcheck.ops.pack import Step
+from graphcheck.ops.call import OpCall
+from graphcheck.ops.pack import PackStep
 
 
-def in_place(call: Call, function: Callable[..., Any]) -> Call:
+def in_place(call: OpCall, function: Callable[..., Any]) -> OpCall:
     """Return the call of the operator's in-place entry point; the mutated input is among its outputs."""
     return dataclasses.replace(call, name=f"{call.name}_", function=function)
 
 
-def into_out(call: Call) -> Call:
+def into_out(call: OpCall) -> OpCall:
     """Return the call with `out=` tensors, which are then its only results."""
     copy = call.map_tensors(torch.clone)
     buffers = pytree.tree_map_only(torch.Tensor, torch.ones_like, copy.function(*copy.args, **copy.kwargs))
@@ -33,7 +33,7 @@ def into_out(call: Call) -> Call:
     return dataclasses.replace(call, function=function, kwargs={**call.kwargs, "out": out})
 
 
-def backward(call: Call, wanted: Sequence[bool]) -> Call:
+def backward(call: OpCall, wanted: Sequence[bool]) -> OpCall:
     """Return the traced graph of a call's gradients, with one upstream gradient per differentiable output.
 
     Args:
@@ -42,7 +42,7 @@ def backward(call: Call, wanted: Sequence[bool]) -> Call:
     """
     call = call.map_tensors(torch.clone)
     primals = [tensor.detach() for tensor in call.tensors()]
-    step = Step(call)
+    step = PackStep(call)
     slots = sorted(step.input_slots + step.weight_slots)
     chosen = [at for at, want in enumerate(wanted) if want]
 
@@ -65,7 +65,7 @@ def backward(call: Call, wanted: Sequence[bool]) -> Call:
     graph.graph.eliminate_dead_code()  # what remains of the forward pass is the state that it saves
     graph.recompile()
     names = _argument_names(call)
-    return Call(
+    return OpCall(
         f"{call.name} backward",
         graph,
         (*primals, *upstream),
@@ -74,7 +74,7 @@ def backward(call: Call, wanted: Sequence[bool]) -> Call:
     )
 
 
-def _argument_names(call: Call) -> list[str]:
+def _argument_names(call: OpCall) -> list[str]:
     """Name each tensor of a call. Torch's built-in functions have stand-ins that carry a signature."""
     try:
         function = torch.overrides.get_testing_overrides().get(call.function, call.function)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from graphcheck.candidates.onnx.feeds import Misfit
+from graphcheck.interface.matching import Misfit
 from graphcheck.reference.model import Case
 from graphcheck.reference.tape import Site
 from graphcheck.repair.bugs.faults import Fault

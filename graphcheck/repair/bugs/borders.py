@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from graphcheck.align.catalog import Partner
+from graphcheck.align.match.catalog import Partner
 from graphcheck.graph.names import module_of
 from graphcheck.reference import sampling
 from graphcheck.reference.replay import Replay

@@ -11,10 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from graphcheck.align.blame import Cause
-from graphcheck.align.catalog import Partner
-from graphcheck.align.shadow import Shadow
+from graphcheck.align.match.catalog import Partner
+from graphcheck.align.match.shadow import Shadow
 from graphcheck.candidates.onnx import taps
-from graphcheck.check.examination import Examination
+from graphcheck.check.call.examination import Examination
 from graphcheck.graph.file import Graph
 from graphcheck.outputs.unrecorded import decides_by_values
 from graphcheck.reference import sampling

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from graphcheck.align.blame import Cause
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
-from graphcheck.check.examination import Examination
-from graphcheck.check.examine import examine
+from graphcheck.check.call.examination import Examination
+from graphcheck.check.call.layers import examine
 from graphcheck.check.streaming import fitting, released
 from graphcheck.errors import InputError
 from graphcheck.loading import trees

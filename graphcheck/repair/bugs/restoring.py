@@ -9,10 +9,10 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from graphcheck.candidates.onnx import feeds
+from graphcheck.interface import matching
 from graphcheck.precision import FP32
 from graphcheck.reference import sampling
-from graphcheck.reference.calls import Call, map_leaves
+from graphcheck.reference.calls import RecordedCall, map_leaves
 from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Step
 from graphcheck.repair.bugs.faults import Edited, Fault, Move
@@ -57,7 +57,7 @@ def _constants_of(steps: list[Step]) -> list[np.ndarray]:
     values = [*{v: None for step in busy for v in step.inputs if not (v.dynamic or v.opaque)}]
     found = [sampling.plain(tensor) for tensor in Replay().get_all(values) if tensor is not None]
     leaves: list[object] = []
-    for call in (step.call for step in busy if isinstance(step.call, Call) and not step.moves):
+    for call in (step.call for step in busy if isinstance(step.call, RecordedCall) and not step.moves):
         map_leaves(leaves.append, (call.args, call.kwargs))
     return [*found, *(np.asarray(leaf) for leaf in leaves if type(leaf) in (int, float))]
 
@@ -138,7 +138,7 @@ def factors(fault: Fault) -> Iterator[Move]:
 def names(fault: Fault) -> Iterator[Move]:
     """Give inputs and outputs the names that their values have in the model."""
     seen = fault.seen
-    owner = {path: name for name, path in feeds.by_name(fault.graph, seen.case.inputs).items()}
+    owner = {path: name for name, path in matching.by_name(fault.graph, seen.case.inputs).items()}
     inputs = {name: owner[path] for name, path in seen.onnx.way.items() if owner.get(path, name) != name}
     outputs = {seen.pairs[p]: name for p, name in seen.pairing.misnamed.items() if p in seen.pairs}
     only_reordered = seen.pairing.reordered and not outputs

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from graphcheck.candidates.onnx import converting
-from graphcheck.check.examination import Examination
-from graphcheck.export.adapting import refill
+from graphcheck.candidates.onnx.export.adapting import refill
+from graphcheck.check.call.examination import Examination
+from graphcheck.interface import converting
 from graphcheck.loading import trees
 from graphcheck.loading.subject import Sample
 from graphcheck.reference import record, sampling

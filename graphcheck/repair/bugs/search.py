@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator
 
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause
-from graphcheck.check.examination import Examination
-from graphcheck.check.examine import examine
-from graphcheck.check.merging import same_fault
-from graphcheck.check.observing import observe
+from graphcheck.candidates.onnx import stages
+from graphcheck.check.call.examination import Examination
+from graphcheck.check.call.layers import examine
+from graphcheck.check.call.merging import same_fault
+from graphcheck.check.call.observing import observe
 from graphcheck.errors import GraphcheckError, first_line
-from graphcheck.explain import stages
 from graphcheck.pipeline import Diagnosis
 from graphcheck.precision import FP32
 from graphcheck.repair import surgery
@@ -28,7 +28,7 @@ from graphcheck.report import wording
 from graphcheck.results import Change, Finding
 
 
-class Search:
+class BugSearch:
     """Each move that holds is kept, and the next fault is sought in its result."""
 
     def __init__(self, shop: Workshop, proof: Proof) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from graphcheck.check.examination import Examination
+from graphcheck.check.call.examination import Examination
 from graphcheck.errors import InputError
 from graphcheck.loading import trees
 from graphcheck.outputs.unrecorded import decides_by_values

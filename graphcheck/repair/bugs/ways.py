@@ -13,9 +13,9 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from graphcheck.candidates.onnx.export import Exported, warm
+from graphcheck.candidates.onnx.export.apart import export_apart
 from graphcheck.errors import ExportError, first_line
-from graphcheck.export import Exported, warm
-from graphcheck.export.apart import export_apart
 from graphcheck.graph.file import Graph
 from graphcheck.loading import guard
 from graphcheck.loading.quiet import quiet

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from graphcheck.repair import surgery
 from graphcheck.repair.lowering import original, work
 from graphcheck.repair.lowering.ranking import Unit, nodes_of
-from graphcheck.repair.lowering.recipes import OUTPUTS, Lowering, Recipe, Step
+from graphcheck.repair.lowering.recipes import OUTPUTS, Lowering, Recipe, RecipeStep
 from graphcheck.repair.workshop import Workshop
 from graphcheck.report.wording import counted, reason
 from graphcheck.results import Change
@@ -17,11 +17,11 @@ def changes(shop: Workshop, lowering: Lowering, recipe: Recipe, floats: list[Uni
     """Return the recipe's steps, what went back to float, and the faults that left with the old nodes."""
     steps, nodes = [*recipe.steps, *_returned(lowering, recipe, floats)], nodes_of(floats)
     if nodes and len(nodes) == len(recipe.roundings):
-        steps = [Step("returned every node to float", "no low file passed", [*filter(None, nodes)])]
+        steps = [RecipeStep("returned every node to float", "no low file passed", [*filter(None, nodes)])]
     opsets = surgery.opset_of(shop.start.onnx.source.graph.model), surgery.opset_of(recipe.model)
     if opsets[0] != opsets[1]:
         why = "the float graph has that opset, or a scale for each channel needs it"
-        steps.append(Step("raised the opset from {} to {}".format(*opsets), why))
+        steps.append(RecipeStep("raised the opset from {} to {}".format(*opsets), why))
     found = shop.first.comparison.findings
     faults = [f for f in found if f.severity == "error" and f.kind not in ("budget", "precision")]
     mended = [
@@ -30,7 +30,7 @@ def changes(shop: Workshop, lowering: Lowering, recipe: Recipe, floats: list[Uni
     return [*(_change(shop, recipe, step) for step in steps), *mended]
 
 
-def _change(shop: Workshop, recipe: Recipe, step: Step) -> Change:
+def _change(shop: Workshop, recipe: Recipe, step: RecipeStep) -> Change:
     own = shop.job.reference.graph
     modules = original.modules_of(recipe.model, step.nodes, wrapped=own is None) or [""]
     # The user's own graph may name its nodes otherwise, or not at all.
@@ -40,7 +40,7 @@ def _change(shop: Workshop, recipe: Recipe, step: Step) -> Change:
     return Change(modules, list(step.nodes), step.what, step.why, None if foreign else step.code)
 
 
-def _returned(lowering: Lowering, recipe: Recipe, floats: list[Unit]) -> Iterator[Step]:
+def _returned(lowering: Lowering, recipe: Recipe, floats: list[Unit]) -> Iterator[RecipeStep]:
     """Describe the nodes that went back to float: the others first, then the products."""
     ops = {OUTPUTS: "the outputs", **{node.name: node.op_type for node in recipe.model.graph}}
     for noun, products in (("node", False), ("product", True)):
@@ -53,4 +53,6 @@ def _returned(lowering: Lowering, recipe: Recipe, floats: list[Unit]) -> Iterato
         why += f"{worst.effect:.2g} for {worst.nodes[0] or ops[OUTPUTS]}{alike} alone"
         code = lowering.code(nodes) if nodes else None
         where = "" if products else " between products"
-        yield Step(f"left {counted(len(nodes_of(units)), noun)}{where} in float ({kinds})", why, nodes, code)
+        yield RecipeStep(
+            f"left {counted(len(nodes_of(units)), noun)}{where} in float ({kinds})", why, nodes, code
+        )

@@ -22,7 +22,7 @@ from graphcheck.repair.lowering.int8 import (
     quantizing,
     with_outliers_moved,
 )
-from graphcheck.repair.lowering.observing import Observed
+from graphcheck.repair.lowering.observing import ObservedRanges
 from graphcheck.repair.lowering.recipes import WIDER, Recipe, Rounding, listed
 from graphcheck.repair.surgery import Editor
 
@@ -45,7 +45,7 @@ class Dynamic:
     improvements = (OUTLIERS,)
 
     def __init__(
-        self, model: ir.Model, given: Graph, weights: Weights, seen: Observed, scratch: Path
+        self, model: ir.Model, given: Graph, weights: Weights, seen: ObservedRanges, scratch: Path
     ) -> None:
         self._model, self._weights, self._seen, self._path = model, weights, seen, scratch / "dynamic.onnx"
         self._ops = {

@@ -15,8 +15,8 @@ from graphcheck.graph.file import Graph
 from graphcheck.precision import FP16
 from graphcheck.repair import surgery
 from graphcheck.repair.lowering import observing
-from graphcheck.repair.lowering.observing import Observed
-from graphcheck.repair.lowering.recipes import Recipe, Rounding, Step, listed
+from graphcheck.repair.lowering.observing import ObservedRanges
+from graphcheck.repair.lowering.recipes import Recipe, RecipeStep, Rounding, listed
 from graphcheck.repair.surgery import Editor, Unfit
 from graphcheck.report.wording import counted
 
@@ -37,7 +37,7 @@ class Half:
 
     improvements: Sequence[str] = ()
 
-    def __init__(self, model: ir.Model, given: Graph, seen: Observed) -> None:
+    def __init__(self, model: ir.Model, given: Graph, seen: ObservedRanges) -> None:
         self._model, self._seen = model, seen
         ports = (*given.model.graph.input, *given.model.graph.output)
         self._wide_ports = [
@@ -54,12 +54,14 @@ class Half:
         if improvements:
             return None
         model, peaks = self._model.clone(), self._seen.probed
-        steps = [Step("converted the float graph anew", "the file's own constants are rounded already")]
+        steps = [RecipeStep("converted the float graph anew", "the file's own constants are rounded already")]
         if scaled := _scale_down(model, peaks):
             what = (
                 f"scaled the weights of {counted(len(scaled), 'product')} down, and the results up in float32"
             )
-            steps.append(Step(what, f"the results come near fp16's largest number, {FP16.largest:g}", scaled))
+            steps.append(
+                RecipeStep(what, f"the results come near fp16's largest number, {FP16.largest:g}", scaled)
+            )
         touched = {
             node.name: [v for v in (*node.inputs, *node.outputs) if v is not None] for node in model.graph
         }
@@ -68,7 +70,9 @@ class Half:
             why = f"they read or write values over {_SAFE:.0f}, and fp16 ends at {FP16.largest:g}"
             own = [name for name in wide if name in self._seen.work]
             steps.append(
-                Step(f"left {counted(len(wide), 'node')} in float32", why, wide, self.code([*scaled, *own]))
+                RecipeStep(
+                    f"left {counted(len(wide), 'node')} in float32", why, wide, self.code([*scaled, *own])
+                )
             )
         roundings = {
             node.name: each

@@ -17,8 +17,8 @@ from graphcheck.errors import first_line
 from graphcheck.graph.file import Graph
 from graphcheck.repair import surgery
 from graphcheck.repair.lowering import observing, ranges
-from graphcheck.repair.lowering.observing import Observed
-from graphcheck.repair.lowering.recipes import Step
+from graphcheck.repair.lowering.observing import ObservedRanges
+from graphcheck.repair.lowering.recipes import RecipeStep
 from graphcheck.repair.surgery import Unfit
 from graphcheck.report.wording import counted
 
@@ -32,7 +32,7 @@ class Weights:
 
     kind: QuantType
     reduce_range: bool
-    steps: list[Step]
+    steps: list[RecipeStep]
 
     @classmethod
     def like(cls, given: Graph, *, saturates: bool, on_cpu: bool) -> Weights:
@@ -45,8 +45,8 @@ class Weights:
         why = "this CPU has no VNNI, so products with int8 weights saturate"
         if on_cpu:
             code = "weight_type=QuantType.QUInt8"
-            return cls(QuantType.QUInt8, False, [Step("made the weights unsigned", why, code=code)])
-        return cls(kind, True, [Step("kept the weights to 7 bits", why, code="reduce_range=True")])
+            return cls(QuantType.QUInt8, False, [RecipeStep("made the weights unsigned", why, code=code)])
+        return cls(kind, True, [RecipeStep("kept the weights to 7 bits", why, code="reduce_range=True")])
 
 
 @contextlib.contextmanager
@@ -63,21 +63,23 @@ def quantizing() -> Iterator[None]:
         logging.disable(before)
 
 
-def with_outliers_moved(model: ir.Model, seen: Observed, wanted: bool) -> tuple[ir.Model, dict, list[Step]]:
+def with_outliers_moved(
+    model: ir.Model, seen: ObservedRanges, wanted: bool
+) -> tuple[ir.Model, dict, list[RecipeStep]]:
     model = model.clone()
     made = ranges.smooth(model, seen) if wanted else {}
     surgery.prune(model)
     what = f"moved outliers into the weights of {counted(len(made), 'product')}, with a Mul before each"
     why = "a few large channels left the others only a few of the 256 steps"
-    return model, made, [Step(what, why, [*made])] * bool(made)
+    return model, made, [RecipeStep(what, why, [*made])] * bool(made)
 
 
-def per_channel(tool: str, model: ir.Model, weights: Weights, how: str) -> list[Step]:
+def per_channel(tool: str, model: ir.Model, weights: Weights, how: str) -> list[RecipeStep]:
     nodes = [node.name for node in model.graph if observing.summed_axis(node) is not None]
     why = "with one scale for a whole weight, its small channels keep few steps"
     code = f'{tool}(..., per_channel=True, extra_options={{"WeightSymmetric": True}})'
     code += "  # of a graph at opset 13 or later" * (tool == "quantize_static")
-    step = Step(
+    step = RecipeStep(
         f"quantized the float graph anew{how}, with a scale for each channel of a weight", why, nodes, code
     )
     paired = "activation_type=QuantType.QUInt8, " * (tool == "quantize_static" and not weights.reduce_range)

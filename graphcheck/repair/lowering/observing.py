@@ -20,7 +20,7 @@ Feeds = Mapping[str, np.ndarray]
 Range = tuple[float, float]
 
 
-class Runner:
+class RangeObserver:
     """A float graph in this process, as it is written, so that tensors cross without a copy."""
 
     def __init__(self, model: ir.Model) -> None:
@@ -70,7 +70,7 @@ class Channels:
 
 
 @dataclass
-class Observed:
+class ObservedRanges:
     """By the names of tensors, but for `channels` and `work`, which go by those of nodes."""
 
     extremes: dict[str, list[Range]] = field(default_factory=dict)  # on each sample
@@ -95,7 +95,7 @@ def tensors(
     tapped = model.clone()
     results = (value for node in tapped.graph for value in node.outputs if not value.is_graph_output())
     tapped.graph.outputs.extend([v for v in results if v.uses() and v.dtype in (ir.DataType.FLOAT, None)])
-    run = Runner(tapped)
+    run = RangeObserver(tapped)
     for feeds in samples:
         go_on()
         yield {
@@ -105,9 +105,9 @@ def tensors(
 
 def observe(
     model: ir.Model, samples: Sequence[Feeds], probes: Sequence[Feeds], go_on: Callable[[], None]
-) -> Observed:
+) -> ObservedRanges:
     """`probes` set no range. They show the tensors that have none, such as a mask that no sample pads."""
-    seen = Observed()
+    seen = ObservedRanges()
     constants = {name: v.const_value.numpy() for name, v in model.graph.initializers.items()}
     for name, array in constants.items():
         seen.probed[name] = max(map(abs, _range(array))) if array.dtype == np.float32 else 0.0

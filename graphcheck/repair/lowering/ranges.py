@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphcheck.precision import INT8
-from graphcheck.repair.lowering.observing import Channels, Observed, Range
+from graphcheck.repair.lowering.observing import Channels, ObservedRanges, Range
 from graphcheck.repair.surgery import Editor
 
 # How much of a channel's size moves into the weight. With all of it, no channel has room for unseen inputs.
@@ -27,7 +27,7 @@ def by_channel(node: ir.Node, weight: np.ndarray) -> np.ndarray:
     return (weight if node.attributes.get_int("transB", 0) else weight.T)[None, :, :, None]
 
 
-def smooth(model: ir.Model, seen: Observed) -> dict[str, tuple[str, np.ndarray]]:
+def smooth(model: ir.Model, seen: ObservedRanges) -> dict[str, tuple[str, np.ndarray]]:
     """Divide large channels of operands, and multiply their weights by as much, as SmoothQuant does.
 
     Returns for each changed product its new node, and the factors.

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from graphcheck.repair.lowering.observing import Feeds, Runner
+from graphcheck.repair.lowering.observing import Feeds, RangeObserver
 from graphcheck.repair.lowering.recipes import OUTPUTS, Recipe
 from graphcheck.repair.lowering.work import is_product
 from graphcheck.repair.surgery import Editor
@@ -89,7 +89,7 @@ class _Switched:
             sorted(_floats_before(model) - {*model.graph.outputs}, key=lambda v: v.name)
         )
         self._names, self._samples = [value.name for value in model.graph.outputs], samples
-        self._run = Runner(model)
+        self._run = RangeObserver(model)
         self._plain = [self._results(feeds, ()) for feeds in samples]
 
     def _input(self, edit: Editor, node: str, off: np.ndarray, on: np.ndarray) -> ir.Value:

@@ -18,7 +18,7 @@ WIDER = "wider ranges"  # an improvement that only samples outside the calibrati
 Rounding = np.ndarray | Callable[[Editor, ir.Value], ir.Value]
 
 
-class Step(NamedTuple):
+class RecipeStep(NamedTuple):
     """A change, as the report lists it."""
 
     what: str
@@ -34,7 +34,7 @@ class Recipe:
     model: ir.Model
     roundings: Mapping[str, Mapping[int, Rounding]]  # by node and operand, of the nodes that may be low
     build: Callable[[Collection[str]], ir.Model]  # with these nodes left in float
-    steps: Sequence[Step]
+    steps: Sequence[RecipeStep]
 
 
 class Lowering(Protocol):

@@ -14,9 +14,9 @@ import numpy as np
 
 from graphcheck.candidates.onnx import taps
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
-from graphcheck.check.measures import Measures
-from graphcheck.check.observing import observe
-from graphcheck.check.screening import Screen
+from graphcheck.check.call.observing import observe
+from graphcheck.check.schedules.screen import Screen
+from graphcheck.check.totals.metrics import Measures
 from graphcheck.errors import ProviderCrash, ProviderError
 from graphcheck.outputs.gauge import Gauge
 from graphcheck.reference.model import Case
@@ -29,7 +29,7 @@ _ROOM = 0.75  # of a budget: the ranges fit the samples of the search, and other
 _TIMED_RUNS = 9
 
 
-class Sample(NamedTuple):
+class ScoredSample(NamedTuple):
     """One without a tape, with the reference's outputs."""
 
     case: Case
@@ -60,9 +60,9 @@ class Scorer:
         self.held_out = [samples[position] for position in held]
         self._taped = functools.cache(lambda case: shop.job.reference.run(case.sample, case.index))
 
-    def _read(self) -> Iterator[Sample]:
+    def _read(self) -> Iterator[ScoredSample]:
         reference, start = self._shop.job.reference, self._shop.start
-        yield from (Sample(case, case.tape.results) for case in reference.cases)
+        yield from (ScoredSample(case, case.tape.results) for case in reference.cases)
         for index, sample in (item for item in reference.others() if not isinstance(item, Gap)):
             case = dataclasses.replace(
                 start.case, index=index, sample=sample, inputs=reference.inputs(sample)
@@ -72,9 +72,9 @@ class Scorer:
                 results = reference.plain(sample)
             except Exception:  # the proof goes through the same samples, and names this one as a gap
                 continue
-            yield Sample(case, results)
+            yield ScoredSample(case, results)
 
-    def scores(self, candidate: OnnxCandidate, *groups: Sequence[Sample]) -> list[Score]:
+    def scores(self, candidate: OnnxCandidate, *groups: Sequence[ScoredSample]) -> list[Score]:
         """Score each group. A metric's bound is for all samples, so each is measured with those before it."""
         measures, scores = Measures(self._shop.job.options), []
         for group in groups:
@@ -90,7 +90,7 @@ class Scorer:
         candidate.close()
         return scores
 
-    def _outputs(self, candidate: OnnxCandidate, sample: Sample, measures: Measures) -> list[Output]:
+    def _outputs(self, candidate: OnnxCandidate, sample: ScoredSample, measures: Measures) -> list[Output]:
         like, (case, results) = self._like, sample
         try:
             deployed = candidate.outputs(case)

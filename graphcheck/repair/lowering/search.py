@@ -46,7 +46,7 @@ _NOTICEABLE = 0.95  # two roundings of one graph differ by about this, so a smal
 _EACH_RETREAT = 0.8  # of the squared error stays, which lowers the error by a tenth
 
 
-class Search:
+class LoweringSearch:
     """Its attempts are judged on some of the samples, and its result on all."""
 
     def __init__(self, shop: Workshop) -> None:
@@ -55,7 +55,7 @@ class Search:
         self._after: tuple[Figures, list[str]] | None = None
 
     @classmethod
-    def of(cls, shop: Workshop) -> Search | None:
+    def of(cls, shop: Workshop) -> LoweringSearch | None:
         """Return a search if the file is in int8 or fp16, and the reference is not."""
         start, own = shop.start, shop.job.reference.graph
         graph, declared = start.onnx.source.graph, start.tolerance.declared
@@ -114,7 +114,7 @@ class Search:
             shop.note("lowering the float graph anew", refusal.cause)
             return None
 
-    def _lowering(self, proof: Proof) -> tuple[Lowering, observing.Observed]:
+    def _lowering(self, proof: Proof) -> tuple[Lowering, observing.ObservedRanges]:
         shop, given = self._shop, self._given
         probes = [case for case in proof.probes if not case.degenerate]
         graph, half = given.source.graph, shop.start.tolerance.declared is FP16
@@ -202,7 +202,7 @@ class Search:
     def _built(self, recipe: Recipe, floats: Collection[str]) -> ir.Model:
         return original.dressed(recipe.build(floats), self._given.source.graph)
 
-    def _ranked(self, recipe: Recipe, seen: observing.Observed) -> list[Unit]:
+    def _ranked(self, recipe: Recipe, seen: observing.ObservedRanges) -> list[Unit]:
         self._shop.go_on(f"measuring what each of {len(recipe.roundings)} nodes does to the outputs")
         samples = self._scorer.searched
         chosen = samples[:: -(-len(samples) // _RANKED_SAMPLES)]

@@ -21,8 +21,8 @@ from graphcheck.repair.lowering.int8 import (
     quantizing,
     with_outliers_moved,
 )
-from graphcheck.repair.lowering.observing import Feeds, Observed, Range
-from graphcheck.repair.lowering.recipes import OUTPUTS, WIDER, Recipe, Step, listed
+from graphcheck.repair.lowering.observing import Feeds, ObservedRanges, Range
+from graphcheck.repair.lowering.recipes import OUTPUTS, WIDER, Recipe, RecipeStep, listed
 from graphcheck.repair.lowering.work import PRODUCTS
 from graphcheck.repair.surgery import Editor
 from graphcheck.report.wording import counted
@@ -44,7 +44,7 @@ class Static:
         model: ir.Model,
         given: Graph,
         weights: Weights,
-        seen: Observed,
+        seen: ObservedRanges,
         tensors: Callable[[ir.Model], Iterator[Feeds]],
     ) -> None:
         self._model, self._weights, self._seen, self._tensors = model, weights, seen, tensors
@@ -102,7 +102,7 @@ class Static:
             room = {name: ranges.headroom(seen.extremes[sources.get(name, name)]) for name in spans}
             spans = {name: (low * room[name], high * room[name]) for name, (low, high) in spans.items()}
             why = "samples that were held out of the calibration went past the ranges of the others"
-            steps.append(Step("widened each activation's range by how much its peak varies", why))
+            steps.append(RecipeStep("widened each activation's range by how much its peak varies", why))
         elif _RANGES in improvements:
             spans = ranges.tightened(spans, self._tensors(model))
             why = "a few extreme values made the steps coarse for all others"
@@ -110,7 +110,7 @@ class Static:
                 "quantize_static(..., calibrate_method=CalibrationMethod.Percentile)  # its nearest setting"
             )
             steps.append(
-                Step("cut each activation's range to where its squared error is least", why, code=code)
+                RecipeStep("cut each activation's range to where its squared error is least", why, code=code)
             )
         if (key := frozenset(improvements) - {_MEANS}) not in self._made:
             self._made[key] = self._quantized(
@@ -122,7 +122,7 @@ class Static:
                 return None
             why = "the rounding errors of a weight do not average out on operands whose mean is not zero"
             steps.append(
-                Step(f"corrected the biases of {counted(len(corrected), 'product')}", why, corrected)
+                RecipeStep(f"corrected the biases of {counted(len(corrected), 'product')}", why, corrected)
             )
         unbounded = [
             name
@@ -139,7 +139,7 @@ class Static:
         if masked := [name for name in rounded if name in unbounded]:
             why = "they read a mask, or values that other inputs take far out of the samples' range"
             steps.append(
-                Step(f"left {counted(len(masked), 'node')} in float", why, masked, self.code(masked))
+                RecipeStep(f"left {counted(len(masked), 'node')} in float", why, masked, self.code(masked))
             )
         qdq.in_float(low, model, masked)
         readers = {*nodes, OUTPUTS} - {*masked}
@@ -184,7 +184,9 @@ class Static:
         return low
 
 
-def _correct_biases(low: ir.Model, plain: dict[str, ir.Node], seen: Observed, smoothed: dict) -> list[str]:
+def _correct_biases(
+    low: ir.Model, plain: dict[str, ir.Node], seen: ObservedRanges, smoothed: dict
+) -> list[str]:
     corrected, edit = [], Editor(low)
     for node in [node for node in low.graph if node.name in seen.channels and len(node.inputs) > 2]:
         weight, bias, channels = (

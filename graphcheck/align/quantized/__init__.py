@@ -1,0 +1,1 @@
+"""What only a low precision can get wrong: scales, grids and overflow."""

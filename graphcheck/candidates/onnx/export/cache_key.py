@@ -1,0 +1,32 @@
+"""The key of an export: all that could change the graph and is known before it is made."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+import torch
+
+from graphcheck.candidates.onnx.export import registered
+from graphcheck.candidates.onnx.export.fingerprint import Fingerprint
+from graphcheck.loading import reading, sources
+from graphcheck.loading.subject import Subject
+
+
+def key_of(subject: Subject, settings: Any, trace: str) -> str | None:
+    """Return the key, or None where one could not be trusted."""
+    program, digest = subject.program, Fingerprint()
+    model = subject.module if program is None else (str(program), program.state_dict, program.constants)
+    try:
+        # The tracer freezes values as well as shapes, so the inputs count whole.
+        samples = [(sample.args, sample.kwargs) for sample in (*subject.samples, *subject.unlike)]
+        digest.add([model, samples, subject.arg, settings, trace])
+        digest.add([registered.custom_code(), registered.switches()])
+    except Exception:  # `Opaque`, or whatever an unusual object raises: the model is then exported afresh
+        return None
+    users = digest.files | sources.loaded()
+    named = sorted(pair for pair in os.environ.items() if pair[0] in digest.words)
+    files = reading.digests(users), reading.variables(users), named
+    digest.add([files, sources.installed(), sys.version, str(torch.__version__), torch.get_default_dtype()])
+    return digest.hexdigest()

@@ -1,0 +1,23 @@
+"""Prepares a process that will export many models."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+import torch
+
+from graphcheck.candidates.onnx.export import footprint
+from graphcheck.candidates.onnx.export.exporting import export
+from graphcheck.candidates.onnx.export.patches import exporter_tables_kept
+from graphcheck.loading.subject import Sample, Subject
+from graphcheck.options import Options
+
+
+def export_once() -> None:
+    """Fill the tables of `exporter_tables_kept`, and import what the exporter imports only on first use."""
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()).eval().requires_grad_(False)
+    subject = Subject("warm-up", [Sample((torch.zeros(n, 2),)) for n in (2, 3)], model)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, exporter_tables_kept():
+        export(subject, Options(), Path(folder))
+    footprint.prepare()
