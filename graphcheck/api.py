@@ -166,7 +166,7 @@ def compare(
     options, kept = _options(call), Kept()
     try:
         report = _run(
-            call, options, lambda s, workers: pipeline.compare(s, options, workers=workers, kept=kept)
+            call, options, lambda subject, kind: pipeline.compare(subject, options, kind=kind, kept=kept)
         )
     except BaseException:
         kept.discard()
@@ -206,7 +206,7 @@ def fix(
     return _run(
         bound.arguments,
         settings,
-        lambda subject, workers: run.fix(subject, settings, Path(out), time_limit, workers),
+        lambda subject, kind: run.fix(subject, settings, Path(out), time_limit, kind.workers),
     )
 
 
@@ -225,20 +225,20 @@ def _options(call: Mapping[str, Any]) -> Options:
 
 
 def _run(call: Mapping[str, Any], options: Options, work: Callable[[Any, Any], Comparison]) -> Report:
-    """Load the model, do the `work` with it and the workers, and save the reports."""
+    """Load the model, do the `work` with it and the kind of candidate, and save the reports."""
     from graphcheck import preflight
     from graphcheck.loading import hooks, models
     from graphcheck.report import saving
     from graphcheck.runtime.client import Workers
 
     with Workers() as workers:
-        preflight.start_workers(options, workers)
+        kind = preflight.start(options, workers)
         names = {"STATE": call["state"], **{name: call[name] for name in ("to_onnx_inputs", "preprocess")}}
         given = dataclasses.replace(hooks.read(names, "the call"), origin="")
         inputs = call["inputs"] if options.inputs is None else None
         subject = models.from_objects(call["model"], inputs, options, given)
         subject.export_options = {**subject.export_options, **(call["export_options"] or {})}
-        report = Report(**vars(work(subject, workers)))
+        report = Report(**vars(work(subject, kind)))
     saving.save(report, call["html"], call["junit"])
     return report
 

@@ -27,6 +27,10 @@ class InputError(GraphcheckError):
     exit_status = 2
 
 
+class MetricError(InputError):
+    """The user's own metric raised an exception."""
+
+
 class RunError(GraphcheckError):
     """The input is fine, but something could not run."""
 

@@ -12,6 +12,7 @@ from graphcheck.errors import InputError
 from graphcheck.files import StrPath
 
 OPT_LEVELS = ("none", "basic", "extended", "all")
+RUNTIMES = ("onnxruntime",)
 EXPORTERS = ("dynamo", "legacy")
 PRECISIONS = ("auto", "fp32", "tf32", "fp16", "bf16", "int8", "fp8", "int4")
 
@@ -22,6 +23,8 @@ class Options:
 
     onnx: StrPath | None = None
     dump: StrPath | None = None
+    against: Any = None
+    runtime: str = "onnxruntime"
     ep: tuple[str, ...] = ("cpu",)
     ep_options: Mapping[str, str] = field(default_factory=dict)
     ep_python: StrPath | None = None

@@ -4,50 +4,41 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
+from graphcheck import preflight
 from graphcheck.align.blame import Cause
-from graphcheck.candidates import Candidate
-from graphcheck.candidates.onnx import refused_node
-from graphcheck.candidates.onnx.candidate import Source
-from graphcheck.candidates.onnx.folder import Deployment, Files, files_of
-from graphcheck.candidates.onnx.stages import Ladder
+from graphcheck.candidates.dump.kind import DumpKind
+from graphcheck.candidates.kind import Kind, Setting
+from graphcheck.check import driver
 from graphcheck.check.call.examination import Examination
-from graphcheck.check.schedules import planning
-from graphcheck.check.schedules.samples import examine_all
-from graphcheck.check.schedules.steps import examine_steps
-from graphcheck.check.totals import pooled_flips, summary, sweep
-from graphcheck.check.totals.checked import Checked
+from graphcheck.check.schedules import outputs_only
+from graphcheck.check.schedules.schedule import Check
+from graphcheck.check.totals import summary, sweep
+from graphcheck.check.totals.logbook import Logbook
+from graphcheck.check.totals.metrics import Metrics
 from graphcheck.errors import ProviderError
 from graphcheck.explain import diagnosis
 from graphcheck.explain.keeping import Kept
-from graphcheck.graph import arithmetic
-from graphcheck.loading import hub_files, models
+from graphcheck.interface.deployment import Deployment
+from graphcheck.loading import models
 from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
-from graphcheck.precision import FP16, POLICIES
-from graphcheck.preflight import open_dump, start_workers
 from graphcheck.reference import submodule
 from graphcheck.reference.model import Reference
 from graphcheck.results import Comparison, Gap
-from graphcheck.runtime import providers
 from graphcheck.runtime.client import Workers
 
-if TYPE_CHECKING:
-    from graphcheck.candidates.onnx.export import Exported
-    from graphcheck.dumps import Dump
 
-
-def check(
-    spec: str, options: Options, *, workers: Workers | None = None, dump: Dump | None = None
-) -> Comparison:
+def check(spec: str, options: Options, *, workers: Workers | None = None) -> Comparison:
     """Load a MODEL as the command line spells it, and compare it."""
     with contextlib.nullcontext(workers) if workers else Workers() as pool:
-        start_workers(options, pool)
-        return compare(models.load(spec, options), options, workers=pool, dump=dump)
+        kind = preflight.start(options, pool)
+        return compare(models.load(spec, options), options, kind=kind)
 
 
 def compare(
@@ -55,152 +46,136 @@ def compare(
     options: Options,
     *,
     workers: Workers | None = None,
+    kind: Kind | None = None,
     depth: str = "stages",
-    exported: Exported | None = None,
-    dump: Dump | None = None,
     kept: Kept | None = None,
 ) -> Comparison:
-    """Compare a model with its graph or its dump; a caller may have `exported` it, or opened the `dump`.
+    """Compare a model with the candidate that the options name.
 
-    `depth` is "outputs" (no findings; for packs of operators), "layers" (no stages) or "stages".
-    What is `kept` gives the layers' tensors afterwards.
+    Args:
+        subject: The model and its samples.
+        options: What to check, and how.
+        workers: Processes to use and leave running.
+        kind: The candidate's, if the caller has started it already.
+        depth: "outputs" (no findings; for packs of operators), "layers" (no search for stages) or "stages".
+        kept: Keeps the layers' tensors for afterwards.
     """
-    with (
-        contextlib.nullcontext(workers) if workers else Workers() as pool,
-        contextlib.nullcontext(kept.folder)
-        if kept
-        else tempfile.TemporaryDirectory(prefix="graphcheck-", ignore_cleanup_errors=True) as folder,
-    ):
-        job = dataclasses.replace(Job.of(subject, options, pool, Path(folder), depth), kept=kept)
-        if (dump := dump or open_dump(options)) and not dump.has_values:
+    with contextlib.ExitStack() as stack:
+        kind = kind or preflight.start(options, workers or stack.enter_context(Workers()))
+        scratch = kept.folder if kept else stack.enter_context(scratch_folder())
+        job = Job.of(subject, options, kind, scratch, depth, kept)
+        if isinstance(kind, DumpKind) and not kind.dump.has_values:  # so there is nothing to align
             from graphcheck import dump_command
 
-            return dump_command.compare_statistics(job.reference.subject, options, dump)
-        candidates = job.candidates(exported, dump)
-        if len(candidates) == 1:
-            return job.against(*candidates.values()).comparison
-        return sweep.joined({name: job.attempt(candidate) for name, candidate in candidates.items()})
+            return dump_command.compare_statistics(job.reference.subject, options, kind.dump)
+
+        deployments = kind.open(job)
+        if len(deployments) == 1:
+            return job.against(*deployments.values()).comparison
+        return sweep.joined({name: job.attempt(deployment) for name, deployment in deployments.items()})
 
 
-@dataclasses.dataclass(frozen=True)
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Give a job a folder for its tensors and graphs, and delete it afterwards."""
+    with tempfile.TemporaryDirectory(prefix="graphcheck-", ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
+@dataclass(frozen=True)
 class Diagnosis:
     """A comparison, with the evidence behind it, which lasts as long as the job's scratch folder."""
 
     comparison: Comparison
     causes: list[Cause]
-    examined: list[Examination]  # the first sample's comes first
+    examined: list[Examination[Any]]  # the first sample's comes first
 
 
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """One reference, to which any number of candidates can be held."""
+@dataclass(frozen=True)
+class Job(Setting):
+    """One reference, to which any number of candidates of one kind can be held."""
 
-    reference: Reference
-    options: Options
-    workers: Workers
-    scratch: Path
+    kind: Kind
     depth: str
     kept: Kept | None = None
 
     @classmethod
-    def of(cls, subject: Subject, options: Options, workers: Workers, scratch: Path, depth: str) -> Job:
+    def of(
+        cls,
+        subject: Subject,
+        options: Options,
+        kind: Kind,
+        scratch: Path,
+        depth: str,
+        kept: Kept | None = None,
+    ) -> Job:
         if options.module:
             subject = submodule.part_of(subject, options.module, options.seed)
-        return cls(Reference(subject, options.seed, scratch), options, workers, scratch, depth)
+        return cls(
+            Reference(subject, options.seed, scratch), options, kind.workers, scratch, kind, depth, kept
+        )
 
-    def candidates(self, exported: Exported | None, dump: Dump | None) -> dict[str, Candidate | Deployment]:
-        reference, options, scratch = self.reference, self.options, self.scratch
-        if dump:
-            from graphcheck.candidates.dump.candidate import DumpCandidate
-
-            return {"dump": DumpCandidate(dump, str(options.dump))}
-        chosen = start_workers(options, self.workers)
-        if len(chosen) == 1:
-            chosen[0].check()  # before the export, which is slow
-        obtain = functools.partial(Source.obtain, reference.subject, reference.graph, options)
-        if exported:
-            sources = Files(None, source := Source.of_export(exported, scratch), source)
-        elif options.onnx is None:
-            tape = reference.cases[0].tape
-            sources = Files(None, source := obtain(tape.digest() if options.cache else "", scratch), source)
-        else:
-            sources = files_of(hub_files.local(options.onnx)).map(functools.partial(obtain, "", scratch))
-        on = functools.partial(Source.on, options=options, scratch=scratch)
-        return {each.provider.name: sources.map(functools.partial(on, worker=each)) for each in chosen}
-
-    def check(
-        self, candidate: Candidate | Deployment, options: Options, beside: Examination | None = None
-    ) -> Checked:
-        reference, shallow = self.reference, self.depth == "outputs"
-        if not isinstance(candidate, Files):
-            return examine_all(reference, candidate, options)
-        with contextlib.ExitStack() as stack:
-            for part in candidate.parts:
-                stack.callback(part.close)
-            if not shallow and (planned := planning.plan(reference, candidate, options)):
-                checked = examine_steps(reference, planned, options)
-            else:
-                checked = examine_all(reference, candidate.step, options, shallow=shallow, beside=beside)
-        checked = pooled_flips.with_pooled_flips(checked)
-        unchecked = [f"The folder's other files were not checked: {', '.join(candidate.others)}."]
-        return dataclasses.replace(checked, notices=[*checked.notices, *unchecked * bool(candidate.others)])
-
-    def against(self, candidate: Candidate | Deployment) -> Diagnosis:
-        reference, options = self.reference, self.options
+    def against(self, deployment: Deployment[Any]) -> Diagnosis:
+        """Check one candidate, explain its faults, and return its report."""
+        searches = self.depth == "stages"
         try:
-            checked = self.check(candidate, options)
+            log = self._logbook(deployment, self.options)
         except ProviderError as error:
-            parts = candidate.parts if isinstance(candidate, Files) and self.depth == "stages" else ()
-            raise functools.reduce(refused_node.located, (part.target for part in parts), error) from None
-        on_cpu, gaps = self._cross_check(candidate, checked)
-        examined = [checked.examined[0].adding(gaps=gaps), *checked.examined[1:]]
-        evidence = [*(seen.evidence for seen in (*examined, *on_cpu)), *checked.evidence]
-        ladder = Ladder(reference, options, self.workers, self.scratch) if self.depth == "stages" else None
-        causes, notices = diagnosis.explain([*on_cpu, *examined], ladder, options)
-        examined[0] = examined[0].adding(notices=notices)
-        checked = dataclasses.replace(checked, examined=examined, evidence=evidence)
-        comparison = summary.summarize(reference.subject, checked, causes, options)
-        if self.kept:
-            self.kept.add(causes, summary.shown_of(examined))
-        return Diagnosis(comparison, causes, [*examined, *on_cpu])
+            raise (self.kind.located(error, deployment) if searches else error) from None
+        second = self._second_run(deployment, log)
+        evidence = log.evidence(second)  # all that follows only explains it
 
-    def attempt(self, candidate: Candidate | Deployment) -> Comparison:
-        """In a sweep, one provider's failure does not cost the others' results."""
+        explainer = self.kind.explainer(self, searches=searches)
+        causes = diagnosis.explained([*second, *log.examined], explainer, self.options)
+        log.examined[0] = log.examined[0].adding(notices=explainer.notices)
+        if deployment.others:
+            log.notices.append(f"The folder's other files were not checked: {', '.join(deployment.others)}.")
+
+        comparison = summary.summarize(self.reference.subject, log, evidence, causes, self.options)
+        if deployment.name:
+            comparison = dataclasses.replace(comparison, against=deployment.name)
+        if self.kept:
+            self.kept.add(causes, summary.shown_of(log.examined))
+        return Diagnosis(comparison, causes, [*log.examined, *second])
+
+    def attempt(self, deployment: Deployment[Any]) -> Comparison:
+        """Return one provider's report in a sweep, where its failure must not cost the others theirs."""
         try:
-            return self.against(candidate).comparison
+            return self.against(deployment).comparison
         except ProviderError as error:
             return Comparison("error", model=self.reference.subject.name, error=str(error))
 
-    def _cross_check(
-        self, files: Candidate | Deployment, checked: Checked
-    ) -> tuple[list[Examination], list[Gap]]:
-        """Check the graph on the CPU too, in an arithmetic that shows what the first run would hide."""
-        if not isinstance(files, Files) or self.depth == "outputs":
-            return [], []
-        source, target = files.step.source, files.step.target
-        is_foreign = source.graph is not self.reference.graph
-        is_fp16 = self.options.round_fp16 and arithmetic.float_policy(source.graph) is FP16
-        passes = not any(seen.is_faulty for seen in checked.examined)
-        if is_foreign and POLICIES[target.worker.provider.precision].lossy:
-            what, rounded, beside = "in float32, where a small fault would show", False, None
-        elif is_fp16 and passes and target.rounds:
-            what, rounded, beside = "as the CPU provider optimizes it", False, checked.examined[0]
-        elif is_fp16 and passes:
-            what, rounded, beside = "with each fp16 result rounded", True, checked.examined[0]
-        else:
-            return [], []
+    def _logbook(
+        self, deployment: Deployment[Any], options: Options, beside: Examination | None = None
+    ) -> Logbook:
+        with contextlib.ExitStack() as stack:
+            for part in deployment.parts:
+                stack.callback(part.close)
+            if self.depth == "outputs":
+                return outputs_only.observed(self.reference, deployment.step, options)
+            check = Check(self.reference, options, Metrics(options.metric), beside=beside)
+            return driver.drive(check, self.kind.schedules(check, deployment))
 
-        precision = self.options.precision if beside else "auto"
-        metric = self.options.metric if beside else ()
-        options = dataclasses.replace(self.options, precision=precision, metric=metric, round_fp16=rounded)
+    def _second_run(self, deployment: Deployment[Any], log: Logbook) -> list[Examination]:
+        """Return the examined calls of a further check, if the kind needs one. One that fails to run is a gap."""
+        run = None if self.depth == "outputs" else self.kind.second_run(self, deployment, log)
+        if run is None:
+            return []
+        first = log.examined[0]
         try:
-            cpu = self.workers.get(providers.resolve("cpu"))
-            on_cpu = files.map(lambda part: part.source.on(cpu, options, self.scratch))
-            examined = self.check(on_cpu, options, beside).examined
+            examined = self._logbook(
+                run.open(), run.options, first if run.repeats_the_first else None
+            ).examined
         except ProviderError as error:
-            return [], [Gap(f"the graph {what}", error.cause)]
-        if beside:  # the report's outputs and metrics are of the first run, which passed
-            examined = [
-                seen.but(causes=tuple(c.adding(f"seen {what}") for c in seen.causes)) for seen in examined
-            ]
-        return examined, []
+            log.examined[0] = first.adding(
+                gaps=[Gap(f"the {deployment.step.interface.noun} {run.what}", error.cause)]
+            )
+            return []
+        if not run.repeats_the_first:
+            return examined
+
+        # The report's outputs and metrics are of the first run, which passed, so a finding says where it shows.
+        labelled = []
+        for seen in examined:
+            labelled.append(seen.but(causes=tuple(cause.adding(f"seen {run.what}") for cause in seen.causes)))
+        return labelled

@@ -31,6 +31,24 @@ class Excuse:
 
 
 @dataclass(frozen=True)
+class Place:
+    """Where a fault lies in a candidate that has source code of its own, as a port by hand does."""
+
+    modules: list[str]  # by the candidate's own names, likeliest first
+    op: str | None
+    source: str | None
+    code: str | None
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """What ran the candidate."""
+
+    name: str
+    version: str
+
+
+@dataclass(frozen=True)
 class Finding:
     """One root cause."""
 
@@ -57,6 +75,7 @@ class Finding:
     file: str | None = None  # the one of a folder's files that shows it
     sample_name: str | None = None  # of the file, or the line, that the sample was made from
     leniency: str | None = None  # why it is only a warning
+    against: Place | None = None  # the same place on the other side
 
 
 @dataclass(frozen=True)
@@ -268,6 +287,7 @@ class Comparison:
     probes: int = 0  # how many ran
     sizes: list[Sizes] = field(default_factory=list)  # of each dynamic axis, if probes ran
     frozen: dict[str, float] = field(default_factory=dict)  # Python numbers that the graph has no input for
+    runtime: Runtime | None = None  # None for a dump
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as strict JSON data."""

@@ -11,9 +11,17 @@ from graphcheck._version import __version__
 _LIBRARIES = ("torch", "onnx", "transformers", "timm", "torchvision")
 
 
-def environment(runtime: str | None = None, dynamo: bool = False) -> dict[str, str]:
-    """Name those of the libraries that this process has used, and the `runtime` of the worker."""
+def environment() -> dict[str, str]:
+    """Return the versions of those libraries that this process has used."""
     versions = {"graphcheck": __version__, "python": platform.python_version()}
-    versions |= {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
-    versions |= {"onnxscript": importlib.metadata.version("onnxscript")} if dynamo else {}
-    return versions | ({"onnxruntime": runtime} if runtime else {})
+    return versions | {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
+
+
+def of_onnx(runtime: str | None, *, dynamo: bool) -> dict[str, str]:
+    """Return those of the dynamo exporter, if it was used, and of the worker's onnxruntime."""
+    versions = {}
+    if dynamo:
+        versions["onnxscript"] = importlib.metadata.version("onnxscript")
+    if runtime:
+        versions["onnxruntime"] = runtime
+    return versions

@@ -36,14 +36,14 @@ def command(model: str, html: str | None, junit: str | None, **arguments: Any) -
 
     options = dataclasses.replace(to_options(arguments), pictures=html is not None)
     with Workers() as workers:
-        dump = preflight.begin(model, options, workers)
+        kind = preflight.begin(model, options, workers)
         with collector.seldom():
             from graphcheck import pipeline
             from graphcheck.loading import models
 
             subject = models.load(model, options)
             supervise.keep_loaded()
-        comparison = pipeline.compare(subject, options, workers=workers, dump=dump)
+        comparison = pipeline.compare(subject, options, kind=kind)
     saving.save(comparison, html, junit)
     fix = _fix_command(comparison, options)
 

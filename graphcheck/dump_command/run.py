@@ -77,7 +77,7 @@ def compare_statistics(subject: Subject, options: Options, candidate: Dump) -> C
         request = DumpRequest(Path(folder), (side,), values=False)
         plain = dataclasses.replace(options, dump=None, opt_level="none")
         notices = _write_side(side, subject, plain, request, Writer(request.folder, values=False))
-        comparison = diff(open_dump(folder), candidate, options, DumpCandidate(candidate, "").gaps(options))
+        comparison = diff(open_dump(folder), candidate, options, DumpCandidate(candidate, options).gaps)
     notices = [*subject.notices, *notices, *(n for n in comparison.notices if folder not in n)]
     return dataclasses.replace(comparison, model=subject.name, notices=notices)
 
@@ -94,9 +94,9 @@ def _write_side(
         written.write()
         header, notices = {"outputs": written.outputs, "calls": written.calls}, []
     else:
-        from graphcheck.dump_command import onnx_side
+        from graphcheck.dump_command import candidate_side
 
-        header, notices = onnx_side.write(subject, options, writer, wanted, request.optimized)
+        header, notices = candidate_side.write(subject, options, writer, wanted, request.optimized)
     if not writer.records:
         raise InputError(
             f"No tensor of the {side} side matches --only {' '.join(request.only)}.",

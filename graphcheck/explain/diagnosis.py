@@ -2,54 +2,51 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Iterable
 from pathlib import Path
 
 from graphcheck.align.blame import MOST_MODULES, Cause
-from graphcheck.candidates.onnx import stages
 from graphcheck.check.call.examination import Examination
 from graphcheck.check.call.merging import merged
-from graphcheck.explain import hints, repro
+from graphcheck.explain import hints, other_side, repro
+from graphcheck.explain.explainer import Explainer
 from graphcheck.options import Options
 from graphcheck.results import Finding
-from graphcheck.runtime.providers import CPU
 
 
-def explain(
-    examined: list[Examination], ladder: stages.Ladder | None, options: Options
-) -> tuple[list[Cause], list[str]]:
-    """Return one cause for each fault, and what could not be found out. A dump's stage cannot be known."""
-    found: list[Cause] = []
-    repeats: dict[int, list[Finding]] = {}
-    for cause, seen in merged(
-        ([(cause, seen) for cause in seen.causes] for seen in examined), lambda pair: pair[0]
-    ):
-        stage, workaround = stages.evident(cause, seen), cause.finding.workaround
-        if ladder and seen.candidate.runs and not cause.meant:
-            stage, workaround = ladder.climb(cause, seen)
-        hint = hints.hint(cause, frozen=stage == "capture" and bool(seen.case.index or seen.case.probe))
-        workaround = workaround or cause.finding.workaround
-        cause = cause.but(stage=stage, workaround=workaround, hint=cause.finding.hint or hint)
-        twin = next((i for i, other in enumerate(found) if _same_kernel(cause.finding, other.finding)), None)
-        if twin is not None:
-            repeats.setdefault(twin, []).append(cause.finding)
+def explained(examined: Iterable[Examination], explainer: Explainer, options: Options) -> list[Cause]:
+    """Return one cause for each fault of the examined calls, with all that can be said about it."""
+    repeats: dict[Cause, list[Finding]] = {}  # of each cause's kernel, in other layers
+    for cause, seen in merged(examined):
+        cause = _described(cause, seen, explainer)
+        same_kernel = [known for known in repeats if explainer.is_one_kernel(cause.finding, known.finding)]
+        if same_kernel:
+            repeats[same_kernel[0]].append(cause.finding)
             continue
-        script = None if options.repro is None else repro.write(Path(options.repro), cause, seen)
-        found.append(cause.but(repro=script and str(script)))
-    causes = [_with_repeats(cause, repeats.get(index, [])) for index, cause in enumerate(found)]
-    return causes, ladder.notices if ladder else []
+        if options.repro is not None:
+            script = repro.write(Path(options.repro), cause, seen, explainer)
+            cause = cause.but(repro=script and str(script))
+        repeats[cause] = []
+    return [_with_repeats(cause, findings) for cause, findings in repeats.items()]
 
 
-def _same_kernel(one: Finding, other: Finding) -> bool:
-    """A vendor's broken kernel is one fault, however many layers use it."""
-    vendor = one.stage == other.stage == "kernel" and one.provider == other.provider != CPU
-    return vendor and one.op == other.op and one.kind == other.kind == "value"
+def _described(cause: Cause, seen: Examination, explainer: Explainer) -> Cause:
+    staged = explainer.staged(cause, seen)
+    hint = cause.finding.hint or "; ".join(filter(None, (staged.hint, hints.hint(cause)))) or None
+    cause = cause.but(stage=staged.stage, hint=hint, against=other_side.place_of(cause))
+    if staged.workaround is None:
+        return cause
+    cause = cause.but(workaround=staged.workaround.advice)
+    return dataclasses.replace(cause, workaround_code=staged.workaround.code)
 
 
 def _with_repeats(cause: Cause, repeats: list[Finding]) -> Cause:
     if not repeats:
         return cause
-    others = ", ".join(other.modules[0] for other in repeats[:MOST_MODULES]) + ", ..." * (
-        len(repeats) > MOST_MODULES
-    )
-    detail = "; ".join(filter(None, (cause.finding.detail, f"the same kernel errs in {others}")))
-    return cause.but(detail=detail, severity=min(each.severity for each in (cause.finding, *repeats)))
+    modules = [other.modules[0] for other in repeats[:MOST_MODULES]]
+    if len(repeats) > MOST_MODULES:
+        modules.append("...")
+    is_an_error = any(finding.severity == "error" for finding in (cause.finding, *repeats))
+    cause = cause.adding(f"the same kernel errs in {', '.join(modules)}")
+    return cause.but(severity="error" if is_an_error else "warning")

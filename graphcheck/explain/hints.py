@@ -46,13 +46,8 @@ class _Pair:
         return bool(np.abs(self.delta - model).max() <= self.noise)
 
 
-def hint(cause: Cause, *, frozen: bool = False) -> str | None:
-    """Return the first pattern that fits; `frozen` says that capture got the export sample right."""
-    froze = "a value, size or branch was frozen at export, and holds for that sample only" if frozen else None
-    return "; ".join(filter(None, (froze, _pattern(cause)))) or None
-
-
-def _pattern(cause: Cause) -> str | None:
+def hint(cause: Cause) -> str | None:
+    """Return the first pattern that fits the difference."""
     arrays = cause.arrays()
     if arrays is None or cause.shadow is None or cause.value is None or arrays[0].shape != arrays[1].shape:
         return None

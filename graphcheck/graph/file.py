@@ -8,7 +8,6 @@ import graphlib
 import math
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -19,23 +18,11 @@ from onnx import external_data_helper, helper, inliner, numpy_helper
 from graphcheck.errors import InputError, first_line
 from graphcheck.files import StrPath
 from graphcheck.graph.ops import kind_of
+from graphcheck.tensors.port import Port
 from graphcheck.tensors.trace import Op
 
 _PAGE = 4096  # larger weights move to a file, each at the start of a page so that it can be mapped
 _LARGEST_FILE = 2**31  # protobuf's limit
-
-
-@dataclass(frozen=True)
-class Port:
-    """An input of a graph. An axis is a size, a name, or None."""
-
-    name: str
-    dtype: np.dtype | None  # None where it is no tensor
-    shape: tuple[int | str | None, ...] | None
-
-    def __str__(self) -> str:
-        shape = "any shape" if self.shape is None else [axis or "?" for axis in self.shape]
-        return f"{self.name} {self.dtype} {shape}".replace("'", "")
 
 
 class Graph:

@@ -1,1 +1,10 @@
-"""x"""
+"""A candidate as the rest of graphcheck sees it, and how its inputs and outputs meet the model's.
+
+candidate.py      the protocol: `Candidate`, `Runnable` and `Observation`
+capabilities.py   what only some candidates can do
+ports.py          `Interface`: the inputs, outputs and state that a candidate declares
+deployment.py     the candidates that make up one model, such as an encoder and a decoder
+binding.py        decides which input goes to which port, among the `assignments`, or by `converting`
+feeding.py        applies that decision to each call; `carrying` adds a cache or state
+pairing.py        decides which output is which
+"""

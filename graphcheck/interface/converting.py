@@ -1,20 +1,21 @@
-"""Feeds a file whose inputs are not the model's: by `to_onnx_inputs`, or as its shapes show."""
+"""Feeds a candidate whose inputs are not the model's: by `to_onnx_inputs`, or as its shapes show."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from graphcheck.candidates import Given
 from graphcheck.errors import InputError, first_line
-from graphcheck.graph.file import Graph
-from graphcheck.interface import matching
-from graphcheck.interface.matching import Inputs
+from graphcheck.interface import assignments
+from graphcheck.interface.assignments import Inputs
+from graphcheck.interface.feeding import Call, Feeding
+from graphcheck.interface.ports import Interface
 from graphcheck.loading import trees
 from graphcheck.loading.subject import Sample, Subject
 from graphcheck.tensors.convert import to_numpy
@@ -22,147 +23,174 @@ from graphcheck.tensors.trace import Op, Trace, Traced
 
 _HOOK = "to_onnx_inputs"
 _MOST_CHANNELS = 4  # RGBA
+_IMAGE_AXES = 4  # with fewer, shapes that fit once the channels are moved may do so by chance
 
 
-class Converted(dict[str, str]):
-    """A way on which the model's inputs are converted. `convert` gives them by the graph's names."""
+def by_hook(interface: Interface, subject: Subject, first: Call) -> Feeding:
+    """Return the feeding through the model file's `to_onnx_inputs`."""
+    results = _call_hook(subject, first.sample)
+    result_for = assignments.required(interface, results, giver=f"{_HOOK} gives")[0]
+    moved_by = {path: _results_moved_by(path, subject, first.sample, results) for path in first.inputs}
 
-    def __init__(
-        self,
-        way: matching.Way,
-        convert: Callable[[Given], Inputs],
-        notices: list[str],
-        hooked: Mapping[str, list[str]] | None = None,
-    ) -> None:
-        """`hooked` has, for each input that the hook supplies, the model's inputs that it depends on."""
-        super().__init__(way)
-        self.convert, self.notices, self.hooked = convert, notices, hooked or {}
-        self.read = {*way.values(), *(path for paths in self.hooked.values() for path in paths)}
+    paths, hooked = {}, {}
+    for port, key in result_for.items():
+        hooked[port] = [path for path in first.inputs if key in moved_by[path]]
+        same_size = [path for path in hooked[port] if first.inputs[path].size == results[key].size]
+        paths[port] = (same_size or hooked[port] or [_HOOK])[0]
 
+    def convert(call: Call) -> Inputs:
+        arrays = _call_hook(subject, call.sample)
+        return {port: arrays[key] for port, key in result_for.items() if key in arrays}
 
-def by_hook(graph: Graph, subject: Subject, first: Given) -> Converted:
-    """Return the way through the model file's `to_onnx_inputs`."""
-    given = _call(subject, first.sample)
-    keys = matching.ways(graph, given, matching.by_name(graph, given), giver=f"{_HOOK} gives")[0]
-    moved = {path: set(_moved_by(subject, first.sample, path, given)) for path in first.inputs}
-
-    def origin(key: str) -> str:
-        paths = [path for path in moved if key in moved[path]]
-        return min(paths, key=lambda path: first.inputs[path].size != given[key].size, default=_HOOK)
-
-    def convert(asked: Given) -> Inputs:
-        arrays = _call(subject, asked.sample)
-        return {name: arrays[key] for name, key in keys.items() if key in arrays}
-
-    hooked = {name: [path for path in moved if key in moved[path]] for name, key in keys.items()}
-    return Converted({name: origin(key) for name, key in keys.items()}, convert, [], hooked)
+    return Feeding(paths, convert, hooked=hooked)
 
 
-def by_shapes(graph: Graph, first: Given) -> Converted | None:
-    """Return the way on which some images have their channels at the other end, or are cast to uint8."""
-    changes: dict[str, tuple[bool | None, bool]] = {}
-    for path, array in first.inputs.items():
-        tried = ((last, cast) for cast in (False, True) for last in (None, True, False))
-        fitting = (c for c in tried if any(matching.fits(port, _as(array, *c)) for port in graph.inputs))
-        changes[path] = next(fitting, (None, False))
-
-    def changed(inputs: Inputs) -> Inputs:
-        return {path: _as(array, *changes.get(path, (None, False))) for path, array in inputs.items()}
-
-    inputs = changed(first.inputs)
-    way = next(iter(matching.possible_ways(graph, inputs, matching.by_name(graph, inputs))), None)
-    if way is None:
-        return None
-
-    def convert(asked: Given) -> Inputs:
-        arrays = changed(asked.inputs)
-        return {name: arrays[path] for name, path in way.items() if path in arrays}
-
-    notices = []
-    for name, path in way.items():
-        last, cast = changes[path]
-        said = [f"with its channels {'last' if last else 'first'}"] * (last is not None) + ["as uint8"] * cast
-        notices += [f"The file's input {name} got the model's {path} {', '.join(said)}."] * bool(said)
-    return Converted(way, convert, notices)
-
-
-def _as(array: np.ndarray, last: bool | None, cast: bool) -> np.ndarray:
-    """Move the channels to the `last` axis or from it, and `cast` if that loses nothing."""
-    if last is not None and array.ndim > 3:  # with fewer axes, shapes that fit may be chance
-        array = np.moveaxis(array, *((1, -1) if last else (-1, 1)))
-    with np.errstate(invalid="ignore"):
-        return array.astype(np.uint8) if cast and (array.astype(np.uint8) == array).all() else array
-
-
-def _call(subject: Subject, sample: Sample) -> dict[str, np.ndarray]:
+def _call_hook(subject: Subject, sample: Sample) -> dict[str, np.ndarray]:
     assert subject.to_onnx_inputs
-    sample, step = trees.copy_sample(sample), "return an array or tensor, a tuple of them, or a dict by name."
+    advice = "return an array or tensor, a tuple of them, or a dict by name."
+    sample = trees.copy_sample(sample)
     try:
         result = subject.to_onnx_inputs(*sample.args, **sample.kwargs)
     except Exception as error:  # the user's code
-        raise InputError(
-            f"{_HOOK} raised {first_line(error)}", f"take the arguments of forward, and {step}"
-        ) from error
+        cause = f"{_HOOK} raised {first_line(error)}"
+        raise InputError(cause, f"take the arguments of forward, and {advice}") from error
     arrays = {}
     for path, leaf in trees.leaves(result):
         if not isinstance(leaf, torch.Tensor | np.ndarray | np.generic | bool | int | float):
-            raise InputError(f"{_HOOK} returned a {type(leaf).__name__}.", step)
+            raise InputError(f"{_HOOK} returned a {type(leaf).__name__}.", advice)
         arrays[path or "0"] = to_numpy(leaf) if isinstance(leaf, torch.Tensor) else np.asarray(leaf)
     return arrays
 
 
-def _moved_by(subject: Subject, sample: Sample, path: str, given: Inputs) -> Iterator[str]:
-    """Yield the hook's results that depend on one of the model's inputs."""
+def _results_moved_by(path: str, subject: Subject, sample: Sample, results: Inputs) -> set[str]:
+    """Return the hook's results that depend on one of the model's inputs."""
 
-    def other(name: str, leaf: Any) -> Any:
-        if name != path or not isinstance(leaf, torch.Tensor | np.ndarray):
-            return type(leaf)(not leaf) if name == path else leaf
-        like = torch if isinstance(leaf, torch.Tensor) else np
-        return like.zeros_like(leaf) if leaf.any() else like.ones_like(leaf)
+    def changed(leaf_path: str, leaf: Any) -> Any:
+        if leaf_path != path:
+            return leaf
+        if not isinstance(leaf, torch.Tensor | np.ndarray):
+            return type(leaf)(not leaf)
+        library = torch if isinstance(leaf, torch.Tensor) else np
+        return library.zeros_like(leaf) if leaf.any() else library.ones_like(leaf)
 
     try:
-        again = _call(subject, trees.map_inputs(other, subject, sample))
+        again = _call_hook(subject, trees.map_inputs(changed, subject, sample))
     except InputError:  # it refuses that value, so it reads the input
-        again = {}
-    return (key for key in given if key not in again or not np.array_equal(given[key], again[key]))
+        return set(results)
+    return {key for key in results if key not in again or not np.array_equal(results[key], again[key])}
 
 
-def rounded(way: matching.Way, asked: Given) -> dict[str, np.ndarray]:
-    """Return the model's float inputs that reach the file as whole numbers, with those numbers."""
-    given = way.convert(asked) if isinstance(way, Converted) else {}
-    floats = ((way[name], a) for name, a in given.items() if way[name] in asked.inputs and a.size)
-    return {
-        path: array
-        for path, array in floats
-        if asked.inputs[path].dtype.kind == "f" and (array % 1 == 0).all() and np.abs(array).max() > 1
-    }
+@dataclass(frozen=True)
+class _ImageChange:
+    """A way to give an image to a candidate that wants it in another form."""
+
+    channels_to: str | None = None  # "last" or "first"
+    as_uint8: bool = False  # only if that loses nothing
+
+    def applied(self, array: np.ndarray) -> np.ndarray:
+        if array.ndim >= _IMAGE_AXES and self.channels_to == "last":
+            array = np.moveaxis(array, 1, -1)
+        elif array.ndim >= _IMAGE_AXES and self.channels_to == "first":
+            array = np.moveaxis(array, -1, 1)
+        with np.errstate(invalid="ignore"):
+            if self.as_uint8 and (array.astype(np.uint8) == array).all():
+                return array.astype(np.uint8)
+        return array
+
+    def __str__(self) -> str:
+        phrases = []
+        if self.channels_to:
+            phrases.append(f"with its channels {self.channels_to}")
+        if self.as_uint8:
+            phrases.append("as uint8")
+        return ", ".join(phrases)
+
+
+_UNCHANGED = _ImageChange()
+
+
+def by_shapes(interface: Interface, first: Call) -> Feeding | None:
+    """Return the feeding in which images have their channels at the other end, or are uint8; if one fits."""
+    changes = {path: _least_change(array, interface) for path, array in first.inputs.items()}
+
+    def changed(inputs: Inputs) -> Inputs:
+        return {path: changes.get(path, _UNCHANGED).applied(array) for path, array in inputs.items()}
+
+    possible = assignments.possible(interface, changed(first.inputs))
+    if not possible:
+        return None
+    paths = possible[0]
+
+    def convert(call: Call) -> Inputs:
+        arrays = changed(call.inputs)
+        return {port: arrays[path] for port, path in paths.items() if path in arrays}
+
+    notices = []
+    for port, path in paths.items():
+        if changes[path] != _UNCHANGED:
+            notices.append(f"The file's input {port} got the model's {path} {changes[path]}.")
+    return Feeding(paths, convert, notices)
+
+
+def _least_change(array: np.ndarray, interface: Interface) -> _ImageChange:
+    """Return the first change after which an array fits some port."""
+    for as_uint8 in (False, True):
+        for channels_to in (None, "last", "first"):
+            change = _ImageChange(channels_to, as_uint8)
+            changed = change.applied(array)
+            if any(assignments.fits(port, changed) for port in interface.inputs):
+                return change
+    return _UNCHANGED
+
+
+def rounded(feeding: Feeding, call: Call) -> dict[str, np.ndarray]:
+    """Return the model's float inputs that reach the candidate as whole numbers, with those numbers."""
+    if feeding.convert is None:
+        return {}
+    whole = {}
+    for port, array in feeding.convert(call).items():
+        path = feeding.paths[port]
+        is_float_input = path in call.inputs and call.inputs[path].dtype.kind == "f"
+        if is_float_input and array.size and (array % 1 == 0).all() and np.abs(array).max() > 1:
+            whole[path] = array
+    return whole
 
 
 def channels(array: np.ndarray) -> np.ndarray:
     """Return a view of an image by channels, for each of which a preprocessing may differ."""
-    axis = next((a for a in (-3, -1) if array.ndim > 2 and array.shape[a] <= _MOST_CHANNELS), None)
-    return array[None] if axis is None else np.moveaxis(array, axis, 0)
+    if array.ndim > 2:
+        for axis in (-3, -1):
+            if array.shape[axis] <= _MOST_CHANNELS:
+                return np.moveaxis(array, axis, 0)
+    return array[None]
 
 
-def with_origins(trace: Trace, way: Converted, inputs: Inputs) -> None:
-    """Let a trace start from the model's inputs, so that each conversion lies in a span."""
+def start_from_the_model(trace: Trace, feeding: Feeding, inputs: Inputs) -> None:
+    """Put the model's inputs before the converted ones in a trace, so that each conversion lies in a span."""
     origins: dict[str, Traced] = {}
-    hooked = {path for paths in way.hooked.values() for path in paths}  # all that these become has one origin
-    for position, item in enumerate(trace.tensors):
-        if item.role != "input" or item.name not in way:
+    read_by_hook = set[str]().union(*feeding.hooked.values())  # all that these become has one origin
+    for position, tensor in enumerate(trace.tensors):
+        if tensor.role != "input" or tensor.name not in feeding.paths:
             continue
-        paths = [path for path in way.hooked.get(item.name) or [way[item.name]] if path in inputs]
-        is_unchanged = len(paths) == 1 and np.array_equal(inputs[paths[0]], item.read())
-        if is_unchanged and paths[0] not in hooked:
+        sources: Sequence[str] = feeding.hooked.get(tensor.name) or [feeding.paths[tensor.name]]
+        paths = [path for path in sources if path in inputs]
+        is_unchanged = len(paths) == 1 and np.array_equal(inputs[paths[0]], tensor.read())
+        if is_unchanged and paths[0] not in read_by_hook:
             continue
-        for path in paths:
-            array, read = inputs[path], functools.partial(np.asarray, inputs[path])
-            origins[path] = Traced(
-                f"the model's {path}", array.shape, array.dtype, read, role="input", parents=()
-            )
-        kind = Op.SUPPLIED if item.name in way.hooked else Op.OTHER
+
         if is_unchanged:
             kind = Op.REARRANGES
+        elif tensor.name in feeding.hooked:
+            kind = Op.SUPPLIED
+        else:
+            kind = Op.OTHER
+        for path in paths:
+            origins[path] = _origin(path, inputs[path])
         parents = tuple(origins[path].name for path in paths)
-        trace.tensors[position] = dataclasses.replace(item, role="result", parents=parents, kind=kind)
+        trace.tensors[position] = dataclasses.replace(tensor, role="result", parents=parents, kind=kind)
     trace.tensors[:0] = origins.values()
+
+
+def _origin(path: str, array: np.ndarray) -> Traced:
+    read = functools.partial(np.asarray, array)
+    return Traced(f"the model's {path}", array.shape, array.dtype, read, role="input", parents=())

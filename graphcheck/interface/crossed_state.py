@@ -1,69 +1,92 @@
-"""Whether a graph hands each part of its state on to the input that the model hands it to."""
+"""Finds parts of the state that a candidate hands on to each other's inputs."""
 
 from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause
-from graphcheck.graph import names
-from graphcheck.interface.state_links import Carried
-from graphcheck.reference.tape import Tape, Value, span
+from graphcheck.interface import names
+from graphcheck.interface.state_links import StateLinks
+from graphcheck.reference.tape import Step, Tape, Value, span
 
 
-def crossed(
-    tape: Tape, carried: Carried, paths: Mapping[str, str], sources: Mapping[str, str]
+def found_in(
+    tape: Tape, links: StateLinks, input_paths: Mapping[str, str], sources: Mapping[str, str]
 ) -> Cause | None:
-    """Find outputs that come back in each other's place.
+    """Return a cause if some outputs come back in each other's place.
 
-    For each slot, `paths` has the model's input, and `sources` the model's output whose values the graph
-    puts there.
+    For each slot, `input_paths` has the model's input, and `sources` the model's output whose values the
+    candidate puts there.
     """
-    inputs, outputs = ({value.name: value for value in side} for side in (tape.inputs, tape.outputs))
-    alike: dict[object, dict[Value, str]] = collections.defaultdict(dict)
-    for slot in (slot for slot in sources if paths.get(slot) in inputs):
-        taken = inputs[paths[slot]]
-        alike[taken.shape, taken.dtype][outputs[sources[slot]]] = slot
-    for slots in alike.values():
-        meant = _successors([*slots], [inputs[paths[slot]] for slot in slots.values()])
-        if wrong := [made for made, slot in slots.items() if meant[made].name != paths[slot]]:
-            gives = {slot: name for name, slot in carried.gives.items()}
-            held = (
-                f"{gives[slots[v]]} feeds {paths[slots[v]]} with the model's next {meant[v].name}"
-                for v in wrong
-            )
-            steps = [step for value in wrong for step in span([value], ())[0][-2:-1]]
-            return Cause(
-                blame.finding_at(
-                    steps, "interface", math.inf, 0.0, f"the state is crossed: {', '.join(held)}"
+    inputs = {value.name: value for value in tape.inputs}
+    outputs = {value.name: value for value in tape.outputs}
+    slots_by_form = collections.defaultdict(dict)  # only parts of one shape and dtype can be crossed
+    for slot, source in sources.items():
+        if input_paths.get(slot) in inputs:
+            taken = inputs[input_paths[slot]]
+            slots_by_form[taken.shape, taken.dtype][outputs[source]] = slot
+
+    port_of = {slot: name for name, slot in links.gives.items()}
+    for slot_of in slots_by_form.values():
+        meant = _successors(list(slot_of), [inputs[input_paths[slot]] for slot in slot_of.values()])
+        steps, crossings = [], []
+        for output, slot in slot_of.items():
+            if meant[output].name != input_paths[slot]:
+                steps += maker_of(output)
+                crossings.append(
+                    f"{port_of[slot]} feeds {input_paths[slot]} with the model's next {meant[output].name}"
                 )
-            )
+        if crossings:
+            detail = f"the state is crossed: {', '.join(crossings)}"
+            return Cause(blame.finding_at(steps, "interface", math.inf, 0.0, detail))
     return None
 
 
-def _successors(made: list[Value], taken: list[Value]) -> dict[Value, Value]:
+def maker_of(output: Value) -> list[Step]:
+    """Return the step that made an output, before the one that marks it as such; none for an input."""
+    steps, _ = span([output], ())
+    return steps[-2:-1]
+
+
+def _successors(outputs: list[Value], inputs: list[Value]) -> dict[Value, Value]:
     """Return the input that each output carries on: the one of its name, that it extends, or in its turn."""
-    inputs, outputs = ({value.name: value for value in side} for side in (taken, made))
-    found = {outputs[name]: inputs[path] for name, path in names.matching(inputs, outputs).items()}
-    for value in made:
-        extended = _extended(value).intersection(taken).difference(found.values())
-        if value not in found and len(extended) == 1:
-            found[value] = extended.pop()
-    rest = (
-        sorted({*side} - {*known}, key=lambda v: v.index)
-        for side, known in ((made, found), (taken, found.values()))
-    )
-    return found | dict(zip(*rest, strict=True))
+    input_named = {value.name: value for value in inputs}
+    output_named = {value.name: value for value in outputs}
+    successors = {}
+    for name, path in names.matching(input_named, output_named).items():
+        successors[output_named[name]] = input_named[path]
+
+    for output in outputs:
+        extended = _extended_by(output).intersection(inputs).difference(successors.values())
+        if output not in successors and len(extended) == 1:
+            successors[output] = extended.pop()
+
+    other_outputs = _in_order(set(outputs) - set(successors))
+    other_inputs = _in_order(set(inputs) - set(successors.values()))
+    successors.update(zip(other_outputs, other_inputs, strict=True))
+    return successors
 
 
-def _extended(value: Value) -> set[Value]:
-    """Return the inputs that a value appends to, as a cache does."""
-    pending, seen = [(value, False)], set[tuple[Value, bool]]()
+def _in_order(values: Iterable[Value]) -> list[Value]:
+    return sorted(values, key=lambda value: value.index)
+
+
+def _extended_by(output: Value) -> set[Value]:
+    """Return the inputs that reach an output through views and at least one `cat`, as a cache does."""
+    extended = set()
+    visited = set()
+    pending = [(output, False)]
     while pending:
-        each, joined = entry = pending.pop()
-        if entry not in seen and each.step and (each.step.moves or each.step.name == "cat"):
-            pending += ((operand, joined or each.step.name == "cat") for operand in each.step.inputs)
-        seen.add(entry)
-    return {each for each, joined in seen if joined and each.step is None}
+        value, is_joined = pending.pop()
+        if (value, is_joined) in visited:
+            continue
+        visited.add((value, is_joined))
+        step = value.step
+        if step is None and is_joined:
+            extended.add(value)
+        elif step and (step.moves or step.name == "cat"):
+            pending += [(operand, is_joined or step.name == "cat") for operand in step.inputs]
+    return extended

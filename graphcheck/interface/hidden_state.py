@@ -1,4 +1,4 @@
-"""Finds what a model carries from one call to the next. A graph has no memory, so it cannot do the same."""
+"""Finds what a model keeps from one call to the next. A graph has no memory, so it cannot do the same."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ import torch
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause
 from graphcheck.errors import first_line
+from graphcheck.interface.ports import Interface
 from graphcheck.loading import trees
+from graphcheck.loading.subject import Sample
 from graphcheck.outputs.gauge import Gauge
 from graphcheck.precision import FP32, Tolerance
 from graphcheck.reference import record, sampling
@@ -18,57 +20,76 @@ from graphcheck.reference.model import Case, Reference
 from graphcheck.reference.tape import Step, Tape, span
 from graphcheck.results import Gap
 
+_WHAT = "what the model keeps between calls"
 
-def carried(reference: Reference, case: Case) -> Cause | Gap | None:
-    """Call the model on a sample again, after an earlier call, and hold it to its own first result."""
+
+def unshared(reference: Reference, interface: Interface) -> Cause | Gap | None:
+    """Return what follows for a candidate from a state that the model keeps inside; None if it keeps none."""
+    if reference.subject.module is None:
+        return None
+    found = found_in(reference, reference.cases[0])
+    if isinstance(found, Cause) and interface.takes_any_call:  # it is a module too, and may keep the same
+        return Gap(_WHAT, "each call of both sides started from the first state")
+    return found
+
+
+def found_in(reference: Reference, case: Case) -> Cause | Gap | None:
+    """Return a cause if the model gives another result on a case after an earlier call; else None."""
     # Another input comes first, since a running maximum or a cached result stays as it is under the same one.
-    for earlier in (trees.map_tensors(_other, case.sample), case.sample):
+    for earlier in (trees.map_tensors(_other_values, case.sample), case.sample):
         try:
             *_, results = record.runs(reference.subject, (earlier, case.sample), reference.seed)
         except Exception as error:  # the model may refuse the other input
             refusal = first_line(error)
-            continue
-        gauge, steady = (
-            Gauge.of(case, Tolerance()),
-            [p for p, v in enumerate(case.tape.outputs) if not v.random],
-        )
-        same = len(results) == len(case.tape.outputs)
-        wrong = next((o for p in steady if same and not (o := gauge.measure(p, results[p])).passed), None)
-        if same and wrong is None:
-            return None
+        else:
+            return _judged(reference, case, earlier, results)
+    return Gap(_WHAT, f"a second call raised {refusal}")
+
+
+def _judged(reference: Reference, case: Case, earlier: Sample, results: list[np.ndarray]) -> Cause | None:
+    def cause(what: str, error: float, limit: float) -> Cause:
         later = reference.run(case.sample, case.index, after=[earlier])
         detail = (
-            f"a second call of the model gives another {wrong.name if wrong else 'number of outputs'}: "
+            f"a second call of the model gives another {what}: "
             "it keeps something between calls, which the graph cannot. Pass that in and out as a tensor"
         )
-        measures = (wrong.error, wrong.limit or 0.0) if wrong else (math.inf, 0.0)
-        return Cause(blame.finding_at(_departing(case.tape, later.tape), "state", *measures, detail))
-    return Gap("what the model keeps between calls", f"a second call raised {refusal}")
+        return Cause(blame.finding_at(_first_departure(case.tape, later.tape), "state", error, limit, detail))
+
+    if len(results) != len(case.tape.outputs):
+        return cause("number of outputs", math.inf, 0.0)
+    gauge = Gauge.of(case, Tolerance())
+    for position, value in enumerate(case.tape.outputs):
+        if not value.random:
+            output = gauge.measure(position, results[position])
+            if not output.passed:
+                return cause(output.name, output.error, output.limit or 0.0)
+    return None
 
 
-def _other(tensor: torch.Tensor) -> torch.Tensor:
-    """Integers only change places, so that indices stay in range."""
+def _other_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor with other values. Integers only change places, so that indices stay in range."""
     if tensor.layout != torch.strided or tensor.is_quantized:
         return tensor
-    return (
-        tensor * 2 + (tensor != 0)
-        if tensor.is_floating_point()
-        else tensor.flip(-1)
-        if tensor.dim()
-        else tensor
-    )
+    if tensor.is_floating_point():
+        return tensor * 2 + (tensor != 0)
+    return tensor.flip(-1) if tensor.dim() else tensor
 
 
-def _departing(first: Tape, later: Tape) -> list[Step]:
+def _first_departure(first: Tape, later: Tape) -> list[Step]:
     """Return the first step on the way to an output that the later call does otherwise."""
-    steps = ([s for s in span(tape.outputs, ())[0] if not s.moves] for tape in (first, later))
-    for ours, theirs in zip(*steps, strict=False):
-        a, b = ours.outputs[0], theirs.outputs[0]
-        if (ours.op, ours.site, a.shape) != (theirs.op, theirs.site, b.shape):
+    for before, after in zip(_computing_steps(first), _computing_steps(later), strict=False):
+        old, new = before.outputs[0], after.outputs[0]
+        if (before.op, before.site, old.shape) != (after.op, after.site, new.shape):
             # Of two different steps, the one that the other call lacks is in the module that branched.
-            return [theirs, ours] if ours.site in {step.site for step in later.steps} else [ours, theirs]
-        if a.glimpse is None or b.glimpse is None or a.random:
+            later_has_both = before.site in {step.site for step in later.steps}
+            return [after, before] if later_has_both else [before, after]
+        if old.glimpse is None or new.glimpse is None or old.random:
             continue
-        if sampling.distances(np.array([b.glimpse]), a.glimpse)[0] > FP32.gate**2:
-            return [theirs]
+        if sampling.distances(np.array([new.glimpse]), old.glimpse)[0] > FP32.gate**2:
+            return [after]
     return []
+
+
+def _computing_steps(tape: Tape) -> list[Step]:
+    steps, _ = span(tape.outputs, ())
+    return [step for step in steps if not step.moves]

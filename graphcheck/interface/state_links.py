@@ -1,54 +1,49 @@
-"""Which outputs of a graph feed which inputs of its next call, by the usual names of a KV cache."""
+"""Which outputs of a candidate feed which inputs of its next call.
+
+Each part of the state has a slot: a name that its input and its output share.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
-from graphcheck.graph.file import Graph
+ENCODED = "encoder_hidden_states"  # the slot of an encoder's result, which each step of its decoder reads
 
-_NAME = re.compile(r"(?:^|\.)(past|present|cache(?=\.))(?:_key_values?)?(?:$|[._](.*))")
+_CACHE_NAME = re.compile(r"(?:^|\.)(past|present|cache(?=\.))(?:_key_values?)?(?:$|[._](.*))")
 _SYNONYMS = {"self": "decoder", "cross": "encoder", "keys": "key", "values": "value"}
 
 
-def slots(names: Iterable[str], tense: str | None = None) -> dict[str, str]:
-    """Return the slot of the cache that each name stands for, so that `present.0.key` meets `past_key_0`."""
-    found = {}
-    for name in names:
-        if (match := _NAME.search(name.lower())) and tense in (None, match[1]):
-            words = re.split(r"[._]", match[2] or "")
-            found[name] = " ".join(sorted(_SYNONYMS.get(word, word) for word in words))
-    return found
-
-
 @dataclass(frozen=True)
-class Carried:
-    """The inputs and outputs of one graph that hold what is carried, each with its slot."""
+class StateLinks:
+    """The inputs and the outputs that hold state, each with its slot."""
 
-    takes: dict[str, str]
-    gives: dict[str, str]
+    takes: Mapping[str, str] = field(default_factory=dict)
+    gives: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def by_convention(cls, graph: Graph) -> Carried:
-        return cls(slots((port.name for port in graph.inputs), "past"), slots(graph.outputs, "present"))
+    def by_convention(cls, inputs: Iterable[str], outputs: Iterable[str]) -> StateLinks:
+        """Return the links that the usual names of a KV cache show."""
+        return cls(slots(inputs, tense="past"), slots(outputs, tense="present"))
 
     @property
     def loops(self) -> bool:
-        """Whether the graph can feed itself."""
+        """Whether the candidate can feed itself."""
         return not set(self.takes.values()).isdisjoint(self.gives.values())
 
 
-def windows(graph: Graph) -> dict[str, int]:
-    """Return the inputs and outputs that are buffers of one attention window, each with its length.
+def slots(names: Iterable[str], tense: str | None = None) -> dict[str, str]:
+    """Return the slot of each name that is a cache's, so that `present.0.key` meets `past_key_0`."""
+    slot_of = {}
+    for name in names:
+        match = _CACHE_NAME.search(name.lower())
+        if match and tense in (None, match[1]):
+            words = re.split(r"[._]", match[2] or "")
+            slot_of[name] = " ".join(sorted(_SYNONYMS.get(word, word) for word in words))
+    return slot_of
 
-    onnxruntime fills such a buffer from its start, and keeps the latest positions in order.
-    """
-    found: dict[str, int] = {}
-    for node in graph.every_node():
-        settings = {each.name: each.i for each in node.attribute}
-        if node.op_type == "GroupQueryAttention" and settings.get("sliding_window_cache"):
-            found |= dict.fromkeys(
-                (*node.input[3:5], *node.output[1:3]), settings.get("local_window_size", 0)
-            )
-    return found
+
+def by_slot(names: Iterable[str]) -> dict[str, str]:
+    """Return the name that each slot of a cache has among `names`."""
+    return {slot: name for name, slot in slots(names).items()}

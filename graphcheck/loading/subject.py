@@ -53,3 +53,10 @@ class Subject:
     made_up: bool = False  # the inputs were drawn at random, for want of any
     unfilled: Unfilled | None = None  # of a hub's model
     prefix: str = ""  # the name of `module` in the whole model, where it is only a part
+
+    @property
+    def count(self) -> int | None:
+        """How many samples there are, if that is known without reading them."""
+        if self.total or self.more:
+            return self.total or None
+        return len(self.samples)

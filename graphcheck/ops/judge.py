@@ -14,6 +14,7 @@ import torch
 
 from graphcheck import pipeline
 from graphcheck.candidates.onnx.export import Exported
+from graphcheck.candidates.onnx.kind import OnnxKind
 from graphcheck.errors import ProviderError
 from graphcheck.loading import trees
 from graphcheck.loading.subject import Subject
@@ -138,9 +139,9 @@ class Trial:
         return [found[name] for name in session.outputs]
 
     def _compared(self, workers: Workers) -> list[Output]:
-        comparison = pipeline.compare(
-            self._subject, self._options, workers=workers, depth="outputs", exported=self._exported
-        )
+        kind = OnnxKind(self._options, workers)
+        kind.exported = self._exported
+        comparison = pipeline.compare(self._subject, self._options, kind=kind, depth="outputs")
         if len(comparison.outputs) != self._spans[-1].stop:
             raise ProviderError(f"{len(comparison.outputs)} of {self._spans[-1].stop} outputs were compared.")
         return comparison.outputs

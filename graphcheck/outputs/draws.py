@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable, Mapping
 import numpy as np
 
 from graphcheck import progress
-from graphcheck.candidates import Outputs
 from graphcheck.precision import Tolerance
 from graphcheck.reference.model import Case
 from graphcheck.results import Output
 from graphcheck.tensors.distributions import departure
+from graphcheck.tensors.lazy import Outputs
 from graphcheck.tensors.metrics import as_real
 
 # With the fewest runs a shift of two deviations in one element shows, and with the most, of half of one.

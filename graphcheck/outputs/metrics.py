@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphcheck.errors import InputError, first_line
+from graphcheck.errors import InputError, MetricError, first_line
 from graphcheck.options import is_skipped
 from graphcheck.precision import Tolerance
 from graphcheck.reference import sampling
@@ -114,7 +114,7 @@ class Tallies:
                 raise
             if output in tallies:
                 cause = f"The metric {each.name} raised {first_line(error)} on {output} of {name}."
-                raise InputError(cause, "let it give a number for every sample.") from error
+                raise MetricError(cause, "let it give a number for every sample.") from error
             self._refusals[each, output] = first_line(error)  # it is not meant for this output
             return
         tallies[output].add(index, name, values)

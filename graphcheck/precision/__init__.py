@@ -1,5 +1,6 @@
 """One policy for each arithmetic. Nothing else branches on a precision's name."""
 
+from graphcheck.precision.arithmetic import Arithmetic
 from graphcheck.precision.policies import (
     BF16,
     FP8,
@@ -22,6 +23,7 @@ __all__ = [
     "INT4",
     "INT8",
     "POLICIES",
+    "Arithmetic",
     "PrecisionPolicy",
     "Tolerance",
     "coarsest",

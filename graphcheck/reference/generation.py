@@ -49,6 +49,12 @@ def context_length(subject: Subject) -> int | None:
     return longest if isinstance(longest, int) and longest > 0 else None
 
 
+def length_of_text(sample: Sample) -> int:
+    """Return the length of a decoder's whole text so far; 0 where its mask does not tell."""
+    mask = sample.kwargs.get("attention_mask")
+    return 0 if mask is None or ENCODED in sample.kwargs else mask.shape[-1]
+
+
 def prompts(subject: Subject, sample: Sample, *, cached: bool, positioned: bool) -> Iterator[Sample]:
     """Yield a sample as generation starts from it.
 

@@ -31,6 +31,9 @@ from graphcheck.tensors.trace import Op
 SHORT_LIST = 16
 
 
+Item = tuple[int, Sample] | Gap  # a sample with its number, or one that could not be read
+
+
 def label_of(sample: Sample, index: int, step: int | None = None) -> str:
     label = f"sample {index} ({sample.name})" if sample.name else f"sample {index}"
     return f"step {step} of {label}" if step else label
@@ -99,7 +102,7 @@ class Reference:
         taped = samples if len(samples) <= SHORT_LIST else samples[:1]
         return [self.run(sample, index) for index, sample in enumerate(taped)]
 
-    def others(self) -> Iterator[tuple[int, Sample] | Gap]:
+    def others(self) -> Iterator[Item]:
         """Start a pass over the samples that have no case, with their numbers."""
         subject, numbers = self.subject, itertools.count(len(self.cases))
         for item in itertools.chain(

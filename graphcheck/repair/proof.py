@@ -9,19 +9,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from graphcheck import progress
-from graphcheck.candidates.onnx import taps
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
+from graphcheck.candidates.onnx.kind import workers_for
 from graphcheck.check.call.examination import Examination
 from graphcheck.check.call.layers import examine
 from graphcheck.check.call.observing import calibrated, observe
 from graphcheck.check.probes import thorough
 from graphcheck.check.probes.runner import ProbeRunner
-from graphcheck.check.streaming import released
 from graphcheck.check.totals import sweep
 from graphcheck.errors import ProviderError
 from graphcheck.options import Options
 from graphcheck.pipeline import Diagnosis
-from graphcheck.preflight import start_workers
 from graphcheck.reference.model import Case
 from graphcheck.repair.workshop import Workshop, quietly
 from graphcheck.results import Comparison, Finding
@@ -45,10 +43,10 @@ class Proof:
         self._lossy = shop.start.tolerance.policy.lossy
         self._has_meant_deviation = not self._lossy and any(cause.meant for cause in shop.first.causes)
 
-    def probes_of(self, seen: Examination) -> Iterator[Case]:
+    def probes_of(self, seen: Examination[OnnxCandidate]) -> Iterator[Case]:
         """Yield the inputs that `--probe` derives from a sample."""
         job = self._shop.job
-        runner = ProbeRunner(job.reference, seen.onnx, seen.case, job.options.skip_input)
+        runner = ProbeRunner(job.reference, seen.candidate, seen.case, job.options.skip_input)
         return thorough.cases(runner, low_precision=self._lossy)
 
     @functools.cached_property
@@ -57,13 +55,15 @@ class Proof:
         start = self._shop.start
         progress.step("probing the first file")
         passes = {}
-        with contextlib.closing(start.onnx), quietly():
+        with contextlib.closing(start.candidate), quietly():
             for case in self.probes_of(start):
                 self._shop.go_on()
-                passes[case] = not self.failure(case, start.onnx, closely=False)
+                passes[case] = not self.failure(case, start.candidate, closely=False)
         return passes
 
-    def failure(self, case: Case, candidate: OnnxCandidate, *, closely: bool = True) -> Examination | None:
+    def failure(
+        self, case: Case, candidate: OnnxCandidate, *, closely: bool = True
+    ) -> Examination[OnnxCandidate] | None:
         """Return the examination of a sample or a probe, if its outputs are wrong.
 
         Only a close look measures the limit of an output that is far off, which takes several runs.
@@ -75,7 +75,7 @@ class Proof:
             seen = released(examine(seen))
         if seen.failing or seen.refusal:
             return seen
-        taps.discard(seen.deployed)
+        seen.observation.discard()
         return None
 
     def broken(self, candidate: OnnxCandidate, cases: Iterable[Case]) -> Flaw | None:
@@ -102,13 +102,13 @@ class Proof:
             return Flaw(f"it lacks {start.case.tape.outputs[lost[0]].name}")
         passed = [case for case, passes in self.probes.items() if passes]
         progress.step(f"proving it on {len(self.probes)} probes")
-        with contextlib.closing(seen.onnx), quietly():
-            if flaw := self.broken(seen.onnx, passed):
+        with contextlib.closing(seen.candidate), quietly():
+            if flaw := self.broken(seen.candidate, passed):
                 return flaw._replace(said=f"it fails {flaw.said}, which the first file passes")
             left = [
                 case
                 for case in self.probes
-                if case not in passed and self.failure(case, seen.onnx, closely=False)
+                if case not in passed and self.failure(case, seen.candidate, closely=False)
             ]
         comparison = self.everywhere(result)
         if isinstance(comparison, Flaw):
@@ -122,17 +122,17 @@ class Proof:
 
     def everywhere(self, result: Diagnosis) -> Comparison | Flaw:
         """The same on the other providers that were named, and in a session with no options."""
-        job, own = self._shop.job, result.examined[0].onnx
+        job, own = self._shop.job, result.examined[0].candidate
         found = {}
-        for worker in start_workers(job.options, job.workers):
-            same = worker is own.target.worker and own.target.opt_level == job.options.opt_level
+        for worker in workers_for(job.options, job.workers):
+            same = worker is own.loaded.worker and own.loaded.opt_level == job.options.opt_level
             found[worker.provider.name] = (
                 result.comparison if same else self._on(own, worker, job.options).comparison
             )
         comparison = sweep.joined(found) if len(found) > 1 else result.comparison
         if comparison.verdict != "pass":
             return Flaw(f"it fails on {next(name for name in found if found[name].verdict != 'pass')}")
-        plain = job.options.opt_level == Options.opt_level and self._cpu in start_workers(
+        plain = job.options.opt_level == Options.opt_level and self._cpu in workers_for(
             job.options, job.workers
         )
         if not plain and not ((usual := self.at_defaults(own)) and usual.comparison.verdict == "pass"):

@@ -10,10 +10,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from graphcheck import progress
+from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.candidates.onnx.export.patches import exporter_tables_kept
-from graphcheck.candidates.onnx.folder import Deployment, Files
+from graphcheck.candidates.onnx.kind import OnnxKind
 from graphcheck.errors import InputError
 from graphcheck.graph import arithmetic
+from graphcheck.interface.deployment import Deployment
 from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
 from graphcheck.pipeline import Diagnosis, Job
@@ -33,7 +35,7 @@ def fix(subject: Subject, options: Options, out: Path, seconds: float, workers: 
         tempfile.TemporaryDirectory(prefix="graphcheck-", ignore_cleanup_errors=True) as folder,
         exporter_tables_kept(),
     ):
-        job = Job.of(subject, options, workers, Path(folder), "stages")
+        job = Job.of(subject, options, OnnxKind(options, workers), Path(folder), "stages")
         files = _files(job, out)
         source, compare = files[0].step.source, functools.cache(functools.partial(_diagnosed, job, files))
         given = None if source.exported else source.graph.path
@@ -58,9 +60,9 @@ def fix(subject: Subject, options: Options, out: Path, seconds: float, workers: 
         )
 
 
-def _files(job: Job, out: Path) -> list[Deployment]:
+def _files(job: Job, out: Path) -> list[Deployment[OnnxCandidate]]:
     """Return the file to repair, on each provider."""
-    found = [files for files in job.candidates(None, None).values() if isinstance(files, Files)]
+    found = list(job.kind.open(job).values())
     if len(parts := found[0].parts) > 1:
         raise InputError(
             f"{job.options.onnx} holds a model in {len(parts)} files, and fix writes one.",
@@ -70,7 +72,7 @@ def _files(job: Job, out: Path) -> list[Deployment]:
     return found
 
 
-def _diagnosed(job: Job, files: list[Deployment]) -> Diagnosis:
+def _diagnosed(job: Job, files: list[Deployment[OnnxCandidate]]) -> Diagnosis:
     """Compare on each provider, up to the first on which the file fails."""
     for each in files:
         if (found := job.against(each)).comparison.verdict != "pass":
@@ -78,7 +80,7 @@ def _diagnosed(job: Job, files: list[Deployment]) -> Diagnosis:
     return found
 
 
-def _opening(job: Job, files: Deployment, compare: Callable[[], Diagnosis]) -> Diagnosis:
+def _opening(job: Job, files: Deployment[OnnxCandidate], compare: Callable[[], Diagnosis]) -> Diagnosis:
     """A low-precision file is compared on one sample at first, which mostly shows that it fails."""
     subject, graph = job.reference.subject, files.step.source.graph
     lowered = arithmetic.rounds_to_integers(graph) or arithmetic.float_policy(graph).lossy
@@ -96,7 +98,7 @@ def _searched(
     low, known = lowering.LoweringSearch.of(shop), shop.first.comparison
     fails = known.verdict == "mismatch" and all(metric.passed for metric in known.metrics)
     # Only all samples show whether they differ in a number that the file has frozen.
-    if not (low and fails) or shop.start.onnx.frozen:
+    if not (low and fails) or shop.start.candidate.frozen:
         paused = shop.seconds_left
         shop.first = compare()
         shop.deadline = time.monotonic() + paused
@@ -110,7 +112,7 @@ def _searched(
     except OutOfTime:
         shop.advice.append(f"The search was stopped after {seconds:g} s; --time-limit gives it longer.")
     if repaired and not repaired.changes:
-        shop.advice += advice.for_frozen_numbers(shop.start.onnx.frozen)
+        shop.advice += advice.for_frozen_numbers(shop.start.candidate.frozen)
     return repaired, low.report() if low else Repair(None)
 
 
@@ -132,9 +134,9 @@ def _mended(shop: Workshop, proof: Proof, low: lowering.LoweringSearch | None) -
 def _unchanged(shop: Workshop, proof: Proof) -> Repaired | None:
     if shop.first.comparison.verdict != "pass":
         return None
-    if shop.start.onnx.source.exported:
+    if shop.start.candidate.source.exported:
         # Whoever gets the file has no exporter's word on which input and output is which.
-        as_a_file = shop.diagnose(shop.start.onnx)
+        as_a_file = shop.diagnose(shop.start.candidate)
         if as_a_file.comparison.verdict != "pass":
             shop.note("the export as it is", "it does not pass compare as a file of its own")
             shop.first = as_a_file
@@ -142,6 +144,6 @@ def _unchanged(shop: Workshop, proof: Proof) -> Repaired | None:
     comparison = proof.everywhere(shop.first)
     if isinstance(comparison, Flaw):
         shop.note("the file as it is", comparison.said)
-        shop.first = proof.at_defaults(shop.start.onnx) or shop.first
+        shop.first = proof.at_defaults(shop.start.candidate) or shop.first
         return None
-    return Repaired(shop.start.onnx.source.graph.path, comparison, [])
+    return Repaired(shop.start.candidate.source.graph.path, comparison, [])

@@ -16,9 +16,10 @@ from rich.text import Text
 
 from graphcheck import progress
 from graphcheck.candidates.onnx.candidate import OnnxCandidate, Source
-from graphcheck.candidates.onnx.folder import Files
 from graphcheck.check.call.examination import Examination
 from graphcheck.graph.file import Graph
+from graphcheck.interface.deployment import Deployment
+from graphcheck.interface.ports import Origin
 from graphcheck.options import Options
 from graphcheck.pipeline import Diagnosis, Job
 from graphcheck.repair import surgery
@@ -53,7 +54,7 @@ class Workshop:
     advice: list[str] = field(default_factory=list)
 
     @property
-    def start(self) -> Examination:
+    def start(self) -> Examination[OnnxCandidate]:
         """The first file on the first sample."""
         return self.first.examined[0]
 
@@ -80,9 +81,9 @@ class Workshop:
 
     def opened(self, path: Path, like: OnnxCandidate) -> OnnxCandidate:
         """Put a file in the place of another candidate."""
-        source = Source(Graph(path, self.job.scratch), foreign=True)
-        target = source.on(like.target.worker, self._options(like), self.job.scratch).target
-        return dataclasses.replace(like, source=source, target=target)
+        source = Source.of_file(path, self.job.scratch)
+        loaded = source.on(like.loaded.worker, self._options(like), self.job.scratch).loaded
+        return dataclasses.replace(like, source=source, loaded=loaded)
 
     @contextlib.contextmanager
     def trying(self, model: ir.Model, like: OnnxCandidate) -> Iterator[OnnxCandidate]:
@@ -94,17 +95,17 @@ class Workshop:
             discard(candidate)
 
     def _options(self, like: OnnxCandidate) -> Options:
-        return dataclasses.replace(self.job.options, opt_level=like.target.opt_level)
+        return dataclasses.replace(self.job.options, opt_level=like.loaded.opt_level)
 
     def diagnose(self, candidate: OnnxCandidate) -> Diagnosis:
         """Run `compare` on a candidate's file, in a session like its own."""
-        return self.diagnose_on(candidate.source.graph, candidate.target.worker, self._options(candidate))
+        return self.diagnose_on(candidate.source.graph, candidate.loaded.worker, self._options(candidate))
 
     def diagnose_on(self, graph: Graph, worker: Worker, options: Options) -> Diagnosis:
         job = dataclasses.replace(self.job, options=options, depth="layers")
-        candidate = Source(graph, foreign=True).on(worker, options, job.scratch)
+        candidate = Source(graph, Origin.FOREIGN).on(worker, options, job.scratch)
         with quietly():
-            return job.against(Files(None, candidate, candidate))
+            return job.against(Deployment.whole(candidate))
 
 
 def discard(candidate: OnnxCandidate) -> None:

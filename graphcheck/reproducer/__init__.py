@@ -21,7 +21,7 @@ from graphcheck import files
 from graphcheck.errors import InputError
 from graphcheck.runtime.client import Worker
 from graphcheck.tensors.metrics import as_real
-from graphcheck.versions import environment
+from graphcheck.versions import environment, of_onnx
 
 _INLINE_BYTES = 1 << 30  # half of protobuf's limit
 _NO_TORCH = '    sys.exit("This part of the model cannot be written as torch calls; run without --torch.")'
@@ -40,6 +40,8 @@ class Example:
     actual: np.ndarray | None = None  # a dump's own result
     opt_level: str = "none"
     output: int | None = 0  # the position of the one that shows it; None where a `Judge` reads them all
+    worker: Worker | None = None  # whose provider runs the graph; None for recorded values
+    dynamo: bool = False  # the version of onnxscript matters
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,7 @@ def write(
     home: Path,
     example: Example,
     finding: str,
-    worker: Worker | None,
     *,
-    dynamo: bool = False,
     in_torch: tuple[str, Mapping[str, np.ndarray]] | None = None,
     judge: Judge | None = None,
 ) -> Path:
@@ -66,8 +66,6 @@ def write(
         home: A new folder, or an earlier reproducer's.
         example: What the script runs.
         finding: The line that it starts with.
-        worker: Whose provider runs the graph; None for a dump.
-        dynamo: Whether the version of onnxscript matters.
         in_torch: The body of `run_torch(data)`, and the arrays that it reads.
         judge: How a result is judged, if not by its values.
     """
@@ -80,7 +78,7 @@ def write(
     arrays |= {"expected": example.expected, **operands}
     arrays |= {} if example.actual is None else {"actual": example.actual}
     np.savez_compressed(data := io.BytesIO(), **{name: storable(array) for name, array in arrays.items()})  # type: ignore[arg-type]
-    script = _script(example, finding, worker, dynamo, body, judge or Judge(_BY_VALUE))
+    script = _script(example, finding, body, judge or Judge(_BY_VALUE))
     files.write_atomically(home / "repro.py", script)  # first: it is what marks the folder as ours
     files.write_atomically(home / "data.npz", data.getvalue(), lambda _: True)
     if example.model is not None:
@@ -130,13 +128,12 @@ def save_graph(model: onnx.ModelProto, home: Path) -> None:
     onnx.save_model(copy, home / "model.onnx", save_as_external_data=True, location="model.data")
 
 
-def _script(
-    example: Example, finding: str, worker: Worker | None, dynamo: bool, body: str, judge: Judge
-) -> str:
+def _script(example: Example, finding: str, body: str, judge: Judge) -> str:
+    worker = example.worker
     level, outputs = example.opt_level, example.model.graph.output if example.model else ()
     constants = {
         "finding": finding,
-        "versions": environment(worker.version if worker else None, dynamo),
+        "versions": environment() | of_onnx(worker and worker.version, dynamo=example.dynamo),
         "provider": worker and worker.name,
         "plugin": worker and worker.plugin,
         "options": dict(worker.options) if worker else {},

@@ -6,10 +6,13 @@ numpy lacks. Types narrower than a byte are packed as in ONNX, low bits first.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import mmap
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -73,6 +76,24 @@ class TensorFile:
                 file.fileno(), lead + self.size, access=mmap.ACCESS_COPY, offset=self.offset - lead
             )
         return np.frombuffer(pages, np.uint8, offset=lead)
+
+
+def discard(values: Mapping[str, Any]) -> None:
+    """Delete the files that hold these tensors."""
+    for path in {tensor.path for tensor in flatten(values).values()}:
+        with contextlib.suppress(PermissionError):  # Windows keeps a mapped file; it goes with its folder
+            Path(path).unlink(missing_ok=True)
+
+
+def flatten(values: Mapping[str, Any]) -> dict[str, TensorFile]:
+    """Give each member of a sequence a name of its own, and drop what is no tensor."""
+    flat: dict[str, TensorFile] = {}
+    for name, value in values.items():
+        if isinstance(value, list):
+            flat |= {f"{name}[{index}]": item for index, item in enumerate(value)}
+        elif value is not None:
+            flat[name] = value
+    return flat
 
 
 def from_record(record: Any, path: str) -> TensorFile | list[TensorFile] | None:

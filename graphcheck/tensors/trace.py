@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from graphcheck.results import Place
+
 
 class Op(enum.Flag):
     """What an op does, whatever its maker calls it."""
@@ -54,6 +56,7 @@ class Traced:
     provider: str | None = None
     kind: Op = Op.OTHER
     replaceable: bool = False  # `Trace.run_on` takes other values for it
+    place: Place | None = None  # of its op, in a candidate that has source code
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +87,10 @@ class Trace:
         """Return the model's outputs, as far as they were computed."""
         by_name = {item.name: item for item in self.tensors}
         return {name: by_name[name] for name in self.outputs if name in by_name}
+
+    def varies(self, tensor: Traced) -> bool:
+        """Say whether a tensor is one of the candidate's own, and depends on an input or a random draw."""
+        return tensor.role in ("input", "result")
 
     def run_on(self, values: Mapping[str, np.ndarray]) -> Trace | None:
         """Return the run in which the readers of some tensors get other values; None if it cannot be made.

@@ -205,7 +205,9 @@ def test_a_dump_says_that_it_holds_one_sample_of_a_stream(tmp_path):
     from graphcheck import dump_command
 
     (tmp_path / "model.py").write_text(FILE + "def get_inputs(): yield from torch.ones(3, 1, 3)")
-    written = dump_command.dump(str(tmp_path / "model.py"), Options(), dump_command.Request(tmp_path / "out"))
+    written = dump_command.dump(
+        str(tmp_path / "model.py"), Options(), dump_command.DumpRequest(tmp_path / "out")
+    )
     assert "The first of the samples was dumped." in written["notices"]
 
 

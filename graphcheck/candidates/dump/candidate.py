@@ -4,69 +4,99 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from graphcheck import layouts
-from graphcheck.candidates import Asked, Outputs
 from graphcheck.dumps.dump import Dump
 from graphcheck.graph.ops import kind_of
+from graphcheck.interface.candidate import Candidate, Description, Observation
 from graphcheck.options import Options
-from graphcheck.precision import FP32, POLICIES, Tolerance
+from graphcheck.precision import POLICIES, Arithmetic, Tolerance
+from graphcheck.reference.model import Case
 from graphcheck.results import Gap
-from graphcheck.tensors.trace import Trace, Traced
+from graphcheck.tensors.lazy import Outputs
+from graphcheck.tensors.trace import Trace
 
-_NEED_A_GRAPH = ("probe", "ep", "ep_options", "ep_python", "opt_level", "exporter", "opset")
+# The options that only a candidate which runs can honour, with their flags.
+_NEED_A_RUN = {
+    "ep": "--ep",
+    "ep_options": "--ep-option",
+    "ep_python": "--ep-python",
+    "opt_level": "--opt-level",
+    "exporter": "--exporter",
+    "opset": "--opset",
+}
 
 
 @dataclass(frozen=True)
-class DumpCandidate:
-    """Whatever the sample, it gives the run that it holds."""
+class DumpCandidate(Candidate):
+    """Whatever the case, it gives the run that it holds."""
 
     dump: Dump
-    label: str
+    options: Options
     in_series: bool = False  # it is one of several samples, so its number says which
-    provider = None
-    runs = False
+    outputs: Outputs = field(default_factory=dict)  # most formats mark none, so aligning finds them
 
     @property
-    def notices(self) -> list[str]:
-        return self.dump.notices
+    def label(self) -> str:
+        return str(self.options.dump)
 
-    def tolerance(self, options: Options, sample: Asked | None = None) -> Tolerance:
-        policy = POLICIES[self.dump.precision if options.precision == "auto" else options.precision]
-        return Tolerance(policy, FP32, options.rtol, options.atol, options.max_error)
+    @property
+    def provider(self) -> None:
+        return None
 
-    def gaps(self, options: Options) -> list[Gap]:
-        """Name the tensors that could not be read, and the options that a dump cannot honour."""
-        given = (name for name in _NEED_A_GRAPH if getattr(options, name) != getattr(Options(), name))
-        given = (name for name in given if getattr(options, name) is not False)  # --no-probe is honoured
-        flags = (name.replace("_options", "_option").replace("_", "-") for name in given)
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return Arithmetic(computed=POLICIES[self.dump.precision])
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return self.arithmetic.tolerance(self.options)
+
+    @property
+    def gaps(self) -> list[Gap]:
+        """The tensors that could not be read, and the options that a dump cannot honour."""
+        flags = ["--probe"] if self.options.probe else []
+        defaults = Options()
+        for name, flag in _NEED_A_RUN.items():
+            if getattr(self.options, name) != getattr(defaults, name):
+                flags.append(flag)
         why = "a dump holds one run, and cannot be run again"
-        return [*self.dump.gaps, *(Gap(f"--{flag}", why) for flag in flags)]
+        return [*self.dump.gaps, *(Gap(flag, why) for flag in flags)]
 
-    def outputs(self, sample: Asked) -> Outputs:
-        """Return those that the dump marks; most formats mark none."""
-        return self.dump.store().results()
+    def observe(self, case: Case) -> Observation:
+        return Observation(self.outputs, gaps=self.gaps)
 
-    def trace(self, sample: Asked) -> Trace:
-        """Give a layout to arrays that name none, where only blocking fits them to the model's tensors."""
-        trace, shapes = self.dump.store(), {shape for shape in sample.shapes if len(shape) > 1}
-        unnamed = [] if self.dump.names_layouts else [item for item in trace.tensors if not item.layout]
-        fitting = {
-            device: {
-                name for shape in shapes for name in layouts.fitting(device, shape) if layouts.pads(name)
-            }
-            for device in {item.shape for item in unnamed if len(item.shape) > 3} - shapes
-        }
-        # One device writes few layouts, so the one that explains most shapes is the likeliest.
-        votes = collections.Counter(name for names in fitting.values() for name in names)
+    def trace(self, case: Case) -> Trace:
+        stored = self.dump.store()
+        guessed = {} if self.dump.names_layouts else _likeliest_layouts(stored, case)
+        tensors = []
+        for tensor in stored.tensors:
+            layout = tensor.layout or guessed.get(tensor.shape)
+            tensors.append(dataclasses.replace(tensor, layout=layout, kind=kind_of(tensor.op)))
+        return Trace(tensors, stored.outputs)
 
-        def translated(item: Traced) -> Traced:
-            names = fitting.get(item.shape, ())
-            likeliest = min(names, key=lambda name: (-votes[name], layouts.NAMES.index(name)), default=None)
-            return dataclasses.replace(item, layout=item.layout or likeliest, kind=kind_of(item.op))
-
-        return Trace([*map(translated, trace.tensors)], trace.outputs)
+    def describe(self) -> Description:
+        return Description(notices=self.dump.notices)
 
     def close(self) -> None:
         """Nothing is held open."""
+
+
+def _likeliest_layouts(trace: Trace, case: Case) -> dict[layouts.Shape, str]:
+    """Return a layout for each shape that names none, and that only blocking fits to the model's tensors."""
+    model_shapes = {shape for shape in case.shapes if len(shape) > 1}
+    device_shapes = {tensor.shape for tensor in trace.tensors if not tensor.layout and len(tensor.shape) > 3}
+    fitting = collections.defaultdict(set)
+    for device_shape in device_shapes - model_shapes:
+        for shape in model_shapes:
+            for name in filter(layouts.pads, layouts.fitting(device_shape, shape)):
+                fitting[device_shape].add(name)
+
+    # One device writes few layouts, so the one that explains most shapes is the likeliest.
+    votes = collections.Counter(name for names in fitting.values() for name in names)
+
+    def rank(name: str) -> tuple[int, int]:
+        return -votes[name], layouts.NAMES.index(name)
+
+    return {shape: min(names, key=rank) for shape, names in fitting.items()}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
 import operator
 from collections.abc import Iterator
@@ -23,56 +22,25 @@ from graphcheck.check.call.observing import begin, calibrated
 from graphcheck.dumps.dump import Dump
 from graphcheck.errors import InputError
 from graphcheck.interface.pairing import Pairing
-from graphcheck.options import Options
 from graphcheck.precision import POLICIES
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.model import Case, Reference
 from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Value
-from graphcheck.results import Gap
 from graphcheck.tensors.metrics import as_real, is_exact
 from graphcheck.tensors.trace import Traced
 
 _ROUNDED_COPY = 0.02  # of a tensor's norm, which rounding to 8 bits changes by less
 
 
-def observe_all(reference: Reference, candidate: DumpCandidate, options: Options) -> list[Examination]:
-    """Observe each sample that a dump holds. A later one that cannot be checked is a gap."""
-    candidate = dataclasses.replace(candidate, in_series=bool(candidate.dump.samples))
-    observed, gaps = [_observe(reference, candidate, options)], []
-    for item in runs.further(candidate):
-        if isinstance(item, Gap):
-            gaps.append(item)
-            continue
-        try:
-            observed.append(_observe(reference, item, options))
-        except InputError as error:
-            gaps.append(Gap(str(item.dump.path), error.cause.rstrip(".")))
-    gaps += _not_dumped(reference, options, len(observed))
-    return [observed[0].adding(gaps=gaps), *observed[1:]]
-
-
-def _not_dumped(reference: Reference, options: Options, count: int) -> list[Gap]:
-    subject = reference.subject
-    why = f"the dump holds {count} runs of the model" if count > 1 else "a dump holds one run of the model"
-    asked = {"--samples": (options.samples or 1) > count, "--steps": (options.steps or 1) > 1}
-    gaps = [Gap(option, why) for option, given in asked.items() if given]
-    streamed = itertools.islice(
-        subject.more() if subject.more else (), max(count - len(subject.samples), 0), None
-    )
-    if not asked["--samples"] and next(streamed, None):
-        gaps.append(Gap("the other samples", why))
-    return [*subject.gaps, *gaps]
-
-
-def _observe(reference: Reference, candidate: DumpCandidate, options: Options) -> Examination:
+def aligned_run(reference: Reference, candidate: DumpCandidate) -> Examination[DumpCandidate]:
     """Align a dump with the model, on the dump's own inputs where it holds them, and judge its outputs."""
-    case, candidate, own_inputs, notice = runs.repeated(reference, candidate, options)
-    alignment, aligned = _aligned(case, candidate, options)
+    case, candidate, own_inputs, notice = runs.repeated(reference, candidate)
+    alignment, aligned = _aligned(case, candidate)
     # Where a layer's last op is lost, the one before it may take its place, and be all that differs.
     for name in _blamed(alignment) & candidate.dump.unfinished.keys():
         rest = dataclasses.replace(candidate, dump=candidate.dump.setting_aside(name))
-        again = _aligned(case, rest, options)
+        again = _aligned(case, rest)
         if len(again[0].causes) < len(alignment.causes):
             candidate, (alignment, aligned) = rest, again
     dump = candidate.dump
@@ -81,20 +49,18 @@ def _observe(reference: Reference, candidate: DumpCandidate, options: Options) -
         said.append(_about_inputs(reference, dump))
     _note_padding(alignment.shadow, dump)
     outputs = dict(_outputs(alignment.shadow))
-    seen = begin(case, candidate, options).adding(
-        causes=causes, notices=[notice, *said], gaps=candidate.gaps(options)
-    )
-    pairing, deployed = (
-        Pairing({p: t.name for p, t in outputs.items()}),
-        {t.name: t for t in outputs.values()},
-    )
-    seen = seen.but(deployed=deployed, pairing=pairing, written=alignment, alignment=alignment)
-    return calibrated(seen.but(outputs=seen.measured(deployed, calibrate=False)))
+    candidate = dataclasses.replace(candidate, outputs={tensor.name: tensor for tensor in outputs.values()})
+    observation = candidate.observe(case)
+    seen = begin(case, candidate, candidate.options)
+    seen = seen.adding(causes=causes, notices=[notice, *said], gaps=observation.gaps)
+    pairing = Pairing({position: tensor.name for position, tensor in outputs.items()})
+    seen = seen.but(observation=observation, pairing=pairing, written=alignment, alignment=alignment)
+    return calibrated(seen.but(outputs=seen.measured(seen.deployed, calibrate=False)))
 
 
-def _aligned(case: Case, candidate: DumpCandidate, options: Options) -> tuple[Alignment, set[str]]:
+def _aligned(case: Case, candidate: DumpCandidate) -> tuple[Alignment, set[str]]:
     """Return the alignment, and the names of the results that it explains."""
-    dump, trace, tolerance = candidate.dump, candidate.trace(case), candidate.tolerance(options)
+    dump, trace, tolerance = candidate.dump, candidate.trace(case), candidate.tolerance
     lossy = POLICIES[dump.precision].lossy
     alignment = align(case.tape, trace, tolerance, {}, lossy=lossy)
     aligned = share.aligned(alignment.shadow, dump)

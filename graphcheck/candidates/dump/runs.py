@@ -13,13 +13,11 @@ from graphcheck.align.alignment import align
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.candidates.dump import inputs, share, templates
 from graphcheck.candidates.dump.candidate import DumpCandidate
-from graphcheck.dumps import open_dump
 from graphcheck.dumps.dump import Dump
 from graphcheck.dumps.qnn import arranging, graph
 from graphcheck.errors import InputError
 from graphcheck.loading.subject import Sample
-from graphcheck.options import Options
-from graphcheck.reference.model import SHORT_LIST, Case, Reference
+from graphcheck.reference.model import Case, Reference
 from graphcheck.results import Gap
 
 _GIVE_UP = 64  # results in a row without a partner: more than any block of a network holds
@@ -35,24 +33,10 @@ class Repeated(NamedTuple):
     notice: str
 
 
-def further(candidate: DumpCandidate) -> Iterator[DumpCandidate | Gap]:
-    """Yield the samples that a dump holds after its first."""
-    runs = candidate.dump.samples
-    for run in runs[: SHORT_LIST - 1]:
-        try:
-            yield dataclasses.replace(candidate, dump=open_dump(run.path), in_series=True)
-        except InputError as error:
-            yield Gap(run.path, error.cause.rstrip("."))
-    if left := runs[SHORT_LIST - 1 :]:
-        yield Gap(
-            f"{left[0].path} and on, {len(left)} in all", f"a run checks {SHORT_LIST} samples of a dump"
-        )
-
-
-def repeated(reference: Reference, candidate: DumpCandidate, options: Options) -> Repeated:
+def repeated(reference: Reference, candidate: DumpCandidate) -> Repeated:
     """Return the run of the model that the dump agrees with best."""
     dump = candidate.dump.comparable()
-    if not dump.arranged and (converted := options.onnx or reference.subject.onnx):
+    if not dump.arranged and (converted := candidate.options.onnx or reference.subject.onnx):
         dump = graph.described(dump, converted).comparable()
     scored, seen = [], set()
     for case, own, notice in _cases(reference, dump, candidate.in_series):
@@ -61,7 +45,7 @@ def repeated(reference: Reference, candidate: DumpCandidate, options: Options) -
         seen.add(mark)
         read = dump if dump.arranged else arranging.arranged(dump, [*templates.of(case.tape)], "the model")
         run = Repeated(case, dataclasses.replace(candidate, dump=read), own, notice)
-        shadow = Shadow(case.tape, run.candidate.trace(case), run.candidate.tolerance(options), {})
+        shadow = Shadow(case.tape, run.candidate.trace(case), run.candidate.tolerance, {})
         for _, missed in shadow.sweep(0):
             if missed > _GIVE_UP:
                 break
@@ -75,7 +59,7 @@ def repeated(reference: Reference, candidate: DumpCandidate, options: Options) -
 
     def merit(run: Repeated) -> int:
         """A sweep stops at the first fault, which may come before the inputs matter."""
-        alignment = align(run.case.tape, run.candidate.trace(run.case), run.candidate.tolerance(options), {})
+        alignment = align(run.case.tape, run.candidate.trace(run.case), run.candidate.tolerance, {})
         return max(agreeing(alignment.shadow) - len(alignment.causes), 0)
 
     best = max(tied, key=merit) if len(tied) > 1 else tied[0]

@@ -1,27 +1,32 @@
-"""A graph, exported or given, on a provider, with one way to feed it."""
+"""A graph, exported or given, on a provider. It runs as deployed for its outputs, and tapped for its trace."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from graphcheck.candidates import Asked, Given, Outputs
-from graphcheck.candidates.onnx import taps
+from graphcheck.candidates.onnx import declared, saturation
 from graphcheck.candidates.onnx.loaded import LoadedGraph
-from graphcheck.errors import InputError
+from graphcheck.candidates.onnx.tapped import Tapped
+from graphcheck.errors import KernelCrash, ProviderCrash, ProviderError
 from graphcheck.graph import arithmetic
 from graphcheck.graph.file import Graph
-from graphcheck.interface import converting, matching
-from graphcheck.loading.subject import Subject
+from graphcheck.interface.candidate import Description, Observation, Refusal, Runnable
+from graphcheck.interface.capabilities import Use
+from graphcheck.interface.feeding import Feeding, Feeds
+from graphcheck.interface.ports import Interface, Origin
 from graphcheck.options import Options
-from graphcheck.precision import FP16, FP32, POLICIES, Tolerance, coarsest
+from graphcheck.precision import FP16, POLICIES, Arithmetic, PrecisionPolicy
+from graphcheck.reference.model import Case
+from graphcheck.results import Runtime
+from graphcheck.runtime import tensor_files
 from graphcheck.runtime.client import Worker
 from graphcheck.runtime.providers import CPU
+from graphcheck.tensors.lazy import Outputs
+from graphcheck.versions import of_onnx
 
 if TYPE_CHECKING:
     from graphcheck.candidates.onnx.export import Exported
@@ -32,55 +37,48 @@ class Source:
     """A graph, and where it came from."""
 
     graph: Graph
+    origin: Origin = Origin.REFERENCE
     exported: Exported | None = None
-    foreign: bool = False  # made elsewhere, perhaps from other weights
 
     @classmethod
     def of_export(cls, exported: Exported, scratch: Path) -> Source:
-        return cls(Graph(exported.path, scratch), exported)
+        return cls(Graph(exported.path, scratch), Origin.CONVERTED, exported)
 
     @classmethod
-    def obtain(
-        cls,
-        subject: Subject,
-        own: Graph | None,
-        options: Options,
-        digest: str,
-        scratch: Path,
-        path: Path | None = None,
-    ) -> Source:
-        """Return the file at `path`, the reference's `own`, or else an export; `digest` is its tape's."""
-        graph = own if path is None else Graph(path, scratch)
-        if graph is None:
-            from graphcheck.candidates.onnx.export import export
+    def of_file(cls, path: Path, scratch: Path) -> Source:
+        return cls(Graph(path, scratch), Origin.FOREIGN)
 
-            return cls.of_export(export(subject, options, scratch / "export", trace=digest), scratch)
-        if options.exporter or options.opset:
-            raise InputError(
-                "--exporter and --opset steer an export, and a file was given.", "leave them out."
-            )
-        return cls(graph, foreign=graph is not own)
+    @property
+    def foreign(self) -> bool:
+        return self.origin is Origin.FOREIGN
+
+    @functools.cached_property
+    def interface(self) -> Interface:
+        return declared.interface_of(
+            self.graph, self.origin, self.exported.input_paths if self.exported else None
+        )
+
+    @functools.cached_property
+    def floats(self) -> PrecisionPolicy:
+        return arithmetic.float_policy(self.graph)
+
+    @functools.cached_property
+    def quantized(self) -> PrecisionPolicy | None:
+        return arithmetic.quantized_policy(self.graph)
 
     def on(self, worker: Worker, options: Options, scratch: Path) -> OnnxCandidate:
-        rounds = (
-            options.round_fp16 and worker.provider.name == CPU and arithmetic.float_policy(self.graph) is FP16
-        )
-        target = LoadedGraph(self.graph, worker, scratch, options.opt_level, options.threads, rounds=rounds)
-        return OnnxCandidate(self, target, self.exported.input_paths if self.exported else {})
+        """Return the graph on a provider. An export is fed as its exporter said; any other is not yet bound."""
+        rounds = options.round_fp16 and worker.provider.name == CPU and self.floats is FP16
+        loaded = LoadedGraph(self.graph, worker, scratch, options.opt_level, options.threads, rounds=rounds)
+        return OnnxCandidate(source=self, loaded=loaded, feeding=Feeding(self.interface.input_paths or {}))
 
 
-@dataclass(frozen=True)
-class OnnxCandidate:
-    """It runs as deployed for its outputs, and tapped for its trace."""
+@dataclass(frozen=True, kw_only=True)
+class OnnxCandidate(Runnable):
+    """It has every capability: `Optimizes`, `Saturates` and `ShowsConstants`."""
 
     source: Source
-    target: LoadedGraph
-    way: matching.Way
-    # Outputs that only the graph itself reads again, each with the model's that it should be.
-    cache: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
-    # The model's Python numbers that the graph has no input for, each with its value in the first sample.
-    frozen: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    runs = True
+    loaded: LoadedGraph
 
     @property
     def label(self) -> str:
@@ -89,71 +87,88 @@ class OnnxCandidate:
 
     @property
     def provider(self) -> str:
-        return self.target.worker.name
+        return self.loaded.worker.name
 
     @property
-    def notices(self) -> list[str]:
-        exported, placement = self.source.exported, self.target.placement
-        unfed = (port.name for port in self.source.graph.inputs if port.name not in self.way)
-        said = [f"The file's input {name} got its usual default." for name in unfed]
-        said += self.way.notices if isinstance(self.way, converting.Converted) else ()
-        if self.target.rounds:
-            said.append(
+    def interface(self) -> Interface:
+        return self.source.interface
+
+    @property
+    def compiles(self) -> bool:
+        return self.loaded.worker.provider.compiles
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        provider = self.loaded.worker.provider
+        documented = POLICIES[provider.precision]
+        return Arithmetic(
+            floats=self.source.floats,
+            quantized=self.source.quantized,
+            computed=documented,
+            rough=bool(documented.dtype),
+            fast_convolutions=provider.name != CPU,
+        )
+
+    def run(self, feeds: Feeds) -> Observation:
+        try:
+            outputs = self.loaded.run(feeds.arrays)
+        except ProviderError as error:
+            if isinstance(error, ProviderCrash) and not isinstance(error, KernelCrash):
+                raise
+            is_loaded_on_the_cpu = self.loaded.worker.provider.name == CPU and self.loaded.unloaded is None
+            return Observation(refusal=Refusal(error, is_conclusive=is_loaded_on_the_cpu))
+        return Observation(outputs, discard=functools.partial(tensor_files.discard, outputs))
+
+    def tap(self, feeds: Feeds, sizes: Sequence[int]) -> Tapped:
+        return self.loaded.tap(feeds.arrays, sizes)
+
+    def describe(self) -> Description:
+        exported = self.source.exported
+        version = self.loaded.worker.version
+        return Description(
+            runtime=Runtime("onnxruntime", version),
+            versions=of_onnx(version, dynamo=bool(exported and exported.exporter == "dynamo")),
+            placement=self.loaded.placement,
+            notices=self._notices(),
+            cached=bool(exported and exported.cached),
+        )
+
+    def _notices(self) -> list[str]:
+        notices = list(self.source.exported.notices) if self.source.exported else []
+        notices += self.loaded.worker.notices
+        for name in self.interface.input_names:
+            if name not in self.feeding.paths:
+                notices.append(f"The file's input {name} got its usual default.")
+        notices += self.feeding.notices
+        if self.loaded.rounds:
+            notices.append(
                 "Each fp16 result was rounded, as on a GPU; the CPU provider alone keeps them in float32."
             )
-        if elsewhere := sum(count for name, count in placement.items() if name != self.provider):
-            said += [
-                f"{self.provider} left {elsewhere} of {sum(placement.values())} nodes to another provider."
-            ]
-        return [*(exported.notices if exported else ()), *self.target.worker.notices, *said]
-
-    @property
-    def chosen_names(self) -> list[str]:
-        """The outputs that somebody named; the dynamo exporter calls the others after their ops."""
-        graph = self.source.graph
-        return [n for n in graph.outputs if n not in graph.producer or graph.producer[n].name != f"node_{n}"]
-
-    @property
-    def read_inputs(self) -> set[str]:
-        """The paths of the model's inputs that reach the graph."""
-        return self.way.read if isinstance(self.way, converting.Converted) else set(self.way.values())
-
-    def fed(self, way: matching.Way) -> OnnxCandidate:
-        return dataclasses.replace(self, way=way)
-
-    def feeds(self, sample: Given) -> dict[str, np.ndarray]:
-        way, inputs = self.way, sample.inputs
-        if isinstance(self.way, converting.Converted):
-            way, inputs = {name: name for name in way}, self.way.convert(sample)
-        return matching.feed(self.source.graph, way, inputs, sample.label)
-
-    def tolerance(self, options: Options, sample: Asked) -> Tolerance:
-        """Combine what the user accepts, what the graph declares and what the provider documents."""
-        graph, provider = self.source.graph, self.target.worker.provider
-        declared = (not sample.quantizes and arithmetic.quantized_policy(graph)) or arithmetic.float_policy(
-            graph
-        )
-        everywhere = documented = POLICIES[provider.precision]
-        if (asked := POLICIES.get(options.precision)) and not (asked is declared and asked.lossy):
-            everywhere, declared = asked, declared if coarsest(declared, asked) is asked else FP32
-        given = options.rtol, options.atol, options.max_error
-        return Tolerance(everywhere, declared, *given, bool(documented.dtype), provider.name != CPU)
-
-    def outputs(self, sample: Given) -> Outputs:
-        return self.target.run(self.feeds(sample))
-
-    def repeat(self, sample: Asked, count: int) -> Iterator[Outputs]:
-        """Run it again and again, for its random draws; each result lasts until the next."""
-        given = self.feeds(sample)
-        for _ in range(count):
-            yield (outputs := self.target.run(given))
-            taps.discard(outputs)
-
-    def trace(self, sample: Asked) -> taps.Tapped:
-        trace = self.target.tap(self.feeds(sample), sample.sizes)
-        if isinstance(self.way, converting.Converted):
-            converting.with_origins(trace, self.way, sample.inputs)
-        return trace
+        nodes = sum(self.loaded.placement.values())
+        elsewhere = nodes - self.loaded.placement.get(self.provider, 0)
+        if elsewhere:
+            notices.append(f"{self.provider} left {elsewhere} of {nodes} nodes to another provider.")
+        return notices
 
     def close(self) -> None:
-        self.target.close()
+        self.loaded.close()
+
+    # The capabilities.
+
+    def trace_as_deployed(self, case: Case, is_faithful: Callable[[Outputs], bool]) -> Tapped:
+        arrays = self.feeds(case).arrays
+        if self.loaded.optimizes:
+            return self.loaded.tap_optimized(arrays, case.sizes)
+        return self.loaded.tap_sparingly(arrays, is_faithful)
+
+    def cpu_saturates(self) -> bool:
+        return self.loaded.cpu_saturates
+
+    def has_signed_weights(self) -> bool:
+        return saturation.has_signed_weights(self.source.graph)
+
+    def outputs_unsaturated(self, case: Case) -> Outputs:
+        return self.loaded.run_unsaturated(self.feeds(case).arrays)
+
+    def constants(self, use: Use) -> list[float]:
+        return declared.constants_of(self.source.graph, use)

@@ -4,16 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
 
-from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.errors import InputError, first_line
-
-T = TypeVar("T")
-U = TypeVar("U")
+from graphcheck.interface.deployment import Deployment
 
 _GENAI = "genai_config.json"
 
@@ -29,34 +23,13 @@ _ROLE = re.compile(r"(encoder_model|decoder_model_merged|decoder_with_past_model
 _LISTED = 8
 
 
-@dataclass(frozen=True)
-class Files(Generic[T]):
-    """What runs once, on the prompt, and on each later step. One file may have several roles."""
-
-    encoder: T | None
-    prompt: T
-    step: T
-    others: tuple[str, ...] = ()  # graphs of the folder that have no role
-
-    @property
-    def parts(self) -> list[T]:
-        return list({id(each): each for each in (self.encoder, self.prompt, self.step) if each}.values())
-
-    def map(self, function: Callable[[T], U]) -> Files[U]:
-        made = {id(each): function(each) for each in self.parts}
-        return Files(made.get(id(self.encoder)), made[id(self.prompt)], made[id(self.step)], self.others)
-
-
-Deployment = Files[OnnxCandidate]  # on one provider
-
-
-def files_of(path: Path) -> Files[Path]:
+def files_of(path: Path) -> Deployment[Path]:
     """Give the graphs of a folder their roles. A file has them all but the encoder's."""
     if not path.is_dir():
-        return Files(None, path, path)
+        return Deployment.whole(path)
     graphs = _graphs(path) or _graphs(path / "onnx")
     chosen = _by_genai(path / _GENAI) if (path / _GENAI).is_file() else _by_names(path, graphs)
-    return Files(*chosen, tuple(graph.name for graph in graphs if graph not in chosen))
+    return Deployment(*chosen, tuple(graph.name for graph in graphs if graph not in chosen))
 
 
 def _graphs(folder: Path) -> list[Path]:

@@ -6,23 +6,25 @@ import collections
 import dataclasses
 import functools
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 
-from graphcheck.candidates import Outputs
 from graphcheck.candidates.onnx import rounding, saturation, taps
+from graphcheck.candidates.onnx.tapped import Tapped, trace_of
 from graphcheck.errors import ProviderCrash, ProviderError
 from graphcheck.graph import arithmetic, stored, unrolling
 from graphcheck.graph.file import Graph
+from graphcheck.interface.assignments import Inputs
 from graphcheck.runtime.client import Session, TensorFile, Worker
 from graphcheck.runtime.providers import CPU
+from graphcheck.runtime.tensor_files import flatten
+from graphcheck.tensors.lazy import Outputs
 from graphcheck.tensors.trace import Stored
 
-Feeds = Mapping[str, np.ndarray]
 _MOST_SPARSE_RUNS = 48  # each compiles the graph again; this halves the taps five times
 
 
@@ -44,10 +46,10 @@ class LoadedGraph:
         self.graph, self.worker, self.scratch = graph, worker, scratch
         self.opt_level, self.threads = opt_level, threads
         self.placement: dict[str, int] = {}
-        self.unloaded: Feeds | None = None  # the inputs for which the provider would not load it
+        self.unloaded: Inputs | None = None  # the inputs for which the provider would not load it
         self._session: tuple[dict[str, int], Session] | None = None
 
-    def open(self, feeds: Feeds | None = None) -> Session:
+    def open(self, feeds: Inputs | None = None) -> Session:
         """Load the user's own file as it would be deployed, unless it is loaded already."""
         sizes = self._sizes(feeds or {})
         if self._session is None or self._session[0] != sizes or not self._session[1].alive:
@@ -91,31 +93,31 @@ class LoadedGraph:
             self._session[1].close()
             self._session = None
 
-    def _sizes(self, feeds: Feeds) -> dict[str, int]:
+    def _sizes(self, feeds: Inputs) -> dict[str, int]:
         if not self.worker.provider.static_shapes:
             return {}
         ports = [port for port in self.graph.inputs if port.name in feeds and port.shape]
         axes = (pair for p in ports for pair in zip(p.shape or (), feeds[p.name].shape, strict=False))
         return {axis: size for axis, size in axes if isinstance(axis, str)}
 
-    def run(self, feeds: Feeds) -> dict[str, TensorFile]:
+    def run(self, feeds: Inputs) -> dict[str, TensorFile]:
         """Return the outputs of the untapped graph."""
-        return taps.flatten(self.open(feeds).run(feeds, self.scratch))
+        return flatten(self.open(feeds).run(feeds, self.scratch))
 
-    def run_with(self, feeds: Feeds, opt_level: str, disabled: Iterable[str] = ()) -> Outputs:
+    def run_with(self, feeds: Inputs, opt_level: str, disabled: Iterable[str] = ()) -> Outputs:
         """The same with other optimizations."""
         settings: dict[str, Any] = {"threads": self.threads, "fixed_dims": self._sizes(feeds)}
         with self.worker.open(
             self.graph.path, opt_level=opt_level, disabled_optimizers=disabled, **settings
         ) as session:
-            return taps.flatten(session.run(feeds, self.scratch))
+            return flatten(session.run(feeds, self.scratch))
 
-    def run_unsaturated(self, feeds: Feeds) -> Outputs:
+    def run_unsaturated(self, feeds: Inputs) -> Outputs:
         """The same as on a CPU whose int8 products are exact."""
         graph = saturation.with_unsigned_weights(self._optimized if self.optimizes else self.graph)
-        return taps.flatten(self._tapping(graph, feeds).run(graph.outputs))
+        return flatten(self._tapping(graph, feeds).run(graph.outputs))
 
-    def tap(self, feeds: Feeds, sizes: Collection[int] = ()) -> taps.Tapped:
+    def tap(self, feeds: Inputs, sizes: Collection[int] = ()) -> Tapped:
         """Tap the graph as it is written."""
         try:
             graph = self._unrolled(self.graph, feeds)
@@ -127,11 +129,11 @@ class LoadedGraph:
             return self.tap_sparingly(feeds, lambda _: True)
         return self._trace(tapping)
 
-    def tap_optimized(self, feeds: Feeds, sizes: Collection[int] = ()) -> taps.Tapped:
+    def tap_optimized(self, feeds: Inputs, sizes: Collection[int] = ()) -> Tapped:
         """Tap the graph that onnxruntime's optimizer makes of it; a tap on the original stops a fusion."""
         return self._trace(self._tapping(self._unrolled(self._optimized, feeds), feeds).tap_all(sizes))
 
-    def tap_sparingly(self, feeds: Feeds, faithful: Callable[[Outputs], bool]) -> taps.Tapped:
+    def tap_sparingly(self, feeds: Inputs, faithful: Callable[[Outputs], bool]) -> Tapped:
         """For a compiler: tap few values at a time, and keep those of runs whose outputs stay `faithful`."""
         tapping = self._tapping(self.graph, feeds)
         outputs = [name for name in self.graph.outputs if name in self.graph.producer]
@@ -151,10 +153,10 @@ class LoadedGraph:
                 groups += [group[: len(group) // 2], group[len(group) // 2 :]]
         return self._trace(tapping)
 
-    def _trace(self, tapping: taps.Tapping) -> taps.Tapped:
-        return dataclasses.replace(tapping.trace(lambda: self._block), stored=self._stored)
+    def _trace(self, tapping: taps.Tapping) -> Tapped:
+        return dataclasses.replace(trace_of(tapping, lambda: self._block), stored=self._stored)
 
-    def _unrolled(self, graph: Graph, feeds: Feeds) -> Graph:
+    def _unrolled(self, graph: Graph, feeds: Inputs) -> Graph:
         def evaluate(asking: Graph, names: list[str]) -> dict[str, np.ndarray]:
             return {name: value.read() for name, value in self._tapping(asking, feeds).run(names).items()}
 
@@ -169,7 +171,7 @@ class LoadedGraph:
     def _stored(self) -> list[Stored]:
         return [] if arithmetic.rounds_to_integers(self.graph) else stored.weights_of(self.graph)
 
-    def _tapping(self, graph: Graph, feeds: Feeds) -> taps.Tapping:
+    def _tapping(self, graph: Graph, feeds: Inputs) -> taps.Tapping:
         # A compiler needs the constant folding of the deployed level before it takes most nodes.
         level = self.opt_level if self.worker.provider.compiles else "none"
         return taps.Tapping(graph, feeds, self.worker, self.scratch, level, self.threads, self.rounds)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
-from graphcheck.candidates import Outputs
+from graphcheck.candidates.onnx.candidate import OnnxCandidate
+from graphcheck.candidates.onnx.tapped import tapped_of
 from graphcheck.check.call.examination import Examination
 from graphcheck.errors import ProviderError
+from graphcheck.explain.explainer import Workaround
 from graphcheck.options import OPT_LEVELS
 from graphcheck.results import Output
+from graphcheck.tensors.lazy import Outputs
 from graphcheck.tensors.metrics import difference
 
 # The names that `disabled_optimizers` takes; onnxruntime passes over those it does not know.
@@ -34,15 +37,15 @@ NAMES = """
 _MOST_NAMED = 4  # a longer list is worse advice than a lower level
 
 
-def workaround(seen: Examination) -> str | None:
+def workaround(seen: Examination[OnnxCandidate]) -> Workaround | None:
     """Name the one optimizer to disable, or else the highest level that works."""
-    level = seen.onnx.target.opt_level
+    level = seen.candidate.loaded.opt_level
     levels = [lower for lower in OPT_LEVELS[: OPT_LEVELS.index(level)][::-1] if _works(seen, lower)][:1]
     if not levels:
         return None
     advice = f"--opt-level {levels[0]}"
-    if seen.onnx.target.worker.provider.compiles or not _works(seen, level, NAMES):
-        return advice
+    if seen.candidate.loaded.worker.provider.compiles or not _works(seen, level, NAMES):
+        return Workaround(advice)
     # Disabling one fusion may let a similar one do the same harm, so go on until the set is enough.
     needed: list[str] = []
     high = len(NAMES)
@@ -53,14 +56,16 @@ def workaround(seen: Examination) -> str | None:
             low, high = (low, middle) if _works(seen, level, [*needed, *NAMES[:middle]]) else (middle, high)
         needed, high = [NAMES[low], *needed], low
         if _works(seen, level, needed):
-            return f"pass disabled_optimizers={json.dumps(needed)} to InferenceSession, or use {advice}"
-    return advice
+            keyword = f"disabled_optimizers={json.dumps(needed)}"
+            code = f"onnxruntime.InferenceSession(path, {keyword})  # for a file without this change"
+            return Workaround(f"pass {keyword} to InferenceSession, or use {advice}", code)
+    return Workaround(advice)
 
 
-def _works(seen: Examination, level: str, disabled: Sequence[str] = ()) -> bool:
+def _works(seen: Examination[OnnxCandidate], level: str, disabled: Sequence[str] = ()) -> bool:
     """Say whether the outputs are right again or, beside other faults, those of the graph as written."""
     try:
-        outputs = seen.onnx.target.run_with(seen.onnx.feeds(seen.case), level, disabled)
+        outputs = seen.candidate.loaded.run_with(seen.candidate.feeds(seen.case).arrays, level, disabled)
     except ProviderError:  # so it is no workaround
         return False
     if seen.refusal:
@@ -78,11 +83,11 @@ def _is_right(before: Output, after: Output) -> bool:
     return after.passed and after.error < before.error / 2
 
 
-def _as_written(seen: Examination, position: int, outputs: Outputs) -> bool:
+def _as_written(seen: Examination[OnnxCandidate], position: int, outputs: Outputs) -> bool:
     if seen.written is None or not seen.written.causes or seen.alignment is seen.written:
         return False
     name = seen.pairs[position]
-    written, limit = seen.tapped.results().get(name), seen.outputs[position].limit or 0
+    written, limit = tapped_of(seen).results().get(name), seen.outputs[position].limit or 0
     if written is None or written.shape != outputs[name].shape:
         return False
     return difference(written.read(), outputs[name].read()).error <= limit

@@ -9,24 +9,25 @@ from graphcheck.candidates.onnx import taps
 from graphcheck.candidates.onnx.loaded import LoadedGraph
 from graphcheck.errors import ProviderError
 from graphcheck.graph.names import module_of
+from graphcheck.runtime import tensor_files
 
 _SEARCH_SECONDS = 300  # each halving compiles a graph, which takes TensorRT minutes
 
 
-def located(error: ProviderError, target: LoadedGraph) -> ProviderError:
+def located(error: ProviderError, loaded: LoadedGraph) -> ProviderError:
     """Return the error with the first node that a compiling provider refuses, where one can be found."""
-    if target.unloaded is None or not target.worker.provider.compiles:
+    if loaded.unloaded is None or not loaded.worker.provider.compiles:
         return error
     progress.step("finding the node that it refuses")
-    graph, deadline = target.graph, time.monotonic() + _SEARCH_SECONDS
-    tapping = taps.Tapping(graph, target.unloaded, target.worker, target.scratch, target.opt_level)
+    graph, deadline = loaded.graph, time.monotonic() + _SEARCH_SECONDS
+    tapping = taps.Tapping(graph, loaded.unloaded, loaded.worker, loaded.scratch, loaded.opt_level)
     names = tapping.worth_tapping()
 
     def runs(count: int) -> bool:
         """Run the graph as far as so many of its values, with those as outputs that nothing there reads."""
         read = {name for node in graph.needed(names[:count], ()) for name in graph.reads[node.name]}
         try:
-            taps.discard(tapping.run([name for name in names[:count] if name not in read]))
+            tensor_files.discard(tapping.run([name for name in names[:count] if name not in read]))
         except ProviderError:  # which is the answer
             return False
         return True

@@ -12,6 +12,7 @@ from onnx import numpy_helper
 from graphcheck.align.blame import Cause
 from graphcheck.candidates.onnx import opsets
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
+from graphcheck.candidates.onnx.tapped import tapped_of
 from graphcheck.candidates.onnx.taps import Tapping
 from graphcheck.check.call.examination import Examination
 from graphcheck.reference import sampling
@@ -55,12 +56,12 @@ def cut(
     return model, {name: v.read() if isinstance(v, TensorFile) else v for name, v in inputs.items()}
 
 
-def clears_graph(cause: Cause, seen: Examination) -> bool:
+def clears_graph(cause: Cause, seen: Examination[OnnxCandidate]) -> bool:
     """Say whether the graph means what the reference computes, so that only its kernel can be wrong."""
     arrays = cause.arrays()
     if not (seen.written and arrays and cause.partner and cause.shadow is seen.written.shadow):
         return False
-    catalog, tapping = cause.shadow.catalog, seen.tapped.tapping
+    catalog, tapping = cause.shadow.catalog, tapped_of(seen).tapping
     item = catalog.items[cause.partner.index]
     if item.name not in tapping.graph.producer or cause.finding.kind == "distribution":
         return False
@@ -86,12 +87,12 @@ def clears_graph(cause: Cause, seen: Examination) -> bool:
     return within or error < min(cause.finding.error, TIGHT / 2) / _FAR_BETTER
 
 
-def outputs_agree(candidate: OnnxCandidate, seen: Examination) -> bool | None:
+def outputs_agree(candidate: OnnxCandidate, seen: Examination[OnnxCandidate]) -> bool | None:
     """Say whether a whole graph means what the reference computes; None if that cannot be told."""
     if sum(seen.case.sizes) > _MOST_BYTES:
         return None
     model, elements = onnx.load_model(candidate.source.graph.path), max(seen.case.sizes, default=0) // 4
-    results = _evaluate(model, candidate.feeds(seen.case), elements)
+    results = _evaluate(model, candidate.feeds(seen.case).arrays, elements)
     if results is None or len(results) != len(seen.pairs):
         return None
     return all(seen.gauge.measure(p, result).passed for p, result in zip(seen.pairs, results, strict=True))

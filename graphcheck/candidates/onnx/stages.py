@@ -1,199 +1,211 @@
-"""Which stage of the conversion broke a layer: the first rung of the ladder that is wrong."""
+"""Finds which stage of the conversion broke a layer: the first rung of this ladder that is wrong.
+
+    capture             the exported program, run in torch
+    translation         the export without its optimizer
+    onnx-optimizer      the export
+    runtime-optimizer   the graph as onnxruntime optimizes it
+    kernel              the graph means the right thing, by the specification or on the CPU
+
+A file that was made elsewhere has `export` in place of the first three. A workaround is named only if a run
+showed it to work.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
-from pathlib import Path
 
 from graphcheck import progress
-from graphcheck.align.alignment import align
 from graphcheck.align.blame import Cause
-from graphcheck.candidates.onnx import optimizers, specification
-from graphcheck.candidates.onnx.candidate import Source
+from graphcheck.candidates.kind import Setting
+from graphcheck.candidates.onnx import captured, examples, optimizers, specification
+from graphcheck.candidates.onnx.candidate import OnnxCandidate, Source
 from graphcheck.check.call.examination import Examination
 from graphcheck.check.call.layers import examine
 from graphcheck.check.call.merging import same_fault
 from graphcheck.check.call.observing import observe
 from graphcheck.errors import GraphcheckError
-from graphcheck.graph.ops import kind_of
-from graphcheck.options import Options
-from graphcheck.reference import sampling
-from graphcheck.reference.model import Reference
-from graphcheck.reference.record import record
-from graphcheck.reference.replay import Replay
-from graphcheck.reference.tape import Tape
+from graphcheck.explain.explainer import Explainer, Staged, TorchExample, Workaround
+from graphcheck.results import Finding
 from graphcheck.runtime import providers
-from graphcheck.runtime.client import Worker, Workers
-from graphcheck.tensors.trace import Op, Trace, Traced
+from graphcheck.runtime.client import Worker
+
+Seen = Examination[OnnxCandidate]
+
+_FROZEN = "a value, size or branch was frozen at export, and holds for that sample only"
 
 
-def evident(cause: Cause, seen: Examination) -> str | None:
+def evident(cause: Cause, seen: Seen) -> str | None:
     """Return the stage where the examination itself shows it."""
     if cause.supplied:
         return "inputs"
     if cause.only_deployed:
-        return "runtime-optimizer" if cause.value and seen.onnx.target.optimizes else "kernel"
+        return "runtime-optimizer" if cause.value and seen.candidate.loaded.optimizes else "kernel"
     if cause.finding.kind == "state":
-        return "capture" if seen.onnx.source.exported else "export"
-    return "export" if cause.finding.kind == "interface" else None
+        return "capture" if seen.candidate.source.exported else "export"
+    if cause.finding.kind == "interface":
+        return "export"
+    return None
 
 
-class Ladder:
-    """Walks the rungs for each cause, making each further export once at most."""
+class OnnxExplainer(Explainer):
+    """Walks the rungs for each cause, making each further export and run once at most."""
 
-    def __init__(self, reference: Reference, options: Options, workers: Workers, scratch: Path) -> None:
-        self._reference, self._options, self._workers, self._scratch = reference, options, workers, scratch
+    def __init__(self, setting: Setting, *, searches: bool) -> None:
+        super().__init__()
+        self._setting = setting
+        self._searches = searches
         self._exports: dict[tuple[str, bool], Source | None] = {}
-        self._runs: dict[tuple[object, ...], Examination | None] = {}
-        self.notices: list[str] = []  # of the rungs that could not be tried
+        self._runs: dict[tuple[object, ...], Seen | None] = {}
 
-    def climb(self, cause: Cause, seen: Examination) -> tuple[str | None, str | None]:
-        """Return the stage, and a workaround if one was seen to work."""
+    def staged(self, cause: Cause, seen: Seen) -> Staged:
+        if self._searches and not cause.meant:
+            staged = self._climb(cause, seen)
+        else:
+            staged = Staged(evident(cause, seen))
+        is_on_another_input = bool(seen.case.index or seen.case.probe)
+        if staged.stage == "capture" and is_on_another_input:
+            return dataclasses.replace(staged, hint=_FROZEN)
+        return staged
+
+    def is_one_kernel(self, one: Finding, other: Finding) -> bool:
+        on_a_vendors = (
+            one.stage == other.stage == "kernel" and one.provider == other.provider != providers.CPU
+        )
+        return on_a_vendors and one.op == other.op and one.kind == other.kind == "value"
+
+    def example(self, cause: Cause, seen: Seen) -> TorchExample | None:
+        return examples.smallest(cause, seen)
+
+    def _climb(self, cause: Cause, seen: Seen) -> Staged:
         progress.step(f"finding the stage of {cause.finding.modules[0] or 'the fault'}")
-        source, target, stage = seen.onnx.source, seen.onnx.target, evident(cause, seen)
+        source = seen.candidate.source
+        stage = evident(cause, seen)
         if stage == "runtime-optimizer":
-            return stage, optimizers.workaround(seen)
+            return Staged(stage, optimizers.workaround(seen))
         if stage and (cause.value is None or cause.supplied):
-            return stage, None
-        if target.worker.name != providers.CPU:
-            return self._from_cpu(cause, seen)
-        if cause.value is None:
-            lost = cause.finding.kind in ("precision", "budget")
-            return None if source.exported or lost else "export", cause.finding.workaround
+            return Staged(stage)
+        if seen.candidate.provider != providers.CPU:
+            return self._beside_the_cpu(cause, seen)
+        if cause.value is None:  # a fault of the whole model, which no span can be tried for
+            is_a_loss = cause.finding.kind in ("precision", "budget")
+            return Staged(None if source.exported or is_a_loss else "export")
+
         # Many draws are taken from the deployed graph alone, so only another run tells about its optimizer.
-        if (
-            cause.partner is None
-            and cause.finding.kind == "distribution"
-            and self._cured(cause, seen, source, "none")
-        ):
-            return "runtime-optimizer", "--opt-level none"
+        shows_in_draws_alone = cause.partner is None and cause.finding.kind == "distribution"
+        if shows_in_draws_alone and self._cures(source, cause, seen, opt_level="none"):
+            return Staged("runtime-optimizer", Workaround("--opt-level none"))
         if specification.clears_graph(cause, seen):
-            return "kernel", None
+            return Staged("kernel")
         if cause.maybe_supplied:
-            return None, None
+            return Staged(None)
         if source.exported is None:
-            return "export" if source.foreign else "kernel", None
-        return self._in_export(cause, seen, source.exported.exporter)
+            return Staged("export" if source.foreign else "kernel")
+        return self._in_the_export(cause, seen, source.exported.exporter)
 
     @property
     def _cpu(self) -> Worker:
-        return self._workers.get(providers.resolve("cpu"))
+        return self._setting.workers.get(providers.resolve("cpu"))
 
-    def _from_cpu(self, cause: Cause, seen: Examination) -> tuple[str | None, str | None]:
-        on_cpu = self._again(seen, seen.onnx.source, self._cpu, seen.onnx.target.opt_level)
+    def _beside_the_cpu(self, cause: Cause, seen: Seen) -> Staged:
+        """Return the stage of a fault on another provider: the CPU's if that has it too, else its own."""
+        on_cpu = self._again(seen, seen.candidate.source, self._cpu, seen.candidate.loaded.opt_level)
         if on_cpu is None:
-            return None, None
-        if twin := next((other for other in on_cpu.causes if same_fault(other, cause, loosely=True)), None):
-            return self.climb(twin, on_cpu)
-        lower = optimizers.workaround(seen) if seen.failing else None
-        if lower and not seen.onnx.target.worker.provider.compiles:
-            return "runtime-optimizer", lower
-        return "kernel", lower or cause.finding.workaround or "the CPU provider computes this layer correctly"
+            return Staged(None)
+        for other in on_cpu.causes:
+            if same_fault(other, cause, loosely=True):
+                return self._climb(other, on_cpu)
 
-    def _in_export(self, cause: Cause, seen: Examination, exporter: str) -> tuple[str | None, str | None]:
-        stage: str | None = "capture"
-        right: bool | None = None
-        if not self._captured_wrongly(cause, seen):
-            raw = self._export(exporter, optimize=False)
-            if raw and (unoptimized := self._again(seen, raw, self._cpu, "none")):
-                right = not any(same_fault(cause, other, loosely=True) for other in unoptimized.causes)
-                if right and self._cured(cause, seen, raw):
-                    return (
-                        "onnx-optimizer",
-                        f"export with {'optimize' if exporter == 'dynamo' else 'do_constant_folding'}=False",
-                    )
-            elif raw:  # onnxruntime may lack a kernel for what the optimizer folds away
-                right = specification.outputs_agree(raw.on(self._cpu, self._options, self._scratch), seen)
-            stage = None if right is None else "onnx-optimizer" if right else "translation"
+        lower_level = optimizers.workaround(seen) if seen.failing else None
+        if lower_level and not seen.candidate.compiles:
+            return Staged("runtime-optimizer", lower_level)
+        on_the_cpu = cause.finding.workaround or "the CPU provider computes this layer correctly"
+        return Staged("kernel", lower_level or Workaround(on_the_cpu))
+
+    def _in_the_export(self, cause: Cause, seen: Seen, exporter: str) -> Staged:
+        if self._was_captured_wrongly(cause, seen):
+            return Staged("capture", self._other_exporter(cause, seen, exporter))
+
+        stage = None
+        unoptimized = self._export(exporter, optimize=False)
+        if unoptimized:
+            again = self._again(seen, unoptimized, self._cpu, "none")
+            if again:
+                is_right: bool | None = not any(
+                    same_fault(cause, other, loosely=True) for other in again.causes
+                )
+                if is_right and self._cures(unoptimized, cause, seen):
+                    switch = "optimize" if exporter == "dynamo" else "do_constant_folding"
+                    return Staged("onnx-optimizer", _export_with(f"{switch}=False"))
+            else:  # onnxruntime may lack a kernel for what the optimizer folds away
+                candidate = unoptimized.on(self._cpu, self._setting.options, self._setting.scratch)
+                is_right = specification.outputs_agree(candidate, seen)
+            if is_right is not None:
+                stage = "onnx-optimizer" if is_right else "translation"
+        return Staged(stage, self._other_exporter(cause, seen, exporter))
+
+    def _other_exporter(self, cause: Cause, seen: Seen, exporter: str) -> Workaround | None:
         other = "legacy" if exporter == "dynamo" else "dynamo"
-        cured = self._cured(cause, seen, self._export(other, optimize=True))
-        return stage, f"export with dynamo={other == 'dynamo'} (--exporter {other})" if cured else None
+        source = self._export(other, optimize=True)
+        if source and self._cures(source, cause, seen):
+            return _export_with(f"dynamo={other == 'dynamo'}", f" (--exporter {other})")
+        return None
 
-    def _cured(
-        self, cause: Cause, seen: Examination, source: Source | None, opt_level: str | None = None
-    ) -> bool:
-        target, known = seen.onnx.target, [other for other in seen.causes if other is not cause]
-        again = self._again(seen, source, target.worker, opt_level or target.opt_level) if source else None
-        return again is not None and all(
-            any(same_fault(c, k, loosely=True) for k in known) for c in again.causes
-        )
+    def _was_captured_wrongly(self, cause: Cause, seen: Seen) -> bool:
+        assert seen.candidate.source.exported
+        try:
+            program = seen.candidate.source.exported.captured()
+        except GraphcheckError as error:
+            self.note_failure("the captured program", error)
+            return False
+        return captured.has_the_fault(program, cause, seen, self._setting.reference)
+
+    def _cures(self, source: Source, cause: Cause, seen: Seen, opt_level: str | None = None) -> bool:
+        """Say whether another graph, or level, has no fault but the other known ones."""
+        loaded = seen.candidate.loaded
+        again = self._again(seen, source, loaded.worker, opt_level or loaded.opt_level)
+        if again is None:
+            return False
+        known = [other for other in seen.causes if other is not cause]
+        return all(any(same_fault(left, other, loosely=True) for other in known) for left in again.causes)
 
     def _export(self, exporter: str, *, optimize: bool) -> Source | None:
+        """Return another export of the model; None if it fails."""
         from graphcheck.candidates.onnx.export import apart, export
 
         if (exporter, optimize) not in self._exports:
-            given = (
-                self._reference.subject,
-                dataclasses.replace(self._options, exporter=exporter),
-                self._scratch / "ladder",
-            )
+            setting = self._setting
+            folder = setting.scratch / "ladder"
+            options = dataclasses.replace(setting.options, exporter=exporter)
+            job = functools.partial(export, setting.reference.subject, options, folder, optimize=optimize)
             try:
-                job = functools.partial(export, *given, optimize=optimize)
-                exported = apart.export_apart(job, exporter, given[2]) if optimize else job()
-                self._exports[exporter, optimize] = Source.of_export(exported, self._scratch)
+                # The other exporter may crash on this model, and the same one has just survived it.
+                exported = apart.export_apart(job, exporter, folder) if optimize else job()
+                self._exports[exporter, optimize] = Source.of_export(exported, setting.scratch)
             except GraphcheckError as error:
                 self._exports[exporter, optimize] = None
-                self._note(f"a{'n unoptimized' * (not optimize)} {exporter} export", error.cause)
+                self.note_failure(
+                    f"a {exporter} export" if optimize else f"an unoptimized {exporter} export", error
+                )
         return self._exports[exporter, optimize]
 
-    def _again(self, seen: Examination, source: Source, worker: Worker, opt_level: str) -> Examination | None:
-        """Examine the same sample on another rung; None if that rung does not run."""
-        if (key := (seen.case, source, worker, opt_level)) not in self._runs:
+    def _again(self, seen: Seen, source: Source, worker: Worker, opt_level: str) -> Seen | None:
+        """Return the same call examined on another rung; None if that rung does not run."""
+        key = seen.case, source, worker, opt_level
+        if key not in self._runs:
             options = dataclasses.replace(seen.options, opt_level=opt_level)
-            with contextlib.closing(source.on(worker, options, self._scratch)) as candidate:
-                try:
-                    fed = candidate.fed(seen.onnx.way) if source is seen.onnx.source else candidate
-                    self._runs[key] = examine(observe(seen.case, fed, options))
-                except GraphcheckError as error:
-                    self._runs[key] = None
-                    self._note(f"the {candidate.label} on {worker.name}", error.cause)
+            candidate = source.on(worker, options, self._setting.scratch)
+            if source is seen.candidate.source:
+                candidate = candidate.fed(seen.candidate.feeding)
+            try:
+                with contextlib.closing(candidate):
+                    self._runs[key] = examine(observe(seen.case, candidate, options))
+            except GraphcheckError as error:
+                self._runs[key] = None
+                self.note_failure(f"the {candidate.label} on {worker.name}", error)
         return self._runs[key]
 
-    def _note(self, rung: str, why: str) -> None:
-        self.notices.append(
-            f"To find a stage or a workaround, {rung} was tried, and failed: {why.splitlines()[0]}"
-        )
 
-    def _captured_wrongly(self, cause: Cause, seen: Examination) -> bool:
-        """Run the exported program or the traced module in torch, and look for the same fault there."""
-        assert seen.onnx.source.exported is not None
-        reference, tape = self._reference, seen.case.tape
-        try:
-            function = seen.onnx.source.exported.captured()
-        except GraphcheckError as error:
-            self._note("the captured program", error.cause)
-            return False
-        try:
-            captured = record(reference.subject, seen.case.sample, reference.seed, function)
-        except Exception:  # what it was captured from is the first sample, so it must run on that
-            return bool(seen.case.index or seen.case.probe)
-        tensors = [i for i, value in enumerate(tape.outputs) if value not in tape.numbers]
-        theirs = [i for i, value in enumerate(captured.outputs) if value not in captured.numbers]
-        if len(tensors) != len(theirs):
-            return True
-        results = [sampling.plain_array(captured.results[j]) for j in theirs]
-        wrong = not all(
-            seen.gauge.measure(i, result).passed for i, result in zip(tensors, results, strict=True)
-        )
-        if cause.finding.severity == "error" and seen.failing and (not wrong or len(seen.causes) == 1):
-            return wrong
-        pairs = {i: str(captured.outputs[j].index) for i, j in zip(tensors, theirs, strict=True)}
-        found = align(tape, _as_trace(captured), seen.tolerance, pairs).causes
-        return any(same_fault(cause, other, loosely=True) for other in found)
-
-
-def _as_trace(tape: Tape) -> Trace:
-    """Present a second tape as a candidate."""
-    values = [v for v in tape.values if v.dynamic and not v.opaque and v.size]
-    tensors = []
-    for value, tensor in zip(values, Replay().get_all(values), strict=True):
-        if tensor is not None:
-            array, step = sampling.plain(tensor), value.step
-            parents = tuple(str(v.index) for v in step.inputs) if step else ()
-            op, role = (step.name, "result") if step else ("", "input")
-            kind = Op.DRAWS if step and step.draws else kind_of(op)
-            facts = array.shape, array.dtype, array.view, op, op, role, parents
-            tensors.append(Traced(str(value.index), *facts, kind=kind))
-    return Trace(tensors)
+def _export_with(keyword: str, flag: str = "") -> Workaround:
+    return Workaround(f"export with {keyword}{flag}", f"torch.onnx.export(model, args, path, {keyword})")

@@ -1,108 +1,152 @@
-"""All that is known of one sample on one candidate. Each step of the check returns a fuller one."""
+"""All that is known of one call on one candidate. Variables of this type are called `seen`."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, Self
 
 import numpy as np
+from typing_extensions import TypeVar
 
-from graphcheck.align.alignment import Alignment, align
+from graphcheck.align.alignment import Alignment
 from graphcheck.align.blame import Cause
-from graphcheck.candidates import Candidate, Outputs
-from graphcheck.candidates.onnx.candidate import OnnxCandidate
-from graphcheck.candidates.onnx.taps import Tapped
-from graphcheck.check.call import acceptance
-from graphcheck.interface.pairing import Pairing, pair
+from graphcheck.interface.candidate import Candidate, Observation, Refusal, Runnable
+from graphcheck.interface.pairing import Pairing
 from graphcheck.options import Options
 from graphcheck.outputs.gauge import Gauge
-from graphcheck.precision import POLICIES, Tolerance
+from graphcheck.precision import Tolerance
 from graphcheck.reference.model import Case
 from graphcheck.reference.tape import Value, descendants
 from graphcheck.results import Gap, Output
+from graphcheck.tensors.lazy import Outputs
 from graphcheck.tensors.metrics import as_real
-from graphcheck.tensors.trace import Trace
 from graphcheck.verdict import Evidence, State, excuses
 
-
-@dataclass(frozen=True)
-class Refusal:
-    """Why a graph did not run on a sample."""
-
-    message: str
-    traceable: bool = (
-        True  # its taps can show where; not so if an input does not fit, or the provider crashed
-    )
+# The candidate's own type, so that a kind gets back examinations of what it put in.
+C = TypeVar("C", bound=Candidate, default=Candidate, covariant=True)
+R = TypeVar("R", bound=Runnable)
 
 
 @dataclass(frozen=True, eq=False)
-class Examination:
-    """Outputs are known by their position among the reference's."""
+class Examination(Generic[C]):
+    """It never changes: each step of the check returns a fuller one.
+
+    Outputs are known by their position among the reference's.
+    """
 
     case: Case
-    candidate: Candidate
+    candidate: C
     options: Options
-    gauge: Gauge
+    gauge: Gauge  # measures any values for an output against the reference's
     skip: set[int]  # by `--skip-output`
-    deployed: Outputs = field(default_factory=dict)
+    observation: Observation = field(default_factory=Observation)
     pairing: Pairing = field(default_factory=Pairing)
     outputs: Mapping[int, Output] = field(default_factory=dict)
-    refusal: Refusal | None = None
-    written: Alignment | None = None  # that of the graph as it is written
-    alignment: Alignment | None = None  # the one to report
-    faithful: Alignment | None = None  # that of the graph as deployed, where its outputs are others
+    written: Alignment | None = None  # of the candidate as it is written, before any fusion
+    fused: Alignment | None = None  # of the candidate as deployed, where its outputs are others
+    alignment: Alignment | None = None  # the one of those two that is reported
     causes: tuple[Cause, ...] = ()
     notices: tuple[str, ...] = ()
     gaps: tuple[Gap, ...] = ()
 
-    def but(self, **fields: Any) -> Examination:
+    def but(self, **fields: Any) -> Self:
+        """Return it with other fields."""
         return dataclasses.replace(self, **fields)
 
     def adding(
-        self, *, causes: Any = (), notices: Any = (), gaps: Any = (), outputs: Any = ()
-    ) -> Examination:
+        self,
+        *,
+        causes: Iterable[Cause] = (),
+        notices: Iterable[str] = (),
+        gaps: Iterable[Gap] = (),
+        outputs: Mapping[int, Output] | None = None,
+    ) -> Self:
+        """Return it with more known. The `outputs` replace those at their positions."""
         return self.but(
             causes=(*self.causes, *causes),
             notices=(*self.notices, *notices),
             gaps=(*self.gaps, *gaps),
-            outputs={**self.outputs, **dict(outputs)},
+            outputs={**self.outputs, **(outputs or {})},
         )
+
+    def led_by(self, cause: Cause) -> Self:
+        """Return it with a further cause, which comes before the others."""
+        return self.but(causes=(cause, *self.causes))
+
+    def released(self) -> Self:
+        """Return it without its layers, and delete their tensors, which many calls would fill the disk with."""
+        for alignment in (self.written, self.alignment, self.fused):
+            if alignment:
+                alignment.shadow.catalog.trace.discard()
+        gaps = self.alignment.gaps if self.alignment else ()
+        return self.but(written=None, alignment=None, fused=None).adding(gaps=gaps)
+
+    # The outputs.
 
     @property
     def tolerance(self) -> Tolerance:
         return self.gauge.expectation.tolerance
 
     @property
-    def onnx(self) -> OnnxCandidate:
-        """The candidate, where it is known to be a graph."""
-        assert isinstance(self.candidate, OnnxCandidate)
-        return self.candidate
+    def deployed(self) -> Outputs:
+        """The candidate's outputs in its untapped run."""
+        return self.observation.outputs
 
     @property
-    def tapped(self) -> Tapped:
-        """The trace of the graph as it is written."""
-        trace = self.written and self.written.shadow.catalog.trace
-        assert isinstance(trace, Tapped)
-        return trace
+    def refusal(self) -> Refusal | None:
+        return self.observation.refusal
 
     @property
     def pairs(self) -> dict[int, str]:
+        """The candidate's name for each output that it has."""
         return self.pairing.names
 
     @property
     def failing(self) -> list[int]:
+        """The outputs that are over their limits, and have no excuse."""
         return [position for position, output in self.outputs.items() if not output.passed]
 
     @property
+    def cached(self) -> list[int]:
+        """The outputs that are the candidate's cache."""
+        if not isinstance(self.candidate, Runnable):
+            return []
+        return [position for position, name in self.pairs.items() if name in self.candidate.cache]
+
+    @property
     def reported(self) -> dict[int, Output]:
-        """The outputs, or for a sample that the graph refused, one row that says so."""
+        """The outputs or, for a call that the candidate refused, one row that says so."""
         if self.refusal is None:
             return dict(self.outputs)
         name = self.case.tape.outputs[0].name
         return {0: Output(name, self.case.index, math.inf, 0.0, False, "shape", self.refusal.message)}
+
+    def actual(self, position: int) -> np.ndarray:
+        """Return the candidate's values for one of the reference's outputs, as deployed."""
+        return self.deployed[self.pairs[position]].read()
+
+    def measured(self, outputs: Outputs, *, calibrate: bool = True) -> dict[int, Output]:
+        """Return the measurements of any run's outputs, paired as the deployed ones are."""
+        measurements = {}
+        cached = self.cached
+        for position, name in self.pairs.items():
+            if name not in outputs:
+                continue
+            output = self.gauge.measure(position, outputs[name].read(), calibrate=calibrate)
+            is_over_budget = self.tolerance.budgeted and output.kind == "value" and not output.passed
+            if is_over_budget and position in cached:
+                output = excuses.granted(output, excuses.cache(output.error))
+            measurements[position] = output
+        return measurements
+
+    def is_blank(self, position: int) -> bool:
+        """Say whether an output is empty or all NaN, and so agrees with any other such."""
+        return bool(np.isnan(as_real(self.case.tape.results[position])).all())
+
+    # What is wrong.
 
     @property
     def is_suspect(self) -> bool:
@@ -111,72 +155,23 @@ class Examination:
 
     @property
     def is_faulty(self) -> bool:
-        """Whether a finding of it fails the run."""
+        """Whether one of its findings fails the run."""
         return any(cause.finding.severity == "error" for cause in self.causes)
 
     @property
     def other_numbers(self) -> list[str]:
-        """The Python numbers that the graph has frozen, and for which this sample has another value."""
+        """The Python numbers that the candidate has frozen, and for which this call has another value."""
         return self.other_numbers_in(self.case.inputs)
 
     def other_numbers_in(self, inputs: Mapping[str, np.ndarray]) -> list[str]:
-        """Return the same for the inputs of any sample."""
-        frozen = self.candidate.frozen if isinstance(self.candidate, OnnxCandidate) else {}
-        return [path for path in frozen if path in inputs and not np.array_equal(inputs[path], frozen[path])]
-
-    def actual(self, position: int) -> np.ndarray:
-        """Return the candidate's values for one of the reference's outputs, as deployed."""
-        return self.deployed[self.pairs[position]].read()
-
-    def measured(self, outputs: Outputs, *, calibrate: bool = True) -> dict[int, Output]:
-        """Measure any run's outputs, paired as the deployed ones are."""
-        found, cached = {}, self.cached
-        for position, name in self.pairs.items():
-            if name not in outputs:
-                continue
-            output = self.gauge.measure(position, outputs[name].read(), calibrate=calibrate)
-            if (
-                not output.passed
-                and output.kind == "value"
-                and self.tolerance.budgeted
-                and position in cached
-            ):
-                output = excuses.granted(output, excuses.cache(output.error))
-            found[position] = output
-        return found
-
-    def paired(self, results: list[np.ndarray] | None = None) -> Pairing:
-        """Pair the deployed graph's outputs with the reference's, or with `results` in their place."""
-        tape, cache = self.case.tape, self.onnx.cache
-        shapes = {value.name: value.shape for value in tape.outputs}
-        known, actual = {}, {}
-        for name, tensor in self.deployed.items():
-            own = cache.get(name)
-            if own and tensor.shape == shapes.get(own):
-                known[name] = own
-            # A cache of another shape is the graph's own business, and the next step shows if it is wrong.
-            if name in known or name not in cache:
-                actual[name] = tensor
-        ordered = bool(self.onnx.source.exported)
-        chosen, listed = self.onnx.chosen_names, self.onnx.source.graph.outputs
-        return pair(
-            tape, actual, chosen, ordered=ordered, skip=self.skip, results=results, known=known, listed=listed
-        )
-
-    @property
-    def cached(self) -> list[int]:
-        """The outputs that are the graph's cache."""
-        cache = self.candidate.cache if isinstance(self.candidate, OnnxCandidate) else {}
-        return [position for position, name in self.pairs.items() if name in cache]
-
-    def align(self, trace: Trace, *, as_written: bool) -> Alignment:
-        """Run the shadow run against some tapping of the graph."""
-        tolerance, lossy = self.tolerance, POLICIES[self.onnx.target.worker.provider.precision].lossy
-        if not as_written and not tolerance.declared.bits:  # the optimizer drops the casts that showed it
-            tolerance = dataclasses.replace(tolerance, everywhere=tolerance.policy)
-        foreign = as_written and self.onnx.source.foreign
-        meant = acceptance.Acceptance.of(self.options, tolerance).covers
-        return align(self.case.tape, trace, tolerance, self.pairs, lossy=lossy, foreign=foreign, meant=meant)
+        """Return the same for the inputs of any call."""
+        if not isinstance(self.candidate, Runnable):
+            return []
+        paths = []
+        for path, frozen in self.candidate.frozen.items():
+            if path in inputs and not np.array_equal(inputs[path], frozen):
+                paths.append(path)
+        return paths
 
     def reach(self, cause: Cause) -> set[Value]:
         """Return the values that a fault can spoil."""
@@ -188,18 +183,21 @@ class Examination:
                 spoiled |= {value, *descendants(value)}
         return spoiled
 
-    def is_blank(self, position: int) -> bool:
-        """Say whether an output is empty or all NaN, and so agrees with any other such."""
-        return bool(np.isnan(as_real(self.case.tape.results[position])).all())
+    # What the verdict gets.
 
     @property
     def evidence(self) -> Evidence:
-        """Account for every output of the reference."""
-        states = [self._state(position) for position in range(len(self.case.tape.outputs))]
-        gaps = [*self.gaps, *filter(None, map(self._gap, range(len(states)), states))]
+        """The state of every output of the reference, the findings, and what was not checked."""
+        states = []
+        gaps = list(self.gaps)
+        for position in range(len(self.case.tape.outputs)):
+            states.append(self._state(position))
+            gap = self._gap(position, states[-1])
+            if gap:
+                gaps.append(gap)
         if self.alignment:
             gaps += self.alignment.gaps
-        if not self.candidate.runs:  # a dump may hold any part of the layers, and no output at all
+        if not isinstance(self.candidate, Runnable):  # a dump may hold any layers, and no output at all
             states.append(State.MATCHED)
         findings = tuple(cause.finding for cause in self.causes)
         return Evidence(tuple(states), findings, tuple(gaps), secondary=bool(self.case.probe))
@@ -209,20 +207,22 @@ class Examination:
         if output is None and not self.refusal:
             return State.WAIVED if position in self.skip else State.LEFT_OUT
         if output is None or not output.passed:
-            only_warned = self.case.probe and self.causes and not self.is_faulty
-            return State.WAIVED if only_warned else State.WRONG
-        if output.kind == "distribution":
-            return State.IN_DISTRIBUTION if self.candidate.runs else State.LEFT_OUT
-        return State.BLANK if self.is_blank(position) else State.of(output)
+            only_warned_of = self.case.probe and self.causes and not self.is_faulty
+            return State.WAIVED if only_warned_of else State.WRONG
+        if output.kind == "distribution":  # which one recorded draw cannot show
+            return State.IN_DISTRIBUTION if isinstance(self.candidate, Runnable) else State.LEFT_OUT
+        if self.is_blank(position):
+            return State.BLANK
+        return State.of(output)
 
     def _gap(self, position: int, state: State) -> Gap | None:
-        """Return what was not checked of an output. A probe adds to the samples, and so leaves no gap."""
+        """Return what was not checked of an output."""
         value = self.case.tape.outputs[position]
         if state is State.LEFT_OUT:
-            side = "graph" if self.candidate.runs else "dump"
+            noun = self.candidate.interface.noun if isinstance(self.candidate, Runnable) else "dump"
             why = "holds one draw of it" if position in self.outputs else "has no such output"
-            return Gap(value.name, f"the {side} {why}")
-        if self.case.probe:
+            return Gap(value.name, f"the {noun} {why}")
+        if self.case.probe:  # a probe only adds to the samples
             return None
         if state is State.BLANK:
             what = "all NaN" if value.size else "empty"

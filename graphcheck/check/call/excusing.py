@@ -60,7 +60,7 @@ def _by_deviation(seen: Examination, position: int, meant: list[Cause]) -> Excus
 
 def _by_rounding(seen: Examination, position: int, given: Given) -> Excuse | None:
     """Return the excuse of an output that differs by flips, or by noise that the model magnifies."""
-    alignment = seen.faithful or seen.alignment
+    alignment = seen.fused or seen.alignment
     assert alignment
     in_float32 = not seen.tolerance.policy.lossy
     choices = Choices.before(seen.case.tape.outputs[position], alignment.shadow, given)

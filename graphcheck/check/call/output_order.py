@@ -8,64 +8,79 @@ import math
 
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause
-from graphcheck.check.call.examination import Examination
-from graphcheck.interface.pairing import is_nameless
-from graphcheck.reference.tape import span
+from graphcheck.check.call.examination import C, Examination
+from graphcheck.interface.binding import interface_fault
+from graphcheck.interface.candidate import Runnable
+from graphcheck.interface.crossed_state import maker_of
+from graphcheck.interface.names import is_nameless
+from graphcheck.interface.ports import Origin
 
 
-def checked(seen: Examination) -> Examination:
-    """Add a cause where the graph's outputs have other names or places than the model's."""
+def checked(seen: Examination[C]) -> Examination[C]:
+    """Return the call with a cause, where the outputs have other names or places than the model's."""
+    if not isinstance(seen.candidate, Runnable):
+        return seen
+    interface = seen.candidate.interface
     if seen.pairing.misnamed:
-        return _misnamed(seen)
-    if not seen.candidate.runs or seen.onnx.source.exported or seen.cached:
+        return _with_misnamed(seen, interface.noun)
+    if interface.origin is Origin.CONVERTED or seen.cached:
         return seen
-    detail = _dropped(seen) or _reordered(seen)
-    if detail is None:
-        return seen
-    return seen.but(causes=(Cause(blame.finding_at([], "interface", math.inf, 0.0, detail)), *seen.causes))
+    detail = _dropped(seen, interface.noun) or _reordered(seen, interface.noun)
+    return seen.led_by(interface_fault(detail)) if detail else seen
 
 
-def _dropped(seen: Examination) -> str | None:
-    """Only a name can say that an output was left out. Without one, a user unpacks the results in turn."""
+def _dropped(seen: Examination, noun: str) -> str | None:
+    """Describe a missing output that has no name. A user unpacks such results in turn, and is misled."""
     tape = seen.case.tape
     for position, value in enumerate(tape.outputs):
         is_left_out = position not in seen.outputs and position not in seen.skip and value not in tape.numbers
         if is_left_out and is_nameless(value.name):
             place = value.name.removeprefix("output ")
             return (
-                f"the graph lacks the model's {value.name}, which has only its place to be known by; "
+                f"the {noun} lacks the model's {value.name}, which has only its place to be known by; "
                 f"if that is meant, add --skip-output {place}"
             )
     return None
 
 
-def _reordered(seen: Examination) -> str | None:
+def _reordered(seen: Examination, noun: str) -> str | None:
+    """Describe nameless outputs that come in another order."""
     if not seen.pairing.reordered:
         return None
-    outputs, theirs = seen.case.tape.outputs, list(seen.deployed)
-    places = [
-        f"the model's {outputs[position].name} is the graph's {name}, its number {theirs.index(name)}"
-        for position, name in seen.pairs.items()
-    ]
+    their_order = list(seen.deployed)
+    places = []
+    for position, name in seen.pairs.items():
+        own = seen.case.tape.outputs[position].name
+        places.append(f"the model's {own} is the {noun}'s {name}, its number {their_order.index(name)}")
     return f"no names pair the outputs, and they agree only in another order: {', '.join(places)}"
 
 
-def _misnamed(seen: Examination) -> Examination:
-    misnamed, values = seen.pairing.misnamed, seen.case.tape.outputs
-    held = [f"the model's {values[p].name} is the graph's {seen.pairs.get(p, 'nowhere')}" for p in misnamed]
-    detail = f"the output names contradict the values: {', '.join(held)}"
+def _with_misnamed(seen: Examination[C], noun: str) -> Examination[C]:
+    """Return the call with each output that bears another's name marked wrong, and with the cause of that."""
+    misnamed = seen.pairing.misnamed
+    values = seen.case.tape.outputs
+    places = []
+    for position in misnamed:
+        places.append(
+            f"the model's {values[position].name} is the {noun}'s {seen.pairs.get(position, 'nowhere')}"
+        )
+    detail = f"the output names contradict the values: {', '.join(places)}"
+
     for position, name in misnamed.items():
         by_name = seen.gauge.measure(position, seen.deployed[name].read(), calibrate=False)
         wrong = dataclasses.replace(by_name, passed=False, excuse=None, kind="interface", detail=detail)
         seen = seen.adding(outputs={position: wrong})
 
     # The order of a cache is the work of the modules that fill it.
-    caches = [values[position] for position, name in misnamed.items() if name in seen.onnx.cache]
-    steps = [step for value in caches for step in span([value], ())[0][-2:-1]]
+    assert isinstance(seen.candidate, Runnable)
+    caches = [values[position] for position, name in misnamed.items() if name in seen.candidate.cache]
+    steps = [step for value in caches for step in maker_of(value)]
     cause = Cause(blame.finding_at(steps, "interface", math.inf, 0.0, detail))
-    if len(caches) == len(misnamed):
-        spoiled = {value for other in seen.causes for value in seen.reach(other)}
-        if spoiled.issuperset(caches):
-            return seen
-        cause = functools.reduce(Cause.with_twin, (dataclasses.replace(cause, value=v) for v in caches))
-    return seen.but(causes=(cause, *seen.causes))
+    if len(caches) < len(misnamed):
+        return seen.led_by(cause)
+
+    spoiled = {value for other in seen.causes for value in seen.reach(other)}
+    if spoiled.issuperset(caches):  # a known fault explains why their values are others
+        return seen
+    at_each_cache = [dataclasses.replace(cause, value=value) for value in caches]
+    return seen.led_by(functools.reduce(Cause.with_twin, at_each_cache))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.check.probes import totals
 from graphcheck.check.probes.probe import Axis
+from graphcheck.interface.candidate import Runnable
 from graphcheck.reference.model import Case
 
 Group = tuple[Axis, ...]
@@ -15,15 +15,15 @@ Group = tuple[Axis, ...]
 class DynamicAxes:
     """Those of one graph, with their sizes in one sample."""
 
-    def __init__(self, candidate: OnnxCandidate, first: Case) -> None:
+    def __init__(self, candidate: Runnable, first: Case) -> None:
         self._shapes = {path: array.shape for path, array in first.inputs.items()}
-        self._unfed = [path for path in first.inputs if path not in candidate.read_inputs]
+        self._unfed = [path for path in first.inputs if path not in candidate.feeding.read_paths]
         self._totals = list(totals.in_sample(first.inputs))
         self.names: dict[Axis, str | None] = {}  # as the graph calls each
 
-        given = candidate.feeds(first)
-        for port in candidate.source.graph.inputs:
-            path = candidate.way.get(port.name)
+        given = candidate.feeds(first).arrays
+        for port in candidate.interface.inputs:
+            path = candidate.feeding.paths.get(port.name)
             if path not in first.inputs:
                 continue
             ours, theirs = self._shapes[path], given[port.name].shape

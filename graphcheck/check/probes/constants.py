@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from graphcheck.graph.file import Graph
+from graphcheck.interface.candidate import Runnable
+from graphcheck.interface.capabilities import ShowsConstants, Use
 from graphcheck.reference.tape import Step
 
 _CALL_DEPTH = 3  # forward, a method of it, and a helper of that
@@ -51,12 +52,9 @@ def _named_by(function: Any, owners: list[Any]) -> Iterator[Any]:
         yield from (o[name] for o in (*owners, function.__globals__) for name in code.co_names if name in o)
 
 
-def of_graph(graph: Graph, ops: tuple[str, ...]) -> list[float]:
-    """Return the few constant numbers that each node of these types reads."""
-    names = (name for node in graph.nodes if node.op_type in ops for name in node.input if name)
-    short = (n for n in names if n not in graph.weights or math.prod(graph.weights[n].dims) <= _LONGEST_LIST)
-    arrays = (array for array in map(graph.constant, short) if array is not None)
-    return list(dict.fromkeys(_numbers([array.ravel().tolist() for array in arrays])))
+def of_candidate(candidate: Runnable, use: Use) -> list[float]:
+    """Return the candidate's own numbers for such a use, if it shows them."""
+    return candidate.constants(use) if isinstance(candidate, ShowsConstants) else []
 
 
 def _numbers(items: list[Any]) -> Iterator[float]:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 from graphcheck import progress
 from graphcheck.align.blame import Cause, frozen_calls, frozen_numbers
-from graphcheck.candidates.onnx import taps
 from graphcheck.check.call import tap_shift
 from graphcheck.check.call.examination import Examination
 from graphcheck.check.call.layers import examine
@@ -18,8 +17,8 @@ from graphcheck.check.probes.axes import DynamicAxes
 from graphcheck.check.probes.pursuit import Pursuit
 from graphcheck.check.probes.quick import QuickProbes, Tried
 from graphcheck.check.probes.runner import ProbeRunner
-from graphcheck.check.streaming import released
 from graphcheck.errors import ProviderCrash
+from graphcheck.interface.candidate import Runnable
 from graphcheck.options import Options
 from graphcheck.reference.model import Case, Reference
 from graphcheck.reference.tape import Site
@@ -40,18 +39,28 @@ class Probed:
     gaps: list[Gap] = field(default_factory=list)
 
 
-def probed(reference: Reference, first: Examination, options: Options, *, fails: bool) -> Probed:
+@dataclass(frozen=True)
+class ProbeStart:
+    """The examined call that probes are derived from."""
+
+    reference: Reference
+    first: Examination[Runnable]
+    options: Options
+
+
+def probed(start: ProbeStart, *, fails: bool) -> Probed:
     """Try the probes that the options ask for. The quick ones add nothing to a run that `fails` already."""
-    if options.probe is False or (fails and not options.probe):
+    asked = start.options.probe
+    if asked is False or (fails and not asked):
         return Probed()
-    return _Probing(reference, first, options).through()
+    return _Probing(start.reference, start.first, start.options).through()
 
 
 class _Probing:
-    def __init__(self, reference: Reference, first: Examination, options: Options) -> None:
+    def __init__(self, reference: Reference, first: Examination[Runnable], options: Options) -> None:
         self._first = first
         self._options = options
-        self._runner = ProbeRunner(reference, first.onnx, first.case, options.skip_input)
+        self._runner = ProbeRunner(reference, first.candidate, first.case, options.skip_input)
         self._low_precision = first.tolerance.policy.lossy
         self._found = Probed()
         self._repeats = {True: 0, False: 0}  # among the degenerate probes, and among the others
@@ -60,7 +69,7 @@ class _Probing:
 
     def through(self) -> Probed:
         # Such a provider compiles the graph again for each size, which may take minutes.
-        recompiles = self._first.onnx.target.worker.provider.compiles
+        recompiles = self._first.candidate.compiles
         quick = QuickProbes(self._runner, policy=self._first.tolerance.policy, extras=not recompiles)
         try:
             for tried in quick:
@@ -92,9 +101,9 @@ class _Probing:
             if seen.is_faulty:
                 return
 
-    def _observed(self, case: Case) -> Examination:
+    def _observed(self, case: Case) -> Examination[Runnable]:
         progress.step(f"trying {case.label}")
-        return calibrated(observe(case, self._first.onnx, self._options))
+        return calibrated(observe(case, self._first.candidate, self._options))
 
     def _narrowed(self, tried: Tried, quick: QuickProbes) -> Examination:
         """Return the examination of a quick probe or, if it shows a fault, of the one change that does."""
@@ -105,7 +114,7 @@ class _Probing:
                 return _as_one_story(alone)
         return _as_one_story(seen)
 
-    def _examined_if_due(self, seen: Examination) -> Examination:
+    def _examined_if_due(self, seen: Examination[Runnable]) -> Examination[Runnable]:
         # No draws are spent on a quick probe, so only its layers can tell about a random output.
         is_random = seen.case.quick and any(output.kind == "distribution" for output in seen.outputs.values())
         lines = _lines_of(seen.case)
@@ -115,8 +124,8 @@ class _Probing:
             seen = examine(seen)
         if seen.causes:
             return seen.but(causes=tuple(map(self._where_it_was_frozen, seen.causes)))
-        taps.discard(seen.deployed)
-        return released(seen)
+        seen.observation.discard()
+        return seen.released()
 
     def _where_it_was_frozen(self, cause: Cause) -> Cause:
         first = self._first
@@ -137,7 +146,7 @@ class _Probing:
         if seen.causes:
             is_news = shows_more(seen.causes, [cause for each in known for cause in each.causes])
             self._repeats[case.degenerate] = 0 if is_news else self._repeats[case.degenerate] + 1
-        self._found.examined.append(seen if seen.causes else released(seen))
+        self._found.examined.append(seen if seen.causes else seen.released())
 
     def _sizes(self, axes: DynamicAxes) -> list[Sizes]:
         cases = [self._first.case, *(seen.case for seen in self._found.examined)]

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.check.probes import totals, varying
 from graphcheck.check.probes.probe import MOST_WORK, STEP_WORK, Allowance, Probe
 from graphcheck.errors import GraphcheckError
 from graphcheck.interface import converting
-from graphcheck.loading import trees
+from graphcheck.interface.candidate import Runnable
+from graphcheck.loading import dynamic_shapes, trees
 from graphcheck.loading.subject import Sample, Subject
 from graphcheck.options import is_skipped
 from graphcheck.reference import generation
@@ -37,13 +37,15 @@ class ProbeRunner:
     """Derives cases from one sample."""
 
     def __init__(
-        self, reference: Reference, candidate: OnnxCandidate, first: Case, skip_input: Sequence[str] = ()
+        self, reference: Reference, candidate: Runnable, first: Case, skip_input: Sequence[str] = ()
     ) -> None:
         self.reference = reference
         self.candidate = candidate
         self.first = first
         # The inputs that keep their values: the graph lacks them, or freezes them on purpose.
-        self.fixed = {p for p in first.inputs if p not in candidate.read_inputs or is_skipped(p, skip_input)}
+        self.fixed = {
+            p for p in first.inputs if p not in candidate.feeding.read_paths or is_skipped(p, skip_input)
+        }
         # Any few numbers may look like a box, so an input is one only where the model has an op for them.
         has_box_ops = any(_BOX_OPS.search(step.name) for step in first.tape.steps)
         tensors = {v.name: v.data for v in first.tape.inputs if not v.opaque}
@@ -54,7 +56,7 @@ class ProbeRunner:
         self.endless = 0  # how many runs were broken off
 
         self._declares = _declared_shapes(reference.subject)
-        self._rounded = converting.rounded(candidate.way, first)
+        self._rounded = converting.rounded(candidate.feeding, first)
         self._most_steps = max(_MOST_STEPS, _MOST_TIMES_THE_STEPS * len(first.tape.steps))
         self._tried = {self._mark(first.sample)}
 
@@ -134,8 +136,6 @@ def _declared_shapes(subject: Subject) -> Callable[[Shapes], bool]:
     shapes = subject.export_options.get("dynamic_shapes")
     if not shapes or subject.module is None:
         return lambda _: True
-    from graphcheck.loading import dynamic_shapes
-
     return dynamic_shapes.Ranges.of(shapes, subject).allow
 
 

@@ -12,7 +12,8 @@ from graphcheck.check.probes import constants, resizing
 from graphcheck.check.probes.axes import DynamicAxes, Group
 from graphcheck.check.probes.probe import STEP_WORK, Allowance, Probe, arithmetic_of, work_of
 from graphcheck.check.probes.runner import ProbeRunner
-from graphcheck.graph.file import Graph
+from graphcheck.interface.candidate import Runnable
+from graphcheck.interface.capabilities import Use
 from graphcheck.reference.model import Case
 from graphcheck.reference.tape import Tape
 
@@ -21,7 +22,6 @@ _MOST_GROWN_BYTES = 1 << 30  # of a probe's activations
 _SMALL_BYTES = 4 << 20  # a model this small gets more sizes
 _LONGEST = 1 << 17  # of an axis; a larger number means "to the end", or is no size
 _BLOCKS = (16, 64, 256, 1024, 4096)  # kernels work in blocks, and exporters in tables, of such lengths
-_SIZED_NODES = ("Slice", "Split", "Range", "Min", "Max", "Clip", "Less", "Greater", "Mod", "Div", "Trilu")
 
 Turn = tuple[tuple[int, int], ...]  # places by a landmark: so many times it, and so much more
 _AT_AND_PAST: Turn = ((1, 1), (1, 0))
@@ -61,7 +61,7 @@ def derived(
     axes: list[Group], runner: ProbeRunner, allowance: Allowance, generator: torch.Generator
 ) -> Iterator[Probe]:
     """Yield the sizes that bring some length in the model to a number that it holds, likeliest first."""
-    first, model, graph = runner.first, runner.reference.subject.module, runner.candidate.source.graph
+    first, model, candidate = runner.first, runner.reference.subject.module, runner.candidate
     wanted = []
     for group in axes:
         size = _size(group, first)
@@ -72,7 +72,9 @@ def derived(
             growth = _Growth(first.tape, twin.tape, size, _size(group, twin))
             usual = {size, *_usual(size, sum(first.sizes))}
             fresh = (
-                n for n in dict.fromkeys(growth.sizes(model, graph)) if 0 < n <= _LONGEST and n not in usual
+                n
+                for n in dict.fromkeys(growth.sizes(model, candidate))
+                if 0 < n <= _LONGEST and n not in usual
             )
             wanted += [(rank, group, new, growth) for rank, new in enumerate(fresh)]
     for _, group, new, growth in sorted(wanted, key=lambda entry: entry[0]):
@@ -97,7 +99,7 @@ def farthest(
     if twin is None:
         return
     growth = _Growth(first.tape, twin.tape, size, 2 * size)
-    marked = set(growth.marked(runner.reference.subject.module, runner.candidate.source.graph, _AT_AND_PAST))
+    marked = set(growth.marked(runner.reference.subject.module, runner.candidate, _AT_AND_PAST))
     marked.update(block + 1 for block in _BLOCKS if block <= unprompted)
     for new in sorted((new for new in marked if 4 * size + 3 < new <= _LONGEST), reverse=True):
         if allowance.admits(growth.work(new)):
@@ -126,21 +128,21 @@ class _Growth:
                 bytes_ += factor * sum(value.size * value.dtype.itemsize for value in step.outputs)
         return work if bytes_ < _MOST_GROWN_BYTES else math.inf
 
-    def sizes(self, model: Any, graph: Graph) -> Iterator[int]:
+    def sizes(self, model: Any, candidate: Runnable) -> Iterator[int]:
         """Yield the input's sizes just past each landmark, then at it and before it, then at its double."""
         for turn in (_AT_AND_PAST, _BEFORE_AND_DOUBLE):
-            yield from self.marked(model, graph, turn)
+            yield from self.marked(model, candidate, turn)
             yield from (block + 1 for block in _BLOCKS)
         yield from range(min(self._size, _BLOCKS[0]))
 
-    def marked(self, model: Any, graph: Graph, turn: Turn) -> Iterator[int]:
+    def marked(self, model: Any, candidate: Runnable, turn: Turn) -> Iterator[int]:
         """Yield the input's sizes that bring a length in the model to each such place by each landmark."""
-        for mark, axis in dict.fromkeys(self._landmarks(model, graph)):
+        for mark, axis in dict.fromkeys(self._landmarks(model, candidate)):
             if 1 < mark <= _LONGEST and mark % 1 == 0:
                 for times, more in turn:
                     yield self._size + math.ceil((times * mark + more - axis.length) / axis.slope)
 
-    def _landmarks(self, model: Any, graph: Graph) -> Iterator[tuple[float, _Axis]]:
+    def _landmarks(self, model: Any, candidate: Runnable) -> Iterator[tuple[float, _Axis]]:
         whole = _Axis(self._size, 1.0)
         by_module: dict[str, list[_Axis]] = {"": [whole]}
         others: list[int] = []
@@ -166,7 +168,7 @@ class _Growth:
             by_module.setdefault(module, [whole])
         for module, axes in by_module.items():
             yield from ((mark, axis) for mark in constants.of_module(model, module) for axis in axes)
-        yield from ((abs(mark), whole) for mark in constants.of_graph(graph, _SIZED_NODES))
+        yield from ((abs(mark), whole) for mark in constants.of_candidate(candidate, Use.SIZE))
         yield from ((mark, whole) for mark in others)  # two equal lengths let a wrong axis broadcast
 
     def _following(self, lengths: list[tuple[int, int]]) -> list[_Axis]:

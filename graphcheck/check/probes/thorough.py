@@ -27,14 +27,14 @@ def cases(runner: ProbeRunner, *, low_precision: bool, notices: list[str] | None
     work = max(MOST_WORK, _FEWEST_PROBES * Allowance.price(work_of(tape.steps))) // share
     for_sizes = Allowance(work, _MOST_PROBES // share)
     for_values = Allowance(work, _MOST_PROBES // share)
-    module, graph = runner.reference.subject.module, runner.candidate.source.graph
+    module = runner.reference.subject.module
 
     groups = sizes.groups(runner)
     for probe in itertools.chain(
         sizes.general(groups, runner, generator),
         general.probes(tape, generator),
         sizes.derived(groups, runner, for_sizes, generator),
-        values.derived(tape, module, graph, for_values, generator, in_range=low_precision),
+        values.derived(tape, module, runner.candidate, for_values, generator, in_range=low_precision),
     ):
         if case := runner.run_once(probe):
             out_of_range = low_precision and not probe.in_range

@@ -23,25 +23,31 @@ from graphcheck.check.probes.probe import (
     work_of,
 )
 from graphcheck.check.probes.reaching import Chain, Inputs, scattered
-from graphcheck.graph.file import Graph
+from graphcheck.interface.candidate import Runnable
+from graphcheck.interface.capabilities import Use
 from graphcheck.reference.replay import Replay, ReplayMode
 from graphcheck.reference.tape import Step, Tape, Value, descendants
 
 _FAR = 1 << 12  # times the sample's values: between the scales at which healthy models agree, and differ
 _WHOLE_IN_FLOAT32, _WHOLE_IN_FLOAT64 = 2**24, 2**53
 _MAY_OVERFLOW = re.compile(r"^(r?sub|add|mul|pow|neg|abs|(cum)?(sum|prod)|b?mm|dot|to_copy)$")
-_BOUNDING_NODES = ("Clip", "Min", "Max", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal")
 
 
 def derived(
-    tape: Tape, model: Any, graph: Graph, allowance: Allowance, generator: torch.Generator, *, in_range: bool
+    tape: Tape,
+    model: Any,
+    candidate: Runnable,
+    allowance: Allowance,
+    generator: torch.Generator,
+    *,
+    in_range: bool,
 ) -> Iterator[Probe]:
     """Yield the probes of each line's first call before its repeats'; `in_range` ones change integers."""
     work, planned = work_of(tape.steps), _planned(tape, model)
     if in_range:
         planned = [(step, aim) for step, aim in planned if _is_index(aim)]
     else:
-        yield from _of_graph(tape, graph, allowance, generator)
+        yield from _of_candidate(tape, candidate, allowance, generator)
     for step, aim in planned:
         for inputs in Chain(aim, allowance, generator).inputs() if allowance.admits(work) else ():
             watch = _Watch.over(tape, inputs)
@@ -66,7 +72,9 @@ def _planned(tape: Tape, model: Any) -> list[tuple[Step, Aim]]:
     return [(step, aim) for _, step, aim in sorted(ranked.values(), key=lambda entry: entry[0])]
 
 
-def _of_graph(tape: Tape, graph: Graph, allowance: Allowance, generator: torch.Generator) -> Iterator[Probe]:
+def _of_candidate(
+    tape: Tape, candidate: Runnable, allowance: Allowance, generator: torch.Generator
+) -> Iterator[Probe]:
     """A bound that only the graph has belongs to no known operand, so the inputs go to it and past it."""
     own = {float(torch.tensor(float(number))) for step in tape.steps for number in constants.of_call(step)}
     free = [
@@ -76,7 +84,7 @@ def _of_graph(tape: Tape, graph: Graph, allowance: Allowance, generator: torch.G
     ]
     bounds = [
         b
-        for b in constants.of_graph(graph, _BOUNDING_NODES)
+        for b in constants.of_candidate(candidate, Use.BOUND)
         if b not in own and 0 < abs(b) < _WHOLE_IN_FLOAT32
     ]
     work = work_of(tape.steps)

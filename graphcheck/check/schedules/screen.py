@@ -7,12 +7,12 @@ from collections.abc import Collection
 
 import numpy as np
 
-from graphcheck.candidates import Outputs
 from graphcheck.check.call.examination import Examination
 from graphcheck.outputs.gauge import Gauge
 from graphcheck.outputs.unrecorded import Precedent, Unrecorded
 from graphcheck.reference.padding import Inputs
 from graphcheck.results import Output
+from graphcheck.tensors.lazy import Outputs
 
 
 class Screen:
@@ -20,7 +20,7 @@ class Screen:
 
     def __init__(self, like: Examination) -> None:
         self.like = like
-        self._pattern = Precedent(like.gauge.expectation)
+        self._precedent = Precedent(like.gauge.expectation)
 
     def measure(
         self,
@@ -36,8 +36,9 @@ class Screen:
         """
         if not self._vouches_for(results, deployed, inputs):
             return None
-        expectation = Unrecorded(self._pattern, results, inputs)
-        gauge, outputs = Gauge(expectation), {}
+        expectation = Unrecorded(self._precedent, results, inputs)
+        gauge = Gauge(expectation)
+        outputs = {}
         for position, name in self.like.pairs.items():
             if position in aside:
                 continue
@@ -48,15 +49,15 @@ class Screen:
         return outputs
 
     def _vouches_for(self, results: list[np.ndarray], deployed: Outputs, inputs: Inputs) -> bool:
-        """A sample with other inputs or outputs takes another way, as a step does beside its prompt."""
+        """Say whether a call takes the same way as the examined one, as a step and its prompt do not."""
         like = self.like
-        is_sound = not (like.refusal or like.pairing.misnamed) and like.outputs.keys() == like.pairs.keys()
-        same_ports = (inputs.keys(), deployed.keys()) == (like.case.inputs.keys(), like.deployed.keys())
+        if (
+            not like.pairs
+            or like.refusal
+            or like.pairing.misnamed
+            or like.outputs.keys() != like.pairs.keys()
+        ):
+            return False  # the examined call itself has outputs that are missing or out of place
+        same_ports = inputs.keys() == like.case.inputs.keys() and deployed.keys() == like.deployed.keys()
         same_results = len(results) == len(like.case.tape.outputs)
-        return (
-            bool(like.pairs)
-            and is_sound
-            and same_ports
-            and same_results
-            and not like.other_numbers_in(inputs)
-        )
+        return same_ports and same_results and not like.other_numbers_in(inputs)

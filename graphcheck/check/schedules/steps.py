@@ -1,7 +1,7 @@
-"""Checks a model step by step: the outputs of every step, and the layers of those that tell most.
+"""Calls that hand on a cache or state: the outputs of every step, and the layers of those that tell most.
 
 An output is judged against the reference's own run, so it has all the error that the state has gathered.
-Layers are compared from the graph's state, so that an error there is the step's own.
+Layers are compared from the candidate's state, so that an error there is the step's own.
 """
 
 from __future__ import annotations
@@ -14,246 +14,323 @@ from collections.abc import Iterator
 
 from graphcheck import progress
 from graphcheck.align.blame import Cause
-from graphcheck.candidates.onnx import taps
-from graphcheck.check.call import excusing
 from graphcheck.check.call.examination import Examination
 from graphcheck.check.call.layers import accounted, examine
 from graphcheck.check.call.merging import shows_more
 from graphcheck.check.call.observing import calibrated, observe
-from graphcheck.check.probes import probing
-from graphcheck.check.schedules import samples
-from graphcheck.check.schedules.planning import Planned
+from graphcheck.check.probes.probing import ProbeStart
+from graphcheck.check.schedules.drift import Drift
+from graphcheck.check.schedules.recurrence import Recurrence
+from graphcheck.check.schedules.schedule import Check, Ending, Turn
 from graphcheck.check.schedules.screen import Screen
-from graphcheck.check.schedules.step_call import Chunk, Part, Recurrence, StepCall
-from graphcheck.check.streaming import released
-from graphcheck.check.totals.checked import Checked
-from graphcheck.check.totals.ledger import Ledger
-from graphcheck.check.totals.metrics import Measures
+from graphcheck.check.schedules.step_call import Chunk, Script, StepCall, SteppedPart
 from graphcheck.errors import InputError
-from graphcheck.loading import trees
+from graphcheck.interface.candidate import Runnable
 from graphcheck.options import Options
-from graphcheck.reference import noise
-from graphcheck.reference.model import Reference, label_of
-from graphcheck.results import Excuse, Gap, Output
-from graphcheck.tensors.metrics import difference
+from graphcheck.reference.model import label_of
+from graphcheck.results import Gap, Output
 from graphcheck.verdict import State, excuses
 
-# Prompts whose last step has its layers compared. The longest context shows a wrong window or position,
-# which a low precision's budget would hide.
+# Runs whose last step has its layers compared. The longest context shows a wrong window or position, which a
+# low precision's budget would hide.
 _EXAMINED_RUNS = 3
 
-
-def examine_steps(reference: Reference, planned: Planned, options: Options) -> Checked:
-    """Check each sample's steps, and the probes on the first call of each file."""
-    progress.step(f"running the steps on {planned.script.later.candidate.provider}")
-    return _Stepping(reference, planned, options).through()
+Measured = dict[int, Output]  # by position
 
 
-class _Stepping:
-    def __init__(self, reference: Reference, planned: Planned, options: Options) -> None:
-        self._reference, self._planned, self._script, self._options = (
-            reference,
-            planned,
-            planned.script,
-            options,
-        )
-        self._measures, self._ledger = Measures(options), Ledger()
-        self._examined: list[Examination] = []
-        self._firsts: dict[tuple[Part, bool], Examination] = {}  # of each file, with a cache and without
-        self._screens: dict[Examination, Screen] = {}  # of those
-        self._run: list[Chunk] = []
-        self._shaken: Iterator[StepCall] | None = None  # the same run, on inputs that differ by a rounding
-        self._sound = 0  # up to this step of the run, each is right from the graph's own state
-        self._calls = self._layered = 0
+class Steps:
+    """The schedule of a model with a state."""
 
-    def through(self) -> Checked:
-        subject = self._reference.subject
-        with progress.counting(subject.total) as advance:
-            for number, run in enumerate(self._script.runs(self._chunks())):
-                self._follow(run, len(run) - 1 if number < _EXAMINED_RUNS else None)
-                for _ in {index for index, _ in run}:
+    def __init__(
+        self, check: Check, script: Script, ending: Ending | None = None, *, probes: bool = True
+    ) -> None:
+        """`ending` has what making the script showed of the candidate's interface."""
+        self.check = check
+        self.script = script
+        self._ending = ending or Ending()
+        self._probes = probes
+        # Of the first call of each part, with a state and without; later calls are screened against those.
+        self.screens: dict[tuple[SteppedPart, bool], Screen] = {}
+        self._first_calls: list[tuple[SteppedPart, Examination[Runnable]]] = []
+        self._calls = 0
+        self._layered = 0
+
+    def turns(self) -> Iterator[Turn]:
+        progress.step(f"running the steps on {self.script.later.candidate.provider}")
+        with progress.counting(self.check.reference.subject.total) as advance:
+            for number, chunks in enumerate(self.script.runs(self._chunks())):
+                run = _Run(self, chunks, examines_its_end=number < _EXAMINED_RUNS)
+                for turn in run.turns():
+                    self._calls += 1
+                    yield turn
+                for _ in {index for index, _ in chunks}:
                     advance()
-        self._ledger.lack(*subject.gaps)
-        first, *rest = sorted(self._examined, key=lambda seen: seen.case.step or 0)
-        causes = [cause.but(provider=first.candidate.provider) for cause in self._planned.causes]
-        examined = [*map(samples.named, [first.adding(causes=causes, gaps=self._planned.gaps), *rest])]
-        notice = f"{self._calls} calls were checked; the layers were compared on {self._layered}."
-        notices = [notice, *self._ledger.notices]
-        sizes = []
-        for probed in self._probed(fails=any(seen.is_faulty for seen in examined)):
-            examined += probed.examined
-            notices += probed.notices
-            sizes += probed.sizes
-            self._ledger.lack(*probed.gaps)
-        checked = Checked(examined, self._ledger.evidence, self._ledger.outputs([]), [], notices, sizes)
-        return self._measures.concluded(checked)
 
     def _chunks(self) -> Iterator[Chunk]:
-        subject, numbers = self._reference.subject, itertools.count()
+        subject = self.check.reference.subject
+        numbers = itertools.count()
         for item in itertools.chain(subject.samples, subject.more() if subject.more else ()):
             if isinstance(item, Gap):
-                self._ledger.lack(item)
+                self.check.log.ledger.lack(item)
             else:
                 yield next(numbers), item
 
-    def _probed(self, *, fails: bool) -> Iterator[probing.Probed]:
-        """A probe is one call, and nothing reads its cache."""
-        for (part, later), seen in self._firsts.items():
-            if not later:
-                candidate = dataclasses.replace(part.candidate, cache=dict.fromkeys(part.candidate.cache))
-                first = seen.but(candidate=candidate)
-                options = self._aside(part)
-                options = dataclasses.replace(options, skip_input=(*options.skip_input, *part.conventional))
-                yield probing.probed(part.reference, first, options, fails=fails)
+    def observed(self, call: StepCall, *, adopting: bool = True) -> Examination[Runnable]:
+        """Return a step recorded and observed; by default from the candidate's state."""
+        seen = observe(call.case(adopting=adopting), call.candidate, self._options_for(call.part))
+        return self.check.metrics.in_place_of_budgets(seen)
 
-    def _follow(self, run: list[Chunk], last: int | None) -> None:
-        """Make one run's calls. Either side may end it early, as at the end of its context."""
-        step, self._run, self._sound, self._shaken = 0, run, 0, None
-        try:
-            for call in self._script.calls(self._run):
-                self._check(call, due=call.step == last)
-                step = call.step + (call.part.reference is self._reference)
-        except InputError as error:
-            if not self._examined:
-                raise
-            (index, sample), why = self._run[min(step, len(self._run) - 1)], error.cause.splitlines()[0]
-            asked = self._options.steps or self._reference.subject.state
-            if isinstance(self._script, Recurrence) and step == 1 and not asked:
-                self._ledger.add((), (), [f"The model was not run on from its cache: {why}"])
-            else:
-                self._ledger.lack(Gap(label_of(sample, index, step) + " and later ones" * bool(step), why))
-
-    @property
-    def _faulty(self) -> bool:
-        return any(seen.is_faulty for seen in self._examined)
-
-    def _check(self, call: StepCall, *, due: bool) -> None:
-        self._calls += 1
-        kind = call.part, call.step > 0
-        # From a state that a known fault has put out of shape, any layer may differ.
-        due = due and (call.adoptable or not self._faulty)
-        seen = (
-            self._layers(self._observed(call))
-            if due or kind not in self._firsts or not call.deployed
-            else None
-        )
-        if seen and self._firsts.setdefault(kind, seen) is seen:
-            self._examined.append(seen)
-            self._screens[seen] = Screen(seen)
-        elif seen:
-            self._keep_news(seen)
-        outputs = self._outputs(call, self._firsts[kind], seen) if call.deployed else {}
-        if not (self._faulty or all(output.passed for output in outputs.values())):
-            outputs |= self._traced_back(call, seen, {p: o for p, o in outputs.items() if not o.passed})
-        name, place = call.sample.name or None, call.part.file
-        rows = [
-            dataclasses.replace(o, step=call.step, file=place, sample_name=name) for o in outputs.values()
-        ]
-        self._ledger.add(rows, map(State.of, rows))
-
-    def _aside(self, part: Part) -> Options:
-        return dataclasses.replace(self._options, skip_output=(*self._options.skip_output, *part.aside))
-
-    def _observed(self, call: StepCall, *, adopting: bool = True) -> Examination:
-        seen = observe(call.case(adopting=adopting), call.candidate, self._aside(call.part))
-        return self._measures.lenient(seen)
-
-    def _layers(self, seen: Examination) -> Examination:
+    def with_layers(self, seen: Examination[Runnable]) -> Examination[Runnable]:
         self._layered += 1
         return examine(seen)
 
-    def _outputs(self, call: StepCall, like: Examination, seen: Examination | None) -> dict[int, Output]:
-        """Judge a step's outputs but for the cache. Once a fault is known, no tape is spent on them."""
-        results, deployed = dict(zip(call.named, call.results, strict=True)), call.deployed
-        self._measures.add_like(like, call.index, call.sample.name, results, deployed, call.inputs)
-        if seen is None or call.own:
-            found = (
-                self._screens[like].measure(call.results, deployed, call.inputs, call.index, like.cached)
-                or {}
-            )
-            found = {p: self._measures.excused(output, like.tolerance) for p, output in found.items()}
-            if self._faulty or (found and all(output.passed for output in found.values())):
-                return found
-            seen = self._measures.lenient(calibrated(self._observed(call, adopting=False)))
-            self._ledger.lack(*seen.evidence.gaps)
-            taps.discard(seen.deployed)
-        return {p: output for p, output in seen.outputs.items() if p not in seen.cached}
+    def keep_as_first(self, call: StepCall, seen: Examination[Runnable]) -> None:
+        """Enter the first call of its kind."""
+        self.check.log.examined.append(seen)
+        self.screens[_kind_of(call)] = Screen(seen)
+        if call.step == 0:
+            self._first_calls.append((call.part, seen))
+
+    def _options_for(self, part: SteppedPart) -> Options:
+        options = self.check.options
+        return dataclasses.replace(options, skip_output=(*options.skip_output, *part.optional_outputs))
+
+    def finish(self) -> Ending:
+        log = self.check.log
+        log.ledger.lack(*self.check.reference.subject.gaps)
+        log.examined.sort(key=lambda seen: seen.case.step or 0)
+        log.notices.append(f"{self._calls} calls were checked; the layers were compared on {self._layered}.")
+        log.notices += log.ledger.notices
+        if not self._probes:
+            return self._ending
+        starts = [self._probe_start(part, seen) for part, seen in self._first_calls]
+        return dataclasses.replace(self._ending, probe_starts=starts)
+
+    def _probe_start(self, part: SteppedPart, seen: Examination[Runnable]) -> ProbeStart:
+        # A probe is one call, and nothing reads its cache.
+        candidate = dataclasses.replace(part.candidate, cache=dict.fromkeys(part.candidate.cache))
+        options = self._options_for(part)
+        options = dataclasses.replace(options, skip_input=(*options.skip_input, *part.made_inputs))
+        return ProbeStart(part.reference, seen.but(candidate=candidate), options)
+
+
+def _kind_of(call: StepCall) -> tuple[SteppedPart, bool]:
+    return call.part, call.step > 0
+
+
+class _Run:
+    """The steps from one fresh state. Either side may end them early, as at the end of its context."""
+
+    def __init__(self, steps: Steps, chunks: list[Chunk], *, examines_its_end: bool) -> None:
+        self.steps = steps
+        self.examined_step = len(chunks) - 1 if examines_its_end else None
+        self._log = steps.check.log
+        self._chunks = chunks
+        self._drift = Drift(steps.script, chunks)
+        self._next_step = 0
+        self._has_ended = False
+        self._sound_until = 0  # up to this step, each is right from the candidate's own state
+
+    def turns(self) -> Iterator[Turn]:
+        try:
+            for call in self.steps.script.calls(self._chunks):
+                yield _StepTurn(self, call)
+                if self._has_ended:
+                    return
+                is_the_encoder = call.part.reference is not self.steps.check.reference
+                self._next_step = call.step if is_the_encoder else call.step + 1
+        except InputError as error:
+            self.end(error)
+
+    def end(self, error: InputError) -> None:
+        """Enter the steps that could not be made. If no step could, the check cannot be made either."""
+        if not self.steps.screens:
+            raise error
+        self._has_ended = True
+        check, step = self.steps.check, self._next_step
+        why = error.cause.splitlines()[0]
+        steps_were_asked_for = check.options.steps or check.reference.subject.state
+        if isinstance(self.steps.script, Recurrence) and step == 1 and not steps_were_asked_for:
+            self._log.ledger.add((), (), [f"The model was not run on from its cache: {why}"])
+            return
+        index, sample = self._chunks[min(step, len(self._chunks) - 1)]
+        what = label_of(sample, index, step)
+        self._log.ledger.lack(Gap(f"{what} and later ones" if step else what, why))
 
     def _again(self) -> Iterator[StepCall]:
-        """The states of all steps would fill the memory, so a run is made anew to reach an earlier one."""
-        return (call for call in self._script.calls(self._run) if call.step)
+        """Yield the calls from step 1 on, made anew. To keep the states of all would fill the memory."""
+        return (call for call in self.steps.script.calls(self._chunks) if call.step)
 
-    def _keep_news(self, seen: Examination) -> None:
-        """Keep an examination if it shows something new, or else the first step that shows the same."""
+    def keep_if_news(self, seen: Examination[Runnable]) -> None:
+        """For each new fault of a step, keep the first step that shows it. Enter the rest in the ledger."""
 
         @functools.cache
-        def at(step: int) -> Examination:
-            return self._layers(self._observed(next(c for c in self._again() if c.step == step)))
+        def examined(step: int) -> Examination[Runnable]:
+            if step == seen.case.step:
+                return seen
+            call = next(call for call in self._again() if call.step == step)
+            return self.steps.with_layers(self.steps.observed(call))
 
+        last = seen.case.step or 0
         for cause in seen.causes:
-            if not any(_shows(cause, other) for other in self._examined):
-                low, high = 0, seen.case.step or 0
-                while high - low > 1:
-                    # Most faults that fail an output do so at once, so the step before is tried first.
-                    middle = high - 1 if high == seen.case.step else (low + high) // 2
-                    low, high = (low, middle) if _shows(cause, at(middle)) else (middle, high)
-                self._examined.append(seen if high == seen.case.step else at(high))
-        if seen not in self._examined:
-            evidence = released(seen).evidence
-            self._ledger.add((), evidence.states, seen.notices)
-            self._ledger.lack(*evidence.gaps)
+            if not self._log.is_news([cause]):
+                continue
+            clean, faulty = 0, last
+            while faulty - clean > 1:
+                # Most faults that fail an output do so at once, so the step before is tried first.
+                middle = faulty - 1 if faulty == last else (clean + faulty) // 2
+                if _shows(cause, examined(middle)):
+                    faulty = middle
+                else:
+                    clean = middle
+            self._log.examined.append(examined(faulty))
 
-    def _traced_back(
-        self, call: StepCall, seen: Examination | None, failing: dict[int, Output]
-    ) -> dict[int, Output]:
-        """Find why outputs fail: this step is wrong, an earlier one spoiled the state, or errors add up."""
-        earlier = itertools.islice(self._again(), self._sound, max(call.step - 1, self._sound))
-        for each in itertools.chain(earlier if self._sound < call.step - 1 else (), [call] * (seen is None)):
-            own = calibrated(self._observed(each))
-            if own.is_suspect or (each is call and not self._sound):
-                self._keep_news(own := self._layers(own))
-            if self._faulty:
+        if seen not in self._log.examined:
+            evidence = seen.released().evidence
+            self._log.ledger.add((), evidence.states, seen.notices)
+            self._log.ledger.lack(*evidence.gaps)
+
+    def traced_back(self, call: StepCall, seen: Examination[Runnable] | None, failing: Measured) -> Measured:
+        """Find why outputs fail: this step is wrong, an earlier one spoiled the state, or errors add up.
+
+        Returns those of the outputs that are judged anew. `seen` is the step's examination, if it has one.
+        """
+        if self._sound_until < call.step - 1:
+            for earlier in itertools.islice(self._again(), self._sound_until, call.step - 1):
+                self._looked_into(earlier, always=False)
+                if self._log.is_faulty:
+                    return {}
+        if seen is None:
+            seen = self._looked_into(call, always=not self._sound_until)
+            if self._log.is_faulty:
                 return {}
-            seen = own if each is call else seen
-        assert seen
-        self._sound, tolerance = call.step, seen.tolerance
-        filled = {name for name in call.part.carried.gives if math.prod(call.deployed[name].shape)}
-        each_step_is_right = filled <= set(seen.pairs.values())  # with all that it hands on
-        if each_step_is_right and all(output.kind == "value" for output in failing.values()):
-            found = {p: self._drift(call, seen, p, output) for p, output in failing.items()}
-            if all(found.values()):
-                excused = {p: excuses.granted(failing[p], excuse) for p, excuse in found.items()}
-                self._ledger.lack(*filter(None, (excuses.gap_of(o, "a whole run") for o in excused.values())))
-                return excused
+        self._sound_until = call.step
 
-        seen = self._layers(self._observed(call, adopting=tolerance.budgeted or tolerance.fixed))
-        self._examined.append(seen := accounted(seen.adding(outputs=failing)))
-        return {p: seen.outputs[p] for p in failing}
+        excused = self._excused_as_drift(call, seen, failing)
+        if excused:
+            return excused
+        # Neither a step nor drift explains it. The outputs get a cause, as any that no layer's fault reaches.
+        adopting = seen.tolerance.budgeted or seen.tolerance.fixed
+        seen = self.steps.with_layers(self.steps.observed(call, adopting=adopting))
+        seen = accounted(seen.adding(outputs=failing))
+        self._log.examined.append(seen)
+        return {position: seen.outputs[position] for position in failing}
 
-    def _drift(self, call: StepCall, seen: Examination, position: int, output: Output) -> Excuse | None:
-        """Return the excuse for what an output has gathered over steps that are each right by themselves."""
-        tolerance = seen.tolerance
-        if meant := [cause for each in self._examined for cause in each.causes if cause.meant]:
-            place = meant[0].finding.modules[0] or "the model"
-            return excuses.accepted(output.error, excusing.budget_for(seen, position, meant), place)
-        if tolerance.budgeted or tolerance.fixed or output.limit == tolerance.max_error:
-            return None
-        return excuses.carried_rounding(output.error) or excuses.rounding_alone(
-            output.error, self._moved_by_rounding(call, position)
-        )
+    def _looked_into(self, call: StepCall, *, always: bool) -> Examination[Runnable]:
+        """Return a step judged from the candidate's state, with its layers if it looks wrong even so."""
+        seen = calibrated(self.steps.observed(call))
+        if always or seen.is_suspect:
+            seen = self.steps.with_layers(seen)
+            self.keep_if_news(seen)
+        return seen
 
-    def _moved_by_rounding(self, call: StepCall, position: int) -> float:
-        """Return how far the model's output moves if the inputs of all steps so far differ by a rounding."""
-        if self._shaken is None:
-            chunks = [(index, trees.map_tensors(noise.shaken, sample)) for index, sample in self._run]
-            self._shaken = self._script.calls(chunks)
-        for other in self._shaken:
-            if other.step == call.step and other.part is call.part:
-                self._shaken = itertools.chain([other], self._shaken)  # its other outputs may be asked for
-                ours, moved = call.results[position], other.results[position]
-                return difference(ours, moved).error if ours.shape == moved.shape else 0.0
-        return 0.0
+    def _excused_as_drift(self, call: StepCall, seen: Examination, failing: Measured) -> Measured:
+        """Return all failing outputs excused, or none."""
+        handed_on = {name for name in call.part.links.gives if math.prod(call.deployed[name].shape)}
+        state_was_compared = handed_on <= set(seen.pairs.values())
+        if not state_was_compared or any(output.kind != "value" for output in failing.values()):
+            return {}
+
+        meant = [cause for cause in self._log.causes if cause.meant]
+        excused = {}
+        for position, output in failing.items():
+            excuse = self._drift.excuse(call, seen, position, output, meant)
+            if excuse is None:
+                return {}
+            excused[position] = excuses.granted(output, excuse)
+        for output in excused.values():
+            gap = excuses.gap_of(output, "a whole run")
+            if gap:
+                self._log.ledger.lack(gap)
+        return excused
 
 
 def _shows(cause: Cause, seen: Examination) -> bool:
     return not shows_more([cause], seen.causes)
+
+
+class _StepTurn:
+    """One step. Its outputs are judged but for the cache, and once a fault is known they get no tape."""
+
+    def __init__(self, run: _Run, call: StepCall) -> None:
+        self._run = run
+        self._steps = run.steps
+        self._check = run.steps.check
+        self._call = call
+        self._seen: Examination[Runnable] | None = None  # with its layers, from the candidate's state
+        self._outputs: Measured = {}
+
+    def screen(self) -> bool:
+        call, metrics = self._call, self._check.metrics
+        self._examine_if_due()
+        if not call.deployed:
+            return True
+
+        screen = self._steps.screens[_kind_of(call)]
+        like = screen.like
+        results = dict(zip(call.named, call.results, strict=True))
+        metrics.add_like(like, call.index, call.sample.name, results, call.deployed, call.inputs)
+        if self._examination_has_the_outputs:
+            return False
+
+        measured = screen.measure(call.results, call.deployed, call.inputs, call.index, like.cached) or {}
+        self._outputs = {position: metrics.excused(row, like.tolerance) for position, row in measured.items()}
+        if not measured and not self._check.log.is_faulty:
+            return False
+        return self._enter_if_settled()
+
+    def _examine_if_due(self) -> None:
+        call = self._call
+        is_first = _kind_of(call) not in self._steps.screens
+        # From a state that a known fault has put out of shape, any layer may differ.
+        is_last = call.step == self._run.examined_step and (
+            call.is_adoptable or not self._check.log.is_faulty
+        )
+        if is_first or is_last or not call.deployed:
+            self._seen = self._steps.with_layers(self._steps.observed(call))
+            if is_first:
+                self._steps.keep_as_first(call, self._seen)
+            else:
+                self._run.keep_if_news(self._seen)
+
+    @property
+    def _examination_has_the_outputs(self) -> bool:
+        """Whether it was examined, and with no state to adopt, so against the reference's own run."""
+        return self._seen is not None and not self._call.state
+
+    def record(self) -> bool:
+        seen = self._seen
+        if seen is None or not self._examination_has_the_outputs:
+            seen = calibrated(self._steps.observed(self._call, adopting=False))
+            seen = self._check.metrics.in_place_of_budgets(seen)
+            self._check.log.ledger.lack(*seen.evidence.gaps)
+            seen.observation.discard()
+        self._outputs = {
+            position: row for position, row in seen.outputs.items() if position not in seen.cached
+        }
+        return self._enter_if_settled()
+
+    def find_cause(self) -> None:
+        failing = {position: row for position, row in self._outputs.items() if not row.passed}
+        self._outputs |= self._run.traced_back(self._call, self._seen, failing)
+        self._enter()
+
+    def give_up(self, error: InputError) -> None:
+        self._run.end(error)
+
+    def _enter_if_settled(self) -> bool:
+        is_settled = self._check.log.is_faulty or all(row.passed for row in self._outputs.values())
+        if is_settled:
+            self._enter()
+        return is_settled
+
+    def _enter(self) -> None:
+        call = self._call
+        rows = []
+        for row in self._outputs.values():
+            rows.append(
+                dataclasses.replace(
+                    row, step=call.step, file=call.part.file, sample_name=call.sample.name or None
+                )
+            )
+        self._check.log.ledger.add(rows, map(State.of, rows))

@@ -1,1 +1,8 @@
-"""x"""
+"""What all calls show together.
+
+logbook.py        the calls that were examined; `ledger.py` has the rows of those that were not
+metrics.py        the user's metrics, with the layers that `costs.py` finds to cost most
+pooled_flips.py   near ties that are too many, over all samples
+summary.py        the report, with its `layer_table.py` and its `remarks.py`
+sweep.py          one report for several providers
+"""

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause
 from graphcheck.check.call.examination import Examination
-from graphcheck.check.totals.checked import Checked
+from graphcheck.check.totals.logbook import Logbook
 from graphcheck.outputs.rounding import steps_before
 from graphcheck.reference import kinds
 from graphcheck.results import Output
@@ -16,43 +15,48 @@ from graphcheck.verdict import excuses
 from graphcheck.verdict.excuses import NEAR_TIE, TIGHT, Flips
 
 
-def with_pooled_flips(checked: Checked) -> Checked:
-    """Withdraw the near ties of each output that has too many, and give that a finding."""
-    first = checked.examined[0]
-    samples = [seen for seen in checked.examined if not seen.case.probe and seen.case.step is None]
-    rows = collections.defaultdict(list)
-    for output in (*(output for seen in samples for output in seen.outputs.values()), *checked.outputs):
-        if output.count == 1:  # the others are the worst of many, and no fair draw
-            rows[output.name].append(output)
-
-    causes, names = [], set()
-    for name, outputs in rows.items():
-        shares = [output.excuse.amount for output in outputs if output.excuse and _is_near_tie(output)]
-        flips = Flips(sum(shares), len(outputs), first.tolerance.budget or TIGHT)
-        if not flips.are_few:
-            names.add(name)
-            causes.append(_cause(first, name, flips))
-    if not names:
-        return checked
+def withdraw_too_many(log: Logbook) -> None:
+    """Withdraw the near ties of each output that has too many, and give that output a finding."""
+    too_many = {name: flips for name, flips in _flips_by_output(log).items() if not flips.are_few}
+    if not too_many:
+        return
 
     def reconsidered(output: Output) -> Output:
-        return excuses.withdrawn(output) if output.name in names and _is_near_tie(output) else output
+        if output.name in too_many and output.excuse and output.excuse.reason == NEAR_TIE:
+            return excuses.withdrawn(output)
+        return output
 
-    examined = [
-        seen if seen.case.probe else seen.but(outputs={p: reconsidered(o) for p, o in seen.outputs.items()})
-        for seen in checked.examined
-    ]
-    examined[0] = examined[0].adding(causes=causes)
-    return dataclasses.replace(checked, examined=examined, outputs=list(map(reconsidered, checked.outputs)))
+    log.ledger.revise(reconsidered)
+    for index, seen in enumerate(log.examined):
+        if not seen.case.probe:
+            outputs = {position: reconsidered(output) for position, output in seen.outputs.items()}
+            log.examined[index] = seen.but(outputs=outputs)
+    first = log.examined[0]
+    log.examined[0] = first.adding(causes=[_cause(first, name, flips) for name, flips in too_many.items()])
 
 
-def _is_near_tie(output: Output) -> bool:
-    return output.excuse is not None and output.excuse.reason == NEAR_TIE
+def _flips_by_output(log: Logbook) -> dict[str, Flips]:
+    """Return, for each output, the flipped shares of its samples added up, beside their number."""
+    rows = []
+    for seen in log.examined:
+        if not seen.case.probe and seen.case.step is None:  # the rows of steps are in the ledger
+            rows += seen.outputs.values()
+    rows += log.outputs
+
+    shares = collections.defaultdict(list)
+    for row in rows:
+        if row.count == 1:  # the others are the worst of many, and no fair draw
+            flipped = row.excuse.amount if row.excuse and row.excuse.reason == NEAR_TIE else 0.0
+            shares[row.name].append(flipped)
+    budget = log.examined[0].tolerance.budget or TIGHT
+    return {name: Flips(sum(flipped), len(flipped), budget) for name, flipped in shares.items()}
 
 
 def _cause(first: Examination, name: str, flips: Flips) -> Cause:
-    outputs = [value for value in first.case.tape.outputs if value.name == name]
-    choosing = [step for value in outputs for step in steps_before(value) if kinds.is_discrete(step)]
+    choosing = []
+    for value in first.case.tape.outputs:
+        if value.name == name:
+            choosing += filter(kinds.is_discrete, steps_before(value))
     detail = (
         f"{flips.share:.0%} of the choices for {name} flip over {flips.made} samples; no layer is at fault"
     )

@@ -1,47 +1,76 @@
-"""Joins the results of several providers."""
+"""Joins the reports of several providers into one."""
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 from graphcheck.precision import POLICIES, coarsest
-from graphcheck.results import Comparison, Finding
+from graphcheck.results import Comparison, Finding, Layer
+
+_BEST_TO_WORST = ("pass", "mismatch", "error")
+_STAGES_OF_ONE_PROVIDER = ("kernel", "runtime-optimizer", None)  # a fault of any other is in the file itself
 
 
 def joined(results: dict[str, Comparison]) -> Comparison:
-    """A fault that all of them show is one finding. One that could not run makes the whole an error."""
+    """Return one report. A provider that could not run makes the whole an error."""
     ran = {name: result for name, result in results.items() if result.verdict != "error"}
-    base = next((result for result in ran.values() if result.findings), next(iter((ran or results).values())))
-    findings: dict[object, Finding] = {}
-    layers = list(base.layers)
-    for result, finding in [(each, finding) for each in ran.values() for finding in each.findings]:
-        own = finding.provider if finding.stage in ("kernel", "runtime-optimizer", None) else None
-        if (key := (finding.modules[0], finding.source, own)) in findings:
-            continue
-        if result is not base and finding.layer is not None:
-            layers.append(result.layers[finding.layer])
-            finding = dataclasses.replace(finding, layer=len(layers) - 1)
-        findings[key] = finding
+    with_findings = [result for result in ran.values() if result.findings]
+    base = [*with_findings, *ran.values(), *results.values()][0]  # whose layers are listed
+    findings, layers = _findings_once(base, ran.values())
+
+    outputs, metrics, notices, gaps, budgets = [], [], [], [], []
+    nodes = {}
+    for name, result in ran.items():
+        outputs += result.outputs
+        metrics += result.metrics
+        notices += result.notices
+        gaps += result.gaps
+        nodes[name] = result.providers.get(name, max(result.providers.values(), default=0))
+        if result.budget is not None:
+            budgets.append(result.budget)
+
     return dataclasses.replace(
         base,
-        verdict=max((result.verdict for result in results.values()), key=("pass", "mismatch", "error").index),
+        verdict=max((result.verdict for result in results.values()), key=_BEST_TO_WORST.index),
         precision=coarsest(*(POLICIES[result.precision] for result in ran.values())).name,
-        findings=list(findings.values()),
+        findings=findings,
         layers=layers,
-        outputs=[output for result in ran.values() for output in result.outputs],
-        metrics=[metric for result in ran.values() for metric in result.metrics],
-        providers={
-            name: r.providers.get(name, max(r.providers.values(), default=0)) for name, r in ran.items()
-        },
-        notices=list(dict.fromkeys(notice for result in ran.values() for notice in result.notices)),
-        gaps=list(dict.fromkeys(gap for result in ran.values() for gap in result.gaps)),
-        budget=max((result.budget for result in ran.values() if result.budget is not None), default=None),
+        outputs=outputs,
+        metrics=metrics,
+        providers=nodes,
+        notices=list(dict.fromkeys(notices)),
+        gaps=list(dict.fromkeys(gaps)),
+        budget=max(budgets, default=None),
         error="\n".join(result.error for result in results.values() if result.error) or None,
         sweep=[_row(name, result) for name, result in results.items()],
     )
 
 
+def _findings_once(base: Comparison, results: Iterable[Comparison]) -> tuple[list[Finding], list[Layer]]:
+    """Return the findings, with a fault that all providers show only once, and the layers that they point to."""
+    findings: dict[object, Finding] = {}
+    layers = list(base.layers)
+    for result in results:
+        for finding in result.findings:
+            provider = finding.provider if finding.stage in _STAGES_OF_ONE_PROVIDER else None
+            fault = finding.modules[0], finding.source, provider
+            if fault in findings:
+                continue
+            if result is not base and finding.layer is not None:
+                layers.append(result.layers[finding.layer])
+                finding = dataclasses.replace(finding, layer=len(layers) - 1)
+            findings[fault] = finding
+    return list(findings.values()), layers
+
+
 def _row(provider: str, result: Comparison) -> dict[str, Any]:
-    row = {"provider": provider, "verdict": result.verdict, "precision": result.precision}
-    return row | {"findings": len(result.findings), "nodes": result.providers, "error": result.error}
+    return {
+        "provider": provider,
+        "verdict": result.verdict,
+        "precision": result.precision,
+        "findings": len(result.findings),
+        "nodes": result.providers,
+        "error": result.error,
+    }

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from graphcheck.interface.matching import Misfit
+from graphcheck.interface.feeding import Misfit
 from graphcheck.reference.model import Case
 from graphcheck.reference.tape import Site
 from graphcheck.repair.bugs.faults import Fault
@@ -113,7 +113,7 @@ def _to_make_an_input(path: str) -> str:
 
 def _misfit(fault: Fault) -> Misfit | None:
     try:
-        fault.seen.onnx.feeds(fault.seen.case)
+        fault.seen.candidate.feeds(fault.seen.case).arrays
     except Misfit as misfit:
         return misfit
     return None

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import onnx_ir as ir
 
-from graphcheck.candidates import Outputs
-from graphcheck.candidates.onnx import taps
 from graphcheck.errors import ProviderError
 from graphcheck.precision import FP32
 from graphcheck.repair import surgery
 from graphcheck.repair.bugs.faults import Edited, Fault, Move
 from graphcheck.repair.surgery import Editor, Unfit
 from graphcheck.repair.workshop import Workshop
+from graphcheck.runtime import tensor_files
+from graphcheck.tensors.lazy import Outputs
 from graphcheck.tensors.metrics import difference
 from graphcheck.verdict.excuses import TIGHT
 
@@ -56,9 +56,9 @@ def _blocked(fault: Fault, shop: Workshop, op: str, model: ir.Model) -> Edited:
     def shift(names: list[str]) -> float:
         """How far the deployed outputs are from those of the graph as it is written."""
         shop.go_on()
-        with shop.trying(_with(surgery.load(graph), names, barrier), seen.onnx) as candidate:
+        with shop.trying(_with(surgery.load(graph), names, barrier), seen.candidate) as candidate:
             try:
-                return _distance(candidate.outputs(seen.case), fault)
+                return _distance(candidate.observe(seen.case).required(), fault)
             except ProviderError:  # so these do not help
                 return math.inf
 
@@ -94,7 +94,7 @@ def _with(model: ir.Model, names: list[str], barrier: Barrier) -> ir.Model:
 
 
 def _distance(outputs: Outputs, fault: Fault) -> float:
-    seen, written = fault.seen, fault.seen.tapped.results()
+    seen, written = fault.seen, fault.tapped_of(seen).results()
     steady = [name for p, name in seen.pairs.items() if not seen.case.tape.outputs[p].random] or written
     found = [
         difference(written[name].read(), outputs[name].read()).error
@@ -102,5 +102,5 @@ def _distance(outputs: Outputs, fault: Fault) -> float:
         else math.inf
         for name in steady
     ]
-    taps.discard(outputs)
+    tensor_files.discard(outputs)
     return float(np.max(found, initial=0.0))

@@ -30,7 +30,7 @@ def moves(fault: Fault, reference: Graph, *, whole: bool) -> Iterator[Move]:
         yield Move("reference", f"took the nodes of {fault.place} from the reference", apply)
     if whole:
         fault = fault.on_first_sample if fault.sound else fault  # a file that raised has paired no output
-        roots = {path: name for name, path in fault.seen.onnx.way.items()}
+        roots = {path: name for name, path in fault.seen.candidate.feeding.paths.items()}
         outputs = fault.seen.case.tape.outputs
         results = {name: outputs[position] for position, name in fault.seen.pairs.items()}
         yield Move(

@@ -13,7 +13,8 @@ import onnx_ir as ir
 from graphcheck.align.blame import Cause
 from graphcheck.align.match.catalog import Partner
 from graphcheck.align.match.shadow import Shadow
-from graphcheck.candidates.onnx import taps
+from graphcheck.candidates.onnx.candidate import OnnxCandidate
+from graphcheck.candidates.onnx.tapped import tapped_of
 from graphcheck.check.call.examination import Examination
 from graphcheck.graph.file import Graph
 from graphcheck.outputs.unrecorded import decides_by_values
@@ -21,6 +22,7 @@ from graphcheck.reference import sampling
 from graphcheck.reference.model import Case
 from graphcheck.reference.tape import Step, Value, span
 from graphcheck.results import Finding
+from graphcheck.runtime import tensor_files
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,9 @@ class Fault:
     """A cause, with the examination that shows it."""
 
     cause: Cause
-    seen: Examination
+    seen: Examination[OnnxCandidate]
     # The same file on the first sample, where only other sizes or a frozen input show the fault.
-    sound: Examination | None = None
+    sound: Examination[OnnxCandidate] | None = None
 
     @property
     def finding(self) -> Finding:
@@ -38,7 +40,7 @@ class Fault:
 
     @property
     def graph(self) -> Graph:
-        return self.seen.onnx.source.graph
+        return self.seen.candidate.source.graph
 
     @property
     def shadow(self) -> Shadow:
@@ -49,10 +51,10 @@ class Fault:
     @functools.cached_property
     def tensors(self) -> dict[str, Any]:
         """What the graph holds on this sample, by name: things with a shape and a dtype."""
-        tapping = self.seen.tapped.tapping
-        return {item.name: item for item in self.seen.tapped.tensors if item.role == "constant"} | {
+        tapping = tapped_of(self.seen).tapping
+        return {item.name: item for item in tapped_of(self.seen).tensors if item.role == "constant"} | {
             **tapping.feeds,
-            **taps.flatten(tapping.values),
+            **tensor_files.flatten(tapping.values),
         }
 
     @property

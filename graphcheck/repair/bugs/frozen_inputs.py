@@ -40,15 +40,19 @@ def behind(fault: Fault, shop: Workshop, proof: Proof) -> tuple[str, ...]:
     """Return the Python numbers of which the file may hold another value than the samples have."""
     is_of_the_runtime = fault.cause.only_deployed or fault.finding.stage in ("kernel", "runtime-optimizer")
     # An export of ours was made with the first sample's own numbers.
-    if is_of_the_runtime or shop.start.onnx.source.exported or fault.finding.kind not in ("value", "shape"):
+    if (
+        is_of_the_runtime
+        or shop.start.candidate.source.exported
+        or fault.finding.kind not in ("value", "shape")
+    ):
         return ()
 
     paths = []
     with quietly():
-        for path, value in fault.seen.onnx.frozen.items():
+        for path, value in fault.seen.candidate.frozen.items():
             for other in _with_other_values(fault.seen.case, path, shop.job.reference):
                 if value.dtype == np.bool_:  # a flag has one other value, so the file can be asked
-                    explains = proof.failure(other, fault.seen.onnx) is None
+                    explains = proof.failure(other, fault.seen.candidate) is None
                 else:
                     explains = _enters_at(fault, other)
                 if explains:

@@ -11,7 +11,6 @@ from graphcheck.align.blame import Cause
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.check.call.examination import Examination
 from graphcheck.check.call.layers import examine
-from graphcheck.check.streaming import fitting, released
 from graphcheck.errors import InputError
 from graphcheck.loading import trees
 from graphcheck.reference.model import SHORT_LIST, Case
@@ -42,9 +41,11 @@ class Trials:
             item for item in itertools.islice(reference.others(), SHORT_LIST) if not isinstance(item, Gap)
         )
         cases = (*reference.cases, *(fitting(reference, start, *item) for item in items))
-        return {case: not self._proof.failure(case, start.onnx) for case in cases if isinstance(case, Case)}
+        return {
+            case: not self._proof.failure(case, start.candidate) for case in cases if isinstance(case, Case)
+        }
 
-    def around(self, seen: Examination) -> list[Case]:
+    def around(self, seen: Examination[OnnxCandidate]) -> list[Case]:
         """Return the inputs that healthy runtimes agree on, with the probes of one more sample."""
         if seen.case not in self._near:
             if seen.case.probe:  # the first sample's probes are near enough
@@ -57,23 +58,25 @@ class Trials:
         near = itertools.chain.from_iterable(self._near.values())
         return [case for case in (*self._samples, *self._proof.probes, *near) if not case.degenerate]
 
-    def flaw(self, seen: Examination, repaired: Sequence[Cause]) -> str | None:
+    def flaw(self, seen: Examination[OnnxCandidate], repaired: Sequence[Cause]) -> str | None:
         """What was right must stay so, and no input may still show one of the `repaired` faults."""
         right = [case for case, passes in (self._samples | self._proof.probes).items() if passes]
         for case in sorted(right, key=_cost):
             self._shop.go_on()
-            if flaw := self._proof.broken(seen.onnx, [case]):
+            if flaw := self._proof.broken(seen.candidate, [case]):
                 return f"it fails {flaw.said}, which was right before"
         others = sorted(
             {*self.around(seen)} - {*right, seen.case}, key=lambda case: (_cost(case), case.label)
         )
         most = _MOST_BESIDE_FAULTS if seen.causes else _MOST_EXAMINED
-        failing = (found for case in others if (found := self._proof.failure(case, seen.onnx, closely=False)))
+        failing = (
+            found for case in others if (found := self._proof.failure(case, seen.candidate, closely=False))
+        )
         for found in itertools.islice(failing, most):
             self._shop.go_on()
             errors = [cause for cause in released(examine(found)).causes if cause.finding.severity == "error"]
             same = any(_is_at(cause, other) for cause in errors for other in repaired)
-            if same and not self._is_on_an_edge(found.case, seen.onnx):
+            if same and not self._is_on_an_edge(found.case, seen.candidate):
                 return f"it is right on {seen.case.label}, but not on {found.case.label}"
         return None
 

@@ -39,7 +39,9 @@ def against(fault: Fault, shop: Workshop, others: Sequence[Case]) -> Iterator[Mo
     stage = fault.finding.stage
     if stage == "inputs":  # the file is not at fault
         return
-    whole = not (fault.seen.tolerance.declared.lossy and shop.start.onnx.source.foreign)  # it would be float
+    whole = not (
+        fault.seen.tolerance.declared.lossy and shop.start.candidate.source.foreign
+    )  # it would be float
     if fault.cause.frozen:
         if whole and not shop.job.reference.graph:
             yield from unfreezing.moves(fault, fault.sound or fault.seen, shop, others)
@@ -59,7 +61,7 @@ def against(fault: Fault, shop: Workshop, others: Sequence[Case]) -> Iterator[Mo
     if shop.job.reference.graph:
         yield from copying.moves(fault, shop.job.reference.graph, whole=whole)
         return
-    first = shop.start.onnx.source.exported
+    first = shop.start.candidate.source.exported
     used = first.exporter if first else None
     raw = sorted(_RAW, key=lambda way: way.exporter != used)
     likely = raw if stage == "onnx-optimizer" else _LIKELY.get(stage or "", _PLAIN)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from graphcheck.interface import matching
+from graphcheck.interface import assignments
 from graphcheck.precision import FP32
 from graphcheck.reference import sampling
 from graphcheck.reference.calls import RecordedCall, map_leaves
@@ -138,8 +138,12 @@ def factors(fault: Fault) -> Iterator[Move]:
 def names(fault: Fault) -> Iterator[Move]:
     """Give inputs and outputs the names that their values have in the model."""
     seen = fault.seen
-    owner = {path: name for name, path in matching.by_name(fault.graph, seen.case.inputs).items()}
-    inputs = {name: owner[path] for name, path in seen.onnx.way.items() if owner.get(path, name) != name}
+    owner = {path: name for name, path in assignments.by_name(fault.graph, seen.case.inputs).items()}
+    inputs = {
+        name: owner[path]
+        for name, path in seen.candidate.feeding.paths.items()
+        if owner.get(path, name) != name
+    }
     outputs = {seen.pairs[p]: name for p, name in seen.pairing.misnamed.items() if p in seen.pairs}
     only_reordered = seen.pairing.reordered and not outputs
     if only_reordered:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.candidates.onnx.export.adapting import refill
 from graphcheck.check.call.examination import Examination
 from graphcheck.interface import converting
@@ -212,7 +213,7 @@ def _is_inside(step: Step, module: str) -> bool:
 
 
 def of_model(
-    seen: Examination,
+    seen: Examination[OnnxCandidate],
     reference: Reference,
     others: Sequence[Case],
     added: Mapping[str, str] | None = None,
@@ -225,7 +226,7 @@ def of_model(
         added: Further inputs of the file, by the paths of the model's.
         as_numbers: The model gets a Python number where it had one, and not the tensor that the file takes.
     """
-    subject, way, tape = reference.subject, seen.onnx.way, seen.case.tape
+    subject, way, tape = reference.subject, seen.candidate.feeding.paths, seen.case.tape
     ports = {path: name for name, path in way.items()} | dict(added or {})
     call = with_tensors(reference, seen.case.sample, ports)
     paths = {id(leaf): path for path, leaf in trees.named_inputs(subject, call)}
@@ -257,15 +258,17 @@ def with_tensors(reference: Reference, sample: Sample, paths: Collection[str]) -
     return trees.map_inputs(converted, reference.subject, sample)
 
 
-def output_shapes(seen: Examination, others: Sequence[Case]) -> dict[str, list[tuple[int, ...]]]:
+def output_shapes(
+    seen: Examination[OnnxCandidate], others: Sequence[Case]
+) -> dict[str, list[tuple[int, ...]]]:
     """Return the shapes that the model gives each of the file's outputs, over all these inputs."""
     tapes = [case.tape for case in others if len(case.tape.outputs) == len(seen.case.tape.outputs)]
     return {name: [tape.outputs[position].shape for tape in tapes] for position, name in _pairs(seen).items()}
 
 
-def _pairs(seen: Examination) -> dict[int, str]:
+def _pairs(seen: Examination[OnnxCandidate]) -> dict[int, str]:
     """A file that raises has no values to pair its outputs by, which leaves their order."""
-    tape, names = seen.case.tape, seen.onnx.source.graph.outputs
+    tape, names = seen.case.tape, seen.candidate.source.graph.outputs
     tensors = [position for position, value in enumerate(tape.outputs) if value not in tape.numbers]
     if seen.refusal and len(tensors) == len(names):
         return dict(zip(tensors, names, strict=True))

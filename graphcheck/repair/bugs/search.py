@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterator
 
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause
 from graphcheck.candidates.onnx import stages
+from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.check.call.examination import Examination
 from graphcheck.check.call.layers import examine
 from graphcheck.check.call.merging import same_fault
@@ -25,7 +25,7 @@ from graphcheck.repair.bugs.generality import Trials
 from graphcheck.repair.proof import Flaw, Proof
 from graphcheck.repair.workshop import OutOfTime, Repaired, Workshop, discard, quietly, worst_error
 from graphcheck.report import wording
-from graphcheck.results import Change, Finding
+from graphcheck.results import Change
 
 
 class BugSearch:
@@ -47,7 +47,7 @@ class BugSearch:
                     return None
                 seen, fault = found, self._next_in(found)
             shop.go_on("checking the result on all samples")
-            result = shop.diagnose(seen.onnx)
+            result = shop.diagnose(seen.candidate)
         if not self._changes:
             if shop.job.options.strict and result.comparison.gaps:
                 shop.advice.append("--strict accepts no gap, and no move closes these.")
@@ -55,7 +55,7 @@ class BugSearch:
         if isinstance(proved := self._proof.concluded(result), Flaw):
             shop.note("the proof of all changes together", proved.said, worst_error(result.comparison))
             return None
-        return Repaired(result.examined[0].onnx.source.graph.path, proved, self._changes)
+        return Repaired(result.examined[0].candidate.source.graph.path, proved, self._changes)
 
     def has_frozen_input(self) -> bool:
         """Say whether the first fault is an input that the file lacks, which no lowering would give it."""
@@ -77,8 +77,8 @@ class BugSearch:
                 return self._staged(cause, seen)
 
         first = result.examined[0]
-        if self._shop.job.options.strict and first.onnx.frozen:  # each is a gap
-            paths = tuple(first.onnx.frozen)
+        if self._shop.job.options.strict and first.candidate.frozen:  # each is a gap
+            paths = tuple(first.candidate.frozen)
             detail = f"the graph has no input for {', '.join(paths)}, and --strict accepts no frozen number"
             finding = blame.finding_at([], "interface", math.inf, 0.0, detail)
             return Fault(Cause(finding, frozen=paths), first)
@@ -93,11 +93,11 @@ class BugSearch:
                     return Fault(dataclasses.replace(cause, frozen=paths), seen, result.examined[0])
         return None
 
-    def _next_in(self, seen: Examination) -> Fault | None:
+    def _next_in(self, seen: Examination[OnnxCandidate]) -> Fault | None:
         cause = min(filter(self._counts, seen.causes), key=lambda c: c.position, default=None)
         return self._staged(cause, seen) if cause else None
 
-    def _staged(self, cause: Cause, seen: Examination) -> Fault:
+    def _staged(self, cause: Cause, seen: Examination[OnnxCandidate]) -> Fault:
         """The first comparison found the stages, which takes further exports."""
         known = (c.finding.stage for c in self._shop.first.causes if same_fault(c, cause))
         stage = cause.finding.stage or stages.evident(cause, seen) or next(known, None)
@@ -106,17 +106,17 @@ class BugSearch:
             return dataclasses.replace(fault, cause=dataclasses.replace(fault.cause, frozen=paths))
         return fault
 
-    def _right_at_first_sizes(self, seen: Examination) -> Examination | None:
+    def _right_at_first_sizes(self, seen: Examination[OnnxCandidate]) -> Examination[OnnxCandidate] | None:
         """Return the same file on the first sample, if it is right there and `seen` has other sizes."""
         first = self._shop.start
         if not has_other_sizes(seen.case, first.case) or first.case.step is not None:
             return None
-        if first.onnx.source is not seen.onnx.source or not first.written:
+        if first.candidate.source is not seen.candidate.source or not first.written:
             with quietly():
-                first = examine(observe(first.case, seen.onnx, self._shop.job.options))
+                first = examine(observe(first.case, seen.candidate, self._shop.job.options))
         return None if first.is_faulty else first
 
-    def _repaired(self, fault: Fault) -> Examination | None:
+    def _repaired(self, fault: Fault) -> Examination[OnnxCandidate] | None:
         """Try the moves until one holds. Returns the examination of its result on the fault's sample."""
         shop, finding, others = self._shop, fault.finding, self._trials.around(fault.seen)
         line, place = (finding.source, finding.op), (fault.place, fault.cause.position, finding.sample)
@@ -137,12 +137,14 @@ class BugSearch:
         shop.advice += advice.for_source(fault, others)
         return None
 
-    def _attempt(self, fault: Fault, move: Move) -> tuple[Edited, Examination] | None:
+    def _attempt(self, fault: Fault, move: Move) -> tuple[Edited, Examination[OnnxCandidate]] | None:
         shop, candidate, error = self._shop, None, None
         try:
             with quietly():
                 edited = move.apply(surgery.load(fault.graph))
-                candidate = shop.candidate(surgery.declaring(edited.model, fault.results), fault.seen.onnx)
+                candidate = shop.candidate(
+                    surgery.declaring(edited.model, fault.results), fault.seen.candidate
+                )
                 # Only a whole comparison shows a fault of the whole model, and feeds a new input.
                 if fault.cause.value is None or fault.cause.frozen:
                     result = shop.diagnose(candidate)
@@ -167,7 +169,7 @@ class BugSearch:
             discard(candidate)
         return None
 
-    def _flaw(self, fault: Fault, edited: Edited, seen: Examination) -> str | None:
+    def _flaw(self, fault: Fault, edited: Edited, seen: Examination[OnnxCandidate]) -> str | None:
         """A later fault may show only now, but none may be left where the move worked."""
         if seen.refusal and not fault.seen.refusal:
             return seen.refusal.message
@@ -194,27 +196,18 @@ def _flaw_of_the_whole(fault: Fault, result: Diagnosis) -> str | None:
     return None
 
 
-def _change(fault: Fault, move: Move, edited: Edited, seen: Examination) -> Change:
+def _change(fault: Fault, move: Move, edited: Edited, seen: Examination[OnnxCandidate]) -> Change:
     what = edited.what or move.what
     before = surgery.opset_of(fault.graph.model)
-    after = surgery.opset_of(seen.onnx.source.graph.model)
+    after = surgery.opset_of(seen.candidate.source.graph.model)
     if before != after:
         what += f", which raised the file's opset from {before} to {after}"
     finding = fault.finding
-    code = edited.code or _seen_to_work(finding)
+    code = edited.code or fault.cause.workaround_code  # where the move has no line of its own
     return Change(edited.modules or finding.modules, edited.nodes, what, wording.reason(finding), code)
 
 
-def _seen_to_work(finding: Finding) -> str | None:
-    """Where a move has no line of its own, the comparison may have found one."""
-    if setting := re.match(r"export with (\w+=\w+)", finding.workaround or ""):
-        return f"torch.onnx.export(model, args, path, {setting[1]})"
-    if setting := re.match(r"pass (disabled_optimizers=\[.*\])", finding.workaround or ""):
-        return f"onnxruntime.InferenceSession(path, {setting[1]})  # for a file without this change"
-    return None
-
-
-def _gives_the_same(one: Examination, other: Examination) -> bool:
+def _gives_the_same(one: Examination[OnnxCandidate], other: Examination[OnnxCandidate]) -> bool:
     """Where a move changes nothing, the blame may still go to a later layer."""
     errors = ((one.outputs[p].error, other.outputs[p].error) for p in other.failing if p in one.outputs)
     return (

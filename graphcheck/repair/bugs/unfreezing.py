@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
+from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.check.call.examination import Examination
 from graphcheck.errors import InputError
 from graphcheck.loading import trees
@@ -22,7 +23,9 @@ from graphcheck.repair.workshop import Workshop
 from graphcheck.tensors.convert import to_numpy
 
 
-def moves(fault: Fault, base: Examination, shop: Workshop, others: Sequence[Case]) -> Iterator[Move]:
+def moves(
+    fault: Fault, base: Examination[OnnxCandidate], shop: Workshop, others: Sequence[Case]
+) -> Iterator[Move]:
     """Yield a move for each way to export. `base` is the same file on a sample that it takes."""
     paths = fault.cause.frozen
     leaves = dict(trees.named_inputs(shop.job.reference.subject, base.case.sample))
@@ -88,10 +91,10 @@ def _with_inputs(
     return Edited(model, nodes, None if as_numbers else code)
 
 
-def _name_of_axis(path: str, axis: int, seen: Examination, others: Sequence[Case]) -> str:
+def _name_of_axis(path: str, axis: int, seen: Examination[OnnxCandidate], others: Sequence[Case]) -> str:
     """Return the file's own name for a size that this axis always has, or else a new one."""
-    for port in seen.onnx.source.graph.inputs:
-        fed = seen.onnx.way.get(port.name)
+    for port in seen.candidate.source.graph.inputs:
+        fed = seen.candidate.feeding.paths.get(port.name)
         for number, size in enumerate(port.shape or ()):
             if not (fed and isinstance(size, str)):
                 continue

@@ -18,7 +18,7 @@ def changes(shop: Workshop, lowering: Lowering, recipe: Recipe, floats: list[Uni
     steps, nodes = [*recipe.steps, *_returned(lowering, recipe, floats)], nodes_of(floats)
     if nodes and len(nodes) == len(recipe.roundings):
         steps = [RecipeStep("returned every node to float", "no low file passed", [*filter(None, nodes)])]
-    opsets = surgery.opset_of(shop.start.onnx.source.graph.model), surgery.opset_of(recipe.model)
+    opsets = surgery.opset_of(shop.start.candidate.source.graph.model), surgery.opset_of(recipe.model)
     if opsets[0] != opsets[1]:
         why = "the float graph has that opset, or a scale for each channel needs it"
         steps.append(RecipeStep("raised the opset from {} to {}".format(*opsets), why))
@@ -34,7 +34,7 @@ def _change(shop: Workshop, recipe: Recipe, step: RecipeStep) -> Change:
     own = shop.job.reference.graph
     modules = original.modules_of(recipe.model, step.nodes, wrapped=own is None) or [""]
     # The user's own graph may name its nodes otherwise, or not at all.
-    graph = own or shop.start.onnx.source.graph
+    graph = own or shop.start.candidate.source.graph
     named = {node.name for node in graph.nodes if not graph.is_numbered(node)}
     foreign = step.code and any(repr(name) in step.code for name in {*step.nodes} - named)
     return Change(modules, list(step.nodes), step.what, step.why, None if foreign else step.code)

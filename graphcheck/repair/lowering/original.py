@@ -30,14 +30,14 @@ _NOTES = ("producer_name", "producer_version", "domain", "model_version", "doc_s
 def graphs(shop: Workshop, others: Sequence[Case], least_opset: int) -> Iterator[ir.Model]:
     """Yield the reference itself, or else its exports, under the file's own names for inputs and outputs."""
     start, reference = shop.start, shop.job.reference
-    opset = max(surgery.opset_of(start.onnx.source.graph.model), least_opset)
+    opset = max(surgery.opset_of(start.candidate.source.graph.model), least_opset)
     if reference.graph:
         outputs = {start.case.tape.outputs[position].name: name for position, name in start.pairs.items()}
-        inputs = {path: name for name, path in start.onnx.way.items()}
+        inputs = {path: name for name, path in start.candidate.feeding.paths.items()}
         yield _tidied(surgery.load(reference.graph), inputs, outputs, opset, shop)
         return
     scope = scopes.of_model(start, reference, others)
-    legacy = any(node.name.startswith("/") for node in start.onnx.source.graph.nodes)
+    legacy = any(node.name.startswith("/") for node in start.candidate.source.graph.nodes)
     for exporter in sorted(("dynamo", "legacy"), key=lambda exporter: (exporter == "legacy") != legacy):
         shop.go_on(what := f"exporting the float graph with {exporter}")
         try:
@@ -55,7 +55,7 @@ def graphs(shop: Workshop, others: Sequence[Case], least_opset: int) -> Iterator
 def _tidied(
     model: ir.Model, inputs: Mapping[str, str], outputs: Mapping[str, str], opset: int, shop: Workshop
 ) -> ir.Model:
-    graph, given = model.graph, shop.start.onnx.source.graph
+    graph, given = model.graph, shop.start.candidate.source.graph
     if sum(value.const_value.nbytes for value in graph.initializers.values()) > _MOST_BYTES:
         raise Unfit("its float graph is over 2 GB, which is more than onnxruntime's quantizers take at once")
     if extra := [name for name in given.outputs if name not in outputs.values()]:

@@ -12,16 +12,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphcheck.candidates.onnx import taps
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.check.call.observing import observe
 from graphcheck.check.schedules.screen import Screen
-from graphcheck.check.totals.metrics import Measures
+from graphcheck.check.totals.metrics import Metrics
 from graphcheck.errors import ProviderCrash, ProviderError
 from graphcheck.outputs.gauge import Gauge
 from graphcheck.reference.model import Case
 from graphcheck.repair.workshop import Workshop
 from graphcheck.results import Gap, Output
+from graphcheck.runtime import tensor_files
 
 _MOST_SAMPLES = 64  # ranges hardly move after so many; the proof takes all the others too
 _HELD_OUT = 4  # every so manieth sample
@@ -51,7 +51,7 @@ class Scorer:
     def __init__(self, shop: Workshop) -> None:
         self._shop = shop
         start = shop.start
-        self._like = observe(start.case, start.onnx, shop.job.options)
+        self._like = observe(start.case, start.candidate, shop.job.options)
         self._screen = Screen(self._like)
         samples = [*itertools.islice(self._read(), _MOST_SAMPLES)]
         every = min(_HELD_OUT, len(samples))
@@ -68,7 +68,7 @@ class Scorer:
                 start.case, index=index, sample=sample, inputs=reference.inputs(sample)
             )
             try:
-                start.onnx.feeds(case)
+                start.candidate.feeds(case).arrays
                 results = reference.plain(sample)
             except Exception:  # the proof goes through the same samples, and names this one as a gap
                 continue
@@ -76,7 +76,7 @@ class Scorer:
 
     def scores(self, candidate: OnnxCandidate, *groups: Sequence[ScoredSample]) -> list[Score]:
         """Score each group. A metric's bound is for all samples, so each is measured with those before it."""
-        measures, scores = Measures(self._shop.job.options), []
+        measures, scores = Metrics(self._shop.job.options), []
         for group in groups:
             outputs = [output for sample in group for output in self._outputs(candidate, sample, measures)]
             passed = all(measures.excused(output, self._like.tolerance).passed for output in outputs)
@@ -90,10 +90,10 @@ class Scorer:
         candidate.close()
         return scores
 
-    def _outputs(self, candidate: OnnxCandidate, sample: ScoredSample, measures: Measures) -> list[Output]:
+    def _outputs(self, candidate: OnnxCandidate, sample: ScoredSample, measures: Metrics) -> list[Output]:
         like, (case, results) = self._like, sample
         try:
-            deployed = candidate.outputs(case)
+            deployed = candidate.observe(case).required()
         except ProviderCrash:
             raise
         except ProviderError as error:  # as a file does whose export froze a size
@@ -107,18 +107,18 @@ class Scorer:
             }
             measures.add_like(like, case.index, case.sample.name, named, deployed, case.inputs)
         finally:
-            taps.discard(deployed)
+            tensor_files.discard(deployed)
         return list(found.values())
 
     def seconds(self, candidate: OnnxCandidate) -> float:
         """Time the first sample. The least of several runs is the one that other programs disturbed least."""
-        feeds, times, job = candidate.feeds(self._like.case), [], self._shop.job
-        as_deployed = dataclasses.replace(job.options, opt_level=candidate.target.opt_level, round_fp16=False)
-        candidate = candidate.source.on(candidate.target.worker, as_deployed, job.scratch)
+        feeds, times, job = candidate.feeds(self._like.case).arrays, [], self._shop.job
+        as_deployed = dataclasses.replace(job.options, opt_level=candidate.loaded.opt_level, round_fp16=False)
+        candidate = candidate.source.on(candidate.loaded.worker, as_deployed, job.scratch)
         for _ in range(_TIMED_RUNS):
             started = time.perf_counter()
-            outputs = candidate.target.run(feeds)
+            outputs = candidate.loaded.run(feeds)
             times.append(time.perf_counter() - started)
-            taps.discard(outputs)
+            tensor_files.discard(outputs)
         candidate.close()
         return min(times)

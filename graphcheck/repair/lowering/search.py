@@ -50,7 +50,7 @@ class LoweringSearch:
     """Its attempts are judged on some of the samples, and its result on all."""
 
     def __init__(self, shop: Workshop) -> None:
-        self._shop, self._given = shop, shop.start.onnx
+        self._shop, self._given = shop, shop.start.candidate
         self._cpu = shop.job.workers.get(providers.resolve("cpu"))
         self._after: tuple[Figures, list[str]] | None = None
 
@@ -58,9 +58,9 @@ class LoweringSearch:
     def of(cls, shop: Workshop) -> LoweringSearch | None:
         """Return a search if the file is in int8 or fp16, and the reference is not."""
         start, own = shop.start, shop.job.reference.graph
-        graph, declared = start.onnx.source.graph, start.tolerance.declared
+        graph, declared = start.candidate.source.graph, start.tolerance.declared
         lowered = own and (arithmetic.is_quantized(own) or arithmetic.float_policy(own).lossy)
-        if not start.onnx.source.foreign or lowered or start.case.step is not None:
+        if not start.candidate.source.foreign or lowered or start.case.step is not None:
             return None
         return (
             cls(shop)
@@ -124,7 +124,7 @@ class LoweringSearch:
         if (model := next(sound, None)) is None:
             raise Unfit("there is no right float graph. Repair one with fix, and give that file as MODEL")
         shop.go_on(f"calibrating on {counted(len(self._scorer.searched), 'sample')}")
-        feeds = [given.feeds(sample.case) for sample in self._scorer.searched]
+        feeds = [given.feeds(sample.case).arrays for sample in self._scorer.searched]
         seen = observing.observe(model, feeds, [*map(given.feeds, probes)], shop.go_on)
         if half:
             return fp16.Half(model, graph, seen), seen
@@ -207,7 +207,7 @@ class LoweringSearch:
         samples = self._scorer.searched
         chosen = samples[:: -(-len(samples) // _RANKED_SAMPLES)]
         return ranking.ranked(
-            recipe, [self._given.feeds(s.case) for s in chosen], seen.work, self._shop.go_on
+            recipe, [self._given.feeds(s.case).arrays for s in chosen], seen.work, self._shop.go_on
         )
 
     def _fewest(self, recipe: Recipe, units: Callable[[], list[Unit]], *, passes: bool) -> list[Unit]:

@@ -13,6 +13,7 @@ from graphcheck.candidates.onnx import taps
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.graph.file import Graph
 from graphcheck.reference.model import Case
+from graphcheck.runtime import tensor_files
 from graphcheck.runtime.client import Worker
 from graphcheck.tensors.trace import Op
 
@@ -62,10 +63,10 @@ def products_of(candidate: OnnxCandidate, case: Case, cpu: Worker) -> list[Produ
     ports = {n.name: [*operands(n.op_type, n.input), next(filter(None, n.output))] for n in nodes}
     # A dequantized weight has the shape of its integers, which need no run.
     stored = {name: _stored(graph, name) for names in ports.values() for name in names}
-    tapping = taps.Tapping(graph, candidate.feeds(case), cpu, candidate.target.scratch)
+    tapping = taps.Tapping(graph, candidate.feeds(case).arrays, cpu, candidate.loaded.scratch)
     wanted = [name for name in stored if stored[name] not in graph.weights and name in graph.producer]
     values: dict[str, Any] = {**tapping.feeds, **(tapping.run(wanted) if wanted else {})}
-    taps.discard({name: values[name] for name in wanted})
+    tensor_files.discard({name: values[name] for name in wanted})
     forms = {name: (value.shape, value.dtype) for name, value in values.items()}
     for name in stored.keys() - forms.keys():
         weight = graph.weights[stored[name]]

@@ -1,0 +1,76 @@
+"""What a kind of candidate supplies beside its candidates: how to open them, and how to explain their faults."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from graphcheck.errors import ProviderError
+from graphcheck.options import Options
+from graphcheck.runtime.client import Workers
+
+if TYPE_CHECKING:
+    from graphcheck.check.schedules.schedule import Check, Schedule
+    from graphcheck.check.totals.logbook import Logbook
+    from graphcheck.explain.explainer import Explainer
+    from graphcheck.interface.deployment import Deployment
+    from graphcheck.reference.model import Reference
+
+
+@dataclass(frozen=True)
+class Setting:
+    """All that the candidates of one job are opened with."""
+
+    reference: Reference
+    options: Options
+    workers: Workers
+    scratch: Path  # a folder that lasts as long as the job
+
+
+@dataclass(frozen=True)
+class SecondRun:
+    """The same candidate in another arithmetic, which shows what the first run would hide."""
+
+    what: str  # as a report says it: "in float32, where a small fault would show"
+    options: Options
+    open: Callable[[], Deployment[Any]]
+    repeats_the_first: bool  # at the same limits, so its layers are compared only where it does worse
+
+
+class Kind(abc.ABC):
+    """One kind, for one command.
+
+    It is made before torch is imported, so that it can refuse bad options at once and start its workers
+    early. Its methods therefore import what they need when they are called. Only `open` is required.
+    """
+
+    def __init__(self, options: Options, workers: Workers) -> None:
+        self.options = options
+        self.workers = workers
+
+    @abc.abstractmethod
+    def open(self, setting: Setting) -> dict[str, Deployment[Any]]:
+        """Return what is to be checked, by the name of its provider. More than one is a sweep."""
+
+    def schedules(self, check: Check, deployment: Deployment[Any]) -> list[Schedule]:
+        """Return the calls to take through a deployment; by default the model's samples or steps."""
+        from graphcheck.check.schedules import planning
+
+        return planning.schedules_for(check, deployment)
+
+    def explainer(self, setting: Setting, *, searches: bool) -> Explainer:
+        """Return what gives each fault its stage and reproducer. One that `searches` may make further runs."""
+        from graphcheck.explain.explainer import Explainer
+
+        return Explainer()
+
+    def second_run(self, setting: Setting, deployment: Deployment[Any], log: Logbook) -> SecondRun | None:
+        """Return a further check that the verdict needs, given the first one's logbook."""
+        return None
+
+    def located(self, error: ProviderError, deployment: Deployment[Any]) -> ProviderError:
+        """Return the error that ended a check, with its place in the candidate if that can be found."""
+        return error

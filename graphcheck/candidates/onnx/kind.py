@@ -1,0 +1,95 @@
+"""Opens ONNX graphs on the providers that the options name."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING
+
+from graphcheck.candidates.kind import Kind, SecondRun, Setting
+from graphcheck.errors import InputError, ProviderError
+from graphcheck.options import Options
+from graphcheck.runtime import providers
+from graphcheck.runtime.client import Worker, Workers
+
+if TYPE_CHECKING:
+    from graphcheck.candidates.onnx.candidate import OnnxCandidate, Source
+    from graphcheck.candidates.onnx.export import Exported
+    from graphcheck.check.totals.logbook import Logbook
+    from graphcheck.explain.explainer import Explainer
+    from graphcheck.interface.deployment import Deployment
+
+
+def workers_for(options: Options, workers: Workers) -> list[Worker]:
+    """Return a worker for each provider that the options name, without waiting for it to load."""
+    named = [providers.resolve(name, options.ep_options, options.ep_python) for name in options.ep]
+    return [workers.get(provider) for provider in dict.fromkeys(named)]
+
+
+class OnnxKind(Kind):
+    """A file that is given, the file that stands in for the model, or else the model's export."""
+
+    def __init__(self, options: Options, workers: Workers) -> None:
+        super().__init__(options, workers)
+        self._chosen = workers_for(options, workers)
+        self.exported: Exported | None = None  # a caller that has exported the model already puts it here
+
+    def open(self, setting: Setting) -> dict[str, Deployment[OnnxCandidate]]:
+        if len(self._chosen) == 1:
+            self._chosen[0].check()  # before the export, which is slow
+        sources = self._sources(setting)
+
+        def on(worker: Worker) -> Deployment[OnnxCandidate]:
+            return sources.map(lambda source: source.on(worker, setting.options, setting.scratch))
+
+        return {worker.provider.name: on(worker) for worker in self._chosen}
+
+    def _sources(self, setting: Setting) -> Deployment[Source]:
+        from graphcheck.candidates.onnx import folder
+        from graphcheck.candidates.onnx.candidate import Source
+        from graphcheck.interface.deployment import Deployment
+        from graphcheck.loading import hub_files
+
+        reference, options, scratch = setting.reference, setting.options, setting.scratch
+        if self.exported:
+            return Deployment.whole(Source.of_export(self.exported, scratch))
+        if options.onnx is not None:
+            sources = folder.files_of(hub_files.local(options.onnx)).map(
+                functools.partial(Source.of_file, scratch=scratch)
+            )
+            sources = dataclasses.replace(sources, name=str(options.onnx))
+        elif reference.graph:
+            sources = Deployment.whole(Source(reference.graph))
+        else:
+            from graphcheck.candidates.onnx.export import export
+
+            tape = reference.cases[0].tape
+            exported = export(
+                reference.subject, options, scratch / "export", trace=tape.digest() if options.cache else ""
+            )
+            return Deployment.whole(Source.of_export(exported, scratch))
+
+        if options.exporter or options.opset:
+            raise InputError(
+                "--exporter and --opset steer an export, and a file was given.", "leave them out."
+            )
+        return sources
+
+    def explainer(self, setting: Setting, *, searches: bool) -> Explainer:
+        from graphcheck.candidates.onnx.stages import OnnxExplainer
+
+        return OnnxExplainer(setting, searches=searches)
+
+    def second_run(
+        self, setting: Setting, deployment: Deployment[OnnxCandidate], log: Logbook
+    ) -> SecondRun | None:
+        from graphcheck.candidates.onnx import second_run
+
+        return second_run.needed(setting, deployment, passes=not log.is_faulty)
+
+    def located(self, error: ProviderError, deployment: Deployment[OnnxCandidate]) -> ProviderError:
+        from graphcheck.candidates.onnx import refused_node
+
+        for part in deployment.parts:
+            error = refused_node.located(error, part.loaded)
+        return error

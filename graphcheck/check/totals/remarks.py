@@ -1,0 +1,55 @@
+"""What a report tells the user about how its check was made."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from graphcheck.check.call import acceptance
+from graphcheck.check.call.examination import Examination
+from graphcheck.loading.subject import Subject
+from graphcheck.options import Options, is_skipped
+from graphcheck.results import Coverage
+from graphcheck.tensors.trace import Op
+
+_LOW_COVERAGE = 0.5  # folding leaves up to a third of a healthy network's results without a partner
+
+
+def about_the_method(subject: Subject, seen: Examination, coverage: Coverage) -> Iterator[str]:
+    """Yield what was compared in an unusual way, or hardly at all."""
+    if seen.case.gaps:
+        yield "Low coverage: only outputs were compared."
+    modules = () if subject.module is None else subject.module.modules()
+    if any(isinstance(module, torch.nn.MultiheadAttention) for module in modules):
+        yield "torch's attention fast path was off; with it, padded positions differ from any export."
+    if any(value.random for value in seen.case.tape.outputs):
+        yield "The model draws random numbers: they were compared by distribution, later layers exactly."
+
+    tensors = seen.written.shadow.catalog.items if seen.written else []
+    branches = list(dict.fromkeys(tensor.node for tensor in tensors if Op.BRANCHES in tensor.kind))
+    if branches:
+        yield (
+            f"{len(branches)} If or Loop nodes, such as {branches[0]}, were not unrolled, "
+            "and are one layer each."
+        )
+    if coverage.aligned < _LOW_COVERAGE * coverage.total:
+        yield (
+            f"Low coverage: only {coverage.aligned} of {coverage.total} results found a partner. "
+            "A fault among the others is placed less exactly, or missed if no output shows it."
+        )
+
+
+def about_unused_patterns(seen: Examination, options: Options) -> Iterator[str]:
+    """Yield each of the user's patterns that names nothing, as a misspelled one does."""
+    tape = seen.case.tape
+    outputs = [*(value.name for value in tape.outputs), *tape.unread]
+    for pattern in options.skip_output:
+        if not any(is_skipped(name, [pattern]) for name in outputs):
+            yield f"--skip-output {pattern} names none of the model's outputs."
+    for pattern in options.skip_input:
+        if not any(is_skipped(path, [pattern]) for path in seen.case.inputs):
+            yield f"--skip-input {pattern} names none of the model's inputs."
+    for pattern in options.accept:
+        if not any(acceptance.names(pattern, step.site.module, step.op) for step in tape.steps):
+            yield f"--accept {pattern} names none of the model's modules or ops."

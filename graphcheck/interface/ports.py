@@ -1,0 +1,46 @@
+"""What a candidate declares about its inputs, its outputs and its state."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from graphcheck.interface.state_links import StateLinks
+from graphcheck.tensors.port import Port
+
+
+class Origin(enum.Enum):
+    """Where a candidate comes from, which says how much about it can be taken for granted."""
+
+    CONVERTED = "converted"  # made here from the model, so it has the model's weights and all its outputs
+    FOREIGN = "foreign"  # made elsewhere, perhaps from other weights, or with other inputs and outputs
+    REFERENCE = "reference"  # the very file that stands in for the model
+
+
+@dataclass(frozen=True)
+class Interface:
+    """Binding, probes and steps read this, and nothing else of a candidate."""
+
+    name: str  # for messages, such as the path of its file
+    origin: Origin
+    inputs: Sequence[Port]  # with their dynamic axes
+    outputs: Sequence[str]  # in order; one may be listed twice
+    named_outputs: Sequence[str]  # those whose names somebody chose, and no converter made up
+    state: StateLinks = field(default_factory=StateLinks)
+    # The model's input for each port, where whoever made the candidate has said so.
+    input_paths: Mapping[str, str] | None = None
+    # Inputs and outputs that are buffers of one attention window, each with its length.
+    windows: Mapping[str, int] = field(default_factory=dict)
+    # It takes the model's own arguments, whatever they are. Its `inputs` are those of the first sample.
+    takes_any_call: bool = False
+    part: str | None = None  # what reports call it among the parts of one model, such as its file's name
+    noun: str = "graph"  # what messages call it
+
+    @property
+    def input_names(self) -> list[str]:
+        return [port.name for port in self.inputs]
+
+    def listing(self) -> str:
+        """Return two indented lines for an error message: what it takes, and what it gives."""
+        return f"\n  It takes: {', '.join(map(str, self.inputs))}\n  It gives: {', '.join(self.outputs)}"
