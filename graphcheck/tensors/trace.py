@@ -82,6 +82,7 @@ class Trace:
     failed: str | None = None  # the node that refused the sample, and so ended the run
     module_of: Callable[[str], str | None] = lambda node: None  # as the exporter noted it
     stored: Sequence[Stored] = ()
+    noun: str = "graph"  # what messages call the candidate, as in "the graph has no node for this step"
 
     def results(self) -> dict[str, Traced]:
         """Return the model's outputs, as far as they were computed."""
