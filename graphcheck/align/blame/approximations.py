@@ -1,4 +1,8 @@
-"""Approximations that converters make on purpose. One is named only where a replay with it agrees."""
+"""Recognizes the approximations that converters make on purpose.
+
+The idea: replay the failing span with one step computed as a converter is known to approximate it.
+The invariant: an approximation is named only where that replay agrees with the candidate.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,10 @@ from graphcheck.reference.replay import Replay, ReplayMode
 from graphcheck.reference.tape import Step
 
 _GELU_CUBE = 0.044715  # the tanh form is x/2 (1 + tanh(sqrt(2/pi) (x + this x^3)))
-_CLEARLY = 8  # the approximation must leave this much less of the difference than there was
+_LEAST_IMPROVEMENT = 8  # the approximation must shrink the error so many times, to be clearly its reason
+
+_FILE_HAS_TANH = "the file has the tanh approximation of GELU, and the model the exact one"
+_MODEL_HAS_TANH = "the model has the tanh approximation of GELU, and the file the exact one"
 
 
 class Approximation(NamedTuple):
@@ -30,29 +37,35 @@ def shown_by(shadow: Shadow, row: Row) -> Approximation | None:
     if row.verdict.passed or row.kind != "value" or row.operand:
         return None
     for step in shadow.span(row.value):
-        known = _known_for(step)
-        if known is None:
-            continue
-        replay = Replay({v: read for v, read in shadow.given.items() if v is not row.value}, _With(known))
-        tensor = replay.get(row.value)
-        if tensor is None:
-            continue
-        verdict = shadow.judge(row.value, sampling.plain(tensor), row.partner)
-        if verdict.error <= row.verdict.limit and verdict.error < row.verdict.error / _CLEARLY:
-            return known
+        approximation = _known_approximation(step)
+        if approximation is not None and _agrees_with(shadow, row, approximation):
+            return approximation
     return None
 
 
-def _known_for(step: Step) -> Approximation | None:
-    with_tanh = "the file has the tanh approximation of GELU, and the model the exact one"
+def _known_approximation(step: Step) -> Approximation | None:
+    """Return the other way in which a converter may compute a step, if one is known."""
     if step.name == "erf":
-        return Approximation(step, with_tanh, _erf_by_tanh)
+        return Approximation(step, _FILE_HAS_TANH, _erf_by_tanh)
     if step.name != "gelu":
         return None
     if step.call is not None and step.call.argument("approximate") == "tanh":
-        description = "the model has the tanh approximation of GELU, and the file the exact one"
-        return Approximation(step, description, torch.nn.functional.gelu)
-    return Approximation(step, with_tanh, lambda x: torch.nn.functional.gelu(x, approximate="tanh"))
+        return Approximation(step, _MODEL_HAS_TANH, torch.nn.functional.gelu)
+    return Approximation(step, _FILE_HAS_TANH, _gelu_by_tanh)
+
+
+def _agrees_with(shadow: Shadow, row: Row, approximation: Approximation) -> bool:
+    """Say whether a row is within its limit, and clearly nearer, once its span uses an approximation."""
+    operands = {value: read for value, read in shadow.given.items() if value is not row.value}
+    tensor = Replay(operands, _Approximating(approximation)).get(row.value)
+    if tensor is None:
+        return False
+    error = shadow.judge(row.value, sampling.plain(tensor), row.partner).error
+    return error <= row.verdict.limit and error < row.verdict.error / _LEAST_IMPROVEMENT
+
+
+def _gelu_by_tanh(operand: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.gelu(operand, approximate="tanh")
 
 
 def _erf_by_tanh(operand: torch.Tensor) -> torch.Tensor:
@@ -61,13 +74,13 @@ def _erf_by_tanh(operand: torch.Tensor) -> torch.Tensor:
     return torch.tanh(math.sqrt(2 / math.pi) * (x + _GELU_CUBE * x**3))
 
 
-class _With(ReplayMode):
-    """Runs one step as its approximation."""
+class _Approximating(ReplayMode):
+    """Runs one step as its approximation, and the others as recorded."""
 
-    def __init__(self, known: Approximation) -> None:
-        self._known = known
+    def __init__(self, approximation: Approximation) -> None:
+        self._approximation = approximation
 
     def run(self, step: Step, tensors: list[Any]) -> list[Any]:
-        if step is self._known.step:
-            return [self._known.compute(tensors[0])]
-        return step.run(tensors, False)
+        if step is self._approximation.step:
+            return [self._approximation.compute(tensors[0])]
+        return super().run(step, tensors)

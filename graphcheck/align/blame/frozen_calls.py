@@ -1,71 +1,101 @@
 """Finds the module whose branch or loop an export froze, where that decides which other modules run.
 
-The layers that then differ are innocent: the model calls them more or less often than on the sample, and the
-graph goes on as it did there.
+The idea: the layers that then differ are innocent. The model calls them more or less often than on the first
+input, which is the sample, and the graph goes on as it did there. So count each module's calls on both tapes,
+and blame the caller of the outermost module whose count changed.
+
+The invariant: a fault is moved only where the graph did the same on both inputs, and the model did not.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from graphcheck.align import blame
-from graphcheck.align.blame import Cause
-from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.blame.cause import Cause
+from graphcheck.align.blame.findings import code_at, leading_modules
+from graphcheck.align.match.shadow import Row, Shadow
 from graphcheck.reference.tape import Site, Step, Tape, Value
+
+_HINT = "a branch or a loop here was frozen at export, and holds for that sample only"
 
 
 def relocated(cause: Cause, first: Shadow) -> Cause | None:
     """Return a fault at the module that made other calls than on the `first` input; None if none did."""
     shadow = cause.shadow
-    if shadow is None or cause.value is None or not _goes_on_as_before(cause, shadow, first):
+    if shadow is None or cause.value is None or not _graph_runs_as_before(shadow, cause.row, first):
         return None
 
-    before, now = first.tape.calls(), shadow.tape.calls()
-    for step in _involved(cause, shadow, first):
-        path = list(_outwards(step.site.module))
-        varying = [module for module in path if before[module] != now[module]]
+    calls_before = first.tape.calls()
+    calls_now = shadow.tape.calls()
+    for step in _involved_steps(shadow, cause.value, cause.row, first):
+        path = _with_parents(step.site.module)
+        varying = [module for module in path if calls_before[module] != calls_now[module]]
         if not varying:
             continue
+
         called = varying[-1]
-        caller = next((module for module in path[path.index(called) + 1 :] if now[module]), "")
+        caller = _caller_of(called, calls_now)
         site = _deciding_line(shadow.tape, caller, cause.value, step)
-        counts = f"calls of {called}: {now[called]} here, {before[called]} on the sample"
+        counts = f"calls of {called}: {calls_now[called]} here, {calls_before[called]} on the sample"
         return cause.but(
-            modules=list(dict.fromkeys([caller, called, *cause.finding.modules]))[: blame.MOST_MODULES],
+            modules=leading_modules([caller, called, *cause.finding.modules]),
             op=step.op,
             source=site.source,
-            code=blame.code_at(site),
+            code=code_at(site),
             detail=counts if cause.row else cause.finding.detail,
-            hint="a branch or a loop here was frozen at export, and holds for that sample only",
+            hint=_HINT,
         )
     return None
 
 
-def _goes_on_as_before(cause: Cause, shadow: Shadow, first: Shadow) -> bool:
-    """A graph that follows the model runs other nodes, or gives a result that the sample had no use for."""
-    if not {item.name for item in shadow.catalog.items} <= {item.name for item in first.catalog.items}:
+def _graph_runs_as_before(shadow: Shadow, row: Row | None, first: Shadow) -> bool:
+    """Say whether the graph did on this input what it did on the first.
+
+    A graph that follows the model runs other nodes, or gives a result that the first input had no use for.
+    """
+    runs_other_nodes = any(item.name not in first.catalog.position for item in shadow.catalog.items)
+    if runs_other_nodes:
         return False
-    if cause.row is None:
+    if row is None:
         return True
-    return first.catalog.claimed(first.catalog.position[shadow.catalog.items[cause.row.partner.index].name])
+    return first.catalog.claimed(_index_on_first(shadow, row.partner.index, first))
 
 
-def _involved(cause: Cause, shadow: Shadow, first: Shadow) -> Iterator[Step]:
-    """Yield the steps of the faulty span, and those for which its nodes stood on the first input."""
-    assert cause.value
-    yield from shadow.span(cause.row.value if cause.row else cause.value)
-    for index in shadow.catalog.span(cause.row.partner.index)[0] if cause.row else ():
-        same = first.catalog.position[shadow.catalog.items[index].name]
-        for value in first.catalog.claims.get(first.catalog.family[same], ()):
+def _index_on_first(shadow: Shadow, index: int, first: Shadow) -> int:
+    """Return where the first input's trace has the tensor of the same name."""
+    return first.catalog.position[shadow.catalog.items[index].name]
+
+
+def _involved_steps(shadow: Shadow, faulty: Value, row: Row | None, first: Shadow) -> Iterator[Step]:
+    """Yield the steps of the faulty span, then those for which its nodes stood on the first input."""
+    if row is None:
+        yield from shadow.span(faulty)
+        return
+
+    yield from shadow.span(row.value)
+    inside, _ = shadow.catalog.span(row.partner.index)
+    for index in inside:
+        family = first.catalog.family[_index_on_first(shadow, index, first)]
+        for value in first.catalog.claims.get(family, ()):
             if value.step:
                 yield value.step
 
 
-def _outwards(module: str) -> Iterator[str]:
-    """Yield a module and those that hold it, but for the model itself."""
+def _with_parents(module: str) -> list[str]:
+    """Return a module and those that hold it, from the inside out, without the model itself."""
+    path = []
     while module:
-        yield module
+        path.append(module)
         module = module.rpartition(".")[0]
+    return path
+
+
+def _caller_of(module: str, calls: Mapping[str, int]) -> str:
+    """Return the nearest parent of a module that was called itself, which a ModuleList never is."""
+    for parent in _with_parents(module)[1:]:
+        if calls[parent]:
+            return parent
+    return ""
 
 
 def _deciding_line(tape: Tape, caller: str, faulty: Value, called: Step) -> Site:
@@ -75,6 +105,18 @@ def _deciding_line(tape: Tape, caller: str, faulty: Value, called: Step) -> Site
         if step.name == "local_scalar_dense" and step.site.module == caller:
             return step.site
 
-    # An op of one of torch's own modules is noted at the line that called that.
-    own = [entry.site for entries in tape.returns.values() for entry in entries if entry.module == caller]
-    return own[0] if own and own[0].file != called.site.file else called.site
+    # An op of one of torch's own modules is noted at the line that called that module. So a step that is
+    # noted in the caller's file is nearer to the call than the caller's return is.
+    returning = _site_of_return(tape, caller)
+    if returning is None or returning.file == called.site.file:
+        return called.site
+    return returning
+
+
+def _site_of_return(tape: Tape, module: str) -> Site | None:
+    """Return a site at which a module returned a tensor, if it did."""
+    for entries in tape.returns.values():
+        for entry in entries:
+            if entry.module == module:
+                return entry.site
+    return None
