@@ -1,26 +1,43 @@
-"""Causes that spoil every layer, and are one finding each: another precision, another checkpoint."""
+"""Finds the causes that spoil every layer, and are one finding each: another checkpoint, another precision.
+
+The idea: where hardly a product agrees, a list of faulty layers would mislead. Another checkpoint shows in
+that the model's weights are nowhere in the candidate. Another precision shows in that the layers agree once
+the two sides are aligned again, with that precision's limits.
+
+The invariant: nothing is explained so while over a quarter of the products agree.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import statistics
+from typing import NamedTuple
 
 import numpy as np
 
-from graphcheck.align import blame
-from graphcheck.align.blame import Cause
+from graphcheck.align.blame.cause import Cause
+from graphcheck.align.blame.culprits import cause_of
+from graphcheck.align.blame.findings import finding_at
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.search import resync, weights
-from graphcheck.precision import BF16, FP16, INT8, POLICIES, coarsest
+from graphcheck.precision import BF16, FP16, INT8, POLICIES, PrecisionPolicy, coarsest
 from graphcheck.reference import kinds, sampling
-from graphcheck.reference.tape import Step
+from graphcheck.reference.tape import Step, Value
 from graphcheck.results import Finding
 from graphcheck.tensors.trace import Op
 
 _WEIGHTS_TRIED = 12  # spread over the model; each is looked for among all the graph's weights
 _FEWEST_ALIKE = 3  # one or two faults are named one by one
-_MOST = 0.75  # of the products or weights; the others may be zero, tied, or kept in float
-_AGREEING = 0.6  # clearly over half of the products must agree in the other precision
+_LEAST_SPOILED = 0.75  # of the products or weights; the others may be zero, tied, or kept in float
+_LEAST_AGREEING = 0.6  # clearly over half of the products must agree in the other precision
+
+
+class WholesaleFault(NamedTuple):
+    """The one cause of widespread faults."""
+
+    cause: Cause
+    # For another precision, the alignment within its limits. The faults that remain there are further ones.
+    relaxed: Shadow | None = None
 
 
 def products(steps: list[Step]) -> list[Step]:
@@ -28,73 +45,120 @@ def products(steps: list[Step]) -> list[Step]:
     return [step for step in steps if kinds.is_product(step) and step.outputs[0].dynamic]
 
 
-def explained(shadow: Shadow, *, lossy: bool, foreign: bool) -> tuple[Shadow, Cause] | None:
-    """Return the one cause of widespread faults, with the alignment that takes it for granted.
+def explained(shadow: Shadow, *, lossy: bool, foreign: bool) -> WholesaleFault | None:
+    """Return the one cause of an alignment's faults, if they are widespread and have one.
 
     A `lossy` candidate is known to round more than float32, and a `foreign` one may have other weights.
     """
-    tolerance, trace, total = shadow.tolerance, shadow.catalog.trace, len(products(shadow.steps))
-    if not shadow.faults or resync.sound_products(shadow) > (1 - _MOST) * total:
+    faults = shadow.faults
+    product_count = len(products(shadow.steps))
+    if not faults or resync.sound_products(shadow) > (1 - _LEAST_SPOILED) * product_count:
         return None
-    if foreign and (checkpoint := _other_weights(shadow)):
-        return shadow, Cause(checkpoint, shadow, row=shadow.faults[0])
-    if tolerance.fixed or len(shadow.faults) < (1 if lossy else _FEWEST_ALIKE):
+
+    if foreign:
+        finding = _other_checkpoint(shadow)
+        if finding is not None:
+            return WholesaleFault(Cause(finding, shadow, row=faults[0]))
+
+    has_faults_enough = lossy or len(faults) >= _FEWEST_ALIKE
+    if shadow.tolerance.fixed or not has_faults_enough:
         return None
-    best, pairs = shadow, {value: trace.tensors[index].name for value, index in shadow.outputs.items()}
-    for lower in (FP16, BF16, *[INT8] * any(Op.QUANTIZED in item.kind for item in trace.tensors)):
-        if best.faults and coarsest(lower, tolerance.policy) is not tolerance.policy:
-            relaxed = Shadow(shadow.tape, trace, dataclasses.replace(tolerance, everywhere=lower), pairs)
-            agrees = (
-                resync.align(relaxed, patient=False) and resync.sound_products(relaxed) >= _AGREEING * total
-            )
-            best = relaxed if agrees and len(relaxed.faults) < len(best.faults) else best
-    return (
-        None
-        if best is shadow
-        else (best, Cause(_precision_finding(shadow, best), shadow, row=shadow.faults[0]))
-    )
+    relaxed = _best_lower_precision(shadow, product_count)
+    if relaxed is None:
+        return None
+    return WholesaleFault(Cause(_precision_finding(shadow, relaxed), shadow, row=faults[0]), relaxed)
+
+
+def _best_lower_precision(strict: Shadow, product_count: int) -> Shadow | None:
+    """Return the alignment at the lower precision that leaves the fewest faults; the finer among equals."""
+    best = None
+    fewest_faults = len(strict.faults)
+    for policy in _lower_precisions(strict):
+        if fewest_faults == 0:
+            break
+        relaxed = _with_precision(strict, policy)
+        is_finished = resync.align(relaxed, patient=False)
+        agrees = is_finished and resync.sound_products(relaxed) >= _LEAST_AGREEING * product_count
+        if agrees and len(relaxed.faults) < fewest_faults:
+            best = relaxed
+            fewest_faults = len(relaxed.faults)
+    return best
+
+
+def _lower_precisions(shadow: Shadow) -> list[PrecisionPolicy]:
+    """Return the precisions that the candidate may compute in and that were not accepted, finest first."""
+    policies: list[PrecisionPolicy] = [FP16, BF16]
+    if any(Op.QUANTIZED in item.kind for item in shadow.catalog.items):
+        policies.append(INT8)
+    accepted = shadow.tolerance.policy
+    return [policy for policy in policies if coarsest(policy, accepted) is not accepted]
+
+
+def _with_precision(shadow: Shadow, policy: PrecisionPolicy) -> Shadow:
+    """Return a fresh alignment of the same two sides, in which any node may compute in this precision."""
+    trace = shadow.catalog.trace
+    outputs = {value: trace.tensors[index].name for value, index in shadow.outputs.items()}
+    return Shadow(shadow.tape, trace, dataclasses.replace(shadow.tolerance, everywhere=policy), outputs)
 
 
 def _precision_finding(strict: Shadow, relaxed: Shadow) -> Finding:
-    """Say that the layers which fail in `strict` agree at the precision of `relaxed`."""
-    first = strict.faults[0]
+    """Return the finding that the layers which fail in `strict` agree at the precision of `relaxed`."""
+    first_fault = strict.faults[0]
     errors = [row.verdict.error for row in relaxed.rows.values() if row.verdict.passed and row.verdict.error]
-    found, accepted = relaxed.tolerance.policy, strict.tolerance.policy
-    like = " or ".join(policy.name for policy in POLICIES.values() if policy.epsilon == found.epsilon)
+    usual_error = statistics.median(errors or [0.0])
+
+    shown = relaxed.tolerance.policy
+    accepted = strict.tolerance.policy
+    alike = " or ".join(policy.name for policy in POLICIES.values() if policy.epsilon == shown.epsilon)
     return dataclasses.replace(
-        blame.cause_of(strict, first).finding,
+        cause_of(strict, first_fault).finding,
         kind="precision",
-        error=max(first.verdict.error, statistics.median(errors or [0.0])),
-        detail=f"the whole model computes like {like}, where {accepted.name} was expected, from here on",
-        workaround=f"--precision {found.name} accepts this loss",
+        error=max(first_fault.verdict.error, usual_error),
+        detail=f"the whole model computes like {alike}, where {accepted.name} was expected, from here on",
+        workaround=f"--precision {shown.name} accepts this loss",
     )
 
 
-def _other_weights(shadow: Shadow) -> Finding | None:
-    """Return a finding if most of the model's weight matrices are nowhere in the graph."""
-    steps = [step for step in products(shadow.steps) if weights.matrix_of(step)]
-    matrices = list(dict.fromkeys(filter(None, map(weights.matrix_of, steps))))
-    tried = matrices[:: max(1, len(matrices) // _WEIGHTS_TRIED)]
+def _other_checkpoint(shadow: Shadow) -> Finding | None:
+    """Return a finding if most of the model's weight matrices are nowhere in the candidate."""
+    matrix_by_step = _weight_matrices(shadow)
+    steps = list(matrix_by_step)
+    matrices = list(dict.fromkeys(matrix_by_step.values()))
+    stride = max(1, len(matrices) // _WEIGHTS_TRIED)
+    tried = matrices[::stride]
     if len(tried) < 2 or not shadow.catalog.has_graph:
         return None
-    rounded = {weights.matrix_of(weight.step) for weight in shadow.weights}
-    missing = sum(
-        not (value in rounded or _is_present(shadow, sampling.plain(value.data))) for value in tried
-    )
-    if missing < _MOST * len(tried) or missing < min(_FEWEST_ALIKE, len(steps)):
+
+    in_few_bits = {weights.matrix_of(weight.step) for weight in shadow.weights}
+    missing = [matrix for matrix in tried if matrix not in in_few_bits and not _has_weight(shadow, matrix)]
+    if len(missing) < _LEAST_SPOILED * len(tried) or len(missing) < min(_FEWEST_ALIKE, len(steps)):
         return None
-    first = shadow.faults[0]
+
     detail = (
-        f"the weights differ wholesale: {missing} of the {len(tried)} tried are nowhere in the graph, "
-        "so it was made from another checkpoint or seed"
+        f"the weights differ wholesale: {len(missing)} of the {len(tried)} tried are nowhere in the "
+        f"{shadow.catalog.trace.noun}, so it was made from another checkpoint or seed"
     )
-    return blame.finding_at(steps[:1], "value", first.verdict.error, first.verdict.limit, detail)
+    verdict = shadow.faults[0].verdict
+    return finding_at(steps[:1], "value", error=verdict.error, limit=verdict.limit, detail=detail)
 
 
-def _is_present(shadow: Shadow, weight: np.ndarray) -> bool:
-    given = (
-        item for item in shadow.catalog.items if item.role in ("constant", "result") and not item.parents
-    )
-    return any(
-        weights.same_up_to_scale(weight, i.read(), 1) for i in given if np.prod(i.shape) == weight.size
-    )
+def _weight_matrices(shadow: Shadow) -> dict[Step, Value]:
+    """Return the weight matrix of each product that has one, in execution order."""
+    matrices = {}
+    for step in products(shadow.steps):
+        matrix = weights.matrix_of(step)
+        if matrix is not None:
+            matrices[step] = matrix
+    return matrices
+
+
+def _has_weight(shadow: Shadow, matrix: Value) -> bool:
+    """Say whether one of the candidate's constants has the first row of this matrix, at any scale."""
+    expected = sampling.plain(matrix.data)
+    for item in shadow.catalog.items:
+        is_constant = item.role in ("constant", "result") and not item.parents
+        if not is_constant or np.prod(item.shape) != expected.size:
+            continue
+        if weights.same_up_to_scale(expected, item.read(), rows=1):
+            return True
+    return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,18 +13,35 @@ from graphcheck.align.match.catalog import Catalog
 from graphcheck.tensors.metrics import HUGE
 from graphcheck.tensors.trace import Op
 
+_DEFAULT_ZERO_POINT = np.zeros((), np.uint8)  # as ONNX specifies for a node that is given none
+
+
+class GridLoss(NamedTuple):
+    """What a grid did to its operand in one run, as two L2 norms."""
+
+    lost: float  # of what rounding and clipping took away
+    whole: float  # of what there was
+
+
+class _ScaleAndZero(NamedTuple):
+    """How one node turns floats into integers, or back."""
+
+    scale: float
+    zero_point: int
+    dtype: np.dtype  # of the integers
+
 
 @dataclass(frozen=True, eq=False)
 class Grid:
     """One activation's way to 8 or 16 bits and back. Tensors are known by their place in the trace."""
 
     catalog: Catalog
-    source: int
-    quantized: int
-    copies: tuple[int, ...]  # what its DequantizeLinear nodes made
-    step: float
-    low: float
-    high: float
+    source: int  # the float tensor that is quantized
+    quantized: int  # its integers
+    copies: tuple[int, ...]  # the floats that its DequantizeLinear nodes made of those
+    step: float  # between two neighbouring numbers
+    low: float  # the least number that it holds
+    high: float  # and the greatest
 
     @property
     def scale(self) -> int:
@@ -33,46 +51,78 @@ class Grid:
     @property
     def misread(self) -> list[int]:
         """The copies that are made with another scale or zero point than the integers were."""
-        own = _parameters(self.catalog, self.quantized)
-        return [
-            i for i in self.copies if (other := _parameters(self.catalog, i)) and own and other[:2] != own[:2]
-        ]
+        written = _scale_and_zero(self.catalog, self.quantized)
+        if written is None:
+            return []
+        misread = []
+        for copy in self.copies:
+            read = _scale_and_zero(self.catalog, copy)
+            if read is not None and (read.scale != written.scale or read.zero_point != written.zero_point):
+                misread.append(copy)
+        return misread
 
-    def before(self) -> np.ndarray:
-        """Return its operand; a grid that starts at zero may stand for a ReLU too."""
+    def operand(self) -> np.ndarray:
+        """Return the values that it was given, as finite numbers.
+
+        A grid that starts at zero may stand for a ReLU too, so what lies below zero is not its loss.
+        """
         array = np.nan_to_num(self.catalog.items[self.source].read().astype(np.float32))
-        return array.clip(-HUGE if self.low else 0, HUGE)
+        least = 0 if self.low == 0 else -HUGE
+        return array.clip(least, HUGE)
 
     def rounded(self, array: np.ndarray) -> np.ndarray:
-        """Return what it would make of other values."""
+        """Return these values rounded to its steps, and clipped to its range."""
         return (np.round(array / self.step) * self.step).clip(self.low, self.high)
 
     @functools.cached_property
-    def loss(self) -> tuple[float, float]:
-        """The norms of what its rounding and clipping took from this run, and of what there was."""
-        before = self.before().astype(np.float64)
-        return float(np.linalg.norm(self.rounded(before) - before)), float(np.linalg.norm(before))
+    def loss(self) -> GridLoss:
+        """What its rounding and clipping took from this run."""
+        operand = self.operand().astype(np.float64)
+        lost = np.linalg.norm(self.rounded(operand) - operand)
+        return GridLoss(lost=float(lost), whole=float(np.linalg.norm(operand)))
 
 
 def of(catalog: Catalog) -> Iterator[Grid]:
-    """Yield those with one constant scale, and an operand that was tapped."""
-    items = catalog.items
-    for index, item in enumerate(items):
-        if Op.QUANTIZES in item.kind and (parameters := _parameters(catalog, index)):
-            source, (step, zero, limits) = catalog.parents[index][0], parameters
-            if catalog.readable(source) and items[source].role != "constant" and not items[source].layout:
-                copies = tuple(i for i in catalog.children[index] if Op.DEQUANTIZES in items[i].kind)
-                yield Grid(
-                    catalog, source, index, copies, step, (limits[0] - zero) * step, (limits[1] - zero) * step
-                )
+    """Yield the grids of a trace that have one constant scale, and an activation that was tapped."""
+    for index, item in enumerate(catalog.items):
+        if Op.QUANTIZES not in item.kind:
+            continue
+        parameters = _scale_and_zero(catalog, index)
+        if parameters is None:
+            continue
+        source = catalog.parents[index][0]
+        operand = catalog.items[source]
+        if not catalog.readable(source) or operand.role == "constant" or operand.layout:
+            continue
+
+        integers = np.iinfo(parameters.dtype)
+        yield Grid(
+            catalog,
+            source=source,
+            quantized=index,
+            copies=tuple(dequantized_copies(catalog, index)),
+            step=parameters.scale,
+            low=(integers.min - parameters.zero_point) * parameters.scale,
+            high=(integers.max - parameters.zero_point) * parameters.scale,
+        )
 
 
-def _parameters(catalog: Catalog, index: int) -> tuple[float, int, tuple[int, int]] | None:
-    """Return a node's scale, its zero point, and the ends of its integers."""
-    given = catalog.parents[index][1:]
-    if not given or not all(catalog.readable(i) and np.prod(catalog.items[i].shape) == 1 for i in given):
+def dequantized_copies(catalog: Catalog, quantized: int) -> list[int]:
+    """Return the tensors that DequantizeLinear nodes made of these integers."""
+    return [child for child in catalog.children[quantized] if Op.DEQUANTIZES in catalog.items[child].kind]
+
+
+def _scale_and_zero(catalog: Catalog, index: int) -> _ScaleAndZero | None:
+    """Return the parameters of the node that made a tensor, if it has one sound scale and uses integers."""
+    operands = catalog.parents[index][1:]
+    if not operands or not all(_is_one_number(catalog, operand) for operand in operands):
         return None
-    scale, zero = [*(catalog.items[i].read() for i in given), np.zeros((), np.uint8)][:2]
-    if zero.dtype.kind not in "iu" or not 0 < scale.item() < HUGE:
+    scale = catalog.items[operands[0]].read()
+    zero_point = catalog.items[operands[1]].read() if len(operands) > 1 else _DEFAULT_ZERO_POINT
+    if zero_point.dtype.kind not in "iu" or not 0 < scale.item() < HUGE:
         return None
-    return float(scale.item()), int(zero.item()), (np.iinfo(zero.dtype).min, np.iinfo(zero.dtype).max)
+    return _ScaleAndZero(float(scale.item()), int(zero_point.item()), zero_point.dtype)
+
+
+def _is_one_number(catalog: Catalog, index: int) -> bool:
+    return catalog.readable(index) and bool(np.prod(catalog.items[index].shape) == 1)

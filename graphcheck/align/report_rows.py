@@ -1,0 +1,79 @@
+"""Chooses the rows of an alignment that a report shows, and describes each as a layer."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from graphcheck.align import blame
+from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.search import weights
+from graphcheck.reference import sampling
+from graphcheck.reference.replay import own_value
+from graphcheck.reference.tape import Step, Value
+from graphcheck.results import Excuse, Layer, Picture
+from graphcheck.tensors.convert import dtype_name
+from graphcheck.verdict.excuses import NEAR_TIE
+
+
+def rows_worth_showing(shadow: Shadow) -> list[Row]:
+    """Return the rows that fail or that stand for a layer, in execution order. An input is neither."""
+    shown = []
+    for row in sorted(shadow.rows.values(), key=lambda row: row.value.index):
+        if row.value.step is None:
+            continue
+        if not row.verdict.passed or _steps_of_layer(shadow, row.value):
+            shown.append(row)
+    return shown
+
+
+def layer_of(shadow: Shadow, row: Row, *, pictures: bool) -> Layer:
+    """Describe a row for the report."""
+    value = row.value
+    verdict = row.verdict
+    steps = blame.busy_steps(shadow, value)
+    item = shadow.catalog.items[row.partner.index]
+    actual = shadow.catalog.read(row.partner)
+    return Layer(
+        modules=blame.modules_of(_steps_of_layer(shadow, value) or steps),
+        value=item.name,
+        error=verdict.error,
+        limit=verdict.limit,
+        inherited=_inherited_error(value, actual),
+        op=steps[-1].op if steps else None,
+        source=steps[-1].site.source if steps else None,
+        shape=blame.known_shape(value),
+        dtype=dtype_name(item.dtype),
+        provider=item.provider,
+        picture=_picture_of_own_error(shadow, value, actual) if pictures else None,
+        nodes=blame.nodes_of(shadow, row.partner),
+        excuse=Excuse(NEAR_TIE, amount=verdict.flipped, most=None) if verdict.flipped else None,
+    )
+
+
+def _steps_of_layer(shadow: Shadow, value: Value) -> list[Step]:
+    """Return the steps of a value's span that compute something from the input or from a weight.
+
+    A constant that needs no weight, such as a mask, is part of no layer.
+    """
+    computing = [step for step in shadow.span(value) if not step.moves]
+    return [step for step in computing if step.outputs[0].dynamic or weights.leaves_of(step)]
+
+
+def _inherited_error(value: Value, actual: np.ndarray) -> float | None:
+    """Estimate how far the candidate's tensor is from the plain reference run, from the sampled elements."""
+    real_size = 2 * value.size if value.dtype.is_complex else value.size
+    if value.glimpse is None or value.random or actual.size != real_size:
+        return None
+    if sampling.lost_to_nan(value.glimpse, actual):
+        return math.inf
+    return float(sampling.distances(sampling.glimpse(actual)[None], value.glimpse)[0])
+
+
+def _picture_of_own_error(shadow: Shadow, value: Value, actual: np.ndarray) -> Picture | None:
+    """Draw the candidate's tensor beside what the reference computes from the same operands."""
+    expected = own_value(shadow.given, value)
+    if expected is None or expected.shape != actual.shape:
+        return None
+    return blame.picture_of(value, expected, actual)
