@@ -1,1 +1,10 @@
-"""Pairs the results of the two sides by value, and measures each pair against its limit."""
+"""Pairs the results of the two sides by value, and measures each pair against its limit.
+
+Start with `shadow`, which walks the tape. The other modules each answer one of its questions:
+
+- What has been paired so far? `state`.
+- Which tensors does the candidate have? `catalog`, with `partner` and `lookalikes`.
+- Which of them is this result? `choosing`, with `ranking`, `folding` and `sorts`.
+- Do the two agree? `judging`, with `limits`, `span` and `near_ties`.
+- Which weights does the candidate keep in a few bits, and are they right? `few_bits`.
+"""

@@ -1,256 +1,262 @@
-"""An index over the candidate's tensors: which look like a given one, and which come next in its graph."""
+"""An index over the candidate's tensors: how they are wired, and which of them are taken.
+
+A tensor is known by its *index*, which is its position in the trace. A *family* is a tensor with all that
+only rearrange or copy it, and is known by the index of its first member. Since its members hold the same
+elements, a reference value *claims* a whole family when it adopts one of them.
+"""
 
 from __future__ import annotations
 
 import collections
 import heapq
-import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from graphcheck import layouts
+from graphcheck.align.match.lookalikes import Lookalike, SampleIndex
+from graphcheck.align.match.partner import Partner, Shape, fits_shape, is_readable, read_as
 from graphcheck.reference import sampling
 from graphcheck.reference.tape import Value
 from graphcheck.tensors.convert import to_torch
 from graphcheck.tensors.metrics import is_exact
 from graphcheck.tensors.trace import Op, Trace, Traced
 
-Shape = tuple[int, ...]
+__all__ = ["NEXT_NODES", "Catalog", "GraphSpan", "Partner"]
 
+NEXT_NODES = 16  # an exporter makes one torch op into fewer nodes than this
 _FRONTIER_NODES = 256  # far more than any one torch op becomes, and bounds the work for each result
 
 
-@dataclass(frozen=True, order=True)
-class Partner:
-    """A candidate tensor, seen in a reference tensor's shape and axis order."""
+class GraphSpan(NamedTuple):
+    """The candidate's side of a span, as indices in execution order."""
 
-    index: int
-    shape: Shape
-    order: sampling.Order = None
-
-
-Found = tuple[float, Partner]  # with the distance between their samples
+    inside: list[int]  # the tensors that it computes, its result included
+    starts: list[int]  # the claimed tensors, inputs and weights that it reads
 
 
 class Catalog:
-    """Tensors are known by their position in the trace, and are claimed by whole families."""
+    """The tensors of one trace."""
 
     def __init__(self, trace: Trace) -> None:
-        self.trace, self.items = trace, trace.tensors
+        self.trace = trace
+        self.items = trace.tensors
         self.position = {item.name: index for index, item in enumerate(self.items)}
-        self.has_graph = any(item.parents for item in self.items)
+        self.has_graph = any(item.parents for item in self.items)  # a dump may have only an order
         self.parents = [self._data_parents(item) for item in self.items]
         self.children: list[list[int]] = [[] for _ in self.items]
-        self.claims: dict[int, list[Value]] = {}
-        self._by_size: dict[int, list[int]] = collections.defaultdict(list)
-        self._blocked: dict[tuple[str, Shape], list[int]] = collections.defaultdict(list)
-        self._tables: dict[object, tuple[list[int], np.ndarray]] = {}
-        self.family = list(range(len(self.items)))
-        for index, item in enumerate(self.items):
-            for parent in self.parents[index]:
+        for index, parents in enumerate(self.parents):
+            for parent in parents:
                 self.children[parent].append(index)
-            if Op.REARRANGES in item.kind and self.parents[index]:
-                self.family[index] = self.family[self.parents[index][0]]
-            if item.layout:
-                self._blocked[item.layout, item.shape].append(index)
-            elif self.readable(index):
-                self._by_size[_size(item)].append(index)
-        if not self.has_graph:
-            self._join_copies()
+
+        self.family = self._families_by_wiring() if self.has_graph else self._families_by_value()
         self.members: dict[int, list[int]] = collections.defaultdict(list)
         for index, family in enumerate(self.family):
             self.members[family].append(index)
 
+        self.claims: dict[int, list[Value]] = {}  # by family
+        self._samples = SampleIndex(self.items)
+
     def _data_parents(self, item: Traced) -> list[int]:
-        names = () if Op.MEASURES in item.kind else item.parents or ()
-        names = names[:1] if item.kind & (Op.REARRANGES | Op.EXPANDS) else names
+        """Return the tensors whose elements went into one, as opposed to those that gave it a size."""
+        if Op.MEASURES in item.kind or not item.parents:
+            return []
+        names = item.parents
+        if item.kind & (Op.REARRANGES | Op.EXPANDS):
+            names = names[:1]
         return [self.position[name] for name in names if name in self.position]
 
-    def _join_copies(self) -> None:
-        """A dump holds one tensor several times: as an op's result, and as each reader's operand."""
-        first: dict[object, int] = {}
+    def _families_by_wiring(self) -> list[int]:
+        """Return each tensor's family, where the graph says which nodes only rearrange their operand."""
+        families = list(range(len(self.items)))
         for index, item in enumerate(self.items):
-            if item.role != "constant" and self.readable(index):
-                array = item.read()
-                if (sample := sampling.glimpse(sampling.plain_array(array))).any():
-                    twin = first.setdefault((array.size, sample.tobytes()), index)
-                    if twin != index and np.array_equal(self.items[twin].read().ravel(), array.ravel()):
-                        self.family[index] = twin
+            if Op.REARRANGES in item.kind and self.parents[index]:
+                families[index] = families[self.parents[index][0]]
+        return families
 
-    def readable(self, index: int) -> bool:
-        """Say whether a tensor's values are there, and are numbers."""
-        return self.items[index].role != "untapped" and self.items[index].dtype.kind not in "OUS"
+    def _families_by_value(self) -> list[int]:
+        """Return each tensor's family, where there is no graph and equal elements have to tell.
+
+        A dump holds one tensor several times: as an op's result, and as each reader's operand.
+        """
+        families = list(range(len(self.items)))
+        first_with_sample: dict[tuple[int, bytes], int] = {}
+        for index, item in enumerate(self.items):
+            if item.role == "constant" or not is_readable(item):
+                continue
+            array = item.read()
+            sample = sampling.glimpse(sampling.plain_array(array))
+            if not sample.any():  # unrelated tensors may both be all zeros
+                continue
+            first = first_with_sample.setdefault((array.size, sample.tobytes()), index)
+            if first != index and np.array_equal(self.items[first].read().ravel(), array.ravel()):
+                families[index] = first
+        return families
 
     def claimed(self, index: int) -> bool:
+        """Say whether some value has adopted a member of this tensor's family."""
         return self.family[index] in self.claims
 
     def claim(self, index: int, value: Value) -> None:
+        """Note that a value has adopted a tensor."""
         self.claims.setdefault(self.family[index], []).append(value)
 
     def unclaim(self, index: int, value: Value) -> None:
-        self.claims[self.family[index]].remove(value)
-        if not self.claims[self.family[index]]:
-            del self.claims[self.family[index]]
+        """Take one value's claim back."""
+        family = self.family[index]
+        self.claims[family].remove(value)
+        if not self.claims[family]:
+            del self.claims[family]
+
+    def readable(self, index: int) -> bool:
+        """Say whether a tensor's values are there, and are numbers."""
+        return is_readable(self.items[index])
+
+    def is_exact(self, index: int) -> bool:
+        """Say whether a tensor holds integers or truth values."""
+        return is_exact(self.items[index].dtype)
 
     def fits(self, index: int, shape: Shape) -> bool:
         """Say whether a tensor can be read in this shape."""
-        item = self.items[index]
-        if item.layout:
-            return layouts.fits(item.shape, item.layout, shape)
-        return self.readable(index) and _size(item) == math.prod(shape)
+        return fits_shape(self.items[index], shape)
 
     def read(self, partner: Partner) -> np.ndarray:
         """Return the partner's values, arranged as the reference has them."""
-        item = self.items[partner.index]
-        if item.layout:
-            return np.asarray(layouts.recover(item.read(), item.layout, partner.shape))
-        return sampling.arrange(sampling.plain_array(item.read()), partner.shape, partner.order)
+        return read_as(self.items[partner.index], partner.shape, partner.order)
 
     def tensor(self, partner: Partner, value: Value) -> torch.Tensor:
-        """Return the partner as a stand-in for `value`."""
+        """Return the partner as a stand-in for `value`: on its device, and as a rule in its dtype."""
         tensor = to_torch(self.read(partner))
         if value.grid:
             return torch.quantize_per_tensor(tensor.float(), *value.grid, value.dtype)
         if value.dtype.is_complex and tensor.shape[-1:] == (2,):
             tensor = torch.view_as_complex(tensor.double().contiguous())
-        integers = is_exact(self.items[partner.index].dtype) and not value.dtype.is_floating_point
-        if integers and not torch.equal(tensor.to(value.dtype).long(), tensor.long()):
+        are_integers = self.is_exact(partner.index) and not value.dtype.is_floating_point
+        if are_integers and not torch.equal(tensor.to(value.dtype).long(), tensor.long()):
             return tensor.to(value.device)  # converting would undo a wrap-round, and blame its reader
         return tensor.to(value.device, value.dtype)
 
-    def lookalikes(self, array: np.ndarray, within: float, *, constants: bool) -> list[Found]:
+    def lookalikes(self, array: np.ndarray, within: float, *, constants: bool) -> list[Lookalike]:
         """Return the tensors whose sampled elements lie `within` a relative distance, nearest first."""
-        sample, tables = sampling.glimpse(array), self._tables_for(array.shape, constants)
-        return sorted(pair for table in tables for pair in _near(*table, sample, within, array.shape))
+        return self._samples.lookalikes(array, within, constants=constants)
 
-    def transposed(self, array: np.ndarray, among: Iterable[int], within: float) -> list[Found]:
-        """The same among a few tensors, for every other order of the axes."""
-        indices = [i for i in among if not self.items[i].layout and self.fits(i, array.shape)]
-        table, found = np.array([self._glimpse(i) for i in indices]), list[Found]()
-        for order in sampling.other_orders(array.shape) if indices else ():
-            sample = sampling.glimpse(array.transpose(order))
-            found += _near(indices, table, sample, within, array.shape, order)
-        return sorted(found)
-
-    def _glimpse(self, index: int) -> np.ndarray:
-        return self._table(index, [index], None)[1][0]
-
-    def _tables_for(self, shape: Shape, constants: bool) -> Iterator[tuple[list[int], np.ndarray]]:
-        size = math.prod(shape)
-        for wanted in (False, True)[: 1 + constants]:
-            if (size, wanted) not in self._tables:
-                same = [
-                    i for i in self._by_size.get(size, ()) if (self.items[i].role == "constant") == wanted
-                ]
-                self._table((size, wanted), same, None)
-            if self._tables[size, wanted][0]:
-                yield self._tables[size, wanted]
-        for (layout, device), indices in self._blocked.items():
-            if math.prod(device) >= size and layouts.fits(device, layout, shape):
-                yield self._table((layout, device, shape), indices, shape)
-
-    def _table(self, key: object, indices: list[int], shape: Shape | None) -> tuple[list[int], np.ndarray]:
-        if key not in self._tables:
-            arrays = (
-                sampling.plain_array(self.items[i].read()) if shape is None else self.read(Partner(i, shape))
-                for i in indices
-            )
-            self._tables[key] = (indices, np.array([sampling.glimpse(array) for array in arrays]))
-        return self._tables[key]
+    def transposed(self, array: np.ndarray, among: Iterable[int], within: float) -> list[Lookalike]:
+        """Return those of a few tensors that look like the array in another axis order, nearest first."""
+        return self._samples.transposed(array, among, within)
 
     def frontier(self, roots: Iterable[int]) -> list[int]:
-        """Return the unclaimed tensors computed from `roots`, those after the last root first."""
-        families = {self.family[root] for root in roots}
-        latest = max(families, default=-1)
-        if not self.has_graph:
-            after = range(latest + 1, min(latest + 1 + _FRONTIER_NODES, len(self.items)))
-            return [i for i in after if not self.claimed(i) and self.items[i].role != "constant"]
-        seen, found = set(families), list[int]()
-        heap = [(family < latest, family) for family in families]
-        heapq.heapify(heap)
-        while heap and len(found) < _FRONTIER_NODES:
-            _, index = heapq.heappop(heap)
-            if self.family[index] not in families:
-                found.append(index)
-            for child in self.children[index]:
-                if child not in seen and (self.family[child] in families or not self.claimed(child)):
-                    seen.add(child)
-                    heapq.heappush(heap, (child < latest, child))
-        return sorted(found, key=lambda index: (index < latest, index))
+        """Return the unclaimed tensors computed from `roots`, those after the last root first.
 
-    def leads_to(self, index: int, roots: Iterable[int]) -> bool:
-        """Say whether a float result that nothing has claimed lies on the way to one of `roots`."""
-        if self.claimed(index) or (
-            Op.QUANTIZED in self.items[index].kind and Op.PRODUCT not in self.items[index].kind
-        ):
-            return False
-        pending, seen = [root for root in roots if root > index], set[int]()
-        while pending:
-            fresh = {parent for parent in self.parents[pending.pop()] if parent >= index} - seen
-            seen |= fresh
-            pending += (parent for parent in fresh if not self.claimed(parent))
-        return index in seen
+        Without a graph, they are the unclaimed tensors that follow the last root.
+        """
+        families = {self.family[root] for root in roots}
+        last_root = max(families, default=-1)
+        if not self.has_graph:
+            return self._unclaimed_after(last_root)
+
+        def precedence(index: int) -> tuple[bool, int]:
+            return index < last_root, index
+
+        frontier: list[int] = []
+        seen = set(families)
+        pending = [precedence(family) for family in families]
+        heapq.heapify(pending)
+        while pending and len(frontier) < _FRONTIER_NODES:
+            _, index = heapq.heappop(pending)
+            if self.family[index] not in families:
+                frontier.append(index)
+            for child in self.children[index]:
+                if child in seen:
+                    continue
+                if self.family[child] in families or not self.claimed(child):
+                    seen.add(child)
+                    heapq.heappush(pending, precedence(child))
+        return sorted(frontier, key=precedence)
+
+    def _unclaimed_after(self, last_root: int) -> list[int]:
+        """Return the next tensors of the trace that are neither claimed nor constants."""
+        end = min(last_root + 1 + _FRONTIER_NODES, len(self.items))
+        following = range(last_root + 1, end)
+        return [
+            index for index in following if not self.claimed(index) and self.items[index].role != "constant"
+        ]
 
     def depths(self, roots: Iterable[int]) -> dict[int, int]:
         """Return for each tensor of the frontier how many products in a row lead to it."""
         depths: dict[int, int] = {}
         for index in sorted(self.frontier(roots)):
-            before = max((depths.get(parent, 0) for parent in self.parents[index]), default=0)
-            depths[index] = before + (Op.PRODUCT in self.items[index].kind)
+            depth = max((depths.get(parent, 0) for parent in self.parents[index]), default=0)
+            if Op.PRODUCT in self.items[index].kind:
+                depth += 1
+            depths[index] = depth
         return depths
 
-    def span(self, index: int) -> tuple[list[int], list[int]]:
-        """Return the tensors that lead to one from claimed tensors and weights, and those."""
-        inside, roots, pending = {index}, set(), [index]
-        own = self.family[index]
+    def leads_to(self, index: int, roots: Iterable[int]) -> bool:
+        """Say whether a float result that nothing has claimed lies on the way to one of `roots`."""
+        kind = self.items[index].kind
+        is_quantized_copy = Op.QUANTIZED in kind and Op.PRODUCT not in kind
+        if self.claimed(index) or is_quantized_copy:
+            return False
+        ancestors: set[int] = set()
+        pending = [root for root in roots if root > index]
         while pending:
             for parent in self.parents[pending.pop()]:
-                starts = self.claimed(parent) and own != self.family[parent] == parent
-                if starts or self.items[parent].role in ("input", "constant"):
-                    roots.add(parent)
+                if parent < index or parent in ancestors:
+                    continue
+                ancestors.add(parent)
+                if not self.claimed(parent):
+                    pending.append(parent)
+        return index in ancestors
+
+    def span(self, index: int) -> GraphSpan:
+        """Return the tensors that lead to one from claimed tensors and weights, and those."""
+        own_family = self.family[index]
+        inside = {index}
+        starts = set()
+        pending = [index]
+        while pending:
+            for parent in self.parents[pending.pop()]:
+                # What rearranges a claimed tensor lies inside, so only a family's first member is a start.
+                heads_other_family = self.family[parent] == parent and parent != own_family
+                is_adopted = heads_other_family and self.claimed(parent)
+                if is_adopted or self.items[parent].role in ("input", "constant"):
+                    starts.add(parent)
                 elif parent not in inside:
                     inside.add(parent)
                     pending.append(parent)
-        return sorted(inside), sorted(roots)
-
-    def scaled(self, index: int) -> int | None:
-        """Return what a tensor becomes if its one reader scales or shifts it by a constant."""
-        if len(readers := self.children[index]) != 1 or Op.AFFINE not in self.items[readers[0]].kind:
-            return None
-        varying = [parent for parent in self.parents[readers[0]] if self.parents[self.family[parent]]]
-        return readers[0] if len(varying) == 1 else None
+        return GraphSpan(sorted(inside), sorted(starts))
 
     def kinds(self, index: int) -> list[Op]:
         """Return what the ops of a tensor's span do."""
-        return [self.items[inside].kind for inside in self.span(index)[0]]
+        return [self.items[inside].kind for inside in self.span(index).inside]
 
     def products(self, index: int) -> int:
-        """Count those in a tensor's span."""
+        """Count the convolutions and matrix products in a tensor's span."""
         return sum(Op.PRODUCT in kind for kind in self.kinds(index))
 
+    def scaled(self, index: int) -> int | None:
+        """Return what a tensor becomes if its one reader scales or shifts it by a constant."""
+        if len(self.children[index]) != 1:
+            return None
+        reader = self.children[index][0]
+        if Op.AFFINE not in self.items[reader].kind:
+            return None
+        computed_operands = [parent for parent in self.parents[reader] if self.parents[self.family[parent]]]
+        return reader if len(computed_operands) == 1 else None
+
     def nodes(self, indices: Iterable[int]) -> list[str]:
-        """Name the nodes that made these tensors; those that only rearrange are left out if others remain."""
+        """Name the nodes that made these tensors.
+
+        Those that only rearrange, and then those that only work out sizes, are left out if others remain.
+        """
         items = [self.items[index] for index in indices if self.items[index].node]
         busy = [item for item in items if not item.kind & (Op.REARRANGES | Op.MEASURES | Op.CONSTANT)]
-        sizes = {item for item in busy if item.dtype in (np.int64, np.int32) and Op.PRODUCT not in item.kind}
-        floats = [item for item in busy if item not in sizes or item is items[-1]]
-        return list(dict.fromkeys(item.node for item in floats or busy or items))
+        telling = [item for item in busy if not _looks_like_a_size(item) or item is items[-1]]
+        shown = telling or busy or items
+        return list(dict.fromkeys(item.node for item in shown))
 
 
-def _near(
-    indices: list[int],
-    table: np.ndarray,
-    sample: np.ndarray,
-    within: float,
-    shape: Shape,
-    order: sampling.Order = None,
-) -> list[Found]:
-    gaps = sampling.distances(table, sample)
-    return [(float(gaps[i]), Partner(indices[i], shape, order)) for i in np.flatnonzero(gaps <= within)]
-
-
-def _size(item: Traced) -> int:
-    return math.prod(item.shape) * (2 if item.dtype.kind == "c" else 1)
+def _looks_like_a_size(item: Traced) -> bool:
+    """Say whether a tensor holds wide integers that are no sums of a quantized product."""
+    return item.dtype in (np.int64, np.int32) and Op.PRODUCT not in item.kind

@@ -1,1 +1,10 @@
-"""Finds the pairs that disagree, and gets the two sides back in step after each."""
+"""Finds the pairs that disagree, and gets the two sides back in step after each.
+
+Start with `resync`, which drives the search. The other modules each answer one of its questions:
+
+- Which tensors might a result without a partner be? `suspects`, with `resemblance` and `fused_attention`.
+- Do later layers bear one of them out? `confirming`, with `trial`, and `random_ops` for a draw.
+- Which step is then at fault? `placing`, with `operands` and `weights`.
+
+`steering` takes over where a fault changes a size, which no adopted partner can mend.
+"""

@@ -9,7 +9,8 @@ Both then have the recorded sizes, and later layers are compared as ever. The pi
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -17,11 +18,12 @@ from graphcheck.align.match.shadow import Row, Shadow
 from graphcheck.align.search import resync
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Replay
-from graphcheck.reference.tape import Step, Tape, Value, descendants, span
+from graphcheck.reference.tape import Step, Value, descendants, span
 from graphcheck.results import Gap
 from graphcheck.tensors.metrics import difference, is_exact
 
 _MOST_ROUNDS = 8  # each runs the rest of the graph again; a draw, a fault and a flip in a row take three
+_SIZE_CHANGED = Gap("the later layers", "a fault changed a size that they depend on")
 
 
 @dataclass(frozen=True)
@@ -34,59 +36,81 @@ class Followed:
     gaps: tuple[Gap, ...] = ()
 
 
+@dataclass
+class _Pins:
+    """The values at which the two sides first part, on the way to a size."""
+
+    tensors: dict[Value, Any] = field(default_factory=dict)  # the reference's own, for each of them
+    feeds: dict[str, np.ndarray] = field(default_factory=dict)  # the same, as the candidate takes them
+    downstream: set[Value] = field(default_factory=set)  # all that is computed from them
+
+
 def follow(first: Shadow, meant: resync.Meant | None = None) -> Followed | None:
     """Align again past each size that came out otherwise. Returns None if no size explains any trouble."""
-    troubled = _troubled(first)
-    if not troubled:
+    first_errors = _troubled_values(first)
+    if not first_errors:
         return None
     shadow = _with_read_numbers(first, meant)
     deciding: set[Value] = set()
     for _ in range(_MOST_ROUNDS):
-        turn = _first_other_size(shadow)
-        if turn is None:
+        sizing = _first_step_with_other_size(shadow)
+        if sizing is None:
             break
-        before = {value for step in span(turn.inputs, ())[0] for value in step.outputs}
-        faulty = any(row.value in before for row in shadow.faults)
-        if not (faulty or any(value.random for value in turn.inputs)):
+        upstream = _values_leading_to(sizing)
+        follows_fault = any(fault.value in upstream for fault in shadow.faults)
+        follows_draw = any(operand.random for operand in sizing.inputs)
+        if not (follows_fault or follows_draw):
             break  # a near tie, which is judged with the outputs
-        deciding |= before
-        pinned = _pinned(shadow, turn, before, meant)
+        deciding |= upstream
+        pinned = _realigned_with_pins(shadow, sizing, upstream, meant)
         if pinned is None:
-            # A dump cannot run again. Its fault is found, and what follows the size proves nothing.
-            if not faulty:
+            if not follows_fault:
                 return None
-            gap = Gap("the later layers", "a fault changed a size that they depend on")
-            return Followed(_up_to(shadow, turn), frozenset(deciding), tuple(troubled), (gap,))
+            # A dump cannot run again. Its fault is found, and what follows the size proves nothing.
+            _drop_faults_from(shadow, sizing)
+            return Followed(shadow, frozenset(deciding), tuple(first_errors), (_SIZE_CHANGED,))
         shadow = pinned
     if not deciding:
         return None
-    finished = shadow.searched or resync.align(shadow, meant=meant)
-    gaps = () if finished else (resync.STOPPED,)
-    remaining = _troubled(shadow)
-    spoiled = tuple(value for value, error in troubled.items() if remaining.get(value) != error)
-    return Followed(shadow, frozenset(deciding), spoiled, gaps) if spoiled else None
+    return _finished(shadow, deciding, first_errors, meant)
 
 
-def _troubled(shadow: Shadow) -> dict[Value, float]:
+def _finished(
+    shadow: Shadow, deciding: set[Value], first_errors: dict[Value, float], meant: resync.Meant | None
+) -> Followed | None:
+    """Search a pinned alignment to its end, and return it if the pins changed any of the first errors."""
+    reached_the_end = shadow.searched or resync.align(shadow, meant=meant)
+    errors = _troubled_values(shadow)
+    spoiled = tuple(value for value, error in first_errors.items() if errors.get(value) != error)
+    if not spoiled:
+        return None
+    gaps = () if reached_the_end else (resync.STOPPED,)
+    return Followed(shadow, frozenset(deciding), spoiled, gaps)
+
+
+def _troubled_values(shadow: Shadow) -> dict[Value, float]:
     """Return the error of each result that disagrees, or cannot be computed from the candidate's values.
 
     A random one counts too: at another size it passes for its distribution alone, whatever is wrong near it.
     """
-    errors = {value: math.inf for step in shadow.unreplayed for value in step.outputs}
+    errors = {}
+    for step in shadow.unreplayed:
+        for value in step.outputs:
+            errors[value] = math.inf
     for value, row in shadow.rows.items():
         if not row.verdict.passed or row.kind == "distribution":
             errors[value] = row.verdict.error
     return errors
 
 
-def _read_numbers(tape: Tape) -> list[Value]:
-    """Return the numbers that Python took out of tensors."""
-    return [step.inputs[0] for step in tape.steps if kinds.reads_number(step) and step.inputs[0].dynamic]
+def _reads_dynamic_number(step: Step) -> bool:
+    """Say whether Python takes a number out of a tensor that depends on the input."""
+    return kinds.reads_number(step) and step.inputs[0].dynamic
 
 
 def _with_read_numbers(shadow: Shadow, meant: resync.Meant | None) -> Shadow:
     """Return an alignment that also has the layers which lead only to a number that Python reads."""
-    numbers = _read_numbers(shadow.tape)
+    numbers = [step.inputs[0] for step in shadow.tape.steps if _reads_dynamic_number(step)]
     if shadow.live.issuperset(numbers):
         return shadow
     wider = shadow.anew(shadow.catalog.trace, numbers)
@@ -94,103 +118,145 @@ def _with_read_numbers(shadow: Shadow, meant: resync.Meant | None) -> Shadow:
     return wider
 
 
-def _first_other_size(shadow: Shadow) -> Step | None:
+def _values_leading_to(step: Step) -> set[Value]:
+    """Return the results of all steps that a step's operands depend on."""
+    earlier_steps, _ = span(step.inputs, ())
+    values: set[Value] = set()
+    for earlier in earlier_steps:
+        values.update(earlier.outputs)
+    return values
+
+
+def _first_step_with_other_size(shadow: Shadow) -> Step | None:
     """Return the first step that reads another number, or gives another shape, with trouble after it."""
-    last = max((value.step.index for value in _troubled(shadow) if value.step), default=-1)
+    troubled_steps = [value.step.index for value in _troubled_values(shadow) if value.step]
+    last_troubled = max(troubled_steps, default=-1)
     adopted = Replay(shadow.given)
-    live = set(shadow.steps)
-    for step in shadow.tape.steps[: last + 1]:
-        if kinds.reads_number(step) and step.inputs[0].dynamic:
-            if _differs(shadow, step.inputs[0], adopted):
+    live_steps = set(shadow.steps)
+    for step in shadow.tape.steps[: last_troubled + 1]:
+        if _reads_dynamic_number(step):
+            if _reads_other_number(shadow, step, adopted):
                 return step
-        elif step in live and kinds.sized_by_values(step):
-            operands = adopted.get_all(step.inputs)
-            if _as_recorded(step.inputs, operands) and not _as_recorded(step.outputs, adopted.compute(step)):
-                return step
-        if step in live:
+        elif step in live_steps and kinds.sized_by_values(step) and _gives_other_shape(step, adopted):
+            return step
+        if step in live_steps:
             adopted.advance(step)
     return None
 
 
-def _as_recorded(values: list[Value], tensors: list[object]) -> bool:
-    """Say whether each tensor that could be computed has its recorded shape."""
-    pairs = zip(values, tensors, strict=True)
-    return all(getattr(tensor, "shape", value.shape) == value.shape for value, tensor in pairs)
-
-
-def _differs(shadow: Shadow, value: Value, adopted: Replay) -> bool:
-    ours, theirs = Replay().get(value), adopted.get(value)
-    if ours is None or theirs is None:
+def _reads_other_number(shadow: Shadow, step: Step, adopted: Replay) -> bool:
+    """Say whether the number that a step reads is another when computed from the candidate's values."""
+    number = step.inputs[0]
+    recorded = Replay().get(number)
+    replayed = adopted.get(number)
+    if recorded is None or replayed is None:
         return False
-    return _are_apart(shadow, value, sampling.plain(ours), sampling.plain(theirs))
+    return _are_apart(shadow, number, sampling.plain(recorded), sampling.plain(replayed))
 
 
-def _are_apart(shadow: Shadow, value: Value, ours: np.ndarray, theirs: np.ndarray) -> bool:
+def _gives_other_shape(step: Step, adopted: Replay) -> bool:
+    """Say whether, on the candidate's values, a step's operands keep their shapes and its results do not."""
+    if not _have_recorded_shapes(step.inputs, adopted.get_all(step.inputs)):
+        return False
+    return not _have_recorded_shapes(step.outputs, adopted.compute(step))
+
+
+def _have_recorded_shapes(values: list[Value], tensors: list[Any]) -> bool:
+    """Say whether each tensor that could be computed has its recorded shape."""
+    for value, tensor in zip(values, tensors, strict=True):
+        if hasattr(tensor, "shape") and tensor.shape != value.shape:
+            return False
+    return True
+
+
+def _are_apart(shadow: Shadow, value: Value, expected: np.ndarray, actual: np.ndarray) -> bool:
     """Say whether two runs differ on a value by more than rounding, or at all where it holds choices."""
-    if ours.shape != theirs.shape:
+    if expected.shape != actual.shape:
         return True
-    chosen = is_exact(ours.dtype) or any(map(kinds.is_discrete, shadow.span(value)))
-    return difference(ours, theirs).error > (0.0 if chosen else shadow.gate)
+    holds_choices = is_exact(expected.dtype) or any(map(kinds.is_discrete, shadow.span(value)))
+    limit = 0.0 if holds_choices else shadow.gate
+    return difference(expected, actual).error > limit
 
 
-def _pinned(shadow: Shadow, turn: Step, before: set[Value], meant: resync.Meant | None) -> Shadow | None:
-    """Return a new alignment, with the candidate run on from the reference's values where the two part."""
+def _realigned_with_pins(
+    shadow: Shadow, sizing: Step, upstream: set[Value], meant: resync.Meant | None
+) -> Shadow | None:
+    """Return a new alignment, with the candidate run on from the reference's values where the two part.
+
+    Returns None if nothing can be pinned, or if the candidate cannot run again.
+    """
     catalog = shadow.catalog
-    pins: dict[Value, object] = {}
-    arrays: dict[str, np.ndarray] = {}
-    after: set[Value] = set()
-    plain = Replay()
-    for step in span(turn.inputs, ())[0]:
-        for value, tensor in zip(step.outputs, plain.advance(step), strict=True):
-            row = shadow.rows.get(value)
-            if row is None or tensor is None or value in after or value in shadow.pinned:
-                continue
-            ours = sampling.plain(tensor)
-            if _can_be_pinned(shadow, row, ours) and _are_apart(
-                shadow, value, ours, catalog.read(row.partner)
-            ):
-                pins[value] = tensor
-                arrays |= _as_the_candidate_has_it(shadow, row, ours)
-                after |= descendants(value)
-    trace = catalog.trace.run_on(arrays) if arrays else None
+    pins = _choose_pins(shadow, sizing)
+    if not pins.feeds:
+        return None
+    trace = catalog.trace.run_on(pins.feeds)
     if trace is None:
         return None
-    again = shadow.anew(trace)
+
+    realigned = shadow.anew(trace)
     for value, row in shadow.rows.items():
-        index = row.partner.index
-        if value in pins or value in shadow.pinned:
-            again.pin(row, pins[value] if value in pins else shadow.given[value]())
-        elif value in before and value not in after and trace.tensors[index] is catalog.items[index]:
-            again.adopt(row)
-    resync.align(again, patient=False, meant=meant)
-    return again
+        if value in pins.tensors:
+            realigned.pin(row, pins.tensors[value])
+        elif value in shadow.pinned:
+            realigned.pin(row, shadow.given[value]())
+        elif value in upstream and value not in pins.downstream:
+            was_run_again = trace.tensors[row.partner.index] is not catalog.items[row.partner.index]
+            if not was_run_again:
+                realigned.adopt(row)
+    resync.align(realigned, patient=False, meant=meant)
+    return realigned
 
 
-def _can_be_pinned(shadow: Shadow, row: Row, ours: np.ndarray) -> bool:
-    """The partner must have the same size, and stand for no earlier value too, as for a dropped step's."""
+def _choose_pins(shadow: Shadow, sizing: Step) -> _Pins:
+    """Return the earliest values on the way to a size whose partners are apart from the recorded run's."""
+    pins = _Pins()
+    recorded = Replay()
+    steps, _ = span(sizing.inputs, ())
+    for step in steps:
+        for value, tensor in zip(step.outputs, recorded.advance(step), strict=True):
+            row = shadow.rows.get(value)
+            if row is None or tensor is None or value in pins.downstream or value in shadow.pinned:
+                continue
+            array = sampling.plain(tensor)
+            if not _can_be_pinned(shadow, row, array):
+                continue
+            if _are_apart(shadow, value, array, shadow.catalog.read(row.partner)):
+                pins.tensors[value] = tensor
+                pins.feeds |= _as_feeds(shadow, row, array)
+                pins.downstream |= descendants(value)
+    return pins
+
+
+def _can_be_pinned(shadow: Shadow, row: Row, array: np.ndarray) -> bool:
+    """Say whether a row's partner can be replaced by `array`.
+
+    It must have the same size, and stand for no earlier value too, as it does after a dropped step.
+    """
     catalog = shadow.catalog
     holders = catalog.claims[catalog.family[row.partner.index]]
+    if any(holder.index < row.value.index for holder in holders):
+        return False
     item = catalog.items[row.partner.index]
-    own = all(holder.index >= row.value.index for holder in holders)
-    return own and ours.shape == row.partner.shape and math.prod(item.shape) == ours.size and item.replaceable
+    return item.replaceable and array.shape == row.partner.shape and math.prod(item.shape) == array.size
 
 
-def _as_the_candidate_has_it(shadow: Shadow, row: Row, ours: np.ndarray) -> dict[str, np.ndarray]:
-    """Return the reference's value for the partner, and for those of its family that reshape it."""
-    catalog, partner = shadow.catalog, row.partner
-    ordered = ours if partner.order is None else ours.transpose(partner.order)
-    elements = catalog.items[partner.index].read().tobytes()
-    family = (catalog.items[member] for member in catalog.members[catalog.family[partner.index]])
-    return {
-        item.name: ordered.reshape(item.shape).astype(item.dtype)
-        for item in family
-        if item.replaceable and item.read().tobytes() == elements
-    }
+def _as_feeds(shadow: Shadow, row: Row, array: np.ndarray) -> dict[str, np.ndarray]:
+    """Return `array` under the name of a row's partner, and of those of its family that only reshape it."""
+    catalog = shadow.catalog
+    partner = row.partner
+    if partner.order is not None:
+        array = array.transpose(partner.order)
+    partner_bytes = catalog.items[partner.index].read().tobytes()
+    feeds = {}
+    for member in catalog.members[catalog.family[partner.index]]:
+        item = catalog.items[member]
+        if item.replaceable and item.read().tobytes() == partner_bytes:
+            feeds[item.name] = array.reshape(item.shape).astype(item.dtype)
+    return feeds
 
 
-def _up_to(shadow: Shadow, turn: Step) -> Shadow:
-    """Return an alignment without the faults that come after a step."""
-    for row in shadow.faults:
-        if row.value.step and row.value.step.index >= turn.index:
-            shadow.drop(row)
-    return shadow
+def _drop_faults_from(shadow: Shadow, step: Step) -> None:
+    """Take back the faults at a step and after it."""
+    for fault in shadow.faults:
+        if fault.value.step and fault.value.step.index >= step.index:
+            shadow.drop(fault)

@@ -1,23 +1,33 @@
-"""Adopts a pair on trial, and sees whether the layers after it bear it out."""
+"""Adopts a pair on trial, and sees whether the layers after it bear it out.
+
+If a tensor really is the faulty twin of a result, the steps that read it compute what the candidate's next
+nodes did, and so their results find partners. After a stranger, they find none. Each trial leaves the rows
+and the claims as it found them.
+"""
 
 from __future__ import annotations
 
+import enum
 import heapq
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from graphcheck.align.match import choosing
+from graphcheck.align.match.limits import ELEMENTWISE_ROUNDING
 from graphcheck.align.match.shadow import Row, Shadow
-from graphcheck.precision import FP32
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Replay
-from graphcheck.reference.tape import Value, span
+from graphcheck.reference.tape import Step, Value, span
+from graphcheck.tensors.metrics import is_exact
 
 # A right pair is borne out within one block of a network, which holds fewer steps and products than these.
-MOST_STEPS, MOST_PRODUCTS = 64, 4
+MOST_STEPS = 64
+MOST_PRODUCTS = 4
+STALL = 24  # results in a row without a partner: more than a fused block holds
+_FURTHER_DETOUR_PRODUCTS = 2  # other operands that cost still more are a far reader's, as over a skip
 _MUCH_BETTER = 3  # noise alone does not shrink an error by so much
-_ROUNDING = kinds.ELEMENTWISE_EPSILONS * FP32.epsilon  # below it, an error may vanish by chance
 _FEWEST_EXACT = 8  # a smaller mask agrees with another by chance once in a few hundred
 
 
@@ -27,95 +37,157 @@ class TrialResult:
 
     agreed_after: int | None = None  # steps until a later value agreed anew
     broke: bool = False  # a row that agreed no longer does
-    steps: int = 0  # its cost
+    cost: int = 0  # the steps that it ran
 
 
-def attempt(shadow: Shadow, row: Row, unsettled: bool) -> TrialResult:
+class _RowEffect(enum.Enum):
+    """What a pair on trial does to a later row."""
+
+    BROKEN = enum.auto()
+    AS_IT_WAS = enum.auto()
+    MUCH_BETTER = enum.auto()
+
+
+def attempt(shadow: Shadow, row: Row, *, unsettled: bool) -> TrialResult:
     """Run on from a row. Unless its value is `unsettled`, every agreeing row that reads it is checked too."""
     shadow.adopt(row)
     try:
-        return _run_on(shadow, row, unsettled)
+        return _TrialRun(shadow, row, unsettled=unsettled).run()
     finally:
         shadow.drop(row)
 
 
-def agreeing_after(shadow: Shadow, row: Row, stall: int) -> int:
-    """Count the results that find a partner once a row is adopted, up to a `stall` of so many that do not."""
-    before = set(shadow.rows)
+def count_agreeing_after(shadow: Shadow, row: Row) -> int:
+    """Count the rows that adopting this one adds, itself included, until the sweep stalls."""
+    assert row.value.step is not None
+    paired_before = set(shadow.rows)
     shadow.adopt(row)
-    any(missed > stall for _, missed in shadow.sweep(shadow.steps.index(row.value.step)))  # type: ignore[arg-type]
-    fresh = [shadow.rows[value] for value in shadow.rows.keys() - before]
-    for each in fresh:
-        shadow.drop(each)
-    return len(fresh)
+    for progress in shadow.sweep(shadow.steps.index(row.value.step)):
+        if progress.missed > STALL:
+            break
+    added = [shadow.rows[value] for value in shadow.rows.keys() - paired_before]
+    for added_row in added:
+        shadow.drop(added_row)
+    return len(added)
 
 
-def _run_on(shadow: Shadow, row: Row, unsettled: bool) -> TrialResult:
-    replay, outcome, taken = Replay(shadow.given), TrialResult(), 0
-    depth, seen = {row.value: 0}, set(row.value.users)
-    heap = [(step.index, step) for step in row.value.users]
-    deepest = MOST_PRODUCTS if shadow.catalog.has_graph else MOST_STEPS
-    while heap and taken < MOST_STEPS:
-        _, step = heapq.heappop(heap)
-        products = max(depth.get(value, 0) for value in step.inputs) + kinds.count_products([step])
-        if products > deepest or not any(value in shadow.live for value in step.outputs):
-            continue
-        missing = [value for value in step.inputs if value not in replay.known]
-        detour = span(missing, replay.known)[0]
-        if kinds.count_products(detour) > deepest + 2:  # a far reader, as of a skip connection
-            continue
-        taken += not (step.moves or step.inner)
-        outcome.steps += 1 + len(detour)
-        replay.held.update(zip(missing, replay.get_all(missing), strict=True))
-        for value, tensor in zip(step.outputs, replay.compute(step), strict=True):
-            if value in shadow.rows:
-                change = _change(shadow, shadow.rows[value], tensor)
-                if change < 0:
-                    return TrialResult(None, True, outcome.steps)
-                agrees = change > 0
-            elif tensor is not None and value in shadow.live:
-                agrees = _agrees_anew(shadow, value, tensor, row)
-                if agrees and unsettled:
-                    return TrialResult(taken, False, outcome.steps)
-                replay.held[value], depth[value] = tensor, products
-                for user in set(value.users) - seen:
-                    seen.add(user)
-                    heapq.heappush(heap, (user.index, user))
-            else:
+class _TrialRun:
+    """A walk, in execution order, through the steps that an adopted row's value flows into."""
+
+    def __init__(self, shadow: Shadow, row: Row, *, unsettled: bool) -> None:
+        self._shadow = shadow
+        self._row = row
+        self._unsettled = unsettled
+        self._replay = Replay(shadow.given)
+        self._result = TrialResult()
+        self._busy_steps = 0  # run so far; views and the insides of a recurrent layer do not count
+        self._most_products = MOST_PRODUCTS if shadow.catalog.has_graph else MOST_STEPS
+        self._depths = {row.value: 0}  # the products in a row that lead from the row to each value
+        self._pending = [(step.index, step) for step in row.value.users]  # a heap
+        self._seen = set(row.value.users)
+
+    def run(self) -> TrialResult:
+        """Walk on until the trial is decided, or has gone further than one block."""
+        while self._pending and self._busy_steps < MOST_STEPS:
+            _, step = heapq.heappop(self._pending)
+            depth = max(self._depths.get(operand, 0) for operand in step.inputs)
+            depth += kinds.count_products([step])
+            is_live = any(value in self._shadow.live for value in step.outputs)
+            if depth > self._most_products or not is_live:
                 continue
-            if agrees and outcome.agreed_after is None:
-                outcome.agreed_after = taken
-    return outcome
+            tensors = self._compute(step)
+            if tensors is None:
+                continue
+            for value, tensor in zip(step.outputs, tensors, strict=True):
+                decision = self._inspect(value, tensor, depth)
+                if decision is not None:
+                    return decision
+        return self._result
+
+    def _compute(self, step: Step) -> list[Any] | None:
+        """Return a step's results, or None if its other operands would take too long to compute."""
+        missing = [operand for operand in step.inputs if operand not in self._replay.known]
+        detour, _ = span(missing, self._replay.known)
+        if kinds.count_products(detour) > self._most_products + _FURTHER_DETOUR_PRODUCTS:
+            return None
+        if not (step.moves or step.inner):
+            self._busy_steps += 1
+        self._result.cost += 1 + len(detour)
+        self._replay.held.update(zip(missing, self._replay.get_all(missing), strict=True))
+        return self._replay.compute(step)
+
+    def _inspect(self, value: Value, tensor: Any, depth: int) -> TrialResult | None:
+        """Note what one later value shows. Returns the trial's result if that decides it."""
+        shadow = self._shadow
+        if value in shadow.rows:
+            effect = _effect_on(shadow, shadow.rows[value], tensor)
+            if effect is _RowEffect.BROKEN:
+                return TrialResult(broke=True, cost=self._result.cost)
+            if effect is _RowEffect.MUCH_BETTER:
+                self._note_agreement()
+        elif tensor is not None and value in shadow.live:
+            if _agrees_anew(shadow, value, tensor, on_trial=self._row):
+                if self._unsettled:
+                    return TrialResult(agreed_after=self._busy_steps, cost=self._result.cost)
+                self._note_agreement()
+            self._go_on_from(value, tensor, depth)
+        return None
+
+    def _note_agreement(self) -> None:
+        """Keep the first agreement; the walk goes on, since a later row may still break."""
+        if self._result.agreed_after is None:
+            self._result.agreed_after = self._busy_steps
+
+    def _go_on_from(self, value: Value, tensor: Any, depth: int) -> None:
+        """Keep a result, and queue the steps that read it."""
+        self._replay.held[value] = tensor
+        self._depths[value] = depth
+        for reader in value.users:
+            if reader not in self._seen:
+                self._seen.add(reader)
+                heapq.heappush(self._pending, (reader.index, reader))
 
 
-def _change(shadow: Shadow, row: Row, tensor: Any) -> int:
-    """Say whether an agreeing row is now broken (-1), much better (1), or as it was."""
-    if not row.verdict.passed or row.verdict.excuse:
-        return 0
-    if tensor is None or (array := sampling.plain(tensor)).shape != row.partner.shape:
-        return -1
-    error = shadow.judge(row.value, array, row.partner).error
-    if error > max(row.verdict.limit, row.verdict.error):
-        return -1
-    return int(row.verdict.error > _ROUNDING and error < row.verdict.error / _MUCH_BETTER)
-
-
-def _agrees_anew(shadow: Shadow, value: Value, tensor: Any, cause: Row) -> bool:
-    if value in shadow.outputs:
-        return shadow.find(value, tensor) is not None
-    found = shadow.find(value, tensor) if shadow.seeks_partner(value) else None
-    if (
-        found is None
-        or shadow.catalog.claimed(found.partner.index)
-        or found.partner.index < cause.partner.index
-    ):
-        return False
-    # A small mask, or a tensor of zeros or of NaN, agrees with too much to prove anything.
+def _effect_on(shadow: Shadow, row: Row, tensor: Any) -> _RowEffect:
+    """Return what becomes of a row whose value now computes to `tensor`; only plain agreement can change."""
+    before = row.verdict
+    if not before.passed or before.excuse:
+        return _RowEffect.AS_IT_WAS
+    if tensor is None:
+        return _RowEffect.BROKEN
     array = sampling.plain(tensor)
+    if array.shape != row.partner.shape:
+        return _RowEffect.BROKEN
+    error = shadow.judge(row.value, array, row.partner).error
+    if error > max(before.limit, before.error):
+        return _RowEffect.BROKEN
+    # An error that is within one step's rounding may vanish by chance.
+    if before.error > ELEMENTWISE_ROUNDING and error < before.error / _MUCH_BETTER:
+        return _RowEffect.MUCH_BETTER
+    return _RowEffect.AS_IT_WAS
+
+
+def _agrees_anew(shadow: Shadow, value: Value, tensor: Any, *, on_trial: Row) -> bool:
+    """Say whether a lone value now finds a partner that is evidence for the row on trial."""
+    if value in shadow.outputs:
+        return choosing.agreeing_row(shadow, value, tensor) is not None
+    if not shadow.seeks_partner(value):
+        return False
+    row = choosing.agreeing_row(shadow, value, tensor)
+    if row is None or shadow.catalog.claimed(row.partner.index):
+        return False
+    if row.partner.index < on_trial.partner.index:
+        return False  # the candidate cannot have computed it from the tensor on trial
+    return _is_telling(sampling.plain(tensor))
+
+
+def _is_telling(array: np.ndarray) -> bool:
+    """Say whether an agreement proves anything. A small mask, or all zeros or NaN, agrees with too much."""
     with np.errstate(invalid="ignore"):
         if np.isnan(array).all():
             return False
-        varied = bool((array != array.flat[0]).any())
-    return (
-        varied and array.size >= _FEWEST_EXACT if array.dtype.kind in "biu" else varied or bool(array.flat[0])
-    )
+        first = array.flat[0]
+        is_varied = bool((array != first).any())
+    if is_exact(array.dtype):
+        return is_varied and array.size >= _FEWEST_EXACT
+    return is_varied or bool(first)

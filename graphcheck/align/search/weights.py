@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from graphcheck.align.match.catalog import Catalog, Partner
+from graphcheck.align.match.catalog import Catalog
+from graphcheck.align.match.folding import others_are_constant
+from graphcheck.align.match.partner import Partner, ProposedPair
 from graphcheck.align.match.shadow import Row, Shadow
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import own_value
@@ -14,10 +17,25 @@ from graphcheck.reference.tape import Step, Value
 from graphcheck.tensors.metrics import as_real, is_exact
 from graphcheck.tensors.trace import Op
 
-_AFFINE_STEPS = ("batch_norm", "add", "mul")
+_AFFINE_STEPS = ("batch_norm", "add", "mul")  # as their names end
 _UNLIKE = 0.2  # one less the cosine: results of one matrix are far closer, unrelated ones near 1
-# How far a row's direction moves when it is stored in bf16, and on a grid that another row's range set.
-_ROUNDED, _QUANTIZED = 4e-3, 0.1
+_ROUNDED = 4e-3  # how far a row's direction moves when it is stored in bf16
+_QUANTIZED = 0.1  # and on a grid that another row's range set
+_FEWEST_TO_CENTRE = 3  # less their means, all shorter rows are multiples of each other
+
+
+class _ReferenceProduct(NamedTuple):
+    """A step that multiplies by one weight."""
+
+    step: Step
+    matrix: Value
+
+
+class _GraphProduct(NamedTuple):
+    """A node that multiplies by one weight, by the indices of its tensors."""
+
+    result: int
+    matrix: int
 
 
 def leaves_of(step: Step) -> list[Value]:
@@ -32,67 +50,121 @@ def leaves_of(step: Step) -> list[Value]:
 
 
 def matrix_of(step: Step) -> Value | None:
-    """Return the one weight matrix or kernel of a product."""
-    found = [value for value in leaves_of(step) if len(value.shape) > 1 and not value.opaque]
-    plain = kinds.is_product(step) and not kinds.is_recurrent(step)
-    return found[0] if plain and len(found) == 1 else None
+    """Return the one weight matrix or kernel of a product; None for any other step."""
+    if not kinds.is_product(step) or kinds.is_recurrent(step):
+        return None
+    matrices = [value for value in leaves_of(step) if len(value.shape) > 1 and not value.opaque]
+    return matrices[0] if len(matrices) == 1 else None
 
 
-def same_up_to_scale(ours: np.ndarray, theirs: np.ndarray, rows: int | None = None) -> bool:
-    """Compare the directions of the first rows, which folding a norm, transposing or quantizing keeps."""
-    count = len(ours)
-    left = as_real(ours).reshape(count, -1)[:rows].astype(np.float64)
-    close = _QUANTIZED if is_exact(theirs.dtype) else _ROUNDED
-    for right in (theirs.reshape(count, -1)[:rows], theirs.reshape(-1, count)[:, :rows].T):
-        right = as_real(right).astype(np.float64)
-        if is_exact(theirs.dtype) or rows:  # a zero point shifts a row
-            left, right = (x - x.mean(1, keepdims=True) * (x.shape[1] > 2) for x in (left, right))
+def same_up_to_scale(weight: np.ndarray, constant: np.ndarray, rows: int | None = None) -> bool:
+    """Say whether a graph's constant has the directions of a weight's rows, or of its first few `rows`.
+
+    Folding a norm, transposing and quantizing all keep those directions.
+    """
+    row_count = len(weight)
+    is_quantized = is_exact(constant.dtype)
+    centred = is_quantized or bool(rows)  # a zero point shifts a row
+    limit = _QUANTIZED if is_quantized else _ROUNDED
+    expected = _as_float_rows(as_real(weight).reshape(row_count, -1)[:rows], centred=centred)
+    as_stored = constant.reshape(row_count, -1)[:rows]
+    transposed = constant.reshape(-1, row_count)[:, :rows].T
+    for arranged in (as_stored, transposed):
+        actual = _as_float_rows(as_real(arranged), centred=centred)
         with np.errstate(all="ignore"):
-            scale = np.nan_to_num((left * right).sum(1) / (right * right).sum(1))[:, None]
-            if np.linalg.norm(right * scale - left) <= close * np.linalg.norm(left):
+            best_scales = np.nan_to_num((expected * actual).sum(1) / (actual * actual).sum(1))
+            if np.linalg.norm(actual * best_scales[:, None] - expected) <= limit * np.linalg.norm(expected):
                 return True
     return False
 
 
-def first_wrong_product(shadow: Shadow, row: Row) -> tuple[Value, Partner] | None:
-    """In a failing span of several products, find the first one whose weights differ, and its partner.
+def _as_float_rows(rows: np.ndarray, *, centred: bool) -> np.ndarray:
+    """Return rows in float64; if `centred`, and they are long enough, each less its mean."""
+    rows = rows.astype(np.float64)
+    if centred and rows.shape[1] >= _FEWEST_TO_CENTRE:
+        return rows - rows.mean(1, keepdims=True)
+    return rows
+
+
+def first_wrong_product(shadow: Shadow, row: Row) -> ProposedPair | None:
+    """Return the first product of a failing span that has several, with its partner, if its weights differ.
 
     Both sides must have the same products in the same order, which exporters keep.
     """
     catalog = shadow.catalog
-    ours = [(step, matrix) for step in shadow.span(row.value) if (matrix := matrix_of(step))]
-    nodes = [i for i in catalog.span(row.partner.index)[0] if Op.PRODUCT in catalog.items[i].kind]
-    theirs = [(i, found) for i in nodes if (found := _constant_matrix(catalog, i)) is not None]
-    sizes = [math.prod(catalog.items[matrix].shape) for _, matrix in theirs]
-    if len(ours) < 2 or [matrix.size for _, matrix in ours] != sizes:
+    products = _reference_products(shadow.span(row.value))
+    if len(products) < 2:
         return None
-    (step, matrix), (index, stored) = ours[0], theirs[0]
-    same = same_up_to_scale(sampling.plain(matrix.data), catalog.items[stored].read())
-    value = step.outputs[0]
+    nodes = _graph_products(catalog, row.partner.index)
+    sizes = [product.matrix.size for product in products]
+    sizes_in_graph = [math.prod(catalog.items[node.matrix].shape) for node in nodes]
+    if sizes != sizes_in_graph:
+        return None
+
+    pair = _pair_past_scales(catalog, products[0], nodes[0])
+    if not shadow.seeks_partner(pair.value) or pair.value is row.value:
+        return None
+    if not catalog.fits(pair.partner.index, pair.partner.shape):
+        return None
+    matrix = products[0].matrix
+    if not same_up_to_scale(sampling.plain(matrix.data), catalog.items[nodes[0].matrix].read()):
+        return pair
+    # A square matrix looks the same when it is wrongly transposed; its result does not.
+    is_square = len(matrix.shape) == 2 and matrix.shape[0] == matrix.shape[1]
+    if is_square and _results_are_unlike(shadow, pair):
+        return pair
+    return None
+
+
+def _reference_products(steps: list[Step]) -> list[_ReferenceProduct]:
+    """Return those of the steps that multiply by one weight."""
+    products = []
+    for step in steps:
+        matrix = matrix_of(step)
+        if matrix is not None:
+            products.append(_ReferenceProduct(step, matrix))
+    return products
+
+
+def _graph_products(catalog: Catalog, index: int) -> list[_GraphProduct]:
+    """Return the nodes of a tensor's span that multiply by a constant, each with the first that it reads."""
+    products = []
+    for result in catalog.span(index).inside:
+        if Op.PRODUCT not in catalog.items[result].kind:
+            continue
+        for parent in catalog.parents[result]:
+            source = catalog.family[parent]
+            if catalog.items[source].role == "constant" and len(catalog.items[source].shape) > 1:
+                products.append(_GraphProduct(result, matrix=source))
+                break
+    return products
+
+
+def _pair_past_scales(catalog: Catalog, product: _ReferenceProduct, node: _GraphProduct) -> ProposedPair:
+    """Return both sides' results after the scales and shifts that follow a product, as one may fold them."""
+    value = product.step.outputs[0]
     while len(value.users) == 1 and _is_affine(value.users[0], value):
         value = value.users[0].outputs[0]
-    while (later := catalog.scaled(index)) is not None:
+    index = node.result
+    later = catalog.scaled(index)
+    while later is not None:
         index = later
-    shape = value.shape
-    fits = shadow.seeks_partner(value) and value is not row.value and catalog.fits(index, shape)
-    if fits and same:  # a square matrix looks the same when it is wrongly transposed; its result does not
-        own = own_value(shadow.given, value)
-        gap = 0.0 if own is None else _unlikeness(own, catalog.read(Partner(index, shape)))
-        fits = len(matrix.shape) == 2 and matrix.shape[0] == matrix.shape[1] and gap > _UNLIKE
-    return (value, Partner(index, shape)) if fits else None
-
-
-def _unlikeness(ours: np.ndarray, theirs: np.ndarray) -> float:
-    left, right = sampling.glimpse(ours), sampling.glimpse(theirs)
-    return 1 - abs(float(left @ right)) / (float(np.linalg.norm(left) * np.linalg.norm(right)) or 1.0)
-
-
-def _constant_matrix(catalog: Catalog, index: int) -> int | None:
-    items = catalog.items
-    found = [catalog.family[parent] for parent in catalog.parents[index]]
-    return next((i for i in found if items[i].role == "constant" and len(items[i].shape) > 1), None)
+        later = catalog.scaled(index)
+    return ProposedPair(value, Partner(index, value.shape))
 
 
 def _is_affine(step: Step, operand: Value) -> bool:
-    alone = all(value is operand or not value.dynamic for value in step.inputs)
-    return alone and any(step.name.endswith(name) for name in _AFFINE_STEPS)
+    """Say whether a step scales or shifts an operand by constants."""
+    return others_are_constant(step, operand) and step.name.endswith(_AFFINE_STEPS)
+
+
+def _results_are_unlike(shadow: Shadow, pair: ProposedPair) -> bool:
+    """Say whether the samples of a pair point in directions too far apart to come from one matrix."""
+    array = own_value(shadow.given, pair.value)
+    if array is None:
+        return False
+    expected = sampling.glimpse(array)
+    actual = sampling.glimpse(shadow.catalog.read(pair.partner))
+    lengths = float(np.linalg.norm(expected) * np.linalg.norm(actual)) or 1.0
+    cosine = abs(float(expected @ actual)) / lengths
+    return 1 - cosine > _UNLIKE

@@ -1,0 +1,112 @@
+"""Lists the reference's weights that have a rounded copy, and gives a replay those copies in their place."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from graphcheck.align.match.few_bits.locating import RoundedCopy, WeightKey, key_of, locate_copies
+from graphcheck.reference import kinds
+from graphcheck.reference.replay import Replay
+from graphcheck.reference.tape import Step, Value
+from graphcheck.tensors.trace import Stored
+
+# Every sample and step meets the same weights, and measuring them all takes seconds. A graph is known here
+# by its first stored matrix; None stands for a weight that has no copy in it.
+_COPIES_BY_GRAPH: weakref.WeakKeyDictionary[Stored, dict[WeightKey, RoundedCopy | None]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+@dataclass(frozen=True)
+class Weight:
+    """An operand of the reference, and the candidate's rounded copy of it."""
+
+    step: Step
+    operand: Value
+    match: RoundedCopy
+
+    def tensor(self) -> torch.Tensor:
+        """Return the copy as a stand-in for the operand."""
+        rows = torch.from_numpy(self.match.stored.read(self.match.rows))
+        arranged = rows.T if self.match.transposed else rows.reshape(self.operand.shape)
+        return arranged.to(self.operand.device, self.operand.dtype)
+
+
+def rounded_weights(steps: list[Step], stored: Sequence[Stored]) -> list[Weight]:
+    """Return each weight that a product or a lookup reads, and that has a copy among the `stored` ones."""
+    if not stored:
+        return []
+    copies = _COPIES_BY_GRAPH.setdefault(stored[0], {})
+    keys: dict[tuple[Step, Value], WeightKey] = {}
+    new_tensors: dict[WeightKey, torch.Tensor] = {}
+    for step, operand in _weight_operands(steps):
+        tensor = Replay().get(operand).detach()
+        key = key_of(tensor, gathered=not kinds.is_product(step))
+        keys[step, operand] = key
+        if key not in copies:
+            new_tensors[key] = tensor
+
+    located = locate_copies(new_tensors, stored)
+    for key in new_tensors:
+        copies[key] = located.get(key)
+
+    weights = []
+    for (step, operand), key in keys.items():
+        copy = copies[key]
+        if copy is None:
+            continue
+        # A scale that follows may have been folded into the weight. Then only the layer's result can tell.
+        if copy.verdict.passed or not _is_scaled_next(step):
+            weights.append(Weight(step, operand, copy))
+    return weights
+
+
+def stand_ins(weights: list[Weight]) -> dict[Value, Callable[[], Any]]:
+    """Return what a replay takes for those operands; a tied weight's other readers keep the exact one."""
+    given: dict[Value, Callable[[], Any]] = {}
+    for weight in weights:
+        for reader in weight.operand.users:
+            if reader.moves:
+                for view in reader.outputs:
+                    given[view] = functools.partial(Replay().get, view)
+    for weight in weights:  # last, since such a view may have a rounded copy of its own
+        given[weight.operand] = weight.tensor
+    return given
+
+
+def _weight_operands(steps: list[Step]) -> Iterator[tuple[Step, Value]]:
+    """Yield each product and lookup with each float matrix or kernel that it reads as a weight."""
+    for step in steps:
+        if not (kinds.is_product(step) or step.name in ("embedding", "gather")):
+            continue
+        for operand in step.inputs:
+            is_matrix = len(operand.shape) == 2
+            is_kernel = len(operand.shape) > 2 and "conv" in step.name
+            has_floats = operand.size > 0 and operand.dtype.is_floating_point
+            if (is_matrix or is_kernel) and has_floats and _is_weight(operand):
+                yield step, operand
+
+
+def _is_weight(value: Value) -> bool:
+    """Say whether a value is one of the model's own tensors, or a view of one."""
+    while value.step and value.step.moves and value.step.inputs:
+        value = value.step.inputs[0]
+    return value.step is None and not value.dynamic and not value.opaque
+
+
+def _is_scaled_next(step: Step) -> bool:
+    """Say whether a step's result, views aside, goes into a batch norm or is scaled by a constant."""
+    value = step.outputs[0]
+    while len(value.users) == 1 and value.users[0].moves and value.users[0].outputs:
+        value = value.users[0].outputs[0]
+    for reader in value.users:
+        scales = "batch" in reader.name or reader.name in ("mul", "div")
+        if scales and sum(operand.dynamic for operand in reader.inputs) == 1:
+            return True
+    return False

@@ -1,0 +1,165 @@
+"""Judges a weight's rounded copy: it may be as far off as rounding to its grid explains, and no further.
+
+The copy is measured as a whole, by rows and by blocks, since one wrong scale is lost in the error of a whole
+matrix. The grid's step always comes from the reference's range: a graph's own scales would excuse themselves.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from graphcheck.align.match.limits import Judgement
+from graphcheck.tensors.trace import Stored
+
+RELATED = 0.75  # the least cosine of a copy: six times the 0.125 by which the sketches of strangers correlate
+_CHUNK = 1 << 18  # elements that stay in the cache
+# GPTQ and its kin move weights past the nearest step on purpose, and a search for the scale clips outliers.
+_OVER_ROUNDING = 2
+_OVER_ROUNDING_IN_A_BLOCK = 6
+_SIGMAS = 6  # of a row's gain, which a million healthy rows stay within
+_STORED_SCALES = 2.0**-7  # their own rounding, in bf16 at worst
+_UNIFORM_VARIANCE_DIVISOR = 12  # an error that is even over one step has a twelfth of that step's square
+
+
+class CopyVerdict(NamedTuple):
+    """The verdict on a copy."""
+
+    verdict: Judgement
+    detail: str  # what is wrong with it, if it fails
+
+
+class _ErrorSums(NamedTuple):
+    """Sums over the elements of each block, of each row, or of a whole matrix."""
+
+    squares: torch.Tensor  # of the exact weights
+    crossed: torch.Tensor  # of each weight times its error, which shows a gain
+    errors: torch.Tensor  # of the errors' squares
+    allowed: torch.Tensor  # what `errors` is on average after rounding to the nearest step
+    crossed_variance: torch.Tensor  # the variance that such rounding gives `crossed`
+
+
+def measure_copy(exact: torch.Tensor, stored: Stored, rows: slice) -> CopyVerdict | None:
+    """Judge some stored rows as a copy of `exact`. Returns None if they are a copy of something else."""
+    block_length = stored.block or exact.shape[1]
+    by_block = _sums_by_block(exact, torch.from_numpy(stored.read(rows)), block_length, stored)
+    squares = float(by_block.squares.sum())
+    crossed = float(by_block.crossed.sum())
+    errors = float(by_block.errors.sum())
+    if not _are_related(squares, crossed, errors):
+        return None
+
+    grid = f"{stored.bits} bits"
+    if block_length < exact.shape[1]:
+        grid += f" in blocks of {block_length}"
+    by_row = _ErrorSums(*(sums.sum(1) for sums in by_block))
+    as_one_row = _ErrorSums(*(sums.sum()[None] for sums in by_row))
+    fault = (
+        _worst_row(as_one_row, grid, subject="its weight")
+        or _worst_row(by_row, grid, subject="row {row} of its weight")
+        or _worst_block(by_block, grid)
+    )
+    if fault is not None:
+        return fault
+    limit = _OVER_ROUNDING * math.sqrt(float(by_block.allowed.sum()) / squares)
+    return CopyVerdict(Judgement(math.sqrt(errors / squares), limit, passed=True), "")
+
+
+def _are_related(squares: float, crossed: float, errors: float) -> bool:
+    """Say whether the cosine between a weight and a copy, worked out from their sums, is a copy's."""
+    inner_product = squares + crossed
+    squares_of_copy = max(squares + 2 * crossed + errors, 0)
+    return inner_product > RELATED * math.sqrt(squares * squares_of_copy)
+
+
+def _worst_row(sums: _ErrorSums, grid: str, *, subject: str) -> CopyVerdict | None:
+    """Return a failure for the row whose gain, or else whose error, is furthest over its limit.
+
+    `subject` names that row in the detail, with `{row}` for its number.
+    """
+    squares = sums.squares.clamp(min=torch.finfo(torch.float32).tiny)
+    rounding_error = (sums.allowed / squares).sqrt()
+
+    gains = sums.crossed / squares
+    # The best scale shrinks a row by the share of it that rounding loses.
+    shrinkage = _OVER_ROUNDING * rounding_error**2
+    gain_limits = shrinkage + _SIGMAS * sums.crossed_variance.sqrt() / squares + _STORED_SCALES
+    row = _furthest_over(gains.abs(), gain_limits)
+    if row is not None:
+        detail = f"{subject.format(row=row)} is {1 + gains[row]:.3g} times the model's: check its scales"
+        return CopyVerdict(Judgement(abs(float(gains[row])), float(gain_limits[row]), passed=False), detail)
+
+    errors = (sums.errors / squares).sqrt()
+    error_limits = _OVER_ROUNDING * rounding_error + _STORED_SCALES
+    row = _furthest_over(errors, error_limits)
+    if row is not None:
+        detail = f"{subject.format(row=row)} is further off than rounding to {grid} explains"
+        return CopyVerdict(Judgement(float(errors[row]), float(error_limits[row]), passed=False), detail)
+    return None
+
+
+def _furthest_over(amounts: torch.Tensor, limits: torch.Tensor) -> int | None:
+    """Return the position of the amount that is the most times its limit; None if none is over it."""
+    ratios = amounts / limits
+    worst = int(ratios.argmax())
+    return worst if ratios[worst] > 1 else None
+
+
+def _worst_block(sums: _ErrorSums, grid: str) -> CopyVerdict | None:
+    """Return a failure for the block whose error is furthest over its limit."""
+    # Beside a large block, a tiny one may be rounded away with its scale.
+    lost_with_scale = _STORED_SCALES**2 * sums.squares.amax(1, keepdim=True)
+    limits = _OVER_ROUNDING_IN_A_BLOCK**2 * sums.allowed + lost_with_scale
+    excess = sums.errors - limits
+    row, block = divmod(int(excess.argmax()), excess.shape[1])
+    if excess[row, block] > 0:
+        squares = float(sums.squares[row, block]) or 1.0
+        error = math.sqrt(float(sums.errors[row, block]) / squares)
+        limit = math.sqrt(float(limits[row, block]) / squares)
+        detail = f"block {block} of row {row} of its weight is further off than rounding to {grid} explains"
+        return CopyVerdict(Judgement(error, limit, passed=False), detail)
+    return None
+
+
+def _sums_by_block(
+    exact: torch.Tensor, rounded: torch.Tensor, block_length: int, stored: Stored
+) -> _ErrorSums:
+    """Return the sums of each block of each row, in float64, working on a few rows at a time."""
+    shared_range = None
+    if not stored.block:  # the whole matrix has one scale
+        shared_range = max(float(exact.abs().max()), float(rounded.abs().max()))
+    rows_at_once = _CHUNK // exact.shape[1] + 1
+    chunks = []
+    for exact_rows, rounded_rows in zip(exact.split(rows_at_once), rounded.split(rows_at_once), strict=True):
+        exact_rows = exact_rows.float().cpu()
+        weights = _in_blocks(exact_rows, block_length)
+        errors = _in_blocks(rounded_rows - exact_rows, block_length)
+        chunks.append(_sums_of_chunk(weights, errors, stored, shared_range))
+    return _ErrorSums(*(torch.cat(pieces).double() for pieces in zip(*chunks, strict=True)))
+
+
+def _in_blocks(rows: torch.Tensor, block_length: int) -> torch.Tensor:
+    """Return a matrix by row, block and element, with each row's last block filled up with zeros."""
+    padded = torch.nn.functional.pad(rows, (0, -rows.shape[1] % block_length))
+    return padded.unflatten(1, (-1, block_length))
+
+
+def _sums_of_chunk(
+    weights: torch.Tensor, errors: torch.Tensor, stored: Stored, shared_range: float | None
+) -> _ErrorSums:
+    """Return the sums of each block, given the exact weights and their errors in blocks."""
+    block_length = weights.shape[2]
+    squares = weights.square().sum(2)
+    ranges = weights.abs().amax(2) if shared_range is None else torch.full_like(squares, shared_range)
+    step = ranges / (2 ** (stored.bits - 1) - 1)  # a symmetric grid, which is the coarsest
+    # A small float's step also grows with the number, by its epsilon.
+    fourth_powers = weights.square().square().sum(2) if stored.epsilon else 0.0
+    return _ErrorSums(
+        squares=squares,
+        crossed=(weights * errors).sum(2),
+        errors=errors.square().sum(2),
+        allowed=(block_length * step**2 + stored.epsilon**2 * squares) / _UNIFORM_VARIANCE_DIVISOR,
+        crossed_variance=(step**2 * squares + stored.epsilon**2 * fourth_powers) / _UNIFORM_VARIANCE_DIVISOR,
+    )

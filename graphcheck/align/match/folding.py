@@ -1,0 +1,67 @@
+"""Keeps a result from taking the partner of a light step that the candidate folded into it.
+
+A convolution with its batch norm is one node in most graphs. Where the norm changes little, that node's
+result looks like the bare convolution's too, and pairing those two would make the norm look like a fault.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from graphcheck.align.match.lookalikes import ABOUT_EQUAL
+from graphcheck.align.match.partner import Partner
+from graphcheck.align.match.state import ShadowState
+from graphcheck.reference import kinds, sampling
+from graphcheck.reference.replay import Replay
+from graphcheck.reference.tape import Step, Value
+
+_PEEK_STEPS = 3  # a bias, a norm and an activation are folded into the product before them
+
+
+def belongs_to_next(state: ShadowState, value: Value, tensor: Any, partner: Partner, gap: float) -> bool:
+    """Say whether a light step that follows a value comes nearer to the partner than the value's `gap`."""
+    replay = Replay(state.given)
+    partner_sample: np.ndarray | None = None  # read only once there is a step to compare it with
+    for _ in range(_PEEK_STEPS):
+        if len(value.users) != 1 or not _is_light(value.users[0], value):
+            return False
+        step = value.users[0]
+        replay.held[value] = tensor
+        tensor = replay.compute(step)[0]
+        value = step.outputs[0]
+        if tensor is None:
+            return False
+        array = sampling.plain(tensor)
+        if array.shape != partner.shape:
+            return False
+        if partner_sample is None:
+            partner_sample = sampling.glimpse(state.catalog.read(partner))
+        later_gap = sampling.distances(partner_sample[None], sampling.glimpse(array))[0]
+        if later_gap < _gap_to_beat(state, step, gap):
+            return True
+    return False
+
+
+def _gap_to_beat(state: ShadowState, step: Step, gap: float) -> float:
+    """Return how near a later step must come to win the partner: as a rule, clearly nearer."""
+    if state.tolerance.declared.grid and len(step.inputs) > 1:
+        # A grid's noise hides a norm that is nearly the identity, so there a draw goes to the later step.
+        return gap * ABOUT_EQUAL
+    return gap / ABOUT_EQUAL
+
+
+def _is_light(step: Step, operand: Value) -> bool:
+    """Say whether a step is elementwise, and has no other operand that depends on the input."""
+    if not step.outputs or not others_are_constant(step, operand):
+        return False
+    result = step.outputs[0]
+    if result.opaque or result.shape != operand.shape:
+        return False
+    return not kinds.is_product(step) and kinds.reduction_length(step) == 1
+
+
+def others_are_constant(step: Step, operand: Value) -> bool:
+    """Say whether a step's operands, but for this one, do not depend on the input."""
+    return all(value is operand or not value.dynamic for value in step.inputs)

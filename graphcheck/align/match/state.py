@@ -1,0 +1,204 @@
+"""What one alignment has paired so far, and what follows from that.
+
+Three records always agree: a paired value has a row in `rows`, a stand-in in `given`, and a claim in the
+catalog. Only `adopt`, `pin` and `drop` change them for good, so a pairing can be tried and taken back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from graphcheck.align.match.catalog import Catalog
+from graphcheck.align.match.few_bits import adopting
+from graphcheck.align.match.limits import Judgement
+from graphcheck.align.match.partner import Partner
+from graphcheck.precision import FP32, INT8, Tolerance, coarsest
+from graphcheck.reference import kinds
+from graphcheck.reference.tape import Step, Tape, Value, span
+from graphcheck.tensors.metrics import MASKED
+from graphcheck.tensors.trace import Op, Trace
+
+ACTIVE_DROPOUT = Op.DRAWS | Op.TRAINING  # the kind of a dropout node in training mode
+_OVER_FIXED = 10  # samples of a pair within --rtol and --atol may lie this much further apart
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """A reference value and its partner."""
+
+    value: Value
+    partner: Partner
+    verdict: Judgement
+    sure: bool = True  # False for a fault that later layers could not confirm
+    kind: str = "value"  # what was compared: "value", "shape" or "distribution"
+    # Set where the step is right and an operand was not: that operand, and what the candidate had for it.
+    operand: tuple[Value, Partner] | None = None
+
+
+class ShadowState:
+    """The pairs between one tape and one trace.
+
+    Attributes:
+        outputs: The index of the candidate's tensor for each of the reference's outputs that has one.
+        steps: The steps that the outputs depend on, in execution order.
+        live: The values that those steps read, and the outputs.
+        gate: How far apart the samples of a healthy pair can be.
+        weights: The weights that the candidate keeps in a few bits.
+        rows: The row of each paired value.
+        given: What a replay takes in place of each paired value, and of each of those weights.
+        pinned: The paired values at which both sides go on from the reference's own.
+        watches_dropout: Whether a partner that comes from a dropout in training mode must fail.
+    """
+
+    def __init__(
+        self,
+        tape: Tape,
+        trace: Trace,
+        tolerance: Tolerance,
+        outputs: dict[Value, str],
+        ends: Sequence[Value] = (),
+    ) -> None:
+        self.tape = tape
+        self.tolerance = tolerance
+        self.catalog = Catalog(trace)
+        position = self.catalog.position
+        self.outputs = {value: position[name] for value, name in outputs.items() if name in position}
+
+        # What feeds only Python's control flow, or only an output that the candidate lacks, has no partner.
+        targets = [*(outputs or tape.outputs), *ends]
+        self.steps, _ = span(targets, ())
+        self.live = set(targets)
+        for step in self.steps:
+            self.live.update(step.inputs)
+
+        self.gate = self._widest_healthy_gap()
+        self.weights = adopting.rounded_weights(self.steps, trace.stored)
+        self.rows: dict[Value, Row] = {}
+        self.given: dict[Value, Callable[[], Any]] = adopting.stand_ins(self.weights)
+        self.pinned: set[Value] = set()
+        self.watches_dropout = any(item.kind == ACTIVE_DROPOUT for item in trace.tensors)
+        # Kept by step, so that a long run without a pair is not walked again and again.
+        self._roots: dict[Step, frozenset[int]] = {}
+
+    def _widest_healthy_gap(self) -> float:
+        """Return the gate of the coarsest arithmetic on either side, or what a fixed tolerance needs."""
+        policies = [self.tolerance.policy, kinds.policy_of(self.steps)]
+        if any(value.grid for value in self.live):
+            policies.append(INT8)
+        for_fixed_tolerance = _OVER_FIXED * max(self.tolerance.rtol or 0, self.tolerance.atol or 0)
+        gate = max(coarsest(*policies).gate, for_fixed_tolerance)
+        return min(gate, INT8.gate)
+
+    @property
+    def has_wide_gate(self) -> bool:
+        """Whether healthy pairs may lie further apart than in float32, so that look-alikes abound."""
+        return self.gate > FP32.gate
+
+    @property
+    def faults(self) -> list[Row]:
+        """The rows that disagree, in execution order."""
+        failing = [row for row in self.rows.values() if not row.verdict.passed]
+        return sorted(failing, key=lambda row: row.value.index)
+
+    def adopt(self, row: Row) -> None:
+        """Keep a row, and go on from its partner in place of its value."""
+        self._roots.clear()
+        self.rows[row.value] = row
+        self.given[row.value] = functools.partial(self._stand_in, row)
+        self.catalog.claim(row.partner.index, row.value)
+
+    def _stand_in(self, row: Row) -> Any:
+        """Return a row's partner as a tensor, with "masked out" written as the reference writes it."""
+        tensor = self.catalog.tensor(row.partner, row.value)
+        if row.verdict.fill is None:
+            return tensor
+        # A fully masked row tells -inf from the lowest float, and that is the reader's fault to show.
+        return tensor.masked_fill(tensor <= MASKED, row.verdict.fill)
+
+    def pin(self, row: Row, tensor: Any) -> None:
+        """Keep a row whose partner's readers got `tensor` in its place, and go on from that."""
+        self.adopt(row)
+        self.given[row.value] = lambda: tensor
+        self.pinned.add(row.value)
+
+    def drop(self, row: Row) -> None:
+        """Take an adoption back."""
+        self._roots.clear()
+        del self.rows[row.value]
+        del self.given[row.value]
+        self.catalog.unclaim(row.partner.index, row.value)
+
+    @contextlib.contextmanager
+    def supposing(self, value: Value, partner: Partner) -> Iterator[None]:
+        """Let a value be another of the candidate's tensors, for replays and limits alone."""
+        given = self.given
+        watches_dropout = self.watches_dropout
+        self.given = {**given, value: functools.partial(self.catalog.tensor, partner, value)}
+        self.watches_dropout = False  # that tensor may be the dropout's result
+        try:
+            yield
+        finally:
+            self.given = given
+            self.watches_dropout = watches_dropout
+
+    def span(self, *values: Value) -> list[Step]:
+        """Return the steps that lead to these values from adopted ones."""
+        steps, _ = span(values, self.given)
+        return steps
+
+    def operands(self, value: Value) -> list[Value]:
+        """Return the adopted values, inputs and weights that a value's span starts from."""
+        _, operands = span([value], self.given)
+        return operands
+
+    def roots(self, value: Value) -> frozenset[int]:
+        """Return the families of the partners that a value is computed from, constants aside."""
+        if value.step is None:
+            return frozenset()
+        pending = [value.step]  # a stack, as a long run without a pair is too deep for recursion
+        while pending:
+            step = pending[-1]
+            families: set[int] = set()
+            unvisited = []
+            for operand in step.inputs:
+                if not operand.dynamic:
+                    continue
+                if operand in self.rows:
+                    families.add(self.catalog.family[self.rows[operand].partner.index])
+                elif operand.step in self._roots:
+                    families |= self._roots[operand.step]
+                elif operand.step is not None:
+                    unvisited.append(operand.step)
+            if unvisited:
+                pending += unvisited
+            else:
+                self._roots[pending.pop()] = frozenset(families)
+        return self._roots[value.step]
+
+    def seeks_partner(self, value: Value) -> bool:
+        """Say whether a value is a computed result that the outputs depend on, and is still alone."""
+        if value.step is None or value.step.inner or value.opaque:
+            return False
+        if value not in self.live or value in self.rows:
+            return False
+        return not value.step.moves or self._reorders_lone_product(value.step)
+
+    def _reorders_lone_product(self, step: Step) -> bool:
+        """Say whether a step copies, in another order, a batched product that has no partner.
+
+        torch merges batch and heads for the product, and a fused attention gives its heads side by side.
+        No order of the product's axes is that one, so only the copy can be paired.
+        """
+        if step.name != "clone":
+            return False
+        source = step.inputs[0]
+        while source not in self.rows and source.step is not None:
+            is_view = source.step.moves and source.step.inputs
+            if not is_view:
+                return source.step.name == "bmm"
+            source = source.step.inputs[0]
+        return False
