@@ -54,7 +54,7 @@ def test_a_model_file_is_exported_with_its_options_and_fed_by_name(name, expecte
 
 @pytest.mark.parametrize("name", ["plain", "oracle", "random_models", "repair_checks", "repair_oracle"])
 def test_an_oracle_imports_nothing_of_graphcheck(name):
-    nodes = list(ast.walk(ast.parse((TESTS.parent / "scripts" / f"{name}.py").read_text())))
+    nodes = list(ast.walk(ast.parse((TESTS.parent / "benchmarks" / "lib" / f"{name}.py").read_text())))
     modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     assert "graphcheck" not in {module.partition(".")[0] for module in modules}

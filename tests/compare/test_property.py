@@ -1,6 +1,6 @@
 """With default options, a file that changes an output never passes, and a harmless edit does.
 
-`scripts/bench-mutations` runs the same trials for longer, and repeats one with `--seed N --keep DIR`.
+`benchmarks/mutations` runs the same trials for longer, and repeats one with `--seed N --keep DIR`.
 """
 
 import freezing

@@ -1,4 +1,4 @@
-"""What `bench-speed` runs beside graphcheck: speed_peers.py PEER MODEL.py FILE.onnx"""
+"""What `benchmarks/speed` runs beside graphcheck: speed_peers.py PEER MODEL.py FILE.onnx"""
 
 import runpy
 import sys

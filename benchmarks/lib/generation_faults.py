@@ -1,7 +1,7 @@
 """Plants faults in decoders that carry a KV cache: onnxruntime-genai's Llamas, and optimum's Whisper.
 
 Each planter changes a model in place and returns the modules that a finding may name, with the first step
-that can show the fault. Tests and bench-generation share them.
+that can show the fault. Tests and `benchmarks/generation` share them.
 """
 
 from collections.abc import Callable, Iterator

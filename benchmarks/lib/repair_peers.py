@@ -1,4 +1,4 @@
-"""What `bench-repair` runs beside graphcheck: repair_peers.py PEER FLOAT.onnx SAMPLES BUDGET OUT.onnx"""
+"""What `benchmarks/repair` runs beside graphcheck: repair_peers.py PEER FLOAT.onnx SAMPLES BUDGET OUT.onnx"""
 
 import copy
 import functools
