@@ -10,7 +10,6 @@ import onnx
 
 from graphcheck import reproducer
 from graphcheck.candidates.onnx.export import export
-from graphcheck.ops import distributions
 from graphcheck.ops.judge import feeds_of
 from graphcheck.ops.model import Result
 from graphcheck.ops.pack import Ready, subject_of
@@ -18,7 +17,7 @@ from graphcheck.options import Options
 from graphcheck.precision import POLICIES
 from graphcheck.runtime import providers
 from graphcheck.runtime.client import Workers
-from graphcheck.tensors import distributions as statistics
+from graphcheck.tensors import distributions
 from graphcheck.tensors.convert import to_numpy
 from graphcheck.tensors.metrics import as_real
 
@@ -52,6 +51,4 @@ def write(member: Ready, failure: Result, options: Options, workers: Workers) ->
 
 def _by_law(law: distributions.Law, epsilon: float) -> reproducer.Judge:
     written = repr(law).replace("inf", "math.inf")
-    return reproducer.Judge(
-        f"violation({written}, expected, run(), run(), {epsilon!r})", (statistics, distributions)
-    )
+    return reproducer.Judge(f"violation({written}, expected, run(), run(), {epsilon!r})", (distributions,))

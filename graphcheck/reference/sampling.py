@@ -73,11 +73,6 @@ def distances(table: np.ndarray, sample: np.ndarray) -> np.ndarray:
     return gaps / scale if scale else gaps
 
 
-def distance(ours: np.ndarray, theirs: np.ndarray) -> float:
-    """Return the relative distance between the samples of two arrays of one size."""
-    return float(distances(glimpse(theirs)[None], glimpse(ours))[0])
-
-
 def other_orders(shape: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
     """Yield each permutation of the axes that changes the order of elements."""
     long = tuple(axis for axis, size in enumerate(shape) if size > 1)

@@ -10,13 +10,13 @@ import torch
 from ops.checking import check_calls, exported_as, run_ops
 from scipy import stats
 
-from graphcheck.ops import distributions, pack, unspecified, whole_repro
+from graphcheck.ops import pack, unspecified, whole_repro
 from graphcheck.ops.call import Observed, OpCall
-from graphcheck.ops.distributions import Law
 from graphcheck.ops.model import Result, Target
 from graphcheck.ops.suites import random_ops
 from graphcheck.options import Options
-from graphcheck.tensors.distributions import chance_if_independent, gap, gap_limit
+from graphcheck.tensors import distributions
+from graphcheck.tensors.distributions import Law, chance_if_independent, gap, gap_limit
 
 SIZE = (random_ops.N, 1)
 COIN = Law(0, 1, discrete=True)
@@ -83,14 +83,15 @@ def test_the_chi_square_test_is_scipys(shape, shared):
 def test_the_kolmogorov_smirnov_gap_and_its_limit_are_scipys():
     ours, theirs = np.random.default_rng(0).normal(size=(2, random_ops.N)).round(2)
     assert gap(ours, theirs) == pytest.approx(stats.ks_2samp(ours, theirs, method="asymp").statistic)
-    chance = stats.kstwo.sf(gap_limit(random_ops.N, distributions.ALPHA), random_ops.N // 2)
-    assert 0.95 * distributions.ALPHA < chance <= distributions.ALPHA
+    rate = distributions.OPERATOR_FALSE_ALARM_RATE
+    chance = stats.kstwo.sf(gap_limit(random_ops.N, rate), random_ops.N // 2)
+    assert 0.95 * rate < chance <= rate
 
 
 def test_the_stated_false_alarm_rate_covers_every_test():
     draws = [draw for draws in random_ops.DRAWS.values() for draw in draws]
     columns = sum(max(2, len(draw.rows[0])) for draw in draws)
-    assert columns * distributions.TESTS_PER_COLUMN <= distributions.MOST_TESTS
+    assert columns * distributions.TESTS_PER_COLUMN <= distributions.MOST_SUITE_TESTS
 
 
 def test_healthy_random_operators_pass(workers):

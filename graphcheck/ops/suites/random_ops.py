@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from graphcheck.ops import distributions
 from graphcheck.ops.call import Builder, Observed, OpCall, Rule
-from graphcheck.ops.distributions import Law
 from graphcheck.ops.model import PLAIN, Group
+from graphcheck.tensors import distributions
+from graphcheck.tensors.distributions import Law
 
 # With this many draws a side, the test of a continuous law rejects a gap of 0.008 between the two CDFs.
 N = 1 << 18
