@@ -1,14 +1,14 @@
 """The results inside onnxruntime's fused nodes, which no tap can reach.
 
 They are computed from a node's operands as its definition says, so that each module that the node replaces
-has a partner, and a wrong weight is blamed on its owner.
+has a partner, and a wrong weight is blamed on its owner. Nothing is computed until it is read.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,133 +19,166 @@ from graphcheck.graph.ops import kind_of
 from graphcheck.tensors.metrics import as_real
 from graphcheck.tensors.trace import Op, Traced
 
-Operands = Mapping[int, Traced]  # by position; those that were not tapped are absent
-Inner = tuple[str, tuple[int, ...], tuple[int, ...], Op, Callable[..., np.ndarray]]
-_QKV = ("query", "key", "value")
+_ByPosition = Mapping[int, Traced]  # a node's operands; those that it leaves out are absent
+_Attributes = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class _InnerResult:
+    """How to compute one result that a fused node keeps to itself."""
+
+    label: str
+    operands: Sequence[Traced]  # the result has the last one's dtype
+    compute: Callable[..., np.ndarray]  # takes the operands' arrays
+    shape: tuple[int, ...]
+    kind: Op = Op.OTHER
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.operands[-1].dtype
+
+    def read(self) -> np.ndarray:
+        arrays = []
+        for operand in self.operands:
+            array = operand.read()
+            is_index = array.dtype.kind == "i"
+            arrays.append(array if is_index else as_real(array))
+        return self.compute(*arrays).astype(self.dtype)
 
 
 def inside(node: onnx.NodeProto, known: Mapping[str, Traced], provider: str | None) -> Iterator[Traced]:
-    """Yield the inner results of a node, given the tensors before it."""
-    if node.domain != "com.microsoft" or node.op_type not in _INNER:
+    """Yield the inner results of a node, given the tensors before it. They need all its operands tapped."""
+    if node.domain != "com.microsoft" or node.op_type not in _INNER_RESULTS:
         return
-    present = {p: known[name] for p, name in enumerate(node.input) if name in known}
-    operands = {p: item for p, item in present.items() if item.role != "untapped"}
-    settings = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-    if 0 not in operands or len(operands) < len(present):
+    operands = {position: known[name] for position, name in enumerate(node.input) if name in known}
+    if 0 not in operands or any(operand.role == "untapped" for operand in operands.values()):
         return
-    for label, positions, shape, kind, compute in _INNER[node.op_type](operands, settings):
-        used = [operands[position] for position in positions]
-        dtype = used[-1].dtype
-        # What only takes a piece of an operand belongs to the node that made it.
-        maker = (
-            used[0]
-            if len(used) == 1
-            else dataclasses.replace(used[0], node=node.name, op=node.op_type, provider=provider)
+    attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+    for inner in _INNER_RESULTS[node.op_type](operands, attributes):
+        traced = Traced(
+            f"{node.name}/{inner.label}",
+            inner.shape,
+            inner.dtype,
+            inner.read,
+            node=node.name,
+            op=node.op_type,
+            parents=tuple(operand.name for operand in inner.operands),
+            provider=provider,
+            kind=inner.kind,
         )
-        read = functools.partial(_computed, compute, used, dtype)
-        parents = tuple(item.name for item in used)
-        yield Traced(
-            f"{node.name}/{label}",
-            shape,
-            dtype,
-            read,
-            maker.node,
-            maker.op,
-            "result",
-            parents,
-            None,
-            maker.provider,
-            kind,
-        )
+        if len(inner.operands) == 1:  # what only takes a piece of an operand belongs to the node that made it
+            whole = inner.operands[0]
+            traced = dataclasses.replace(traced, node=whole.node, op=whole.op, provider=whole.provider)
+        yield traced
 
 
-def _computed(compute: Callable[..., np.ndarray], operands: list[Traced], dtype: np.dtype) -> np.ndarray:
-    arrays = (item.read() for item in operands)
-    return compute(*(array if array.dtype.kind == "i" else as_real(array) for array in arrays)).astype(dtype)
+def _query_key_value(widths: Sequence[int]) -> dict[str, slice]:
+    """Return the columns of the query, the key and the value, where they lie side by side."""
+    columns = {}
+    for position, label in enumerate(("query", "key", "value")):
+        columns[label] = slice(sum(widths[:position]), sum(widths[: position + 1]))
+    return columns
 
 
-def _thirds(widths: list[int]) -> Iterator[tuple[int, str, slice]]:
-    for position, label in enumerate(_QKV):
-        yield position, label, slice(sum(widths[:position]), sum(widths[: position + 1]))
+def _unpacked_heads(operands: _ByPosition, attributes: _Attributes) -> Iterator[_InnerResult]:
+    """Yield the query, key and value of a `GroupQueryAttention` that has them packed in its first operand."""
+    if 1 in operands:  # the key is an operand of its own
+        return
+    packed = operands[0]
+    heads = [attributes["num_heads"], attributes["kv_num_heads"], attributes["kv_num_heads"]]
+    head_size = packed.shape[-1] // sum(heads)
+    for label, columns in _query_key_value([head_size * count for count in heads]).items():
+        shape = _with_width(packed.shape, columns)
+        yield _InnerResult(label, [packed], functools.partial(_take_columns, columns), shape)
 
 
-def _group_query(of: Operands, settings: dict[str, Any]) -> Iterator[Inner]:
-    heads, (*rows, width) = [settings["num_heads"], *[settings["kv_num_heads"]] * 2], of[0].shape
-    for _, label, part in _thirds([width // sum(heads) * count for count in heads]) if 1 not in of else ():
-        yield (
-            label,
-            (0,),
-            (*rows, part.stop - part.start),
-            Op.OTHER,
-            lambda packed, part=part: packed[..., part],
-        )
+def _biased_heads(operands: _ByPosition, attributes: _Attributes) -> Iterator[_InnerResult]:
+    """Yield the query, key and value of a `MultiHeadAttention`, each with its share of the one bias."""
+    bias = operands.get(3)
+    unbiased = [operands[position] for position in range(3) if position in operands]
+    are_separate = len(unbiased) == 3 and all(len(operand.shape) == 3 for operand in unbiased)
+    if bias is None or not are_separate:
+        return
+    shares = _query_key_value([operand.shape[-1] for operand in unbiased])
+    for operand, (label, columns) in zip(unbiased, shares.items(), strict=True):
+        add_share = functools.partial(_add_columns, columns)
+        yield _InnerResult(label, [operand, bias], add_share, operand.shape, Op.AFFINE)
 
 
-def _multi_head(of: Operands, settings: dict[str, Any]) -> Iterator[Inner]:
-    if 3 in of and all(position in of and len(of[position].shape) == 3 for position in range(3)):
-        for position, label, part in _thirds([of[position].shape[-1] for position in range(3)]):
-            yield (
-                label,
-                (position, 3),
-                of[position].shape,
-                Op.AFFINE,
-                lambda x, bias, part=part: x + bias[part],
-            )
+def _projected_heads(operands: _ByPosition, attributes: _Attributes) -> Iterator[_InnerResult]:
+    """Yield the query, key and value of an `Attention`, which projects them with one weight and one bias."""
+    hidden = operands[0]
+    weight = operands[1]
+    used = [hidden, weight, operands[2]] if 2 in operands else [hidden, weight]
+    widths = attributes.get("qkv_hidden_sizes") or [weight.shape[1] // 3] * 3
+    for label, columns in _query_key_value(widths).items():
+        shape = _with_width(hidden.shape, columns)
+        yield _InnerResult(label, used, functools.partial(_project, columns), shape, kind_of("MatMul"))
 
 
-def _attention(of: Operands, settings: dict[str, Any]) -> Iterator[Inner]:
-    for _, label, part in _thirds(settings.get("qkv_hidden_sizes") or [of[1].shape[1] // 3] * 3):
-
-        def project(x: np.ndarray, weight: np.ndarray, *bias: np.ndarray, part: slice = part) -> np.ndarray:
-            return x @ weight[:, part] + sum(each[part] for each in bias)
-
-        yield (
-            label,
-            (0, 1, 2)[: 2 + (2 in of)],
-            (*of[0].shape[:-1], part.stop - part.start),
-            kind_of("MatMul"),
-            project,
-        )
+def _biased_input(operands: _ByPosition, attributes: _Attributes) -> Iterator[_InnerResult]:
+    """Yield what a fused GELU is applied to: its input plus its bias."""
+    if 1 in operands:
+        yield _biased(operands[0], operands[1])
 
 
-def _biased(position: int) -> Callable[[Operands, dict[str, Any]], Iterator[Inner]]:
-    def inner(of: Operands, settings: dict[str, Any]) -> Iterator[Inner]:
-        if position in of:
-            yield "biased", (0, position), of[0].shape, Op.AFFINE, np.add
+def _biased_summand(
+    operands: _ByPosition, attributes: _Attributes, *, bias_at: int
+) -> Iterator[_InnerResult]:
+    """Yield the one of a skip norm's two summands that the bias belongs to, with the bias added.
 
-    return inner
-
-
-def _skip_norm(bias: int) -> Callable[[Operands, dict[str, Any]], Iterator[Inner]]:
-    """Fusing may put either summand first, and the bias is that of the product among them."""
-
-    def inner(of: Operands, settings: dict[str, Any]) -> Iterator[Inner]:
-        if bias in of:
-            position = int(Op.PRODUCT in of[1].kind and Op.PRODUCT not in of[0].kind)
-            yield "biased", (position, bias), of[position].shape, Op.AFFINE, np.add
-
-    return inner
+    Fusing may put either summand first, and the bias is that of the product among them.
+    """
+    if bias_at not in operands:
+        return
+    only_second_is_product = Op.PRODUCT in operands[1].kind and Op.PRODUCT not in operands[0].kind
+    summand = operands[1] if only_second_is_product else operands[0]
+    yield _biased(summand, operands[bias_at])
 
 
-def _embeddings(of: Operands, settings: dict[str, Any]) -> Iterator[Inner]:
-    for label, ids, table in (("words", 0, 2), ("segments", 1, 4)):
-        if ids in of and table in of:
-            yield (
-                label,
-                (ids, table),
-                (*of[ids].shape, of[table].shape[1]),
-                Op.OTHER,
-                lambda ids, table: table[ids],
-            )
+def _embeddings(operands: _ByPosition, attributes: _Attributes) -> Iterator[_InnerResult]:
+    """Yield the rows that an `EmbedLayerNormalization` looks up for the words and for the segments."""
+    for label, ids_at, table_at in (("words", 0, 2), ("segments", 1, 4)):
+        if ids_at in operands and table_at in operands:
+            ids = operands[ids_at]
+            table = operands[table_at]
+            yield _InnerResult(label, [ids, table], _look_up, (*ids.shape, table.shape[1]))
 
 
-_INNER = {
-    "GroupQueryAttention": _group_query,
-    "MultiHeadAttention": _multi_head,
-    "Attention": _attention,
-    "BiasGelu": _biased(1),
-    "FastGelu": _biased(1),
-    "SkipLayerNormalization": _skip_norm(4),
-    "SkipSimplifiedLayerNormalization": _skip_norm(3),
+def _biased(operand: Traced, bias: Traced) -> _InnerResult:
+    return _InnerResult("biased", [operand, bias], np.add, operand.shape, Op.AFFINE)
+
+
+def _with_width(shape: tuple[int, ...], columns: slice) -> tuple[int, ...]:
+    return (*shape[:-1], columns.stop - columns.start)
+
+
+def _take_columns(columns: slice, packed: np.ndarray) -> np.ndarray:
+    return packed[..., columns]
+
+
+def _add_columns(columns: slice, unbiased: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    return unbiased + bias[columns]
+
+
+def _project(
+    columns: slice, hidden: np.ndarray, weight: np.ndarray, bias: np.ndarray | None = None
+) -> np.ndarray:
+    product = hidden @ weight[:, columns]
+    return product if bias is None else product + bias[columns]
+
+
+def _look_up(ids: np.ndarray, table: np.ndarray) -> np.ndarray:
+    return table[ids]
+
+
+_INNER_RESULTS: dict[str, Callable[[_ByPosition, _Attributes], Iterator[_InnerResult]]] = {
+    "GroupQueryAttention": _unpacked_heads,
+    "MultiHeadAttention": _biased_heads,
+    "Attention": _projected_heads,
+    "BiasGelu": _biased_input,
+    "FastGelu": _biased_input,
+    "SkipLayerNormalization": functools.partial(_biased_summand, bias_at=4),
+    "SkipSimplifiedLayerNormalization": functools.partial(_biased_summand, bias_at=3),
     "EmbedLayerNormalization": _embeddings,
 }

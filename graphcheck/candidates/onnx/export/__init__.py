@@ -1,5 +1,13 @@
-"""Torch to ONNX, as the user's own `torch.onnx.export` call would do it."""
+"""Torch to ONNX, as the user's own `torch.onnx.export` call would do it.
 
-from graphcheck.candidates.onnx.export.exporting import Exported, export
+`exporting` is the way in. It takes the keywords from `export_options`, and `attempts` calls the `dynamo` or
+the `legacy` exporter with them. If that fails, `explaining` finds the op, module and line.
+
+The `cache` reuses an export while nothing that it depends on has changed. What is known before the export is
+in its `cache_key`, and what only running it shows is in its `footprint`.
+"""
+
+from graphcheck.candidates.onnx.export.exported import Exported
+from graphcheck.candidates.onnx.export.exporting import export
 
 __all__ = ["Exported", "export"]

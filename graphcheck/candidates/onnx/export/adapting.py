@@ -25,21 +25,29 @@ def refill(template: Any, values: Iterable[torch.Tensor]) -> Any:
 def adapted(
     module: torch.nn.Module, unpack: Callable[[Sample], Sample] | None, *, registered: bool
 ) -> Iterator[None]:
-    """In the block, `unpack` turns the exporter's arguments into the model's, and outputs are plain."""
+    """Make a model take the exporter's arguments, and return outputs that it knows, for the block.
 
-    def before(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    Args:
+        module: The model. A TorchScript one takes no hooks, and is left as it is.
+        unpack: Turns the exporter's arguments into the model's; None where they are the same.
+        registered: Whether the exporter knows the types that are registered with torch's pytree.
+    """
+
+    def unpack_inputs(_module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         assert unpack is not None
         sample = unpack(Sample(args, kwargs))
         return sample.args, sample.kwargs
 
-    def after(_: Any, __: Any, output: Any) -> Any:
+    def flatten_output(_module: Any, _args: Any, output: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or trees.is_plain(output, registered=registered):
-            return None
+            return None  # which leaves the output as it is
         return tuple(trees.tensors(output))
 
     with contextlib.ExitStack() as stack:
         if not isinstance(module, torch.jit.ScriptModule):
             if unpack:
-                stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
-            stack.enter_context(module.register_forward_hook(after))
+                stack.enter_context(
+                    module.register_forward_pre_hook(unpack_inputs, with_kwargs=True, prepend=True)
+                )
+            stack.enter_context(module.register_forward_hook(flatten_output))
         yield

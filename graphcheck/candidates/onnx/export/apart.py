@@ -1,4 +1,7 @@
-"""Exports only to try a workaround or a repair. Nobody asked for it, so its crash must cost nothing."""
+"""Runs an export in another process, where it only tries a workaround or a repair.
+
+Nobody asked for such an export, so its crash must cost nothing. The child tells how it went in a JSON file.
+"""
 
 from __future__ import annotations
 
@@ -13,43 +16,40 @@ from typing import NoReturn
 import psutil
 import torch
 
-from graphcheck.candidates.onnx.export import Exported
+from graphcheck.candidates.onnx.export.exported import Exported
 from graphcheck.errors import ExportError, GraphcheckError, first_line
 
-_MOST_SECONDS = 900
+_MOST_SECONDS = 900  # an exporter that takes longer is taken to hang
 
 
 def export_apart(
     job: Callable[[], Exported], exporter: str, folder: Path, seconds: float = _MOST_SECONDS
 ) -> Exported:
-    """Export in a forked process, where that is safe; the result has no captured program."""
+    """Return the export that `job` makes, in a forked process where that is safe.
+
+    The result of a forked export has no captured program.
+    """
     if sys.platform != "linux" or torch.cuda.is_initialized():
-        return _exported(job)
+        return _run_job(job)
     if exporter == "dynamo":  # here, so that a program which compares many models pays once
         importlib.import_module("torch.onnx._internal.exporter._compat")
     folder.mkdir(parents=True, exist_ok=True)
-    note = folder / f"{exporter}.json"
-    note.unlink(missing_ok=True)
-    if not (child := os.fork()):
-        _export_and_exit(job, note)
-    process = psutil.Process(child)
-    try:
-        process.wait(min(seconds, _MOST_SECONDS))
-    except psutil.TimeoutExpired:
-        raise ExportError(f"The {exporter} exporter was stopped, as its time was up.") from None
-    finally:
-        if process.is_running():
-            process.kill()
-            process.wait()
-    if not note.exists():
+    outcome_file = folder / f"{exporter}.json"
+    outcome_file.unlink(missing_ok=True)
+    child = os.fork()
+    if child == 0:
+        _export_and_exit(job, outcome_file)
+    _wait_or_kill(psutil.Process(child), min(seconds, _MOST_SECONDS), exporter)
+    if not outcome_file.exists():
         raise ExportError(f"The {exporter} exporter crashed.")
-    said = json.loads(note.read_text(encoding="utf-8"))
-    if "error" in said:
-        raise ExportError(said["error"])
-    return Exported(Path(said["path"]), exporter, said["inputs"], _not_captured)
+    outcome = json.loads(outcome_file.read_text(encoding="utf-8"))
+    if "error" in outcome:
+        raise ExportError(outcome["error"])
+    return Exported(Path(outcome["path"]), exporter, outcome["inputs"], _not_captured)
 
 
-def _exported(job: Callable[[], Exported]) -> Exported:
+def _run_job(job: Callable[[], Exported]) -> Exported:
+    """Return a job's export. Whatever goes wrong is raised as a `GraphcheckError`."""
     try:
         return job()
     except GraphcheckError:
@@ -58,17 +58,29 @@ def _exported(job: Callable[[], Exported]) -> Exported:
         raise ExportError(first_line(error)) from error
 
 
-def _export_and_exit(job: Callable[[], Exported], note: Path) -> NoReturn:
+def _export_and_exit(job: Callable[[], Exported], outcome_file: Path) -> NoReturn:
     try:
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         try:
-            exported = _exported(job)
-            said = {"path": str(exported.path), "inputs": exported.input_paths}
+            exported = _run_job(job)
+            outcome = {"path": str(exported.path), "inputs": exported.input_paths}
         except GraphcheckError as error:
-            said = {"error": error.cause}
-        note.write_text(json.dumps(said), encoding="utf-8")
+            outcome = {"error": error.cause}
+        outcome_file.write_text(json.dumps(outcome), encoding="utf-8")
     finally:
         os._exit(0)
+
+
+def _wait_or_kill(child: psutil.Process, seconds: float, exporter: str) -> None:
+    """Wait for the child to end. It is killed if its time is up, or if the wait is interrupted."""
+    try:
+        child.wait(seconds)
+    except psutil.TimeoutExpired:
+        raise ExportError(f"The {exporter} exporter was stopped, as its time was up.") from None
+    finally:
+        if child.is_running():
+            child.kill()
+            child.wait()
 
 
 def _not_captured() -> Callable[..., object]:

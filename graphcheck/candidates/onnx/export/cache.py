@@ -16,7 +16,7 @@ import uuid
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphcheck.cache_dir import cache_dir
 from graphcheck.candidates.onnx.export import footprint
@@ -24,11 +24,21 @@ from graphcheck.errors import InputError
 
 DEFAULT_MEGABYTES = 4096
 
-_FORMAT = 3
+_FORMAT = 3  # of an index; an entry in another is a miss
 _INDEX = "entry.json"
-_OURS = re.compile(r"[0-9a-f]{64}|partial-[0-9a-f]{32}")
-_ABANDONED_SECONDS = 3600
-_CHUNK = 1 << 20
+# Only folders with these names are ever removed. The user may keep other things in the same place.
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}")
+_SCRATCH_NAME = re.compile(r"partial-[0-9a-f]{32}")
+_ABANDONED_SECONDS = 3600  # no run takes so long to fill a scratch folder, so its run was killed
+_CHUNK_BYTES = 1 << 20
+
+
+class _CacheEntry(NamedTuple):
+    """An export on disk. Entries sort by when they were last used."""
+
+    last_used: float
+    size: int
+    path: Path
 
 
 def folder() -> Path:
@@ -45,18 +55,21 @@ def bound() -> int:
 
 
 def fetch(key: str, destination: Path) -> dict[str, Any] | None:
-    """Copy an entry's files into a folder, and return the facts that were stored with them."""
+    """Copy an entry's files into a folder, and return the facts that were stored with them; or None."""
     entry = folder() / key
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # a miss
+    try:
         index = json.loads((entry / _INDEX).read_bytes())
         if index["format"] != _FORMAT or not footprint.holds(index["footprint"]):
             return None
-        names = {Path(name).name: checksum for name, checksum in index["files"].items()}
-        if all(_copy(entry / name, destination / name) == checksum for name, checksum in names.items()):
-            with contextlib.suppress(OSError):  # a cache may be read-only
-                os.utime(entry)
-            return index["facts"]
-    return None
+        for stored_name, checksum in index["files"].items():
+            name = Path(stored_name).name  # a damaged index must not lead out of the folders
+            if _copy(entry / name, destination / name) != checksum:
+                return None
+        with contextlib.suppress(OSError):  # a cache may be read-only
+            os.utime(entry)  # marks it as used
+        return index["facts"]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):  # it is absent or damaged
+        return None
 
 
 def store(key: str, files: list[Path], facts: dict[str, Any], used: Mapping[str, Any]) -> None:
@@ -77,36 +90,39 @@ def store(key: str, files: list[Path], facts: dict[str, Any], used: Mapping[str,
 
 
 def _scratch() -> Path:
+    """Return a new path beside the entries, which no reader looks at."""
     return folder() / f"partial-{uuid.uuid4().hex}"
 
 
 def _copy(source: Path, target: Path) -> int:
+    """Copy a file, and return the checksum of what was copied."""
     checksum = 0
     with source.open("rb") as reader, target.open("wb") as writer:
-        while chunk := reader.read(_CHUNK):
+        while chunk := reader.read(_CHUNK_BYTES):
             checksum = zlib.crc32(chunk, checksum)
             writer.write(chunk)
     return checksum
 
 
 def _remove(entry: Path) -> None:
+    """Remove an entry. It is renamed first, so that it vanishes at once."""
     with contextlib.suppress(OSError):  # it is not there, or another run was first
         shutil.rmtree(entry.rename(_scratch()))
 
 
 def _evict() -> None:
-    """Remove the entries that were used longest ago, until the rest fit."""
+    """Remove abandoned scratch folders, and the entries that were used longest ago until the rest fit."""
     entries = []
-    for entry in folder().iterdir():
+    for path in folder().iterdir():
         with contextlib.suppress(OSError):  # another run has removed it
-            used = entry.stat().st_mtime
-            partial = entry.name.startswith("partial")
-            if _OURS.fullmatch(entry.name) and not partial:
-                entries.append((used, sum(file.stat().st_size for file in entry.iterdir()), entry))
-            elif _OURS.fullmatch(entry.name) and time.time() - used > _ABANDONED_SECONDS:
-                _remove(entry)
-    left = bound()
-    for _, size, entry in sorted(entries, reverse=True):
-        left -= size
-        if left < 0:
-            _remove(entry)
+            last_used = path.stat().st_mtime
+            if _ENTRY_NAME.fullmatch(path.name):
+                size = sum(file.stat().st_size for file in path.iterdir())
+                entries.append(_CacheEntry(last_used, size, path))
+            elif _SCRATCH_NAME.fullmatch(path.name) and time.time() - last_used > _ABANDONED_SECONDS:
+                _remove(path)
+    room = bound()
+    for entry in sorted(entries, reverse=True):
+        room -= entry.size
+        if room < 0:
+            _remove(entry.path)

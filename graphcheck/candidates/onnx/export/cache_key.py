@@ -15,9 +15,16 @@ from graphcheck.loading.subject import Subject
 
 
 def key_of(subject: Subject, settings: Any, trace: str) -> str | None:
-    """Return the key, or None where one could not be trusted."""
-    program, digest = subject.program, Fingerprint()
+    """Return the key, or None where one could not be trusted.
+
+    Args:
+        subject: The model and its samples.
+        settings: Whatever else the export is given.
+        trace: A digest of the eager run's ops.
+    """
+    program = subject.program
     model = subject.module if program is None else (str(program), program.state_dict, program.constants)
+    digest = Fingerprint()
     try:
         # The tracer freezes values as well as shapes, so the inputs count whole.
         samples = [(sample.args, sample.kwargs) for sample in (*subject.samples, *subject.unlike)]
@@ -25,8 +32,10 @@ def key_of(subject: Subject, settings: Any, trace: str) -> str | None:
         digest.add([registered.custom_code(), registered.switches()])
     except Exception:  # `Opaque`, or whatever an unusual object raises: the model is then exported afresh
         return None
-    users = digest.files | sources.loaded()
-    named = sorted(pair for pair in os.environ.items() if pair[0] in digest.words)
-    files = reading.digests(users), reading.variables(users), named
-    digest.add([files, sources.installed(), sys.version, str(torch.__version__), torch.get_default_dtype()])
+    users_files = digest.files | sources.loaded()
+    named_variables = sorted((name, value) for name, value in os.environ.items() if name in digest.words)
+    surroundings = (reading.digests(users_files), reading.variables(users_files), named_variables)
+    digest.add(
+        [surroundings, sources.installed(), sys.version, str(torch.__version__), torch.get_default_dtype()]
+    )
     return digest.hexdigest()

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from graphcheck.loading import reading, sources
 
 _HAS_TIME_OF_CHANGE = os.name != "nt"  # on Windows, `st_ctime` is when the file was made
+_REMEMBERED_FILES = 1 << 15  # several times as many as torch and a large library load
 
 
 class Stamp(NamedTuple):
@@ -29,7 +30,14 @@ class Stamp(NamedTuple):
     changed: int
 
 
-_ABSENT = Stamp(-1, 0, 0)
+class _NotedHash(NamedTuple):
+    """A file's hash in its package's `RECORD`."""
+
+    digest: str
+    noted: int  # when the `RECORD` was written, in nanoseconds
+
+
+_ABSENT = Stamp(size=-1, written=0, changed=0)
 
 
 def describe(paths: Iterable[str]) -> dict[str, tuple[Stamp, str]]:
@@ -51,7 +59,7 @@ def unchanged(described: Mapping[str, Sequence[Any]]) -> bool:
     return True
 
 
-@functools.lru_cache(1 << 15)
+@functools.lru_cache(_REMEMBERED_FILES)
 def is_older(compiled: str, source: Stamp) -> bool:
     """Say whether a compiled file exists, and was written before its source last changed."""
     stamp = _stamp(compiled)
@@ -70,8 +78,11 @@ def _stamp(path: str) -> Stamp:
 def _read_content(path: str, stamp: Stamp) -> str:
     """Return a digest of the content, or else the stamp, for a file that is too large or cannot be read."""
     is_large = stamp.size > reading.HASHED_BYTES
-    if stamp != _ABSENT and (_HAS_TIME_OF_CHANGE or is_large) and (noted := _as_installed(path, stamp)):
-        return noted
+    # Without a time of change, an edit can hide from the installer's hash. It is then only a last resort.
+    if stamp != _ABSENT and (_HAS_TIME_OF_CHANGE or is_large):
+        installed = _as_installed(path, stamp)
+        if installed:
+            return installed
     with contextlib.suppress(OSError):
         mode = os.stat(path).st_mode
         if stat.S_ISDIR(mode):
@@ -81,21 +92,23 @@ def _read_content(path: str, stamp: Stamp) -> str:
     return str(stamp)
 
 
-_content = functools.lru_cache(1 << 15)(_read_content) if _HAS_TIME_OF_CHANGE else _read_content
+# Only with a time of change does an equal stamp prove an equal content.
+_content = functools.lru_cache(_REMEMBERED_FILES)(_read_content) if _HAS_TIME_OF_CHANGE else _read_content
 
 
 def _as_installed(path: str, stamp: Stamp) -> str | None:
     """Return the installer's own hash of a file, if the file has not been touched since that was noted."""
     site = sources.site_of(path)
-    found = _noted_hashes(site).get(path.removeprefix(site).replace(os.sep, "/")) if site else None
-    if found is None:
+    if not site:
         return None
-    digest, noted = found
-    return digest if stamp.changed <= noted else None
+    record = _noted_hashes(site).get(path.removeprefix(site).replace(os.sep, "/"))
+    if record is None or stamp.changed > record.noted:
+        return None
+    return record.digest
 
 
 @functools.cache
-def _noted_hashes(site: str) -> dict[str, tuple[str, int]]:
+def _noted_hashes(site: str) -> dict[str, _NotedHash]:
     """Return, for each file of a site's packages, its hash in a `RECORD` and when that was written."""
     hashes = {}
     for record in glob.glob(os.path.join(glob.escape(site), "*.dist-info", "RECORD")):
@@ -105,5 +118,5 @@ def _noted_hashes(site: str) -> dict[str, tuple[str, int]]:
             for line in Path(record).read_text(encoding="utf-8", errors="replace").splitlines():
                 name, _, rest = line.partition(",")
                 if rest.startswith("sha"):
-                    hashes[name] = rest, noted
+                    hashes[name] = _NotedHash(rest, noted)
     return hashes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from torch.utils import _pytree
 
 from graphcheck import progress
 from graphcheck.candidates.onnx.export.adapting import adapted, refill
+from graphcheck.candidates.onnx.export.export_options import Keywords
+from graphcheck.candidates.onnx.export.exported import Exported
 from graphcheck.loading import dynamic_shapes as dynamic
 from graphcheck.loading import trees
 from graphcheck.loading.quiet import quiet
@@ -26,43 +28,50 @@ _STAGES = {
 
 
 def run(
-    subject: Subject, sample: Sample, keywords: dict[str, Any], axes: dynamic.Axes | None, path: Path
-) -> tuple[dict[str, str], Callable[[], Callable[..., Any]]]:
-    """Export; return the path of each ONNX input, and a maker of the captured program's callable."""
+    subject: Subject, sample: Sample, keywords: Keywords, axes: dynamic.Axes | None, path: Path
+) -> Exported:
+    """Export one sample to `path`, with these dynamic axes unless the keywords have their own."""
     packed = _pack(sample)
-    paths = {id(leaf): name for name, leaf in trees.named_inputs(subject, sample)}
+    leaf_paths = {id(leaf): name for name, leaf in trees.named_inputs(subject, sample)}
     if axes:
         keywords = {**keywords, "dynamic_shapes": _dynamic_shapes(subject, sample, packed, axes)}
-    # A dict at the end of the arguments would be taken for keywords.
-    ending: tuple[Any, ...] = (
-        ({},) if not packed.kwargs and packed.args and isinstance(packed.args[-1], dict) else ()
-    )
-    with quiet(_announce), contextlib.ExitStack() as stack:
-        if subject.program is None:
-            plain = trees.is_plain((sample.args, sample.kwargs), registered=True)
-            unpack = None if plain else lambda given: refill(sample, trees.tensors(given))
-            stack.enter_context(adapted(subject.module, unpack, registered=True))
-        model = subject.module if subject.program is None else subject.program
-        result = torch.onnx.export(
-            model, packed.args + ending, path, kwargs=packed.kwargs or None, verbose=True, **keywords
-        )
+    args = packed.args
+    if not packed.kwargs and args and isinstance(args[-1], dict):
+        args += ({},)  # a dict at the end of the arguments is taken for keywords
+    with quiet(_announce), _exportable(subject, sample) as model:
+        result = torch.onnx.export(model, args, path, kwargs=packed.kwargs or None, verbose=True, **keywords)
     program = result.exported_program
-    flat = _pytree.tree_leaves((packed.args, packed.kwargs))
-    specs = [spec for spec in program.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
-    fed = [leaf for leaf, s in zip(flat, specs, strict=True) if type(s.arg).__name__ != "ConstantArgument"]
-    inputs = {
-        value.name: paths[id(leaf)] for value, leaf in zip(result.model.graph.inputs, fed, strict=False)
-    }
-    return inputs, lambda: _unguarded(program)
+    input_paths = {}
+    for graph_input, leaf in zip(result.model.graph.inputs, _fed_leaves(program, packed), strict=False):
+        input_paths[graph_input.name] = leaf_paths[id(leaf)]
+    return Exported(path, "dynamo", input_paths, captured=lambda: _without_guards(program))
+
+
+@contextlib.contextmanager
+def _exportable(subject: Subject, sample: Sample) -> Iterator[Any]:
+    """Give the block what to export: a captured program, or the model adapted to take a packed sample."""
+    if subject.program is not None:
+        yield subject.program
+        return
+
+    def unpack(packed: Sample) -> Sample:
+        return refill(sample, trees.tensors(packed))
+
+    is_plain = trees.is_plain((sample.args, sample.kwargs), registered=True)
+    with adapted(subject.module, None if is_plain else unpack, registered=True):
+        yield subject.module
 
 
 def _announce(printed: str) -> None:
+    """Show as progress a line in which the exporter announces a step."""
     for start, stage in _STAGES.items():
         if printed.startswith(start) and printed.endswith("..."):
             progress.step(f"exporting with dynamo, stage {stage}")
 
 
 def _pack(sample: Sample) -> Sample:
+    """Return a sample in which each argument that the exporter does not know is replaced by its tensors."""
+
     def pack(value: Any) -> Any:
         return value if trees.is_plain(value, registered=True) else trees.tensors(value)
 
@@ -70,6 +79,7 @@ def _pack(sample: Sample) -> Sample:
 
 
 def _dynamic_shapes(subject: Subject, sample: Sample, packed: Sample, axes: dynamic.Axes) -> Any:
+    """Return dynamic axes as `torch.export` spells them for the packed sample."""
     shapes = torch.export.ShapesCollection()
     for path, leaf in trees.named_inputs(subject, sample):
         if path in axes and isinstance(leaf, torch.Tensor):
@@ -77,8 +87,22 @@ def _dynamic_shapes(subject: Subject, sample: Sample, packed: Sample, axes: dyna
     return shapes.dynamic_shapes(subject.module, packed.args, packed.kwargs)
 
 
-def _unguarded(program: Any) -> Callable[..., Any]:
-    """The ONNX graph has no guards on its inputs' sizes, so its source runs without them too."""
+def _fed_leaves(program: Any, packed: Sample) -> list[Any]:
+    """Return the leaves of a sample that became inputs of the graph, in order. The others were frozen."""
+    leaves = _pytree.tree_leaves((packed.args, packed.kwargs))
+    specs = [spec for spec in program.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
+    fed = []
+    for leaf, spec in zip(leaves, specs, strict=True):
+        if type(spec.arg).__name__ != "ConstantArgument":
+            fed.append(leaf)
+    return fed
+
+
+def _without_guards(program: Any) -> Callable[..., Any]:
+    """Return the captured program as a function of the model's own arguments.
+
+    The ONNX graph has no guards on its inputs' sizes, so its source runs without them too.
+    """
     module = program.module(check_guards=False)
     module.validate_inputs = False
 

@@ -1,7 +1,12 @@
-"""Finds the op, module and source line in an exporter's exception."""
+"""Finds the op, module and source line in an exporter's exception.
+
+Neither exporter puts them in the exception itself. But the node that it was working on is still a local
+variable in the traceback, and a node remembers where it came from.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import linecache
 import re
 import traceback
@@ -17,40 +22,52 @@ from graphcheck.loading import failures, guard, sources, trees
 from graphcheck.loading.quiet import quiet
 from graphcheck.loading.subject import Subject
 
-_OTHER = {"dynamo": "legacy", "legacy": "dynamo"}
+_OTHER_EXPORTER = {"dynamo": "legacy", "legacy": "dynamo"}
+_LONGEST_REASON = 300  # characters; an exporter's message may go on to print a whole graph
+_NODE_VARIABLES = ("n", "node")  # what the exporters call the node that they work on
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
-_STACK_LINE = re.compile(r'File "([^"]+)", line (\d+), in .*\n\s*(.*)')
+_FX_STACK_LINE = re.compile(r'File "([^"]+)", line (\d+), in .*\n\s*(.*)')
+_LEGACY_STACK_LINE = re.compile(r"^(.+)\((\d+)\): ", re.MULTILINE)
 _LEGACY_OP = re.compile(r"(?:operator|namespace::op_name) '?(\w+)::(\w+)")
+
+_Causes = list[BaseException]  # an exception, then its cause, and so on
+
+
+@dataclasses.dataclass
+class _FailingStep:
+    """What is known of the step that an exporter failed on."""
+
+    op: str | None = None
+    module: str | None = None  # its path; "" is the model itself
+    line: str = ""  # of the user's code, as it is appended to a message
+
+    def describe(self, model: str) -> str:
+        """Return the words that follow "cannot export"."""
+        if self.module is None:
+            return f"{self.op} of {model}" if self.op else model
+        where = f"in module '{self.module}'" if self.module else "in the model's own forward"
+        return f"{self.op} {where} of {model}" if self.op else f"{model}, failing {where}"
 
 
 def explain(error: BaseException, subject: Subject, exporter: str, seed: int) -> GraphcheckError:
-    """Return the error to show; the inputs are at fault if eager PyTorch rejects them too."""
+    """Return the error to show. The inputs are at fault if eager PyTorch rejects them too."""
     sample = trees.copy_sample(subject.samples[0])
-    chain = list(_causes(error))
-    op, module, line = _from_fx_node(chain) or _from_legacy_frames(chain)
+    causes = list(_causes(error))
+    step = _from_fx_node(causes) or _from_legacy_node(causes) or _from_message(causes[-1])
     try:
         with quiet(), guard.preserved(subject.module, seed):
             subject.module(*sample.args, **sample.kwargs)
-    except Exception as eager:
-        return failures.forward_failed(subject, subject.samples[0], eager)
-    if module is None:
-        frames = [frame for cause in chain for frame, _ in traceback.walk_tb(cause.__traceback__)]
-        module = _innermost(reversed(frames), subject.module)
-    line = line or next(filter(None, map(failures.users_line, reversed(chain))), "")
-    where = ""
-    if module is not None:
-        where = f" in module '{module}'" if module else " in the model's own forward"
-    what = (
-        f"{op}{where} of {subject.name}"
-        if op
-        else f"{subject.name}, failing{where}"
-        if where
-        else subject.name
-    )
-    reason = _COLOURS.sub("", first_line(chain[-1], 300))
+    except Exception as eager_error:
+        return failures.forward_failed(subject, subject.samples[0], eager_error)
+    if step.module is None:
+        step.module = _innermost_module(causes, subject.module)
+    if not step.line:
+        step.line = _innermost_users_line(causes)
+    reason = _COLOURS.sub("", first_line(causes[-1], _LONGEST_REASON))
+    other = _OTHER_EXPORTER[exporter]
     return ExportError(
-        f"The {exporter} exporter cannot export {what}: {reason}{line}",
-        f"try --exporter {_OTHER[exporter]} or another --opset, or rewrite that step; --debug shows more.",
+        f"The {exporter} exporter cannot export {step.describe(subject.name)}: {reason}{step.line}",
+        f"try --exporter {other} or another --opset, or rewrite that step; --debug shows more.",
     )
 
 
@@ -60,67 +77,114 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _locals(chain: list[BaseException], kind: type) -> list[Any]:
-    """Return the local variables of a type in the tracebacks, outermost first."""
-    frames = [frame for cause in chain for frame, _ in traceback.walk_tb(cause.__traceback__)]
-    return [
-        frame.f_locals[k] for frame in frames for k in ("n", "node") if type(frame.f_locals.get(k)) is kind
-    ]
+def _frames(causes: _Causes) -> list[FrameType]:
+    """Return the frames of all the tracebacks, outermost first."""
+    frames = []
+    for cause in causes:
+        frames += [frame for frame, _ in traceback.walk_tb(cause.__traceback__)]
+    return frames
 
 
-def _from_fx_node(chain: list[BaseException]) -> tuple[str, str | None, str] | None:
-    if type(chain[0]).__name__ != "ConversionError":
+def _nodes_in_frames(causes: _Causes, kind: type) -> list[Any]:
+    """Return the nodes of a type that the tracebacks hold as local variables, outermost first."""
+    nodes = []
+    for frame in _frames(causes):
+        for name in _NODE_VARIABLES:
+            value = frame.f_locals.get(name)
+            if type(value) is kind:
+                nodes.append(value)
+    return nodes
+
+
+def _quoted_line(file: str, number: str, code: str) -> str:
+    return f"\n  {Path(file).name}:{number}: {code}"
+
+
+def _from_fx_node(causes: _Causes) -> _FailingStep | None:
+    """Return the step that the dynamo exporter could not translate, if that is how it failed."""
+    if type(causes[0]).__name__ != "ConversionError":
         return None
-    nodes = [node for node in _locals(chain, torch.fx.Node) if node.op == "call_function"]
+    calls = [node for node in _nodes_in_frames(causes, torch.fx.Node) if node.op == "call_function"]
+    if not calls:
+        return None
+    node = calls[0]
+    step = _FailingStep(op=_name_of_fx_op(node))
+    modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    if modules:
+        step.module = modules[-1]
+    for file, number, code in reversed(_FX_STACK_LINE.findall(node.meta.get("stack_trace") or "")):
+        if sources.is_users(file):
+            step.line = _quoted_line(file, number, code)
+            break
+    return step
+
+
+def _name_of_fx_op(node: Any) -> str:
+    """Return a node's op, and also the one that the user wrote if a decomposition has replaced that."""
+    op = str(node.target).removesuffix(".default")
+    torch_function = node.meta.get("torch_fn") or [""]
+    written = str(torch_function[-1]).rpartition(".")[2]
+    if written in ("", "default") or written.strip("_") in op:
+        return op
+    return f"{op} (from {written})"
+
+
+def _from_legacy_node(causes: _Causes) -> _FailingStep | None:
+    """Return the step that the legacy exporter could not translate, if that is how it failed."""
+    nodes = _nodes_in_frames(causes, torch._C.Node)
     if not nodes:
         return None
     node = nodes[0]
-    stack = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    lines = [m for m in _STACK_LINE.findall(node.meta.get("stack_trace") or "") if sources.is_users(m[0])]
-    line = "".join(f"\n  {Path(file).name}:{number}: {code}" for file, number, code in lines[-1:])
-    # A decomposition may have replaced the op that the user wrote.
-    op = str(node.target).removesuffix(".default")
-    written = str((node.meta.get("torch_fn") or [""])[-1]).rpartition(".")[2]
-    if written and written.strip("_") not in op and written != "default":
-        op = f"{op} (from {written})"
-    return op, stack[-1] if stack else None, line
+    step = _FailingStep(op=node.kind().replace("::", "."), module=_module_of_scope(node.scopeName()))
+    for file, number in _LEGACY_STACK_LINE.findall(node.sourceRange()):  # the innermost comes first
+        if sources.is_users(file):
+            step.line = _quoted_line(file, number, linecache.getline(file, int(number)).strip())
+            break
+    return step
 
 
-def _from_legacy_frames(chain: list[BaseException]) -> tuple[str | None, str | None, str]:
-    nodes = _locals(chain, torch._C.Node)
-    if nodes:
-        lines = re.findall(r"^(.+)\((\d+)\): ", nodes[0].sourceRange(), re.MULTILINE)
-        line = "".join(
-            f"\n  {Path(file).name}:{number}: {linecache.getline(file, int(number)).strip()}"
-            for file, number in [m for m in lines if sources.is_users(m[0])][:1]
-        )
-        return nodes[0].kind().replace("::", "."), _scope(nodes[0].scopeName()), line
-    named = _LEGACY_OP.search(str(chain[-1]))
-    return f"{named[1]}.{named[2]}" if named else None, None, ""
+def _from_message(error: BaseException) -> _FailingStep:
+    """Return a step of which at most the op is known, from the words of the legacy exporter."""
+    match = _LEGACY_OP.search(str(error))
+    return _FailingStep(op=f"{match[1]}.{match[2]}" if match else None)
 
 
-def _scope(scope: str) -> str | None:
+def _module_of_scope(scope: str) -> str | None:
     """Turn the tracer's `Model::/Block::blocks.0/Linear::fc` into `blocks.0.fc`."""
     if not scope:
         return None
     path = ""
-    for name in filter(None, (part.rpartition("::")[2] for part in scope.split("/"))):
+    for part in scope.split("/"):
+        name = part.rpartition("::")[2]
+        if not name:
+            continue
         # A child of a Sequential repeats its parent's name.
-        parent, _, _ = name.rpartition(".")
-        repeated = parent and f".{path}".endswith(f".{parent}")
-        path = f"{path}.{name.removeprefix(parent + '.') if repeated else name}".lstrip(".")
+        parent = name.rpartition(".")[0]
+        if parent and f".{path}".endswith(f".{parent}"):
+            name = name.removeprefix(f"{parent}.")
+        path = f"{path}.{name}".lstrip(".")
     return path
 
 
-def _innermost(frames: Iterator[FrameType], root: torch.nn.Module) -> str | None:
-    names = {id(module): name for name, module in root.named_modules()}
-    owners = (
-        f.f_locals.get(next(iter(f.f_code.co_varnames), "")) for f in frames if f.f_code.co_name == "forward"
-    )
-    # While it traces, torch.export stands proxies in for submodules.
-    found = (names.get(id(owner), _proxied(owner, names)) for owner in owners)
-    return next((name for name in found if name is not None), None)
+def _innermost_module(causes: _Causes, model: torch.nn.Module) -> str | None:
+    """Return the path of the last of the model's modules whose `forward` is in the tracebacks."""
+    paths = {id(module): path for path, module in model.named_modules()}
+    for frame in reversed(_frames(causes)):
+        code = frame.f_code
+        if code.co_name != "forward" or not code.co_varnames:
+            continue
+        owner: Any = frame.f_locals.get(code.co_varnames[0])
+        # While it traces, torch.export stands proxies in for submodules.
+        if id(owner) not in paths and hasattr(type(owner), "get_base"):
+            owner = owner.get_base()
+        if id(owner) in paths:
+            return paths[id(owner)]
+    return None
 
 
-def _proxied(owner: Any, names: dict[int, str]) -> str | None:
-    return names.get(id(owner.get_base())) if hasattr(type(owner), "get_base") else None
+def _innermost_users_line(causes: _Causes) -> str:
+    for cause in reversed(causes):
+        line = failures.users_line(cause)
+        if line:
+            return line
+    return ""

@@ -35,12 +35,12 @@ _TOOLCHAIN_VARIABLES = ("TORCH", "PYTORCH", "ATEN_", "FX_", "ONNX", "PYTHONOPTIM
 _SCRATCH_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _SETTING_TYPES = frozenset({bool, int, float, str, type(None)})
 _SHARED_LIBRARY = re.compile(r" (/.*\.so[.\d]*)$", re.MULTILINE)
-_NANOSECONDS = 10**9
+_NANOSECONDS = 10**9  # in a second
 _START_DOUBT_SECONDS = 1.05  # Linux gives the time of its boot, and so of a process's start, in whole seconds
 
 # Python runs a module as it was when it was imported. None was before this moment, or only just.
 _STARTED = min(time.time(), psutil.Process().create_time() + _START_DOUBT_SECONDS)
-_RUN = uuid.uuid4().hex
+_RUN = uuid.uuid4().hex  # tells this process from a later one that gets the same id
 
 
 @dataclasses.dataclass
@@ -51,7 +51,8 @@ class _Fork:
     inherited: frozenset[str] = frozenset()  # the names of modules
 
     def note(self) -> None:
-        self.moment, self.inherited = time.time(), frozenset(sys.modules)
+        self.moment = time.time()
+        self.inherited = frozenset(sys.modules)
 
 
 _FORK = _Fork()
@@ -79,7 +80,7 @@ class Watch:
     settings_before: dict[str, str]
 
     def footprint(self, made: Sequence[Path]) -> dict[str, Any] | None:
-        """Return it as JSON, or None if the export asked something that cannot be looked at again.
+        """Return the footprint as JSON, or None if the export asked what cannot be looked at again.
 
         Native code writes the files that the export `made`, so reading them back looks like reading an input.
         """
@@ -89,17 +90,8 @@ class Watch:
         read = {path: digest for path, digest in self.reads.digests().items() if path not in own}
         code = _loaded_code()
         files = contents.describe(code)
-        since_fork = _imported_since_fork()
-        may_run_old_code = any(
-            stamp.changed > (_FORK.moment if file in since_fork else _STARTED) * _NANOSECONDS
-            for file, (stamp, _) in files.items()
-        )
-        # Python keeps running a compiled file after an edit that leaves the source's size and time alone.
-        doubtful = {
-            compiled
-            for file, compiled in code.items()
-            if compiled and contents.is_older(compiled, files[file][0])
-        }
+        may_run_old_code = _may_run_old_code(files)
+        doubtful = _doubtful_compiled_files(code, files)
         files |= contents.describe((doubtful | self.reads.of_libraries) - own)
         variables = sorted(self.reads.variables)
         return {
@@ -109,7 +101,10 @@ class Watch:
             "folder": os.getcwd() if self.reads.used_relative_paths else None,
             "origins": self._origins(),
             "variables": variables,
-            "environments": [_environment(each, variables) for each in (self.environment_before, os.environ)],
+            "environments": [
+                _environment(self.environment_before, variables),
+                _environment(os.environ, variables),
+            ],
             "settings": [self.settings_before, _exporter_settings()],
             "process": _process() if may_run_old_code else None,
         }
@@ -129,11 +124,12 @@ class Watch:
 def watching() -> Iterator[Watch]:
     """Note what the block uses."""
     searches = _Searches()
-    before = dict(os.environ), _exporter_settings()
+    environment_before = dict(os.environ)
+    settings_before = _exporter_settings()
     sys.meta_path.insert(0, searches)
     try:
         with reading.watching() as reads, patches.lookups_heard(reading.note_variable, reading.note_test):
-            yield Watch(reads, searches, *before)
+            yield Watch(reads, searches, environment_before, settings_before)
     finally:
         sys.meta_path.remove(searches)
 
@@ -160,23 +156,28 @@ def holds(footprint: Mapping[str, Any]) -> bool:
 
 
 def _process() -> str:
+    """Return a name that no other process has, not even one that was forked from this."""
     return f"{_RUN} {os.getpid()}"
 
 
 def _environment(environment: Mapping[str, str], names: Sequence[str]) -> str:
-    """Digest these variables, and the toolchain's. The values may be secrets."""
+    """Return a digest of these variables, and the toolchain's. The values may be secrets."""
     wanted = {name.upper() for name in names}  # as Windows keeps them
-    chosen = [
-        (name, value)
-        for name, value in environment.items()
-        if name.upper() in wanted or (name.startswith(_TOOLCHAIN_VARIABLES) and name != _SCRATCH_VARIABLE)
-    ]
+    chosen = []
+    for name, value in environment.items():
+        is_toolchains = name.startswith(_TOOLCHAIN_VARIABLES) and name != _SCRATCH_VARIABLE
+        if is_toolchains or name.upper() in wanted:
+            chosen.append((name, value))
     return hashlib.sha256(ascii(sorted(chosen)).encode()).hexdigest()
 
 
 def _origin(name: str, folders: list[str] | None) -> str | None:
-    """Return the file that a module was imported from, or else would be; "" if it has none; or None."""
-    if (module := sys.modules.get(name)) is not None:
+    """Return the file that a module was imported from, or else would be.
+
+    That is "" for a module without a file, and None if there is no such module. `folders` are its package's.
+    """
+    module = sys.modules.get(name)
+    if module is not None:
         return str(sources.names_of(module).get("__file__") or "")
     if folders is None:
         spec = importlib.util.find_spec(name)
@@ -203,14 +204,40 @@ def _loaded_code() -> dict[str, str | None]:
     return files
 
 
+def _may_run_old_code(files: Mapping[str, tuple[contents.Stamp, str]]) -> bool:
+    """Say whether any file may have changed after its import. The export then holds in this process only."""
+    since_fork = _imported_since_fork()
+    for file, (stamp, _) in files.items():
+        earliest_import = _FORK.moment if file in since_fork else _STARTED
+        if stamp.changed > earliest_import * _NANOSECONDS:
+            return True
+    return False
+
+
+def _doubtful_compiled_files(
+    code: Mapping[str, str | None], files: Mapping[str, tuple[contents.Stamp, str]]
+) -> set[str]:
+    """Return the compiled files that are older than their source's last change.
+
+    Python keeps running a compiled file after an edit that leaves the source's size and time alone.
+    """
+    doubtful = set()
+    for source, compiled in code.items():
+        stamp, _ = files[source]
+        if compiled and contents.is_older(compiled, stamp):
+            doubtful.add(compiled)
+    return doubtful
+
+
 def _imported_since_fork() -> set[str | None]:
+    """Return the files of the modules that this process did not inherit."""
     files = {name: names.get("__file__") for name, names in sources.namespaces().items()}
     inherited = {file for name, file in files.items() if name in _FORK.inherited}
     return set(files.values()) - inherited
 
 
 def _exporter_settings() -> dict[str, str]:
-    """Digest each loaded module of the exporters, for what a program has assigned to it."""
+    """Return a digest of each loaded module of the exporters, for what a program has assigned to it."""
     digests = {}
     for module, names in sources.namespaces().items():
         if f"{module}.".startswith(registered.EXPORTERS):
@@ -233,7 +260,13 @@ def _settings_in(names: Mapping[str, Any]) -> list[Any]:
 
 
 def _settings_hold(before: Mapping[str, str], after: Mapping[str, str]) -> bool:
-    """A module that was loaded before the export may have been changed; only a loaded one can tell."""
+    """Say whether the exporters' modules are set as they were before an export, or as they were after it.
+
+    A module that was loaded before the export may have been changed, and only a loaded one can tell. So each
+    of those must be loaded now too.
+    """
     now = _exporter_settings()
+    if not before.keys() <= now.keys():
+        return False
     used = now.keys() & after.keys()
-    return before.keys() <= now.keys() and all(now[name] in (before.get(name), after[name]) for name in used)
+    return all(now[name] in (before.get(name), after[name]) for name in used)

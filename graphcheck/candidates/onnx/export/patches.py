@@ -44,7 +44,10 @@ def node_translation(wrap: Wrapper) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def hypothesis_without_local_constants() -> Iterator[None]:
-    """Hypothesis mixes in numbers from whichever source files are imported, and those vary by process."""
+    """Make Hypothesis draw the same examples in every process.
+
+    It mixes in numbers from whichever source files are imported, and those vary by process.
+    """
     name = "hypothesis.internal.conjecture.providers"
     with _patched(name, "_get_local_constants", lambda _: importlib.import_module(name).Constants):
         yield
@@ -68,17 +71,17 @@ def lookups_heard(
 
         return asking
 
-    kind: Any = type(os.environ)
-    read = kind.__getitem__
+    environ_class: Any = type(os.environ)
+    read = environ_class.__getitem__
 
-    def reading(environment: Any, name: Any) -> Any:
+    def telling_read(environment: Any, name: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():  # dynamo would trace the telling, and refuse it
             on_variable(os.fsdecode(name), sys._getframe(1))
         return read(environment, name)
 
     with contextlib.ExitStack() as stack:
-        stack.callback(setattr, kind, "__getitem__", read)
-        kind.__getitem__ = reading
+        stack.callback(setattr, environ_class, "__getitem__", read)
+        environ_class.__getitem__ = telling_read
         for name in ("stat", "lstat", "access"):
             stack.enter_context(_patched("os", name, telling_paths))
         yield
@@ -86,6 +89,7 @@ def lookups_heard(
 
 @contextlib.contextmanager
 def _patched(module: str, path: str, wrap: Wrapper) -> Iterator[None]:
+    """Wrap the function at a dotted `path` in a module, for the block."""
     *parents, name = path.split(".")
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(ImportError, AttributeError):  # a version that lacks it
@@ -98,33 +102,43 @@ def _patched(module: str, path: str, wrap: Wrapper) -> Iterator[None]:
 
 @functools.lru_cache(maxsize=1)
 def _tables(operators: int, translations: int) -> dict[Any, Any]:
-    """They hold until a model or a library, such as torchvision, registers more of either."""
+    """Return the kept tables, which start empty for each new count of operators and translations.
+
+    They hold until a model or a library, such as torchvision, registers more of either.
+    """
     return {}
 
 
+def _current_tables() -> dict[Any, Any]:
+    operators = len(torch._C._dispatch_get_all_op_names())
+    translations = len(list(registered.translations()))
+    return _tables(operators, translations)
+
+
 def _kept(function: Callable[..., Any]) -> Callable[..., Any]:
-    def current() -> dict[Any, Any]:
-        return _tables(len(torch._C._dispatch_get_all_op_names()), len(list(registered.translations())))
+    """Return a stand-in for a function that builds a table, which builds it only once."""
 
     @functools.wraps(function)
     def kept(*args: Any, **kwargs: Any) -> Any:
         key = (function.__qualname__, *args, *kwargs.items())
-        if key in (tables := current()):
+        tables = _current_tables()
+        if key in tables:
             return tables[key]
-        value = function(*args, **kwargs)  # the first call registers the built-in translations
-        return current().setdefault(key, value)
+        table = function(*args, **kwargs)
+        # The first call registers the built-in translations, after which other tables are current.
+        return _current_tables().setdefault(key, table)
 
     return kept
 
 
 def _kept_registry(function: Callable[..., Any]) -> Callable[..., Any]:
-    """An export adds its custom translations to the registry, so each one gets a copy."""
+    """Return a stand-in like `_kept` that gives copies, as an export adds its translations to a registry."""
     kept = _kept(function)
 
     @functools.wraps(function)
     def copied(*args: Any, **kwargs: Any) -> Any:
         registry = copy.copy(kept(*args, **kwargs))
-        registry.functions = {op: list(found) for op, found in registry.functions.items()}
+        registry.functions = {op: list(overloads) for op, overloads in registry.functions.items()}
         return registry
 
     return copied

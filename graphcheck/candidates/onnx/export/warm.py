@@ -17,7 +17,8 @@ from graphcheck.options import Options
 def export_once() -> None:
     """Fill the tables of `exporter_tables_kept`, and import what the exporter imports only on first use."""
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()).eval().requires_grad_(False)
-    subject = Subject("warm-up", [Sample((torch.zeros(n, 2),)) for n in (2, 3)], model)
+    samples = [Sample((torch.zeros(batch, 2),)) for batch in (2, 3)]  # two sizes make the axis dynamic
+    subject = Subject("warm-up", samples, model)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, exporter_tables_kept():
         export(subject, Options(), Path(folder))
     footprint.prepare()
