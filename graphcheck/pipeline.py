@@ -157,7 +157,7 @@ class Job(Setting):
             return driver.drive(check, self.kind.schedules(check, deployment))
 
     def _second_run(self, deployment: Deployment[Any], log: Logbook) -> list[Examination]:
-        """Return the examined calls of a further check, if the kind needs one. One that fails to run is a gap."""
+        """Return the examined calls of a further check, if the kind needs one. If it cannot run, that is a gap."""
         run = None if self.depth == "outputs" else self.kind.second_run(self, deployment, log)
         if run is None:
             return []
@@ -174,7 +174,7 @@ class Job(Setting):
         if not run.repeats_the_first:
             return examined
 
-        # The report's outputs and metrics are of the first run, which passed, so a finding says where it shows.
+        # The report's outputs and metrics are the first run's, so a finding says in which run it shows.
         labelled = []
         for seen in examined:
             labelled.append(seen.but(causes=tuple(cause.adding(f"seen {run.what}") for cause in seen.causes)))

@@ -1,4 +1,4 @@
-"""What a kind of candidate supplies beside its candidates: how to open them, and how to explain their faults."""
+"""What a kind of candidate supplies: how its candidates are opened, and how their faults are explained."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class Kind(abc.ABC):
         return planning.schedules_for(check, deployment)
 
     def explainer(self, setting: Setting, *, searches: bool) -> Explainer:
-        """Return what gives each fault its stage and reproducer. One that `searches` may make further runs."""
+        """Return what gives each fault its stage and reproducer. If it `searches`, it makes further runs."""
         from graphcheck.explain.explainer import Explainer
 
         return Explainer()

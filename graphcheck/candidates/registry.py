@@ -16,6 +16,6 @@ _DUMP = "graphcheck.candidates.dump.kind:DumpKind"
 
 
 def kind_for(options: Options, workers: Workers) -> Kind:
-    """Return the kind that the options ask for. It starts what it will need, which loads while torch works."""
+    """Return the kind that the options ask for. Its workers start now, and load while torch works."""
     path = _DUMP if options.dump is not None else _KINDS[options.runtime]
     return pkgutil.resolve_name(path)(options, workers)

@@ -7,8 +7,9 @@ it must:
     2. `record`      its outputs, against its own tape, which gives it measured limits
     3. `find_cause`  its layers, or those of the earlier step that spoiled it
 
-A cheaper rung passes a call only where the next one would. The first call of each kind has its layers compared
-in any case, which finds faults that no output shows yet. A `Schedule` says which calls there are.
+A cheaper rung passes a call only where the next one would. The first call of each kind has its layers
+compared in any case, which finds faults that no output shows yet.
+A `Schedule` says which calls there are.
 """
 
 from __future__ import annotations

@@ -40,7 +40,7 @@ class TorchExample(reproducer.Example):
 
 
 class Explainer:
-    """It knows no stage, and reproduces a fault from recorded values. A kind overrides what it knows better."""
+    """It knows no stage, and reproduces a fault from recorded values. A kind overrides these methods."""
 
     def __init__(self) -> None:
         self.notices: list[str] = []

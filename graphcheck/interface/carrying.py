@@ -87,7 +87,7 @@ def empty_state(
 
 def _sizes_of(given: Inputs, interface: Interface) -> tuple[int, dict[object, int]]:
     """Return the batch size of the given inputs, and the size that they give to each named axis."""
-    batches = []
+    batches: list[int] = []
     sizes: dict[object, int] = {}
     for port in interface.inputs:
         if port.name not in given:

@@ -23,7 +23,8 @@ def found_in(
     """
     inputs = {value.name: value for value in tape.inputs}
     outputs = {value.name: value for value in tape.outputs}
-    slots_by_form = collections.defaultdict(dict)  # only parts of one shape and dtype can be crossed
+    # Only parts of one shape and dtype can be crossed.
+    slots_by_form: dict[object, dict[Value, str]] = collections.defaultdict(dict)
     for slot, source in sources.items():
         if input_paths.get(slot) in inputs:
             taken = inputs[input_paths[slot]]

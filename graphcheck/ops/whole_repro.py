@@ -42,11 +42,10 @@ def write(member: Ready, failure: Result, options: Options, workers: Workers) ->
         feeds_of(subject, exported),
         opt_level=options.opt_level,
         output=None if judge else position,
+        worker=workers.get(provider),
+        dynamo=exported.exporter == "dynamo",
     )
-    home, dynamo = Path(str(options.repro), "whole"), exported.exporter == "dynamo"
-    return reproducer.write(
-        home, example, str(member.call), workers.get(provider), dynamo=dynamo, judge=judge
-    )
+    return reproducer.write(Path(str(options.repro), "whole"), example, str(member.call), judge=judge)
 
 
 def _by_law(law: distributions.Law, epsilon: float) -> reproducer.Judge:

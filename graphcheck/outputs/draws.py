@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterable, Mapping
 import numpy as np
 
 from graphcheck import progress
-from graphcheck.tensors.lazy import Outputs
 from graphcheck.precision import Tolerance
 from graphcheck.reference.model import Case
 from graphcheck.results import Output
 from graphcheck.tensors import distributions
+from graphcheck.tensors.lazy import Outputs
 from graphcheck.tensors.metrics import as_real
 
 _FEWEST_RUNS = 64  # with so many, a shift of two deviations in one element shows

@@ -72,7 +72,7 @@ class Proof:
         if closely or all(seen.outputs[position].error <= TIGHT for position in seen.failing):
             seen = calibrated(seen)
         if seen.failing and self._has_meant_deviation:  # only the layers can tell that it explains an output
-            seen = released(examine(seen))
+            seen = examine(seen).released()
         if seen.failing or seen.refusal:
             return seen
         seen.observation.discard()

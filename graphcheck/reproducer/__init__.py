@@ -133,7 +133,7 @@ def _script(example: Example, finding: str, body: str, judge: Judge) -> str:
     level, outputs = example.opt_level, example.model.graph.output if example.model else ()
     constants = {
         "finding": finding,
-        "versions": environment() | of_onnx(worker and worker.version, dynamo=example.dynamo),
+        "versions": environment() | of_onnx(worker.version if worker else None, dynamo=example.dynamo),
         "provider": worker and worker.name,
         "plugin": worker and worker.plugin,
         "options": dict(worker.options) if worker else {},

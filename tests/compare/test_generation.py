@@ -8,9 +8,8 @@ import onnx
 import pytest
 
 from graphcheck import pipeline
+from graphcheck.candidates.onnx.candidate import Source
 from graphcheck.errors import InputError
-from graphcheck.graph.file import Graph
-from graphcheck.interface import state_links
 from graphcheck.options import Options
 
 TOKENS = len(deployments.PROMPT.split())
@@ -122,7 +121,7 @@ def test_steps_past_a_graphs_table_of_positions_are_a_gap(compare):
 def test_a_cache_in_a_buffer_of_one_window_passes(compare, made, precision):
     source = deployments.llama(made / "gemma", "Gemma2", sliding_window=TOKENS + 2, head_dim=16)
     folder = deployments.by_genai(source, made / f"gemma-{precision}", precision)
-    assert state_links.windows(Graph(folder / "model.onnx", folder))
+    assert Source.of_file(folder / "model.onnx", folder).interface.windows
     assert compare("gemma", folder).verdict == "pass"
 
 

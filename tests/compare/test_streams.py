@@ -51,7 +51,7 @@ def pair(exported):
 
 
 def test_few_samples_get_a_tape_and_the_report_stays_small(stream, pair, tapes, monkeypatch):
-    monkeypatch.setitem(ledger._MOST_ROWS, True, 20)
+    monkeypatch.setattr(ledger, "_MOST_PASSING_ROWS", 20)
     result = stream(pair[0], rows(120), pair[1], strict=True, probe=False)
     assert (result.verdict, len(tapes)) == ("pass", 3)
     assert len(result.outputs) < 25

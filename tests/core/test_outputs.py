@@ -6,8 +6,8 @@ import torch
 from small_models import Attending, Lambda
 from torch import nn
 
-from graphcheck.graph.names import matching
 from graphcheck.interface import pairing
+from graphcheck.interface.names import matching
 from graphcheck.outputs.gauge import Gauge
 from graphcheck.precision import FP16, INT8, Tolerance
 from graphcheck.tensors.distributions import departure

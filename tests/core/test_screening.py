@@ -8,6 +8,7 @@ from torch import nn
 
 from graphcheck.check.call.examination import Examination
 from graphcheck.check.schedules.screen import Screen
+from graphcheck.interface.candidate import Observation
 from graphcheck.interface.pairing import Pairing
 from graphcheck.options import Options
 from graphcheck.outputs.gauge import Gauge
@@ -29,7 +30,14 @@ def screen(record):
         gauge, actual = Gauge.of(old, tolerance), spoil(new.tape.results[0].copy())
         outputs = {0: gauge.measure(0, old.tape.results[0])}
         like = Examination(
-            old, None, Options(), gauge, set(), held(old.tape.results[0]), Pairing({0: "y"}), outputs
+            old,
+            None,
+            Options(),
+            gauge,
+            set(),
+            Observation(held(old.tape.results[0])),
+            Pairing({0: "y"}),
+            outputs,
         )
         found = Screen(like).measure(new.tape.results, held(actual), new.inputs, 7)
         assert found is None or found[0].sample == 7

@@ -19,7 +19,7 @@ from collections.abc import Callable
 
 from graphcheck.align.match.partner import Partner
 from graphcheck.align.match.shadow import Row, Shadow
-from graphcheck.align.search import confirming, random_ops, trial
+from graphcheck.align.search import confirming, random_partners, trial
 from graphcheck.align.search.placing import FaultPlacer, final_row
 from graphcheck.align.search.resemblance import CLOSE, Suspect
 from graphcheck.align.search.suspects import LoneResult, lineup_for
@@ -147,11 +147,11 @@ class _FaultSearch:
         shadow = self._shadow
         row = confirmed
         if row is None:
-            partner = random_ops.same_draw(shadow, lone.value)
+            partner = random_partners.same_draw(shadow, lone.value)
             if partner is None:
                 return None
             row = Row(lone.value, partner, shadow.judge(lone.value, lone.array, partner))
-        return self._placer.adopt(random_ops.judged(shadow, row, lone.array), lone.array)
+        return self._placer.adopt(random_partners.judged(shadow, row, lone.array), lone.array)
 
     def _keep_or_take_unconfirmed(self, lone: LoneResult, suspects: list[Suspect]) -> Row | None:
         """Keep the best suspect as a last resort, and take it now if it plainly is the same layer."""
@@ -217,7 +217,7 @@ class _FaultSearch:
             shape = array.shape if catalog.fits(index, array.shape) else catalog.items[index].shape
             row = final_row(shadow, value, tensor, Partner(index, shape), sure=False)
             if row.kind == "value" and any(step.draws for step in shadow.span(value)):
-                row = random_ops.judged(shadow, row, array)
+                row = random_partners.judged(shadow, row, array)
             return self._placer.adopt(row, array)
         return None
 

@@ -22,7 +22,7 @@ from graphcheck.align.match.catalog import Catalog
 from graphcheck.align.match.choosing import SMALLEST_TELLING
 from graphcheck.align.match.partner import Partner, Shape
 from graphcheck.align.match.shadow import Shadow
-from graphcheck.align.search import fused_attention, random_ops, trial
+from graphcheck.align.search import fused_attention, random_partners, trial
 from graphcheck.align.search.resemblance import CLOSE, NEAR, Suspect, as_suspect, is_resized
 from graphcheck.align.search.tape_queries import count_graph_products
 from graphcheck.reference import kinds, sampling
@@ -100,7 +100,7 @@ def _open_frontier(shadow: Shadow, value: Value, steps: list[Step]) -> list[int]
     if some_are_barred and all(catalog.items[index].role == "input" for index in reachable):
         return None  # the value lies inside a fused attention
     if any(step.draws for step in steps):
-        reachable = [*random_ops.sources(catalog), *reachable]
+        reachable = [*random_partners.sources(catalog), *reachable]
     if catalog.has_graph and _is_folded_with_its_norm(catalog, value, reachable[:_FEW]):
         return None
     return reachable

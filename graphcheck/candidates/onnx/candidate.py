@@ -1,4 +1,4 @@
-"""A graph, exported or given, on a provider. It runs as deployed for its outputs, and tapped for its trace."""
+"""A graph, exported or given, on a provider. It runs as deployed for outputs, and tapped for a trace."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class Source:
         return arithmetic.quantized_policy(self.graph)
 
     def on(self, worker: Worker, options: Options, scratch: Path) -> OnnxCandidate:
-        """Return the graph on a provider. An export is fed as its exporter said; any other is not yet bound."""
+        """Return the graph on a provider. An export is fed as its exporter said; no other is bound yet."""
         rounds = options.round_fp16 and worker.provider.name == CPU and self.floats is FP16
         loaded = LoadedGraph(self.graph, worker, scratch, options.opt_level, options.threads, rounds=rounds)
         return OnnxCandidate(source=self, loaded=loaded, feeding=Feeding(self.interface.input_paths or {}))

@@ -42,7 +42,7 @@ def _windows(graph: Graph) -> dict[str, int]:
 
     onnxruntime fills such a buffer from its start, and keeps the latest positions in order.
     """
-    lengths = {}
+    lengths: dict[str, int] = {}
     for node in graph.every_node():
         if node.op_type != "GroupQueryAttention":
             continue

@@ -98,7 +98,7 @@ def _whole_graphs(seen: Seen) -> Iterator[TorchExample]:
 
 
 def _part(row: Row, given: Given, seen: Seen, opt_level: str) -> TorchExample | None:
-    """Return the nodes from the `given` values to a row's; None if the two sides cannot be compared plainly."""
+    """Return the nodes from the `given` values to a row's; None if the two cannot be compared plainly."""
     assert seen.written
     shadow = seen.written.shadow
     catalog = shadow.catalog

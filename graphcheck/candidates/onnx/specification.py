@@ -92,7 +92,7 @@ def outputs_agree(candidate: OnnxCandidate, seen: Examination[OnnxCandidate]) ->
     if sum(seen.case.sizes) > _MOST_BYTES:
         return None
     model, elements = onnx.load_model(candidate.source.graph.path), max(seen.case.sizes, default=0) // 4
-    results = _evaluate(model, candidate.feeds(seen.case).arrays, elements)
+    results = _evaluate(model, dict(candidate.feeds(seen.case).arrays), elements)
     if results is None or len(results) != len(seen.pairs):
         return None
     return all(seen.gauge.measure(p, result).passed for p, result in zip(seen.pairs, results, strict=True))

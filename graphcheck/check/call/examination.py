@@ -77,7 +77,7 @@ class Examination(Generic[C]):
         return self.but(causes=(cause, *self.causes))
 
     def released(self) -> Self:
-        """Return it without its layers, and delete their tensors, which many calls would fill the disk with."""
+        """Return it without its layers, and delete their tensors, or many calls would fill the disk."""
         for alignment in (self.written, self.alignment, self.fused):
             if alignment:
                 alignment.shadow.catalog.trace.discard()

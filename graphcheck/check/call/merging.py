@@ -40,7 +40,7 @@ def shows_more(causes: Iterable[Cause], known: Collection[Cause]) -> bool:
 
 
 def merged(examined: Iterable[Examination]) -> list[Shown]:
-    """Return each fault once, in execution order: from its first call, or the first that makes it an error."""
+    """Return each fault once, in execution order: from its first call, or the first to make it an error."""
     kept: list[Shown] = []
     for seen in examined:
         from_earlier_calls = len(kept)

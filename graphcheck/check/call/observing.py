@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from typing import TypeVar
 
 import numpy as np
 
 from graphcheck.check.call.examination import C, Examination, R
 from graphcheck.interface import pairing
-from graphcheck.interface.candidate import Runnable
+from graphcheck.interface.candidate import Candidate, Runnable
 from graphcheck.interface.pairing import Pairing
 from graphcheck.interface.ports import Origin
 from graphcheck.options import Options, is_skipped
@@ -20,8 +21,10 @@ from graphcheck.reference.model import Case
 from graphcheck.results import Gap, Output
 from graphcheck.verdict.excuses import TIGHT
 
+_Any = TypeVar("_Any", bound=Candidate)
 
-def begin(case: Case, candidate: C, options: Options, *, shallow: bool = False) -> Examination[C]:
+
+def begin(case: Case, candidate: _Any, options: Options, *, shallow: bool = False) -> Examination[_Any]:
     """Return an examination that has seen nothing yet."""
     tolerance = candidate.arithmetic.tolerance(options, model_quantizes=case.quantizes)
     if case.probe:  # the user's budget is for the user's samples

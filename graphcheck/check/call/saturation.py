@@ -51,7 +51,7 @@ def explains_fusion(seen: Examination, deployed: Examination, parted: list[int],
 
 
 def as_any_int8_file(seen: Examination[C], tapped_outputs: Outputs, tapped: Measured) -> Examination[C]:
-    """Return the call held to int8's budget: the model's own integer products were exact, and these are not."""
+    """Return the call held to int8's budget: the model's own products were exact, and these are not."""
     positions = _with_values(seen, tapped)
     seen = seen.but(gauge=Gauge.of(seen.case, dataclasses.replace(seen.tolerance, declared=INT8)))
     saturated, exact = seen.measured(seen.deployed), seen.measured(tapped_outputs)

@@ -108,7 +108,7 @@ def _at_the_draw(shadow: Shadow, output: Value, detail: str) -> Cause:
 
 
 def _over_budget(seen: Examination, shadow: Shadow, position: int) -> Cause:
-    """Return the layer where most of the error enters or, if it gathers by degrees, the one that loses most."""
+    """Return the layer where most of the error enters or, if it gathers slowly, the one that loses most."""
     output = seen.outputs[position]
 
     def first_row_past(share: float) -> Row | None:

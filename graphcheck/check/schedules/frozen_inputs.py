@@ -71,8 +71,8 @@ def judged(reference: Reference, seen: Examination[Runnable]) -> Frozen:
             frozen.gaps.append(Gap(Gap.about_input(path), why))
         else:
             detail = (
-                f"the model reads {path}, and the {noun} has no input for it, so it holds for one value of it "
-                f"only; if that is meant, add --skip-input {path}"
+                f"the model reads {path}, and the {noun} has no input for it, so it holds for one value "
+                f"of it only; if that is meant, add --skip-input {path}"
             )
             finding = blame.finding_at(readers[:1], "interface", math.inf, 0.0, detail)
             frozen.causes.append(Cause(finding, frozen=(path,)).but(sample=case.index))

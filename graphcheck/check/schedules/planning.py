@@ -41,7 +41,8 @@ def schedules_for(check: Check, deployment: Deployment[Runnable]) -> list[Schedu
         links = interface.state
     elif (options.steps or 1) > 1:
         raise InputError(
-            f"--steps needs a cache or state, and nothing says which outputs feed which inputs.{interface.listing()}",
+            "--steps needs a cache or state, and nothing says which outputs feed which inputs."
+            + interface.listing(),
             'name them in the model file, as STATE = {"output": "input"}.',
         )
     else:

@@ -110,7 +110,7 @@ class Samples:
         yield from self._others
 
     def _examine_listed(self) -> None:
-        """Compare the layers of the observed samples. All were observed first, so the file was loaded once."""
+        """Compare the layers of the observed samples. Observing all first loads the file only once."""
         metrics, beside = self.check.metrics, self.check.beside
         for seen in self.listed:
             metrics.add_examined(seen)

@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphcheck.align.alignment import layer_of
 from graphcheck.align.blame import Cause, picture_of
+from graphcheck.align.report_rows import layer_of
 from graphcheck.check.call.examination import Examination
 from graphcheck.results import Finding, Layer, Picture
 

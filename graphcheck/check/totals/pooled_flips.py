@@ -10,6 +10,7 @@ from graphcheck.check.call.examination import Examination
 from graphcheck.check.totals.logbook import Logbook
 from graphcheck.outputs.rounding import steps_before
 from graphcheck.reference import kinds
+from graphcheck.reference.tape import Step
 from graphcheck.results import Output
 from graphcheck.verdict import excuses
 from graphcheck.verdict.excuses import NEAR_TIE, TIGHT, Flips
@@ -37,7 +38,7 @@ def withdraw_too_many(log: Logbook) -> None:
 
 def _flips_by_output(log: Logbook) -> dict[str, Flips]:
     """Return, for each output, the flipped shares of its samples added up, beside their number."""
-    rows = []
+    rows: list[Output] = []
     for seen in log.examined:
         if not seen.case.probe and seen.case.step is None:  # the rows of steps are in the ledger
             rows += seen.outputs.values()
@@ -53,7 +54,7 @@ def _flips_by_output(log: Logbook) -> dict[str, Flips]:
 
 
 def _cause(first: Examination, name: str, flips: Flips) -> Cause:
-    choosing = []
+    choosing: list[Step] = []
     for value in first.case.tape.outputs:
         if value.name == name:
             choosing += filter(kinds.is_discrete, steps_before(value))

@@ -49,7 +49,7 @@ def joined(results: dict[str, Comparison]) -> Comparison:
 
 
 def _findings_once(base: Comparison, results: Iterable[Comparison]) -> tuple[list[Finding], list[Layer]]:
-    """Return the findings, with a fault that all providers show only once, and the layers that they point to."""
+    """Return the findings, with each fault once, and the layers that they point to."""
     findings: dict[object, Finding] = {}
     layers = list(base.layers)
     for result in results:

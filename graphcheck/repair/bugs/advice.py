@@ -113,7 +113,7 @@ def _to_make_an_input(path: str) -> str:
 
 def _misfit(fault: Fault) -> Misfit | None:
     try:
-        fault.seen.candidate.feeds(fault.seen.case).arrays
+        fault.seen.candidate.feeds(fault.seen.case)
     except Misfit as misfit:
         return misfit
     return None

@@ -94,7 +94,7 @@ def _with(model: ir.Model, names: list[str], barrier: Barrier) -> ir.Model:
 
 
 def _distance(outputs: Outputs, fault: Fault) -> float:
-    seen, written = fault.seen, fault.tapped_of(seen).results()
+    seen, written = fault.seen, tapped_of(fault.seen).results()
     steady = [name for p, name in seen.pairs.items() if not seen.case.tape.outputs[p].random] or written
     found = [
         difference(written[name].read(), outputs[name].read()).error

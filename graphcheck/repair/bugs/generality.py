@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -11,6 +12,7 @@ from graphcheck.align.blame import Cause
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.check.call.examination import Examination
 from graphcheck.check.call.layers import examine
+from graphcheck.check.schedules import opening
 from graphcheck.errors import InputError
 from graphcheck.loading import trees
 from graphcheck.reference.model import SHORT_LIST, Case
@@ -37,20 +39,19 @@ class Trials:
         reference, start = self._shop.job.reference, self._shop.start
         if start.case.step is not None:  # each step needs the cache of the one before; the proof runs them
             return {}
-        items = (
-            item for item in itertools.islice(reference.others(), SHORT_LIST) if not isinstance(item, Gap)
-        )
-        cases = (*reference.cases, *(fitting(reference, start, *item) for item in items))
-        return {
-            case: not self._proof.failure(case, start.candidate) for case in cases if isinstance(case, Case)
-        }
+        cases = list(reference.cases)
+        for item in itertools.islice(reference.others(), SHORT_LIST):
+            if not isinstance(item, Gap):
+                with contextlib.suppress(InputError):  # the comparison has named that sample as a gap
+                    cases.append(opening.recorded(reference, start.candidate, *item))
+        return {case: not self._proof.failure(case, start.candidate) for case in cases}
 
     def around(self, seen: Examination[OnnxCandidate]) -> list[Case]:
         """Return the inputs that healthy runtimes agree on, with the probes of one more sample."""
         if seen.case not in self._near:
             if seen.case.probe:  # the first sample's probes are near enough
                 self._near[seen.case] = [seen.case]
-            elif seen.refusal and not seen.refusal.traceable:  # nor would any probe of it reach the graph
+            elif seen.refusal and not seen.refusal.is_traceable:  # nor would any probe of it reach the graph
                 self._near[seen.case] = []
             else:
                 with quietly():
@@ -74,7 +75,9 @@ class Trials:
         )
         for found in itertools.islice(failing, most):
             self._shop.go_on()
-            errors = [cause for cause in released(examine(found)).causes if cause.finding.severity == "error"]
+            errors = [
+                cause for cause in examine(found).released().causes if cause.finding.severity == "error"
+            ]
             same = any(_is_at(cause, other) for cause in errors for other in repaired)
             if same and not self._is_on_an_edge(found.case, seen.candidate):
                 return f"it is right on {seen.case.label}, but not on {found.case.label}"

@@ -138,7 +138,9 @@ def factors(fault: Fault) -> Iterator[Move]:
 def names(fault: Fault) -> Iterator[Move]:
     """Give inputs and outputs the names that their values have in the model."""
     seen = fault.seen
-    owner = {path: name for name, path in assignments.by_name(fault.graph, seen.case.inputs).items()}
+    owner = {
+        path: name for name, path in assignments.by_name(seen.candidate.interface, seen.case.inputs).items()
+    }
     inputs = {
         name: owner[path]
         for name, path in seen.candidate.feeding.paths.items()

@@ -12,7 +12,6 @@ import torch
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.candidates.onnx.export.adapting import refill
 from graphcheck.check.call.examination import Examination
-from graphcheck.interface import converting
 from graphcheck.loading import trees
 from graphcheck.loading.subject import Sample
 from graphcheck.reference import record, sampling
@@ -231,7 +230,7 @@ def of_model(
     call = with_tensors(reference, seen.case.sample, ports)
     paths = {id(leaf): path for path, leaf in trees.named_inputs(subject, call)}
     fed_paths = {i: paths[id(t)] for i, t in enumerate(trees.tensors(call)) if paths.get(id(t)) in ports}
-    if isinstance(way, converting.Converted) or len(fed_paths) < len(way) + len(added or {}):
+    if seen.candidate.feeding.convert or len(fed_paths) < len(way) + len(added or {}):
         raise Unfit("the file takes other inputs than the model")
 
     tensors = [position for position, value in enumerate(tape.outputs) if value not in tape.numbers]

@@ -68,7 +68,7 @@ class Scorer:
                 start.case, index=index, sample=sample, inputs=reference.inputs(sample)
             )
             try:
-                start.candidate.feeds(case).arrays
+                start.candidate.feeds(case)
                 results = reference.plain(sample)
             except Exception:  # the proof goes through the same samples, and names this one as a gap
                 continue
@@ -76,7 +76,7 @@ class Scorer:
 
     def scores(self, candidate: OnnxCandidate, *groups: Sequence[ScoredSample]) -> list[Score]:
         """Score each group. A metric's bound is for all samples, so each is measured with those before it."""
-        measures, scores = Metrics(self._shop.job.options), []
+        measures, scores = Metrics(self._shop.job.options.metric), []
         for group in groups:
             outputs = [output for sample in group for output in self._outputs(candidate, sample, measures)]
             passed = all(measures.excused(output, self._like.tolerance).passed for output in outputs)

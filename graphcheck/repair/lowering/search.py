@@ -125,7 +125,7 @@ class LoweringSearch:
             raise Unfit("there is no right float graph. Repair one with fix, and give that file as MODEL")
         shop.go_on(f"calibrating on {counted(len(self._scorer.searched), 'sample')}")
         feeds = [given.feeds(sample.case).arrays for sample in self._scorer.searched]
-        seen = observing.observe(model, feeds, [*map(given.feeds, probes)], shop.go_on)
+        seen = observing.observe(model, feeds, [given.feeds(probe).arrays for probe in probes], shop.go_on)
         if half:
             return fp16.Half(model, graph, seen), seen
         saturates = saturation.saturates(self._cpu, shop.job.scratch)
