@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 from graphcheck import files
 from graphcheck.errors import GraphcheckError, GraphcheckWarning, InputError, first_line
 from graphcheck.files import StrPath
-from graphcheck.options import Options
+from graphcheck.options import ONNXRUNTIME, Options
 from graphcheck.repair import request
 from graphcheck.results import Comparison
 
@@ -110,6 +110,9 @@ def compare(
     onnx: StrPath | None = None,
     ep: str | Sequence[str] = "cpu",
     *,
+    against: Any = None,
+    runtime: str = ONNXRUNTIME,
+    device: Any = None,
     dump: StrPath | None = None,
     ep_options: Mapping[str, Any] | None = None,
     ep_python: StrPath | None = None,
@@ -141,7 +144,7 @@ def compare(
     to_onnx_inputs: Callable[..., Any] | None = None,
     preprocess: Callable[[Any], Any] | None = None,
 ) -> Report:
-    """Compare a model with its ONNX export, a given file or a dump, layer by layer.
+    """Compare a model with its ONNX export, a given file, another module or a dump, layer by layer.
 
     The model, the inputs and the random generators are left as they were.
 
@@ -149,6 +152,7 @@ def compare(
         model: A `torch.nn.Module`, or a MODEL as the command line spells it.
         inputs: A sample (a tensor, a tuple of arguments or a dict of keywords), a list of samples,
             any other iterable of them such as a DataLoader, or a path as for `--inputs`.
+        against: What to check: an ONNX file, or another module or MODEL, which gets the same inputs.
         probe: True for all probes, and False for none. By default a few other sizes and values are tried.
         export_options: Keywords for `torch.onnx.export`, as `EXPORT_OPTIONS` in a model file.
         state, to_onnx_inputs, preprocess: As `STATE` and the functions of these names in a model file.
@@ -220,6 +224,7 @@ def _options(call: Mapping[str, Any]) -> Options:
     fields |= {name: several(call[name]) for name in ("ep", "skip_output", "skip_input", "accept", "metric")}
     fields["ep_options"] = {key: str(value) for key, value in (call["ep_options"] or {}).items()}
     fields["inputs"] = call["inputs"] if isinstance(call["inputs"], str | os.PathLike) else None
+    fields["device"] = None if call["device"] is None else str(call["device"])
     fields["arg"] = dict(call["arg"] or {})
     return Options(**fields, cache=not call["no_cache"], pictures=True)
 

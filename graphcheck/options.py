@@ -4,17 +4,29 @@ from __future__ import annotations
 
 import fnmatch
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from graphcheck.errors import InputError
 from graphcheck.files import StrPath
 
 OPT_LEVELS = ("none", "basic", "extended", "all")
-RUNTIMES = ("onnxruntime",)
+ONNXRUNTIME = "onnxruntime"
+RUNTIMES = (ONNXRUNTIME,)  # `candidates/registry.py` has the kind of each
 EXPORTERS = ("dynamo", "legacy")
 PRECISIONS = ("auto", "fp32", "tf32", "fp16", "bf16", "int8", "fp8", "int4")
+
+# The options that only onnxruntime can honour, with their flags.
+OF_ONNXRUNTIME = {
+    "ep": "--ep",
+    "ep_options": "--ep-option",
+    "ep_python": "--ep-python",
+    "opt_level": "--opt-level",
+    "exporter": "--exporter",
+    "opset": "--opset",
+}
 
 
 @dataclass(frozen=True)
@@ -23,8 +35,9 @@ class Options:
 
     onnx: StrPath | None = None
     dump: StrPath | None = None
-    against: Any = None
-    runtime: str = "onnxruntime"
+    against: Any = None  # another MODEL or a module; an ONNX file that is given here moves to `onnx`
+    runtime: str = ONNXRUNTIME
+    device: str | None = None  # of any other runtime
     ep: tuple[str, ...] = ("cpu",)
     ep_options: Mapping[str, str] = field(default_factory=dict)
     ep_python: StrPath | None = None
@@ -56,7 +69,12 @@ class Options:
     arg: Mapping[str, Any] = field(default_factory=dict)  # for the constructor of a MODEL
 
     def __post_init__(self) -> None:
-        choices = {"opt_level": OPT_LEVELS, "exporter": (None, *EXPORTERS), "precision": PRECISIONS}
+        choices = {
+            "opt_level": OPT_LEVELS,
+            "exporter": (None, *EXPORTERS),
+            "precision": PRECISIONS,
+            "runtime": RUNTIMES,
+        }
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
                 known = ", ".join(filter(None, allowed))
@@ -72,6 +90,48 @@ class Options:
             raise InputError(f"seed cannot be {self.seed}.", "give a number from 0 to 4294967295.")
         if not self.ep:
             raise InputError("No provider was named.", "leave ep out to use the CPU.")
+        self._settle_the_candidate()
+
+    def _settle_the_candidate(self) -> None:
+        """Read what `against` names, and refuse options that are for another candidate than that."""
+        named = [f"--{name}" for name in ("against", "onnx", "dump") if getattr(self, name) is not None]
+        if self.against is not None and len(named) > 1:
+            raise InputError(f"{' and '.join(named)} each name the thing to check.", "give one of them.")
+        if _is_onnx(self.against):
+            object.__setattr__(self, "onnx", self.against)
+            object.__setattr__(self, "against", None)
+
+        if self.runtime == ONNXRUNTIME and self.device is not None:
+            raise InputError(
+                "--device is for torch, and the candidate does not run there.",
+                "add --runtime torch; for onnxruntime, name a provider with --ep.",
+            )
+        if self.runtime != ONNXRUNTIME:
+            unfit = [f"--{name}" for name in ("onnx", "dump") if getattr(self, name) is not None]
+            unfit += self.flags_of_onnxruntime
+            if unfit:
+                raise InputError(
+                    f"{unfit[0]} is not for the runtime {self.runtime}.", "leave one of them out."
+                )
+
+    @property
+    def flags_of_onnxruntime(self) -> list[str]:
+        """Those that were given."""
+        defaults: dict[str, Any] = {each.name: each.default for each in fields(self)}
+        defaults["ep_options"] = {}
+        return [flag for name, flag in OF_ONNXRUNTIME.items() if getattr(self, name) != defaults[name]]
+
+    @property
+    def runtime_and_device(self) -> str:
+        """What reports call the provider of any runtime but onnxruntime, such as "torch:cuda"."""
+        return f"{self.runtime}:{self.device or 'cpu'}"
+
+
+def _is_onnx(against: Any) -> bool:
+    """Say whether `--against` names an ONNX file, here or on the hub, or a folder of them."""
+    if not isinstance(against, str | os.PathLike):
+        return False
+    return os.fspath(against).lower().endswith(".onnx") or os.path.isdir(against)
 
 
 def is_skipped(name: str, patterns: Sequence[str]) -> bool:

@@ -157,7 +157,7 @@ class Job(Setting):
             return driver.drive(check, self.kind.schedules(check, deployment))
 
     def _second_run(self, deployment: Deployment[Any], log: Logbook) -> list[Examination]:
-        """Return the examined calls of a further check, if the kind needs one. If it cannot run, that is a gap."""
+        """Return the examined calls of the further check that a kind may need, or enter a gap for it."""
         run = None if self.depth == "outputs" else self.kind.second_run(self, deployment, log)
         if run is None:
             return []

@@ -41,7 +41,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Runtime:
+class RuntimeVersion:
     """What ran the candidate."""
 
     name: str
@@ -287,7 +287,7 @@ class Comparison:
     probes: int = 0  # how many ran
     sizes: list[Sizes] = field(default_factory=list)  # of each dynamic axis, if probes ran
     frozen: dict[str, float] = field(default_factory=dict)  # Python numbers that the graph has no input for
-    runtime: Runtime | None = None  # None for a dump
+    runtime: RuntimeVersion | None = None  # None for a dump
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as strict JSON data."""

@@ -14,7 +14,7 @@ from graphcheck.cli import supervise
 from graphcheck.cli.common import EXIT_STATUS, Outcome, reporting
 from graphcheck.cli.flags import FLAGS, flags, to_options
 from graphcheck.files import command_line
-from graphcheck.options import Options
+from graphcheck.options import ONNXRUNTIME, Options
 from graphcheck.report.console import printable
 from graphcheck.report.destinations import OUTPUTS
 from graphcheck.results import Comparison
@@ -56,14 +56,15 @@ def command(model: str, html: str | None, junit: str | None, **arguments: Any) -
 
 
 def _fix_command(comparison: Comparison, options: Options) -> str | None:
-    """Return this call as one of `fix`, less its reports. A dump has no graph, and fix takes only one."""
+    """Return this call as one of `fix`, less its reports. It repairs only ONNX, and only one file."""
+    is_onnx = options.runtime == ONNXRUNTIME and not options.dump
     several = len({binding.file for binding in comparison.bindings}) > 1
-    if comparison.verdict != "mismatch" or not comparison.findings or options.dump or several:
+    if comparison.verdict != "mismatch" or not comparison.findings or not is_onnx or several:
         return None
     context, words = click.get_current_context(), ["graphcheck", "fix"]
     for parameter in context.command.params:
         value = context.params.get(parameter.name or "")
-        if parameter.name in (*OUTPUTS, "json_path", "debug") or value is None:
+        if parameter.name in (*OUTPUTS, "json_path", "debug", "runtime") or value is None:
             continue
         if value is False:
             words += parameter.secondary_opts  # such as --no-probe

@@ -9,7 +9,10 @@ import click
 
 from graphcheck.cli.common import Outcome, reporting
 from graphcheck.cli.flags import flags, to_options
+from graphcheck.options import ONNXRUNTIME
 from graphcheck.report.console import printable
+
+_OF_A_CANDIDATE = ("onnx", "against", "runtime", "ep", "opt_level", "exporter", "opset")
 
 
 @click.command("dump")
@@ -17,8 +20,9 @@ from graphcheck.report.console import printable
 @click.option("--out", required=True, metavar="DIR", help="A new or empty folder, or an earlier dump.")
 @click.option(
     "--side",
-    type=click.Choice(("torch", "onnx", "both"), case_sensitive=False),
-    help="Default torch, or onnx with --onnx or --ep. With both: DIR/torch and DIR/onnx.",
+    type=click.Choice(("torch", "onnx", "candidate", "both"), case_sensitive=False),
+    help="The model (torch) or the candidate, which is the default once an option names it. "
+    "With both: DIR/torch and DIR/onnx, or DIR/candidate for another runtime.",
 )
 @click.option("--layout", metavar="NAME", help="Write a device layout, such as NC1HWC0.")
 @click.option(
@@ -27,6 +31,10 @@ from graphcheck.report.console import printable
 @click.option("--stats", is_flag=True, help="Keep statistics and no values.")
 @flags(
     "onnx",
+    "against",
+    "runtime",
+    "device",
+    "precision",
     "ep",
     "ep_options",
     "ep_python",
@@ -58,13 +66,15 @@ def command(
     layout = layouts.canonical(layout) if layout else None
     from graphcheck import dump_command
 
+    options = to_options(arguments)
     if side is None:
-        on_onnx = ("onnx", "ep", "opt_level", "exporter", "opset")
-        side = "onnx" if model.lower().endswith(".onnx") or any(map(arguments.get, on_onnx)) else "torch"
-    sides = writer.SIDES if side == "both" else (side,)
+        names_a_candidate = model.lower().endswith(".onnx") or any(map(arguments.get, _OF_A_CANDIDATE))
+        side = "candidate" if names_a_candidate else "torch"
+    other_side = "onnx" if options.runtime == ONNXRUNTIME else "candidate"
+    sides = {"torch": ("torch",), "both": ("torch", other_side)}.get(side, (other_side,))
     optimized = arguments["opt_level"] not in (None, "none")
     request = dump_command.DumpRequest(Path(out), sides, layout, only, not stats, optimized)
-    document = dump_command.dump(model, to_options(arguments), request)
+    document = dump_command.dump(model, options, request)
 
     def show(console: Any) -> None:
         for written in document["sides"]:

@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from graphcheck.errors import InputError
-from graphcheck.options import EXPORTERS, OPT_LEVELS, PRECISIONS, Options
+from graphcheck.options import EXPORTERS, OPT_LEVELS, PRECISIONS, RUNTIMES, Options
 
 _STANDARD_OUTPUT = 1  # its descriptor; `sys.stdout` is redirected by now
 _SPELLINGS = {"true": "True", "false": "False", "null": "None"}  # as JSON, YAML and TOML have them
@@ -26,6 +26,13 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
     "onnx": click.option(
         "--onnx", metavar="PATH", help="Check this file, folder or hf:REPO/PATH in place of exporting."
     ),
+    "against": click.option(
+        "--against", metavar="PATH", help="Check this in place of exporting: ONNX, or another MODEL."
+    ),
+    "runtime": click.option(
+        "--runtime", type=_choice(RUNTIMES), help="What runs the candidate (default onnxruntime)."
+    ),
+    "device": click.option("--device", metavar="NAME", help="Where torch runs it, such as cuda, npu or mps."),
     "module": click.option("--module", metavar="NAME", help="The file holds only this submodule."),
     "steps": click.option(
         "--steps",

@@ -19,7 +19,7 @@ from graphcheck.dumps.native import FORMAT, MANIFEST, STAGING, STAMP, SWAPPING
 from graphcheck.dumps.statistics import summarize
 from graphcheck.errors import InputError
 
-SIDES = ("torch", "onnx")
+SIDES = ("torch", "onnx", "candidate")
 _NAME_LENGTH = 80
 
 

@@ -21,7 +21,7 @@ from graphcheck.interface.feeding import Call, Feeding, Feeds, Misfit
 from graphcheck.interface.ports import Interface
 from graphcheck.precision import Arithmetic
 from graphcheck.reference.model import Case
-from graphcheck.results import Gap, Runtime
+from graphcheck.results import Gap, RuntimeVersion
 from graphcheck.tensors.lazy import Outputs
 from graphcheck.tensors.trace import Trace
 
@@ -71,7 +71,7 @@ class Observation:
 class Description:
     """What a report says about a candidate, once it has run."""
 
-    runtime: Runtime | None = None
+    runtime: RuntimeVersion | None = None
     versions: Mapping[str, str] = field(default_factory=dict)  # of further libraries that its result rests on
     placement: Mapping[str, int] = field(default_factory=dict)  # how many nodes each provider ran
     notices: Sequence[str] = ()

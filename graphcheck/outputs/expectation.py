@@ -14,7 +14,7 @@ import numpy as np
 
 from graphcheck.align.match import limits
 from graphcheck.outputs import offsets, parts
-from graphcheck.outputs.parts import Origin, Part
+from graphcheck.outputs.parts import Part, PartOrigin
 from graphcheck.outputs.rounding import Rounding, steps_before
 from graphcheck.precision import Tolerance
 from graphcheck.reference import kinds, noise, sampling
@@ -83,7 +83,7 @@ class Expectation:
             self._parts[position, padded] = found
         return self._parts[position, padded]
 
-    def _origins(self, position: int) -> list[Origin]:
+    def _origins(self, position: int) -> list[PartOrigin]:
         return list(parts.origins_of(self.value(position), self.shape(position), self.given))
 
     def rounding(self, position: int) -> Rounding:

@@ -34,7 +34,7 @@ class Part:
     name: str = ""  # empty for the whole
 
 
-class Origin(NamedTuple):
+class PartOrigin(NamedTuple):
     """The elements of an output that one source line computed."""
 
     mask: Any  # True for all of them
@@ -43,7 +43,7 @@ class Origin(NamedTuple):
 
 
 def parts_of(
-    origins: Iterable[Origin], expected: np.ndarray, counted: np.ndarray, *, tight: bool
+    origins: Iterable[PartOrigin], expected: np.ndarray, counted: np.ndarray, *, tight: bool
 ) -> list[Part]:
     """Return the parts that the tape shows, each split again where magnitudes differ; `tight` for float32."""
     parts = []
@@ -73,7 +73,7 @@ def arrangement(value: Value) -> tuple[list[Step], list[Value]]:
     return steps, sorted(origins, key=lambda origin: origin.index)
 
 
-def origins_of(value: Value, shape: tuple[int, ...], given: Given) -> Iterator[Origin]:
+def origins_of(value: Value, shape: tuple[int, ...], given: Given) -> Iterator[PartOrigin]:
     """Replay the steps that only arrange the output, with a label in place of each tensor that they take."""
     origins = arrangement(value)[1]
     if value.dtype.is_floating_point and any(map(kinds.joins, span([value], origins)[0])):
@@ -86,10 +86,10 @@ def origins_of(value: Value, shape: tuple[int, ...], given: Given) -> Iterator[O
             for label in sources:
                 step = sources[label].step
                 where = f"{step.op} in {step.site.module or 'the model'}" if step else sources[label].name
-                yield Origin(labels == label, sources[label], f"its part from {where}")
-            yield Origin(~np.isin(labels, list(sources)), None, "its fill")
+                yield PartOrigin(labels == label, sources[label], f"its part from {where}")
+            yield PartOrigin(~np.isin(labels, list(sources)), None, "its fill")
             return
-    yield Origin(True, origins[-1])
+    yield PartOrigin(True, origins[-1])
 
 
 def _labels(value: Value, numbers: Mapping[Value, float], given: Given) -> np.ndarray | None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from graphcheck.outputs import parts
 from graphcheck.outputs.expectation import Expectation
-from graphcheck.outputs.parts import Origin, Part
+from graphcheck.outputs.parts import Part, PartOrigin
 from graphcheck.outputs.rounding import Rounding, steps_before
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.padding import Inputs
@@ -30,7 +30,7 @@ class Precedent:
         self.least_rounding = functools.cache(self._least_rounding)
         self.offset = functools.cache(self._offset)
 
-    def _origins(self, position: int) -> list[Origin] | None:
+    def _origins(self, position: int) -> list[PartOrigin] | None:
         """Return where an output's elements come from; None where the values decide that."""
         value = self.recorded.value(position)
         steps, sources = parts.arrangement(value)
@@ -69,7 +69,7 @@ class Unrecorded(Expectation):
         self._pattern = pattern
         self._results = results
         self._inputs = inputs
-        self._known_origins: dict[int, list[Origin]] = {}
+        self._known_origins: dict[int, list[PartOrigin]] = {}
         shapes = [(self.case.inputs[path].shape, array.shape) for path, array in inputs.items()]
         self._resized = any(old != new for old, new in shapes)
         self._smaller = any(len(old) != len(new) or np.less(new, old).any() for old, new in shapes)
@@ -105,7 +105,7 @@ class Unrecorded(Expectation):
             found.append(dataclasses.replace(part, source=None) if floor_may_be_lower else part)
         return found
 
-    def _origins(self, position: int) -> list[Origin]:
+    def _origins(self, position: int) -> list[PartOrigin]:
         return self._known_origins[position]
 
     def rounding(self, position: int) -> Rounding:
@@ -122,7 +122,7 @@ class Unrecorded(Expectation):
     def terms(self, position: int, part: Part) -> float:
         return 0.0
 
-    def _stretched(self, origins: list[Origin], shape: tuple[int, ...]) -> list[Origin] | None:
+    def _stretched(self, origins: list[PartOrigin], shape: tuple[int, ...]) -> list[PartOrigin] | None:
         """Carry parts over to another shape: along axes that do not divide them, or as a cache grows."""
         labels = sum(number * origin.mask for number, origin in enumerate(origins))
         assert isinstance(labels, np.ndarray)

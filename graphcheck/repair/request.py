@@ -8,7 +8,7 @@ from pathlib import Path
 
 from graphcheck.errors import InputError
 from graphcheck.loading import specs
-from graphcheck.options import Options
+from graphcheck.options import ONNXRUNTIME, Options
 from graphcheck.repair import writing
 
 SECONDS = 600  # of a search, unless the user says otherwise
@@ -19,6 +19,8 @@ def check(model: object, options: Options, out: Path, seconds: float) -> None:
         raise InputError(
             "A dump holds no graph to repair.", "give the ONNX file that it was made from with --onnx."
         )
+    if options.runtime != ONNXRUNTIME:
+        raise InputError("fix repairs ONNX files alone.", "run compare, which names the line to change.")
     if not 0 < seconds < math.inf:
         raise InputError(f"time_limit cannot be {seconds}.", "give a number of seconds, more than zero.")
     spec = os.fspath(model) if isinstance(model, str | os.PathLike) else ""

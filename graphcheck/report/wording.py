@@ -18,6 +18,7 @@ from graphcheck.results import (
     Layer,
     Metric,
     Output,
+    Place,
     Scored,
 )
 
@@ -29,6 +30,10 @@ STAGES = {
     "kernel": "the graph is right, and the provider computes it wrongly",
     "export": "the file itself is wrong",
     "inputs": "to_onnx_inputs computes the file's input otherwise than the model",
+    "port": "the other module's own code or weights differ, in plain torch on the CPU too",
+    "compiler": "the module is right when it runs eagerly, and compiling it breaks it",
+    "device": "the module is right on the CPU, and the device computes it wrongly",
+    "precision": "the module is right in float32, and the lower precision breaks it",
 }
 MODEL = "(the model itself)"
 _RANKED_LAYERS = 3
@@ -141,6 +146,8 @@ def size(finding: Finding, report: Comparison) -> tuple[str, str]:
 
 def facts(finding: Finding, report: Comparison, most_nodes: int) -> Iterator[tuple[str, str]]:
     """Yield all that is known of a finding, but for its modules, op and source line."""
+    if finding.against:
+        yield "against", place(finding.against)
     if finding.nodes:
         ran = f"  (on {finding.provider})" if finding.provider and len(report.providers) > 1 else ""
         yield "nodes", some(finding.nodes, most_nodes) + ran
@@ -153,6 +160,13 @@ def facts(finding: Finding, report: Comparison, most_nodes: int) -> Iterator[tup
     yield from ((label, text) for label, text in advice.items() if text)
     if finding.severity == "warning":
         yield "severity", f"{finding.leniency or 'no output shows it'}; --strict makes it fail"
+
+
+def place(of: Place) -> str:
+    """Say where a fault lies in the candidate's own code."""
+    first, *others = modules(of.modules)
+    named = f"{first} (with {', '.join(others)})" if others else first
+    return "  ".join(filter(None, (named, of.source, of.code)))
 
 
 def caveats(report: Comparison) -> Iterator[str]:

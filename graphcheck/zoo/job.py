@@ -43,7 +43,9 @@ def warm_up_with_hubs() -> None:
 
 def check(payload: dict[str, Any]) -> dict[str, Any]:
     """Compare one model; return its summary, its page if asked for, and the files that it used."""
-    model, options = payload["model"], {**payload["options"], "ep": tuple(payload["options"]["ep"])}
+    model, options = payload["model"], dict(payload["options"])
+    if "ep" in options:  # JSON has made a list of it
+        options["ep"] = tuple(options["ep"])
     parcel, folder = payload.get("parcel"), payload.get("folder")
     with reading.watching() as reads:
         if parcel and parcel["root"]:

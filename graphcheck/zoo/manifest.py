@@ -33,13 +33,14 @@ _SHARED_KEYS = {
         ("providers", "precisions", "tags", "files", "skip_output", "skip_input", "accept", "metric"), _TEXTS
     ),
     **dict.fromkeys(("exporter", "inputs", "weights", "onnx", "dump", "module"), _TEXT),
+    **dict.fromkeys(("against", "runtime", "device"), _TEXT),
     **dict.fromkeys(("timeout", "rtol", "atol", "max_error"), _NUMBER),
     **dict.fromkeys(("opset", "seed", "steps", "samples"), _WHOLE),
     **dict.fromkeys(("probe", "strict"), _SWITCH),
     "arg": _TABLE,
 }
 _MODEL_KEYS = {**_SHARED_KEYS, "model": _TEXT, "name": _TEXT, "waive": _TEXT}
-_CHOICES = ("exporter", "opt_level")
+_CHOICES = ("exporter", "opt_level", "runtime")
 _NEVER_EMPTY = ("providers", "precisions")
 
 Table = dict[str, Any]
@@ -128,9 +129,12 @@ def _normalized(key: str, value: Any, folder: Path) -> Any:
         return [_located(item, folder) if key == "files" else item.strip().lower() for item in value]
     if key in _CHOICES:
         return value.strip().lower()
-    if (key == "model" and specs.file_of(value)[0] is None) or (key == "onnx" and specs.on_hub(value)):
+    names_no_file = key in ("model", "against") and specs.file_of(value)[0] is None
+    if names_no_file or (key == "onnx" and specs.on_hub(value)):
         return value
-    if key in ("model", "inputs", "weights", "onnx", "dump") or (key == "ep_python" and "/" in value):
+    if key in ("model", "against", "inputs", "weights", "onnx", "dump") or (
+        key == "ep_python" and "/" in value
+    ):
         return _located(value, folder)
     return value
 

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 
 from graphcheck.errors import InputError
 from graphcheck.loading import specs
-from graphcheck.options import Options
+from graphcheck.options import OF_ONNXRUNTIME, ONNXRUNTIME, Options
 from graphcheck.runtime import providers
 from graphcheck.zoo import manifest
 
 DEFAULT_TIMEOUT = 1800.0
-PATH_OPTIONS = ("onnx", "inputs", "weights", "dump")
+PATH_OPTIONS = ("onnx", "against", "inputs", "weights", "dump")
 
 _MODEL_SUFFIXES = (".py", ".pt2", ".onnx")  # of files with one stem, the first is the model
 
@@ -149,21 +149,15 @@ def _jobs(entry: dict[str, Any], devices: Mapping[str, Mapping[str, Any]], origi
     timeout = entry.get("timeout", DEFAULT_TIMEOUT)
     if not 0 < timeout < math.inf:
         raise InputError(f"The time limit of {name} cannot be {timeout}.", "give a number of seconds.")
-    fields = {field.name for field in dataclasses.fields(Options)}
     jobs, folder = {}, _folder_of(entry["model"], origin.parent)
     for ep, precision in itertools.product(
         entry.get("providers", ["cpu"]), entry.get("precisions", ["auto"])
     ):
         try:
-            provider = providers.resolve(ep).name
-            device = devices.get(provider, {})
-            options = {k: v for k, v in {**device, **entry}.items() if k in fields}
-            options["ep_options"] = {**device.get("ep_options", {}), **entry.get("ep_options", {})}
-            options |= {"ep": (provider,), "precision": precision}
-            Options(**options)
-            providers.resolve(ep, options["ep_options"])
+            provider, options = _options_on(ep, {**entry, "precision": precision}, devices)
         except InputError as error:
             raise InputError(f"{name} in {origin}: {error.cause}", error.next_step) from error
+        device = devices.get(provider, {})
         key = Key(name, provider, precision)
         if "repro" in options:
             options["repro"] = os.path.join(options["repro"], key.file_name)
@@ -173,6 +167,32 @@ def _jobs(entry: dict[str, Any], devices: Mapping[str, Mapping[str, Any]], origi
             key, entry["model"], options, timeout, tags, files, resources, entry.get("waive"), folder
         )
     return list(jobs.values())
+
+
+def _options_on(
+    ep: str, entry: dict[str, Any], devices: Mapping[str, Mapping[str, Any]]
+) -> tuple[str, dict[str, Any]]:
+    """Return the name of a job's provider, and its keywords of `Options`.
+
+    One manifest may serve several runtimes, so a job gets only the keys that its own can honour.
+    """
+    fields = {field.name for field in dataclasses.fields(Options)}
+    options = {key: value for key, value in entry.items() if key in fields}
+    named = Options(**{key: options[key] for key in ("against", "onnx", "dump") if key in options})
+    if named.onnx or named.dump:  # the entry names a candidate of its own
+        options = {key: value for key, value in options.items() if key not in ("runtime", "device")}
+    elif options.get("runtime", named.runtime) != ONNXRUNTIME:
+        options = {key: value for key, value in options.items() if key not in OF_ONNXRUNTIME}
+        return Options(**options).runtime_and_device, options
+
+    provider = providers.resolve(ep).name
+    device = devices.get(provider, {})
+    options = {key: value for key, value in device.items() if key in fields} | options
+    options["ep"] = (provider,)
+    options["ep_options"] = {**device.get("ep_options", {}), **entry.get("ep_options", {})}
+    Options(**options)
+    providers.resolve(ep, options["ep_options"])
+    return provider, options
 
 
 def _folder_of(model: str, manifest_folder: Path) -> str | None:

@@ -6,6 +6,7 @@ import ast
 import base64
 import contextlib
 import glob
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -20,8 +21,10 @@ MAX_BYTES = 1 << 30
 
 def files_of(job: ZooJob) -> list[Path]:
     """Return the model's code, what it imports or names beside it, and the files of its options."""
-    model = specs.file_of(job.model)[0]
-    imports_from = model.parent if model else job.folder and Path(job.folder)
+    models = [specs.file_of(spec)[0] for spec in (job.model, job.options.get("against")) if spec]
+    imports_from = [model.parent for model in models if model]
+    if job.folder:
+        imports_from.append(Path(job.folder))
     pending = _named(job)
     found: set[Path] = set()
     while pending:
@@ -35,7 +38,8 @@ def files_of(job: ZooJob) -> list[Path]:
             pending += [p for p in inside if not (p.is_symlink() and p.resolve() in above)]
         elif path.suffix.lower() == ".py" and imports_from:
             modules, texts = mentions(path)
-            pending += [imports_from / f"{name}{suffix}" for name in modules for suffix in (".py", "")]
+            for folder, name in itertools.product(imports_from, modules):
+                pending += [folder / f"{name}.py", folder / name]
             pending += filter(None, (_beside(path.parent, text) for text in texts))
         elif path.suffix.lower() == ".onnx":
             pending += _external_data(path)
@@ -47,6 +51,8 @@ def _named(job: ZooJob) -> list[Path]:
     paths = {key: job.options[key] for key in PATH_OPTIONS if key in job.options}
     if "weights" in paths:
         paths["weights"] = specs.weights_of(paths["weights"])[0]
+    if "against" in paths:
+        paths["against"] = specs.file_of(paths["against"])[0]
     named = [*paths.values(), *(p for pattern in job.files for p in glob.glob(pattern, recursive=True))]
     named.append(specs.file_of(job.model)[0])
     if job.folder:

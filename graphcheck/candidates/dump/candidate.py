@@ -17,16 +17,6 @@ from graphcheck.results import Gap
 from graphcheck.tensors.lazy import Outputs
 from graphcheck.tensors.trace import Trace
 
-# The options that only a candidate which runs can honour, with their flags.
-_NEED_A_RUN = {
-    "ep": "--ep",
-    "ep_options": "--ep-option",
-    "ep_python": "--ep-python",
-    "opt_level": "--opt-level",
-    "exporter": "--exporter",
-    "opset": "--opset",
-}
-
 
 @dataclass(frozen=True)
 class DumpCandidate(Candidate):
@@ -57,10 +47,7 @@ class DumpCandidate(Candidate):
     def gaps(self) -> list[Gap]:
         """The tensors that could not be read, and the options that a dump cannot honour."""
         flags = ["--probe"] if self.options.probe else []
-        defaults = Options()
-        for name, flag in _NEED_A_RUN.items():
-            if getattr(self.options, name) != getattr(defaults, name):
-                flags.append(flag)
+        flags += self.options.flags_of_onnxruntime
         why = "a dump holds one run, and cannot be run again"
         return [*self.dump.gaps, *(Gap(flag, why) for flag in flags)]
 

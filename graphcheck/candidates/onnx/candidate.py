@@ -21,7 +21,7 @@ from graphcheck.interface.ports import Interface, Origin
 from graphcheck.options import Options
 from graphcheck.precision import FP16, POLICIES, Arithmetic, PrecisionPolicy
 from graphcheck.reference.model import Case
-from graphcheck.results import Runtime
+from graphcheck.results import RuntimeVersion
 from graphcheck.runtime import tensor_files
 from graphcheck.runtime.client import Worker
 from graphcheck.runtime.providers import CPU
@@ -126,7 +126,7 @@ class OnnxCandidate(Runnable):
         exported = self.source.exported
         version = self.loaded.worker.version
         return Description(
-            runtime=Runtime("onnxruntime", version),
+            runtime=RuntimeVersion("onnxruntime", version),
             versions=of_onnx(version, dynamo=bool(exported and exported.exporter == "dynamo")),
             placement=self.loaded.placement,
             notices=self._notices(),

@@ -16,7 +16,7 @@ from graphcheck.tensors.metrics import difference
 from graphcheck.verdict import excuses
 
 
-class Drift:
+class RunDrift:
     """The drift of one run of steps."""
 
     def __init__(self, script: Script, run: list[Chunk]) -> None:

@@ -19,7 +19,7 @@ from graphcheck.check.call.layers import accounted, examine
 from graphcheck.check.call.merging import shows_more
 from graphcheck.check.call.observing import calibrated, observe
 from graphcheck.check.probes.probing import ProbeStart
-from graphcheck.check.schedules.drift import Drift
+from graphcheck.check.schedules.drift import RunDrift
 from graphcheck.check.schedules.recurrence import Recurrence
 from graphcheck.check.schedules.schedule import Check, Ending, Turn
 from graphcheck.check.schedules.screen import Screen
@@ -126,7 +126,7 @@ class _Run:
         self.examined_step = len(chunks) - 1 if examines_its_end else None
         self._log = steps.check.log
         self._chunks = chunks
-        self._drift = Drift(steps.script, chunks)
+        self._drift = RunDrift(steps.script, chunks)
         self._next_step = 0
         self._has_ended = False
         self._sound_until = 0  # up to this step, each is right from the candidate's own state

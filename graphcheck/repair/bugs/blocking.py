@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import onnx_ir as ir
 
+from graphcheck.candidates.onnx.tapped import tapped_of
 from graphcheck.errors import ProviderError
 from graphcheck.precision import FP32
 from graphcheck.repair import surgery
