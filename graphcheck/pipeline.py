@@ -62,6 +62,7 @@ def compare(
     """
     with contextlib.ExitStack() as stack:
         kind = kind or preflight.start(options, workers or stack.enter_context(Workers()))
+        stack.callback(kind.close)
         scratch = kept.folder if kept else stack.enter_context(scratch_folder())
         job = Job.of(subject, options, kind, scratch, depth, kept)
         if isinstance(kind, DumpKind) and not kind.dump.has_values:  # so there is nothing to align

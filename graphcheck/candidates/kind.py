@@ -74,3 +74,6 @@ class Kind(abc.ABC):
     def located(self, error: ProviderError, deployment: Deployment[Any]) -> ProviderError:
         """Return the error that ended a check, with its place in the candidate if that can be found."""
         return error
+
+    def close(self) -> None:  # noqa: B027
+        """End the processes of its own that `open` started; those of `workers` are the caller's."""

@@ -43,8 +43,8 @@ def write(
     with (
         Workers() as workers,
         tempfile.TemporaryDirectory(prefix="graphcheck-", ignore_cleanup_errors=True) as folder,
+        contextlib.closing(registry.kind_for(options, workers)) as kind,
     ):
-        kind = registry.kind_for(options, workers)
         reference = Reference(first_alone, options.seed, Path(folder))
         case = reference.cases[0]
         (deployment,) = kind.open(Setting(reference, options, workers, Path(folder))).values()

@@ -33,6 +33,8 @@ class Refusal:
     error: GraphcheckError
     # It was loaded, on kernels that have every op. So the error is its own even if it has never run.
     is_conclusive: bool = False
+    # The call has a size that nothing says the candidate takes. A torch module declares no axes.
+    at_undeclared_size: bool = False
 
     @property
     def message(self) -> str:

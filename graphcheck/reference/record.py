@@ -78,12 +78,12 @@ class _Recorder(TorchDispatchMode):
             with self:
                 return _CONTROL_FLOW[name](*args, **kwargs)
         bounds.require_in_range(op, args)
-        writes = _written(op, args, kwargs)
+        writes = written_by(op, args, kwargs)
         call, inputs, written = self._take_out(op, name, args, kwargs, writes, site)
         reshapes = torch.Tag.inplace_view in getattr(op, "tags", ())
         for tensor in () if reshapes else written:
             self.memory.before_write(tensor)
-        result, drew = _call_noting_draws(op, args, kwargs)
+        result, drew = call_noting_draws(op, args, kwargs)
         results = written + [t for t in tensors_in(result) if not any(t is w for w in written)]
         if name == "_local_scalar_dense" and isinstance(result, float) and not result.is_integer():
             self._items[result] = inputs[0]
@@ -192,9 +192,9 @@ def record(
                     memory.bind(tensor, value)
             else:
                 with recorder.sites.following(lambda: len(tape.steps), recorder.left), recorder:
-                    output = _run_reference(subject.module if function is None else function, sample)
+                    output = call_model(subject.module if function is None else function, sample)
             memory.keep_unseen_writes()
-            for name, leaf in _results(output):
+            for name, leaf in results_of(output):
                 tensor = torch.as_tensor(leaf)
                 tape.add_output(name, memory.read(tensor, Site()), tensor, to_numpy(tensor).copy())
                 tape.numbers.update(() if isinstance(leaf, torch.Tensor) else tape.outputs[-1:])
@@ -212,7 +212,7 @@ def runs(subject: Subject, samples: Iterable[Sample], seed: int) -> Iterator[lis
     with preserved(subject.module, seed), warnings.catch_warnings(action="ignore"):
         for sample in samples:
             output = _run_plainly(subject.module, sample)
-            yield [plain(torch.as_tensor(leaf)).copy() for _, leaf in _results(output)]
+            yield [plain(torch.as_tensor(leaf)).copy() for _, leaf in results_of(output)]
 
 
 def call(
@@ -223,7 +223,7 @@ def call(
         for each in (*after, sample):
             output = _run_plainly(subject.module, each)
         output = trees.map_tensors(torch.clone, output)  # it may be a buffer, which is put back
-        return output, dict(_results(output))
+        return output, dict(results_of(output))
 
 
 def _named(output: Any) -> Iterator[tuple[str, Any]]:
@@ -231,7 +231,8 @@ def _named(output: Any) -> Iterator[tuple[str, Any]]:
         yield path if path and not path.isdigit() else f"output {position}", leaf
 
 
-def _results(output: Any) -> list[tuple[str, Any]]:
+def results_of(output: Any) -> list[tuple[str, Any]]:
+    """Return the tensors and numbers in what a model returns, by the names that a tape gives them."""
     return [(name, leaf) for name, leaf in _named(output) if _is_numeric(leaf)]
 
 
@@ -242,11 +243,11 @@ def _is_numeric(leaf: Any) -> bool:
 
 def _run_plainly(module: torch.nn.Module, sample: Sample) -> Any:
     with bounds.guarded_off_the_cpu(module, trees.tensors(sample)):
-        return _run_reference(module, trees.copy_sample(sample))
+        return call_model(module, trees.copy_sample(sample))
 
 
-def _run_reference(function: Callable[..., Any], sample: Sample) -> Any:
-    # `Sites` looks for the user's line no further up than this frame.
+def call_model(function: Callable[..., Any], sample: Sample) -> Any:
+    """Call a model. `Sites` looks for the user's line no further up than this frame."""
     return function(*sample.args, **sample.kwargs)
 
 
@@ -260,7 +261,8 @@ def _mark_inner(steps: list[Step], bidirectional: bool) -> None:
         step.inner = not (returned or (whole and (step.name == "cat" or not bidirectional)))
 
 
-def _written(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+def written_by(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """Return the arguments that an op writes to."""
     schema = getattr(op, "_schema", None)
     if schema is not None and schema.name == "aten::native_batch_norm" and args[5]:
         return tensors_in(args[3:5])  # in training it updates the running statistics, and does not say so
@@ -270,7 +272,7 @@ def _written(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
     return tensors_in([given.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write])
 
 
-def _call_noting_draws(op: Any, args: Any, kwargs: Any) -> tuple[Any, bool]:
+def call_noting_draws(op: Any, args: Any, kwargs: Any) -> tuple[Any, bool]:
     """Call the op, and say whether it drew random numbers; attention is tagged random, and seldom is."""
     if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
         return op(*args, **kwargs), False

@@ -125,7 +125,7 @@ def _named_by_line(paths: list[str]) -> list[str]:
 def _running_line() -> tuple[str | None, int]:
     fallback: tuple[str | None, int] = (None, 0)
     frame: Any = sys._getframe(1)
-    while frame and frame.f_code.co_name != "_run_reference":
+    while frame and frame.f_code.co_name != "call_model":
         file = frame.f_code.co_filename
         if file == _INTERPRETER and frame.f_code.co_name == "run_node":  # a saved exported program
             return place_in(frame.f_locals["n"].meta.get("stack_trace") or "")

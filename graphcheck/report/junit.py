@@ -136,6 +136,7 @@ def _describe(finding: Finding) -> str:
         "modules": ", ".join(module or "(model)" for module in finding.modules),
         "op": finding.op,
         "source": "  ".join(filter(None, (finding.source, finding.code))),
+        "against": finding.against and wording.place(finding.against),
         "nodes": ", ".join(finding.nodes),
         "stage": finding.stage,
         "provider": finding.provider,

@@ -14,6 +14,7 @@ class Circumstances:
     accepted: bool = False  # the user named its layer, and no output is over its budget
     approximation: bool = False  # it is a known one, and the outputs hold a budget
     degenerate_input: bool = False  # such as a NaN, an infinity or huge values
+    refused_size: bool = False  # a probe has a size that the candidate never promised, and it refuses aloud
     budget_on_probe: bool = False  # no layer is at fault, and the input is a derived one
     outputs_unharmed: bool = False  # each that it reaches was shown to be right, by a tight limit
 
@@ -26,6 +27,8 @@ def why_only_a_warning(known: Circumstances) -> str | None:
         return "it is a known approximation, and the outputs hold their budget"
     if known.degenerate_input:
         return "healthy runtimes differ on such an input too"
+    if known.refused_size:
+        return "it raises an error at a size that neither the samples nor dynamic axes ask for"
     if known.budget_on_probe:
         return "a budget is for inputs like those that the file was made for"
     if known.outputs_unharmed:

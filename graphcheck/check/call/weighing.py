@@ -24,6 +24,7 @@ def weighed(seen: Examination[C]) -> Examination[C]:
             accepted=cause.meant == acceptance.ACCEPTED,
             approximation=cause.meant == acceptance.APPROXIMATION,
             degenerate_input=case.degenerate,
+            refused_size=bool(case.probe and seen.refusal and seen.refusal.at_undeclared_size),
             budget_on_probe=bool(case.probe) and cause.finding.kind == "budget",
             outputs_unharmed=_spares_the_outputs(seen, cause),
         )

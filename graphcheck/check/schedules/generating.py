@@ -115,10 +115,7 @@ def _encoder_part(reference: Reference, candidate: Runnable, prompt: Sample) -> 
         )
     encoder = reference.of(generation.encoder_of(subject))
     interface = candidate.interface
-    paths = (
-        interface.input_paths
-        or assignments.required(interface, encoder.inputs(generation.for_encoder(prompt)))[0]
-    )
+    paths = assignments.required(interface, encoder.inputs(generation.for_encoder(prompt)))[0]
 
     encodings = [name for name in interface.outputs if name.endswith(("hidden_state", "hidden_states"))]
     gives = {(encodings or interface.outputs)[0]: ENCODED, **interface.state.gives}
@@ -136,15 +133,13 @@ def _decoder_part(
     if encodings:
         path_in_slot[ENCODED] = encodings[0]
 
-    takes = dict(interface.state.takes)
     if interface.takes_any_call:
         feeding = Feeding({path: path for path in prompt})
-        encoding_port = path_in_slot.get(ENCODED)
     else:
         feeding = decoder.feeding_of(interface, prompt, cache)
-        encoding_port = ENCODED if ENCODED in interface.input_names else None
-    if after_encoder and encoding_port:
-        takes[encoding_port] = ENCODED
+    takes = dict(interface.state.takes)
+    if after_encoder and ENCODED in interface.input_names:
+        takes[ENCODED] = ENCODED
 
     mask = "decoder_attention_mask" if generation.has_encoder(reference.subject) else "attention_mask"
     return SteppedPart(
