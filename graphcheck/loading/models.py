@@ -37,7 +37,7 @@ from graphcheck.options import Options
 def load(spec: str, options: Options) -> Subject:
     """Load a MODEL as the command line spells it."""
     progress.step(f"loading {spec}")
-    return _load(spec, None, options, Hooks())
+    return from_objects(spec, None, options)
 
 
 def from_objects(model: Any, inputs: Any, options: Options, given: Hooks | None = None) -> Subject:
@@ -47,50 +47,59 @@ def from_objects(model: Any, inputs: Any, options: Options, given: Hooks | None 
     Hooks that are `given` take the place of a model file's own.
     """
     given = given or Hooks()
+    with guard.seeded(options.seed):
+        subject, own = _built(model, options, own_inputs=inputs is None and options.inputs is None)
+        if subject.onnx:
+            return _finish_onnx(subject, subject.onnx, inputs, options, given)
+        return _finish(subject, inputs, options, given.over(own) if own else given)
+
+
+def without_inputs(model: Any, seed: int) -> Subject:
+    """Return any such model with no sample, for a candidate, which gets those of the reference."""
+    with guard.seeded(seed):
+        subject, _ = _built(model, Options(seed=seed), own_inputs=False)
+    return subject
+
+
+def _built(model: Any, options: Options, *, own_inputs: bool) -> tuple[Subject, Hooks | None]:
+    """Return the model before it has its samples, and the hooks of its file if it has one."""
     if isinstance(model, str | os.PathLike):
-        return _load(os.fspath(model), inputs, options, given)
+        return _from_spec(os.fspath(model), options, own_inputs=own_inputs)
     if options.arg:
         raise script.built_already("the given model")
-    if not isinstance(model, torch.nn.Module) and hasattr(model, "graph_signature"):
-        subject = _from_program(
-            type(model).__name__, copy.deepcopy(model) if options.weights else model, options
-        )
-    elif isinstance(model, torch.nn.Module):
-        own = copy.deepcopy(model) if options.weights is not None or guard.is_lazy(model) else model
-        subject = Subject(type(model).__name__, [], own)
-    elif callable(model) and not isinstance(model, type):
-        subject = Subject(getattr(model, "__name__", "function"), [], _Function(model))
-    else:
-        raise InputError(f"The model is a {type(model).__name__}.", "pass an instance of torch.nn.Module.")
-    with guard.seeded(options.seed):
-        return _finish(subject, inputs, options, given)
+    if isinstance(model, torch.nn.Module):
+        will_change = options.weights is not None or guard.is_lazy(model)
+        return Subject(type(model).__name__, [], copy.deepcopy(model) if will_change else model), None
+    if hasattr(model, "graph_signature"):
+        program = copy.deepcopy(model) if options.weights else model
+        return _from_program(type(model).__name__, program, options), None
+    if callable(model) and not isinstance(model, type):
+        return Subject(getattr(model, "__name__", "function"), [], _Function(model)), None
+    raise InputError(f"The model is a {type(model).__name__}.", "pass an instance of torch.nn.Module.")
 
 
-def _load(spec: str, inputs: Any, options: Options, given: Hooks) -> Subject:
+def _from_spec(spec: str, options: Options, *, own_inputs: bool) -> tuple[Subject, Hooks | None]:
     path, name = specs.file_of(spec)
-    with guard.seeded(options.seed):
-        if module := specs.module_of(spec):
-            subject, own = _from_code(spec, script.import_module(module), module, name, options)
-            return _finish(subject, inputs, options, given.over(own))
-        if path is None:
-            own_inputs = inputs is None and options.inputs is None
-            subject = hubs.load(
-                spec, arg=options.arg, with_weights=options.weights is None, own_inputs=own_inputs
-            )
-            return _finish(subject, inputs, options, given)
-        data_files.check_file(path)
-        suffix = path.suffix.lower()
-        if options.arg and suffix in (".onnx", ".pt2"):
-            raise script.built_already(str(path))
-        if suffix == ".onnx":
-            return _from_onnx(spec, path, inputs, options, given)
-        if suffix == ".pt2":
-            with data_files.reading(path, "a saved exported program"), quiet(), path.open("rb") as file:
-                program = torch.export.load(file)
-            return _finish(_from_program(spec, program, options), inputs, options, given)
-        if suffix == ".py":
-            subject, own = _from_code(spec, script.run_file(path), str(path), name, options)
-            return _finish(subject, inputs, options, given.over(own))
+    if module := specs.module_of(spec):
+        return _from_code(spec, script.import_module(module), module, name, options)
+    if path is None:
+        return hubs.load(
+            spec, arg=options.arg, with_weights=options.weights is None, own_inputs=own_inputs
+        ), None
+
+    data_files.check_file(path)
+    suffix = path.suffix.lower()
+    if options.arg and suffix in (".onnx", ".pt2"):
+        raise script.built_already(str(path))
+    if suffix == ".onnx":
+        return Subject(spec, [], onnx=path), None
+    if suffix == ".pt2":
+        with data_files.reading(path, "a saved exported program"), quiet(), path.open("rb") as file:
+            program = torch.export.load(file)
+        return _from_program(spec, program, options), None
+    if suffix == ".py":
+        return _from_code(spec, script.run_file(path), str(path), name, options)
+
     advice = "give a .py, .pt2 or .onnx file, package.module:Name, hf:ID, timm:NAME or torchvision:NAME."
     if suffix in (".pt", ".pth", ".ckpt", ".tar", ".safetensors"):
         advice = f"write a model.py that builds the model, and add --weights {path}."
@@ -139,13 +148,14 @@ def _from_program(name: str, program: Any, options: Options) -> Subject:
     return Subject(name, examples, module, program, notices=notices)
 
 
-def _from_onnx(spec: str, path: Path, inputs: Any, options: Options, given: Hooks) -> Subject:
+def _finish_onnx(subject: Subject, path: Path, inputs: Any, options: Options, given: Hooks) -> Subject:
     from graphcheck.loading import onnx_inputs
 
     if options.weights is not None:
         raise InputError(f"--weights needs a torch model, and {path} is ONNX.", "leave --weights out.")
     model = onnx_inputs.read_model(path)
-    subject = Subject(spec, [], onnx=path, to_onnx_inputs=given.to_onnx_inputs, state=given.state)
+    subject.to_onnx_inputs = given.to_onnx_inputs
+    subject.state = given.state
     if inputs is None and options.inputs is None:
         subject.samples, subject.made_up = [onnx_inputs.make_up(model, path)], True
         made = failures.describe(subject, subject.samples[0])
