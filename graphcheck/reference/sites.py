@@ -122,6 +122,11 @@ def _named_by_line(paths: list[str]) -> list[str]:
     return [path for path in paths if path.rpartition(".")[2] in attributes]
 
 
+def is_the_users(file: str) -> bool:
+    """Say whether a source file is neither torch's, graphcheck's nor generated."""
+    return not file.startswith((_TORCH, _OURS, "<frozen", "<eval_with_key"))
+
+
 def _running_line() -> tuple[str | None, int]:
     fallback: tuple[str | None, int] = (None, 0)
     frame: Any = sys._getframe(1)
@@ -129,7 +134,7 @@ def _running_line() -> tuple[str | None, int]:
         file = frame.f_code.co_filename
         if file == _INTERPRETER and frame.f_code.co_name == "run_node":  # a saved exported program
             return place_in(frame.f_locals["n"].meta.get("stack_trace") or "")
-        if not file.startswith((_TORCH, _OURS, "<frozen", "<eval_with_key")):
+        if is_the_users(file):
             return file, frame.f_lineno
         if file.startswith(_TORCH_MODULES) and file not in _PLUMBING and not fallback[0]:
             fallback = (file, frame.f_lineno)

@@ -46,6 +46,11 @@ def describe_exit(status: int) -> str:
     return f"was killed by {name}" + (", perhaps for lack of memory" if name == "SIGKILL" else "")
 
 
+def is_own_fault(status: int) -> bool:
+    """Say whether a process ended by a signal of its own making, given its return code."""
+    return -status in (signal.SIGSEGV, signal.SIGFPE, signal.SIGILL)
+
+
 class Process:
     """One run of `worker.py`. Replies come in the order of the requests."""
 
@@ -113,8 +118,7 @@ class Process:
             status = self._child.wait()
             if expired.is_set():
                 raise Died(f"gave no answer in {timeout:g} s")
-            is_fault = -status in (signal.SIGSEGV, signal.SIGFPE, signal.SIGILL)
-            raise (Faulted if is_fault else Died)(describe_exit(status))
+            raise (Faulted if is_own_fault(status) else Died)(describe_exit(status))
         reply = json.loads(line.removeprefix(_REPLY))
         if "error" in reply:
             raise Refused(reply["error"].strip())

@@ -109,7 +109,7 @@ def to_record(value: Any, file: IO[bytes]) -> Any:
     """Describe an input for the worker, appending it to `file` unless it is on disk already."""
     if isinstance(value, list):
         return [to_record(item, file) for item in value]
-    tensor = value if isinstance(value, TensorFile) else _append(np.asarray(value), file)
+    tensor = value if isinstance(value, TensorFile) else append(np.asarray(value), file)
     place = {"path": tensor.path, "offset": tensor.offset, "size": tensor.size}
     return {**place, "shape": tensor.shape, "dtype": tensor.stored_as}
 
@@ -122,7 +122,8 @@ def _bits(stored_as: str | int) -> int:
     return _ONNX_TYPES[stored_as][1] if isinstance(stored_as, int) else 8
 
 
-def _append(array: np.ndarray, file: IO[bytes]) -> TensorFile:
+def append(array: np.ndarray, file: IO[bytes]) -> TensorFile:
+    """Write an array at the end of an open file, and return where it lies."""
     offset = file.tell()
     if array.dtype.kind in "OSU":
         texts = [item.decode() if isinstance(item, bytes) else item for item in array.ravel().tolist()]
