@@ -14,7 +14,7 @@ from graphcheck.files import StrPath
 
 OPT_LEVELS = ("none", "basic", "extended", "all")
 ONNXRUNTIME = "onnxruntime"
-RUNTIMES = (ONNXRUNTIME,)  # `candidates/registry.py` has the kind of each
+RUNTIMES = (ONNXRUNTIME, "torch", "inductor")  # `candidates/registry.py` has the kind of each
 EXPORTERS = ("dynamo", "legacy")
 PRECISIONS = ("auto", "fp32", "tf32", "fp16", "bf16", "int8", "fp8", "int4")
 
@@ -100,6 +100,8 @@ class Options:
         if _is_onnx(self.against):
             object.__setattr__(self, "onnx", self.against)
             object.__setattr__(self, "against", None)
+        elif self.against is not None and self.runtime == ONNXRUNTIME:
+            object.__setattr__(self, "runtime", "torch")
 
         if self.runtime == ONNXRUNTIME and self.device is not None:
             raise InputError(

@@ -11,6 +11,8 @@ from graphcheck.runtime.client import Workers
 # The kind for each of `options.RUNTIMES`. It is imported only when it is chosen.
 _KINDS = {
     "onnxruntime": "graphcheck.candidates.onnx.kind:OnnxKind",
+    "torch": "graphcheck.candidates.torch.kind:TorchKind",
+    "inductor": "graphcheck.candidates.torch.kind:TorchKind",
 }
 _DUMP = "graphcheck.candidates.dump.kind:DumpKind"
 
