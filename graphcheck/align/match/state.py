@@ -185,7 +185,35 @@ class ShadowState:
             return False
         if value not in self.live or value in self.rows:
             return False
-        return not value.step.moves or self._reorders_lone_product(value.step)
+        if not value.step.moves:
+            return True
+        return self._reorders_lone_product(value.step) or self._is_part_of_split_product(value)
+
+    def _is_part_of_split_product(self, value: Value) -> bool:
+        """Say whether a view is a part of a product that the candidate never computes whole.
+
+        One product may give queries, keys and values, where a port has a product for each.
+        """
+        product = self._lone_source(value)
+        if product is None or product.step is None or not (product.dynamic and kinds.is_product(product.step)):
+            return False
+        assert value.step is not None
+        is_cut_from_the_whole = value.size < value.step.inputs[0].size == product.size
+        if not is_cut_from_the_whole:
+            return False
+        depths = self.catalog.depths(self.roots(product))
+        return bool(depths) and not any(
+            depth <= 1 and self.catalog.fits(index, product.shape) for index, depth in depths.items()
+        )
+
+    def _lone_source(self, view: Value) -> Value | None:
+        """Return the result that a chain of views starts from; None if one of them has a partner."""
+        source = view
+        while source.step is not None and source.step.moves and source.step.inputs:
+            source = source.step.inputs[0]
+            if source in self.rows:
+                return None
+        return source
 
     def _reorders_lone_product(self, step: Step) -> bool:
         """Say whether a step copies, in another order, a batched product that has no partner.
@@ -193,12 +221,5 @@ class ShadowState:
         torch merges batch and heads for the product, and a fused attention gives its heads side by side.
         No order of the product's axes is that one, so only the copy can be paired.
         """
-        if step.name != "clone":
-            return False
-        source = step.inputs[0]
-        while source not in self.rows and source.step is not None:
-            is_view = source.step.moves and source.step.inputs
-            if not is_view:
-                return source.step.name == "bmm"
-            source = source.step.inputs[0]
-        return False
+        source = self._lone_source(step.outputs[0]) if step.name == "clone" else None
+        return source is not None and source.step is not None and source.step.name == "bmm"

@@ -66,8 +66,8 @@ class TorchCandidate(Runnable):
     @property
     def arithmetic(self) -> Arithmetic:
         return Arithmetic(
-            floats=self.survey.floats,
-            quantized=self.survey.quantized,
+            floats=POLICIES[self.survey.floats],
+            quantized=POLICIES[self.survey.quantized] if self.survey.quantized else None,
             computed=POLICIES["tf32"] if self.setup.tf32 else FP32,
             fast_convolutions=not self.setup.is_on_the_cpu,
         )

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import linecache
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -126,9 +127,21 @@ class EagerTapper(Watching):
             )
             holds_nothing_yet = "empty" in name
             is_worth_a_copy = varies or tensor.numel() * tensor.itemsize <= _LARGEST_CONSTANT
+            if varies and _is_a_reordered_part(op, operands, tensor):
+                tap = self._after_memory_order(tap, tensor)
             self._fill(tap, tensor if is_worth_a_copy and not holds_nothing_yet else None)
             self._bind(tensor, self.taps.add(tap), is_written=number < len(written))
         return result
+
+    def _after_memory_order(self, tap: Tap, part: torch.Tensor) -> Tap:
+        """Add a part of a fused result in that result's own order, and return its tap as a view of that.
+
+        The queries of a fused product are often cut out after the heads have been moved forward. In memory
+        they still lie as the model's separate product gives them.
+        """
+        as_stored = dataclasses.replace(tap, name=f"{tap.name} as stored")
+        self._fill(as_stored, part.permute(sorted(range(part.dim()), key=part.stride, reverse=True)))
+        return dataclasses.replace(tap, kind=Op.REARRANGES, parents=[self.taps.add(as_stored)])
 
     def _node(self, site: Site, op: str) -> str:
         """Return a name for a call of an op: its module's path and its own name, numbered if they repeat."""
@@ -192,6 +205,13 @@ class EagerTapper(Watching):
             memory.writers = [position] if fills_it else [*memory.writers, position]
             memory.views.clear()
         memory.views[Window.of(tensor)] = position
+
+
+def _is_a_reordered_part(op: Any, operands: list[torch.Tensor], result: torch.Tensor) -> bool:
+    if not (getattr(op, "is_view", False) and _has_plain_storage(result) and result.numel() < operands[0].numel()):
+        return False
+    strides = [stride for stride, size in zip(result.stride(), result.shape, strict=True) if size > 1]
+    return strides != sorted(strides, reverse=True)
 
 
 def _has_plain_storage(tensor: torch.Tensor) -> bool:

@@ -14,7 +14,7 @@ import torch
 from graphcheck.candidates.torch import op_kinds
 from graphcheck.candidates.torch.eager_taps import Watching
 from graphcheck.graph.ops import kind_of
-from graphcheck.precision import FP8, FP32, INT4, INT8, PrecisionPolicy, coarsest, of_dtype
+from graphcheck.precision import FP8, FP32, INT4, INT8, POLICIES, PrecisionPolicy, coarsest, of_dtype
 from graphcheck.reference.calls import tensors_in
 from graphcheck.tensors.trace import Op
 
@@ -26,12 +26,13 @@ class Survey:
     """What one run showed of a module."""
 
     outputs: list[str]  # none if it raised
-    floats: PrecisionPolicy
-    quantized: PrecisionPolicy | None
+    # The names of policies, since a policy is known by its identity, and this crosses between processes.
+    floats: str
+    quantized: str | None
 
     @property
     def is_lossy(self) -> bool:
-        return self.floats.lossy or self.quantized is not None
+        return POLICIES[self.floats].lossy or self.quantized is not None
 
 
 class ProductWatcher(Watching):
@@ -56,7 +57,7 @@ class ProductWatcher(Watching):
             grids.append(INT8)
         grid = coarsest(*grids)
         floats = coarsest(*map(of_dtype, [*self.dtypes, input_dtype]))
-        return Survey(outputs, floats, grid if grid.lossy else None)
+        return Survey(outputs, floats.name, grid.name if grid.lossy else None)
 
 
 def _grid_of(weight: torch.Tensor) -> PrecisionPolicy:
