@@ -17,7 +17,8 @@ import numpy as np
 from graphcheck.align.blame import Cause, wholesale
 from graphcheck.align.causes import causes_of
 from graphcheck.align.coverage import coverage_of
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.align.report_rows import rows_worth_showing
 from graphcheck.align.search import resync, steering
 from graphcheck.precision import Tolerance

@@ -18,7 +18,8 @@ import numpy as np
 
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause, repeats, supplied
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.align.quantized import chance, overflow, scales
 from graphcheck.align.search import weights
 from graphcheck.reference.tape import Step, Value

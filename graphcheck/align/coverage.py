@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from graphcheck.align.match.catalog import Catalog
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.reference.tape import Value
 from graphcheck.results import Coverage
 from graphcheck.tensors.metrics import is_exact

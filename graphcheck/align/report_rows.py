@@ -7,7 +7,8 @@ import math
 import numpy as np
 
 from graphcheck.align import blame
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.align.search import weights
 from graphcheck.reference import sampling
 from graphcheck.reference.replay import own_value

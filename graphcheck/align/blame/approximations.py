@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.reference import sampling
 from graphcheck.reference.replay import Replay, ReplayMode
 from graphcheck.reference.tape import Step

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from graphcheck.align.match.catalog import Partner
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.partner import Partner
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.reference.replay import own_value
 from graphcheck.reference.tape import Value
 from graphcheck.results import Finding

@@ -25,8 +25,9 @@ from graphcheck.align.blame.span_steps import (
     likeliest_first,
     suspects_of,
 )
-from graphcheck.align.match.catalog import Partner
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.partner import Partner
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.reference.tape import Site, Step, Value, descendants
 from graphcheck.results import Finding
 from graphcheck.tensors.metrics import difference, nonfinite_detail, worst_element

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import itertools
 
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.reference.tape import Return, Site, Step, Value
 from graphcheck.tensors.trace import Op
 

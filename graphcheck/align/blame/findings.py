@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from graphcheck.align.blame.cause import Cause
 from graphcheck.align.blame.shapes import unflattened
-from graphcheck.align.match.catalog import Partner
+from graphcheck.align.match.partner import Partner
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.search.weights import leaves_of
 from graphcheck.reference.tape import Site, Step

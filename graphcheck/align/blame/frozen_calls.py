@@ -13,7 +13,8 @@ from collections.abc import Iterator, Mapping
 
 from graphcheck.align.blame.cause import Cause
 from graphcheck.align.blame.findings import code_at, leading_modules
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.reference.tape import Site, Step, Tape, Value
 
 _HINT = "a branch or a loop here was frozen at export, and holds for that sample only"

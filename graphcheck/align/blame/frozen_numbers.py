@@ -20,7 +20,8 @@ from torch.utils._pytree import tree_leaves
 
 from graphcheck.align.blame.cause import Cause
 from graphcheck.align.blame.findings import moved_to
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.calls import Slot
 from graphcheck.reference.replay import Replay, ReplayMode

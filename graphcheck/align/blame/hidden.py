@@ -22,7 +22,8 @@ from graphcheck.align.blame.findings import MOST_MODULES, finding_at, located, n
 from graphcheck.align.blame.shapes import known_shape
 from graphcheck.align.blame.span_steps import busy_steps
 from graphcheck.align.match.catalog import Catalog
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.precision import FP32
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Replay

@@ -9,8 +9,9 @@ something to say, and leaves their order alone elsewhere.
 
 from __future__ import annotations
 
-from graphcheck.align.match.catalog import Partner
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.partner import Partner
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.align.search.weights import leaves_of
 from graphcheck.reference import kinds
 from graphcheck.reference.tape import Site, Step, Value

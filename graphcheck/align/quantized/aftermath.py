@@ -16,7 +16,7 @@ from graphcheck.align.blame import Cause
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.quantized import copies, grid_rows
 from graphcheck.align.quantized.grids import Grid
-from graphcheck.align.search.suspects import NEAR
+from graphcheck.align.search.resemblance import NEAR
 from graphcheck.reference.replay import own_value
 from graphcheck.reference.tape import Value, descendants
 from graphcheck.tensors.metrics import as_real, clipped_like, difference

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphcheck.align.match.catalog import Partner
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.partner import Partner
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.align.quantized.chance import LEAST_TELLING
 from graphcheck.align.quantized.grid_rows import is_clipped_next
 from graphcheck.align.quantized.grids import Grid

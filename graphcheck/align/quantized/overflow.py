@@ -16,9 +16,11 @@ import numpy as np
 
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause
-from graphcheck.align.match.catalog import Partner
+from graphcheck.align.match.catalog import NEXT_NODES
 from graphcheck.align.match.limits import Judgement
-from graphcheck.align.match.shadow import NEXT_NODES, Row, Shadow
+from graphcheck.align.match.partner import Partner
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.precision import PrecisionPolicy, of_dtype
 from graphcheck.reference.replay import own_value
 from graphcheck.reference.tape import Value, descendants

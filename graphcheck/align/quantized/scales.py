@@ -19,7 +19,8 @@ from graphcheck.align import blame
 from graphcheck.align.blame import Cause
 from graphcheck.align.match.catalog import Catalog
 from graphcheck.align.match.limits import Judgement
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.align.quantized import aftermath, copies, grid_rows, grids
 from graphcheck.align.quantized.copies import FLOOR, TOO_COARSE, MeasuredCopy
 from graphcheck.align.quantized.grids import Grid

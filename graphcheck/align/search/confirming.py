@@ -6,7 +6,8 @@ import math
 from typing import NamedTuple
 
 from graphcheck.align.match import folding
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.align.search import trial
 from graphcheck.align.search.resemblance import CLOSE, Suspect
 from graphcheck.align.search.suspects import LoneResult

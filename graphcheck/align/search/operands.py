@@ -12,7 +12,8 @@ import numpy as np
 
 from graphcheck.align.match.catalog import Catalog
 from graphcheck.align.match.partner import Partner, ProposedPair
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.align.search.resemblance import is_resized
 from graphcheck.reference import sampling
 from graphcheck.reference.replay import Replay, own_value

@@ -16,7 +16,8 @@ from graphcheck.align.match import choosing
 from graphcheck.align.match.limits import ELEMENTWISE_ROUNDING, Judgement
 from graphcheck.align.match.lookalikes import ABOUT_EQUAL
 from graphcheck.align.match.partner import Partner, ProposedPair
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.align.search import operands, weights
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Replay, own_value

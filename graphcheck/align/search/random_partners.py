@@ -11,9 +11,11 @@ import re
 
 import numpy as np
 
-from graphcheck.align.match.catalog import Catalog, Partner
+from graphcheck.align.match.catalog import NEXT_NODES, Catalog
 from graphcheck.align.match.limits import Judgement
-from graphcheck.align.match.shadow import NEXT_NODES, Row, Shadow
+from graphcheck.align.match.partner import Partner
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.precision import FP32
 from graphcheck.reference.tape import Value
 from graphcheck.tensors import distributions

@@ -18,7 +18,8 @@ import math
 from collections.abc import Callable
 
 from graphcheck.align.match.partner import Partner
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.align.search import confirming, random_partners, trial
 from graphcheck.align.search.placing import FaultPlacer, final_row
 from graphcheck.align.search.resemblance import CLOSE, Suspect

@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.align.search import resync
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Replay

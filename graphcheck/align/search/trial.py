@@ -16,7 +16,8 @@ import numpy as np
 
 from graphcheck.align.match import choosing
 from graphcheck.align.match.limits import ELEMENTWISE_ROUNDING
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Step, Value, span

@@ -10,7 +10,8 @@ import numpy as np
 from graphcheck.align.match.catalog import Catalog
 from graphcheck.align.match.folding import others_are_constant
 from graphcheck.align.match.partner import Partner, ProposedPair
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import own_value
 from graphcheck.reference.tape import Step, Value
