@@ -138,5 +138,5 @@ def _wrong_stored_weights(shadow: Shadow) -> list[Cause]:
         verdict = weight.match.verdict
         finding = blame.finding_at([weight.step], "value", verdict.error, verdict.limit, weight.match.detail)
         cause = Cause(finding, shadow, weight.step.outputs[0], row=row_of_step.get(weight.step))
-        causes.append(cause.but(nodes=[weight.match.stored.node]))
+        causes.append(cause.but(nodes=[weight.stored.node]))
     return causes

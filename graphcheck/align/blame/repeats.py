@@ -92,7 +92,7 @@ def _stored_weights(cause: Cause) -> list[str]:
     if cause.shadow is None or cause.partner is not None:
         return []
     matched = cause.shadow.weights
-    return [weight.match.stored.name for weight in matched if weight.step.outputs[0] is cause.value]
+    return [weight.stored.name for weight in matched if weight.step.outputs[0] is cause.value]
 
 
 def _joined(first: Cause, other: Cause) -> Cause:

@@ -17,7 +17,8 @@ from graphcheck.reference.tape import Step, Value
 from graphcheck.tensors.trace import Stored
 
 # Every sample and step meets the same weights, and measuring them all takes seconds. A graph is known here
-# by its first stored matrix; None stands for a weight that has no copy in it.
+# by its first stored matrix; None stands for a weight that has no copy in it. No value may refer to a
+# stored matrix, or its entry would keep the graph alive for ever.
 _COPIES_BY_GRAPH: weakref.WeakKeyDictionary[Stored, dict[WeightKey, RoundedCopy | None]] = (
     weakref.WeakKeyDictionary()
 )
@@ -30,10 +31,11 @@ class Weight:
     step: Step
     operand: Value
     match: RoundedCopy
+    stored: Stored  # the matrix that holds the copy
 
     def tensor(self) -> torch.Tensor:
         """Return the copy as a stand-in for the operand."""
-        rows = torch.from_numpy(self.match.stored.read(self.match.rows))
+        rows = torch.from_numpy(self.stored.read(self.match.rows))
         arranged = rows.T if self.match.transposed else rows.reshape(self.operand.shape)
         return arranged.to(self.operand.device, self.operand.dtype)
 
@@ -63,7 +65,7 @@ def rounded_weights(steps: list[Step], stored: Sequence[Stored]) -> list[Weight]
             continue
         # A scale that follows may have been folded into the weight. Then only the layer's result can tell.
         if copy.verdict.passed or not _is_scaled_next(step):
-            weights.append(Weight(step, operand, copy))
+            weights.append(Weight(step, operand, copy, stored[copy.matrix]))
     return weights
 
 

@@ -35,7 +35,7 @@ class WeightKey(NamedTuple):
 class RoundedCopy(NamedTuple):
     """Where the candidate keeps a weight, and how well."""
 
-    stored: Stored
+    matrix: int  # its position among the stored ones
     rows: slice
     transposed: bool  # the weight is the transpose of those rows
     verdict: Judgement
@@ -81,8 +81,9 @@ def locate_copies(
             exact = _as_rows(weights[key], transposed=place.transposed)
             measured = measure_copy(exact, place.stored, place.rows)
             if measured is not None:
+                matrix = stored.index(place.stored)
                 copies[key] = RoundedCopy(
-                    place.stored, place.rows, place.transposed, measured.verdict, measured.detail
+                    matrix, place.rows, place.transposed, measured.verdict, measured.detail
                 )
                 break
     return copies
