@@ -1,6 +1,8 @@
 """The aligner and the limits, against traces that are computed here."""
 
 import copy
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -8,10 +10,11 @@ import torch
 from torch import nn
 
 from graphcheck.align.alignment import align
+from graphcheck.align.search import trial
 from graphcheck.graph.ops import kind_of
 from graphcheck.precision import FP16, POLICIES, Tolerance
 from graphcheck.tensors import ties
-from graphcheck.tensors.trace import Op, Trace, Traced
+from graphcheck.tensors.trace import Op, Stored, Trace, Traced
 
 X = torch.randn(12, 16, generator=torch.Generator().manual_seed(1))
 
@@ -106,3 +109,62 @@ def test_only_equal_keys_may_change_places():
     assert ties.same_but_for_ties(keys, order, np.array([7, 5, 3, 2]))
     assert not ties.same_but_for_ties(keys, order, np.array([3, 7, 5, 2]))
     assert not ties.same_but_for_ties(keys, order, np.array([7, 3, 3, 2]))
+
+
+def test_the_rounded_weights_of_a_graph_are_freed_with_it(record):
+    model = stack(1)
+    weight = model[0].weight.detach().numpy()
+    step = np.abs(weight).max() / 127
+    rounded = np.round(weight / step) * step
+    trace = traced(model)
+    trace.stored = [Stored("w", "n0", rounded.shape, rounded.__getitem__, bits=8, block=0)]
+    assert aligned(record, model, trace).shadow.weights
+
+    matrix = weakref.ref(trace.stored[0])
+    del trace
+    gc.collect()
+    assert matrix() is None
+
+
+class ScoresThenDraws(nn.Module):
+    def forward(self, logits, x):
+        loss = nn.functional.binary_cross_entropy(logits.sigmoid(), (logits > 0).float())
+        return loss, torch.randn_like(x)[0, :2]
+
+
+@pytest.fixture
+def refused_then_drawn(record):
+    """A sound alignment, in which the loss refuses a sigmoid that the candidate rounds to a hair over 1.
+
+    The draw is paired only as an output, so the last sweep starts after all that reads the loss.
+    """
+    logits = torch.tensor([-1.0, 0.5, 2.0, 30.0])
+    nodes = {
+        "logits": (logits, "", ()),
+        "x": (X, "", ()),
+        "chances": (logits.sigmoid() * (1 + 2**-23), "Sigmoid", ("logits",)),
+        "loss": (ScoresThenDraws()(logits, X)[0], "ReduceMean", ("chances",)),
+        "y": (torch.tensor([0.3, -0.8]), "RandomNormalLike", ("x",)),
+    }
+    tensors = []
+    for name, (tensor, op, parents) in nodes.items():
+        array = tensor.numpy()
+        facts = {"node": name, "op": op, "kind": kind_of(op)} if op else {"role": "input"}
+        tensors.append(Traced(name, array.shape, array.dtype, array.view, parents=parents, **facts))
+    tape = record(ScoresThenDraws(), (logits, X)).tape
+    return align(tape, Trace(tensors, ["loss", "y"]), Tolerance(), {0: "loss", 1: "y"})
+
+
+def test_a_step_that_refuses_before_a_mended_break_is_a_gap(refused_then_drawn):
+    assert refused_then_drawn.causes == ()
+    assert [gap.what for gap in refused_then_drawn.gaps] == ["aten.binary_cross_entropy in the model"]
+
+
+def test_a_trial_leaves_the_refusals_as_it_found_them(refused_then_drawn):
+    shadow = refused_then_drawn.shadow
+    (chances,) = (row for row in shadow.rows.values() if row.value.step and row.value.step.name == "sigmoid")
+    shadow.drop(chances)
+    shadow.unreplayed = {}  # the loss takes the model's own sigmoid
+
+    trial.count_agreeing_after(shadow, chances)
+    assert shadow.unreplayed == {}

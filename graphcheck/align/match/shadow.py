@@ -42,7 +42,7 @@ class Shadow(ShadowState):
     """One alignment of a tape with a trace. It starts with the inputs paired, and `sweep` pairs the rest.
 
     Attributes:
-        unreplayed: The steps that refused the candidate's values in the last sweep, and why.
+        unreplayed: The steps that refused the candidate's values when they were last swept, and why.
         searched: Whether the search for faults has reached the end.
     """
 
@@ -76,6 +76,10 @@ class Shadow(ShadowState):
     def sweep(self, start: int) -> Iterator[SweepProgress]:
         """Pair what agrees from `steps[start]` on, and yield after each step that had to be run."""
         replay = Replay(self.given)
+        # The steps before `start` are not run again, so what they refused still stands.
+        for step, why in self.unreplayed.items():
+            if step.index < self.steps[start].index:
+                replay.failures[step] = why
         self.unreplayed = replay.failures
         missed = 0
         for position in range(start, len(self.steps)):

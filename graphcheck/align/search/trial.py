@@ -1,8 +1,8 @@
 """Adopts a pair on trial, and sees whether the layers after it bear it out.
 
 If a tensor really is the faulty twin of a result, the steps that read it compute what the candidate's next
-nodes did, and so their results find partners. After a stranger, they find none. Each trial leaves the rows
-and the claims as it found them.
+nodes did, and so their results find partners. After a stranger, they find none. Each trial leaves the rows,
+the claims and the refusals as it found them.
 """
 
 from __future__ import annotations
@@ -62,6 +62,7 @@ def count_agreeing_after(shadow: Shadow, row: Row) -> int:
     """Count the rows that adopting this one adds, itself included, until the sweep stalls."""
     assert row.value.step is not None
     paired_before = set(shadow.rows)
+    unreplayed_before = shadow.unreplayed  # a sweep that waits for this trial still adds to it
     shadow.adopt(row)
     for progress in shadow.sweep(shadow.steps.index(row.value.step)):
         if progress.missed > STALL:
@@ -69,6 +70,7 @@ def count_agreeing_after(shadow: Shadow, row: Row) -> int:
     added = [shadow.rows[value] for value in shadow.rows.keys() - paired_before]
     for added_row in added:
         shadow.drop(added_row)
+    shadow.unreplayed = unreplayed_before
     return len(added)
 
 
