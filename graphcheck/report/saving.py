@@ -7,13 +7,6 @@ from graphcheck.files import StrPath
 from graphcheck.results import Comparison
 
 
-def check(*paths: StrPath | None) -> None:
-    """Refuse a destination before the slow work, not after it."""
-    for path in paths:
-        if path is not None:
-            files.check_writable(path)
-
-
 def save(comparison: Comparison, html_path: StrPath | None, junit_path: StrPath | None) -> None:
     """Write the files."""
     if html_path is not None:
