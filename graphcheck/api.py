@@ -94,9 +94,9 @@ def _reporting(function: Callable[_Arguments, Report]) -> Callable[_Arguments, R
             destinations.retract()
             return function(*args, **kwargs)
         except Exception as error:
-            known = isinstance(error, GraphcheckError)
-            for problem in destinations.fail(str(error) if known else first_line(error)):
-                if problem not in str(error):
+            cause = error.cause if isinstance(error, GraphcheckError) else None
+            for problem in destinations.fail(first_line(error) if cause is None else str(error)):
+                if problem != cause:
                     error.add_note(f"A report was not written: {problem}")
             raise
 

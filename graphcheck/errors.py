@@ -13,6 +13,11 @@ class GraphcheckError(Exception):
         self.cause = cause
         self.next_step = next_step
 
+    @property
+    def clause(self) -> str:
+        """The cause without its full stop, as the `why` of a gap has it."""
+        return self.cause.rstrip(".")
+
     def __str__(self) -> str:
         return f"{self.cause}\nNext: {self.next_step}" if self.next_step else self.cause
 

@@ -86,6 +86,8 @@ def strict_json(value: Any) -> Any:
     """Return `value` with each non-finite number as a string that `float` reads."""
     if isinstance(value, float) and not math.isfinite(value):
         return str(float(value))
+    if isinstance(value, str):
+        return str(value)  # and no subclass, which YAML's writers refuse
     if isinstance(value, dict):
         return {key: strict_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

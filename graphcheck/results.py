@@ -4,11 +4,51 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from graphcheck.files import strict_json
 
 REPORT_FORMAT = 1
+
+
+class Detail(str):
+    """The text of a `detail` that repeats other fields of its finding, which a report then prints only once.
+
+    Attributes:
+        opens_with_kind: It starts with the finding's `kind`, as "shape [2], where ..." does.
+        without_figures: The same text, but for the finding's `error` and `limit`.
+    """
+
+    opens_with_kind: bool
+    without_figures: str
+
+    def __new__(cls, text: str, *, opens_with_kind: bool = False, without_figures: str | None = None) -> Self:
+        detail = super().__new__(cls, text)
+        detail.opens_with_kind = opens_with_kind
+        detail.without_figures = str(text) if without_figures is None else without_figures
+        return detail
+
+    @staticmethod
+    def of(text: str) -> Detail:
+        """Return any detail as one of these. Plain text repeats nothing."""
+        return text if isinstance(text, Detail) else Detail(text)
+
+    @staticmethod
+    def contrasting(kind: str, actual: object, expected: object) -> Detail:
+        """Return the detail of a wrong shape or dtype."""
+        return Detail(f"{kind} {actual}, where the reference has {expected}", opens_with_kind=True)
+
+    def about(self, output: str) -> Detail:
+        """Return the detail after the name of its output."""
+        return Detail(f"{output}: {self}", without_figures=f"{output}: {self.without_figures}")
+
+    def adding(self, remark: str) -> Detail:
+        """Return the detail with a further remark at its end."""
+        return Detail(
+            f"{self}; {remark}",
+            opens_with_kind=self.opens_with_kind,
+            without_figures=f"{self.without_figures}; {remark}",
+        )
 
 
 @dataclass(frozen=True)

@@ -77,8 +77,9 @@ def compare_statistics(subject: Subject, options: Options, candidate: Dump) -> C
         request = DumpRequest(Path(folder), (side,), values=False)
         plain = dataclasses.replace(options, dump=None, opt_level="none")
         notices = _write_side(side, subject, plain, request, Writer(request.folder, values=False))
-        comparison = diff(open_dump(folder), candidate, options, DumpCandidate(candidate, options).gaps)
-    notices = [*subject.notices, *notices, *(n for n in comparison.notices if folder not in n)]
+        gaps = DumpCandidate(candidate, options).gaps
+        comparison = diff(open_dump(folder), candidate, options, gaps, left_is_temporary=True)
+    notices = [*subject.notices, *notices, *comparison.notices]
     return dataclasses.replace(comparison, model=subject.name, notices=notices)
 
 

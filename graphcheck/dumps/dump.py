@@ -126,7 +126,7 @@ class Dump:
     @property
     def gaps(self) -> list[Gap]:
         """Name each tensor that could not be read, with the cause."""
-        return [Gap(entry.name, entry.problem.cause.rstrip(".")) for entry in self.unread if entry.problem]
+        return [Gap(entry.name, entry.problem.clause) for entry in self.unread if entry.problem]
 
     @property
     def lost_results(self) -> int:

@@ -15,7 +15,7 @@ import numpy as np
 from graphcheck import progress
 from graphcheck.precision import Tolerance
 from graphcheck.reference.model import Case
-from graphcheck.results import Output
+from graphcheck.results import Detail, Output
 from graphcheck.tensors import distributions
 from graphcheck.tensors.lazy import Outputs
 from graphcheck.tensors.metrics import as_real
@@ -156,7 +156,7 @@ def _departure(expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -
 def _with_wrong_shape(output: Output, case: Case, both: _RunsOfBoth) -> Output:
     (expected,) = both.reference.shapes
     actual = max(both.candidate.shapes - {expected})
-    detail = f"shape {list(actual)}, where the reference has {list(expected)}"
+    detail = Detail.contrasting("shape", list(actual), list(expected))
     return Output(output.name, case.index, math.inf, limit=0.0, passed=False, kind="shape", detail=detail)
 
 

@@ -17,7 +17,7 @@ from graphcheck.outputs.piece import Piece, Reading, Strategy
 from graphcheck.precision import FP32, Tolerance
 from graphcheck.reference.model import Case
 from graphcheck.reference.replay import Given
-from graphcheck.results import Excuse, Output
+from graphcheck.results import Detail, Excuse, Output
 from graphcheck.tensors.metrics import HUGE, centred, difference, is_exact, nonfinite_detail
 from graphcheck.verdict import excuses
 
@@ -99,11 +99,11 @@ class Gauge:
         name, index = value.name, self.expectation.case.index
 
         if expected.shape != actual.shape and not (is_number and actual.size == 1):
-            detail = f"shape {list(actual.shape)}, where the reference has {list(expected.shape)}"
+            detail = Detail.contrasting("shape", list(actual.shape), list(expected.shape))
             return Output(name, index, math.inf, 0.0, False, "shape", detail)
         if not (is_number or self._dtype_fits(expected.dtype, actual.dtype)):
             error = math.inf if actual.dtype.kind == "O" else difference(expected, actual).error
-            detail = f"dtype {actual.dtype}, where the reference has {expected.dtype}"
+            detail = Detail.contrasting("dtype", actual.dtype, expected.dtype)
             return Output(name, index, error, 0.0, False, "dtype", detail)
 
         is_random = value.random and not self.expectation.given
@@ -156,11 +156,7 @@ class Gauge:
         readings = [(piece, self._read(piece, calibrate=calibrate)) for piece in pieces]
         piece, reading = max(readings, key=lambda both: self._gravity(*both))
 
-        detail = None
-        if not reading.within and (piece.part.name or reading.remark):
-            where = f" in {piece.part.name}" if piece.part.name else ""
-            detail = f"error {reading.error:.1e}{where}, limit {reading.limit:.1e}"
-            detail += f": {reading.remark}" if reading.remark else ""
+        detail = None if reading.within else _detail_of(piece, reading)
         name, index = self.expectation.value(position).name, self.expectation.case.index
         output = Output(name, index, reading.error, reading.limit, reading.within, detail=detail)
         return excuses.granted(output, reading.excuse)
@@ -170,6 +166,17 @@ class Gauge:
         if reading.within and not self._budgeted:
             return False, False, piece.difference.rms
         return not reading.passed, not reading.within, reading.error / (reading.limit or FP32.epsilon)
+
+
+def _detail_of(piece: Piece, reading: Reading) -> str | None:
+    """Say where a piece is over its limit and what was measured, if the figures alone do not."""
+    remark = f": {reading.remark}" if reading.remark else ""
+    if piece.part.name:
+        return f"error {reading.error:.1e} in {piece.part.name}, limit {reading.limit:.1e}{remark}"
+    if reading.remark:
+        figures = f"error {reading.error:.1e}, limit {reading.limit:.1e}"
+        return Detail(figures + remark, without_figures=reading.remark)
+    return None
 
 
 def _is_plain(array: np.ndarray) -> bool:

@@ -8,7 +8,6 @@ from rich.console import Console
 from rich.text import Text
 
 from graphcheck.report.console import printable
-from graphcheck.runtime.client import NOT_IN_BUILD
 from graphcheck.runtime.survey import Availability
 
 
@@ -20,7 +19,7 @@ def show(rows: Sequence[Availability], console: Console) -> None:
         if row.available:
             state = Text("runs   ", "green")
             notes = [f"{row.provider}, onnxruntime {row.onnxruntime}, {row.precision}", *row.notices]
-        elif NOT_IN_BUILD in (row.reason or ""):
+        elif row.missing:
             state = Text("missing", "dim")
         else:
             state = Text("fails  ", "red")

@@ -102,10 +102,11 @@ def _headline(comparison: Comparison) -> Text:
 
 
 def _title(number: int, finding: Finding, *, brief: bool) -> Text:
-    first, *others = wording.culprits(finding)
-    rest = (f" (with {', '.join(others).replace(wording.MODEL, wording.MODEL[1:-1])})" if others else "") + (
-        f"  {finding.op}" if finding.op else ""
-    )
+    first = wording.culprits(finding)[0]
+    others = [name or wording.MODEL_IN_WORDS for name in finding.modules[1:]]
+    rest = f" (with {', '.join(others)})" if others else ""
+    if finding.op:
+        rest += f"  {finding.op}"
     if brief:
         rest += f"  {finding.source or ''}  {wording.error(finding)}"
     label = "warning: " if finding.severity == "warning" else ""

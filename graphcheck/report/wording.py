@@ -11,6 +11,7 @@ from graphcheck.results import (
     Attempt,
     Comparison,
     Cost,
+    Detail,
     Element,
     Excuse,
     Figures,
@@ -35,7 +36,8 @@ STAGES = {
     "device": "the module is right on the CPU, and the device computes it wrongly",
     "precision": "the module is right in float32, and the lower precision breaks it",
 }
-MODEL = "(the model itself)"
+MODEL_IN_WORDS = "the model itself"
+MODEL = f"({MODEL_IN_WORDS})"
 _RANKED_LAYERS = 3
 _LISTED_SIZES = 12
 _LISTED_AXES = 4
@@ -127,8 +129,13 @@ def _why_it_passes(report: Comparison) -> str:
     return said + " Warnings and gaps fail only under --strict." * bool(report.findings or report.gaps)
 
 
+def _has_figures(finding: Finding) -> bool:
+    """Say whether a finding's error is a number worth printing; if not, its kind says how far off it is."""
+    return finding.kind not in ("shape", "dtype", "nonfinite") and math.isfinite(finding.error)
+
+
 def error(finding: Finding) -> str:
-    if finding.kind in ("shape", "dtype", "nonfinite") or not math.isfinite(finding.error):
+    if not _has_figures(finding):
         return finding.kind
     return f"{finding.error:.1e}, " + (f"limit {finding.limit:.1e}" if finding.limit else "must be exact")
 
@@ -138,10 +145,18 @@ def size(finding: Finding, report: Comparison) -> tuple[str, str]:
     on = f" on {where}" if (where := occasion(finding)) else ""
     if _is_unmet_bound(finding, report.metrics):
         return "metric", f"{finding.detail}{on}"
-    if (finding.detail or "").startswith(f"{error(finding)} "):  # as "shape [2], where ..." does
-        return "error", f"{finding.detail}{on}"
-    detail = (finding.detail or "").replace(f": error {error(finding)}", "")  # an output's detail repeats it
-    return "error", error(finding) + on + (f": {detail}" if detail else "")
+    if not finding.detail:
+        return "error", f"{error(finding)}{on}"
+    detail = Detail.of(finding.detail)
+    if detail.opens_with_kind:
+        return "error", f"{detail}{on}"
+    remark = detail.without_figures if _has_figures(finding) else detail
+    return "error", f"{error(finding)}{on}: {remark}"
+
+
+def size_opens_with_error(finding: Finding, report: Comparison) -> bool:
+    """Say whether the text of `size` starts with the number in the finding's `error`."""
+    return _has_figures(finding) and not _is_unmet_bound(finding, report.metrics)
 
 
 def facts(finding: Finding, report: Comparison, most_nodes: int) -> Iterator[tuple[str, str]]:
@@ -298,9 +313,7 @@ def notes(report: Comparison) -> list[str]:
 def reason(finding: Finding) -> str:
     """Say in one line what was wrong, for the change that repairs it."""
     where = " ".join(filter(None, (finding.op, finding.source and f"at {finding.source}")))
-    figure = finding.detail or (
-        error(finding) if error(finding) == finding.kind else f"error {error(finding)}"
-    )
+    figure = finding.detail or (f"error {error(finding)}" if _has_figures(finding) else finding.kind)
     if finding.probe:
         where = f"{where} on probe '{finding.probe}'".strip()
     return ": ".join(filter(None, (where, figure))) + (f"; {STAGES[finding.stage]}" if finding.stage else "")

@@ -17,13 +17,12 @@ from graphcheck.errors import InputError, KernelCrash, ProviderCrash, ProviderEr
 from graphcheck.files import StrPath
 from graphcheck.runtime import inlining, installing, messages
 from graphcheck.runtime.messages import tidy
-from graphcheck.runtime.process import Died, Faulted, Process, Refused
+from graphcheck.runtime.process import Died, Faulted, NotInBuild, Process, Refused
 from graphcheck.runtime.providers import CPU, Provider
 from graphcheck.runtime.tensor_files import TensorFile, from_record, to_record
 
 __all__ = ["Placed", "Session", "TensorFile", "Worker", "Workers"]
 
-NOT_IN_BUILD = " has only "  # how the worker words it
 _START_SECONDS = 300
 _LOG_LINES = 3
 _MISSING_LIBRARY = re.compile(r"with error: (\S+): cannot open shared object")
@@ -58,6 +57,7 @@ class Worker:
             ) from error
         self._facts: dict[str, Any] = {}
         self._failure: ProviderError | None = None
+        self.is_missing = False  # `check` has found that this onnxruntime has no such provider
         for request in ("builds", "start", "load"):
             self._process.send(request)
 
@@ -83,6 +83,7 @@ class Worker:
             cause = f"The process for {provider.name}{where} {death} while loading.{self._said()}"
             return ProviderCrash(cause, self._remedy(""))
         except Refused as refusal:
+            self.is_missing = isinstance(refusal, NotInBuild)
             cause = f"{provider.name} is not available{where}: {tidy(str(refusal))}.{self._said()}"
             return ProviderError(cause, self._remedy(cause))
         return None
@@ -98,7 +99,7 @@ class Worker:
             if library[1] == "libcuda.so.1":
                 return "use a machine with an NVIDIA GPU and its driver, where `nvidia-smi` works."
             return f"put {library[1]} on the library path, or start afresh: {provider.how}."
-        if provider.settings and NOT_IN_BUILD not in cause:
+        if provider.settings and not self.is_missing:
             other_build = "" if provider.python else f"; or {provider.how}"
             return f"check --ep-option {', '.join(dict(provider.settings))}{other_build}."
         return f"{provider.how}."

@@ -27,6 +27,10 @@ class Refused(Exception):
     """The worker raised an exception, and lives."""
 
 
+class NotInBuild(Refused):
+    """The worker's onnxruntime has no such provider."""
+
+
 class Died(Exception):
     """The worker is gone; the message completes "The process ..."."""
 
@@ -121,7 +125,7 @@ class Process:
             raise (Faulted if is_own_fault(status) else Died)(describe_exit(status))
         reply = json.loads(line.removeprefix(_REPLY))
         if "error" in reply:
-            raise Refused(reply["error"].strip())
+            raise (NotInBuild if reply.get("not_in_build") else Refused)(reply["error"].strip())
         return reply["result"]
 
     def log(self, *, verbose: bool = False) -> list[str]:

@@ -26,6 +26,7 @@ class Availability:
     reason: str | None = None
     how: str | None = None
     notices: list[str] = field(default_factory=list)
+    missing: bool = False  # this onnxruntime has no such provider, as opposed to one that fails to load
 
 
 def survey(providers: Sequence[Provider]) -> list[Availability]:
@@ -41,4 +42,6 @@ def _load(provider: Provider) -> Availability:
         try:
             return Availability(*names, True, *traits, worker.version, notices=worker.notices)
         except ProviderError as error:
-            return Availability(*names, False, *traits, reason=error.cause, how=error.next_step)
+            return Availability(
+                *names, False, *traits, reason=error.cause, how=error.next_step, missing=worker.is_missing
+            )

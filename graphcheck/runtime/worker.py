@@ -42,6 +42,10 @@ PROBE = bytes.fromhex(
 )
 
 
+class _NotInBuildError(LookupError):
+    """This onnxruntime has no such provider, built in or as a plugin."""
+
+
 class Runtime:
     """One provider and its open sessions. Each public method is a request."""
 
@@ -106,7 +110,7 @@ class Runtime:
         wanted = self.name.lower()
         self.name, module = next((p for p in self._plugins() if p[0].lower() == wanted), (self.name, None))
         if module is None:
-            raise LookupError(f"onnxruntime {self.ort.__version__} has only {', '.join(available)}")
+            raise _NotInBuildError(f"onnxruntime {self.ort.__version__} has only {', '.join(available)}")
         if not hasattr(self.ort, "register_execution_provider_library"):
             raise LookupError(f"onnxruntime {self.ort.__version__} is too old to load a plugin")
         self.ort.register_execution_provider_library(self.name, module.get_library_path())
@@ -324,6 +328,8 @@ def main() -> None:
         method, arguments = json.loads(line)
         try:
             reply = {"result": getattr(runtime, method)(**arguments)}
+        except _NotInBuildError as error:
+            reply = {"error": str(error), "not_in_build": True}
         except Exception as error:
             reply = {
                 "error": f"MemoryError: {error}"

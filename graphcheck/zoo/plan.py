@@ -34,8 +34,19 @@ class Key(NamedTuple):
     precision: str = "auto"
 
     def __str__(self) -> str:
-        short = self.provider.removesuffix("ExecutionProvider").lower()
-        return f"{self.name} on {short}" + ("" if self.precision == "auto" else f" in {self.precision}")
+        precision = "" if self.precision == "auto" else f" in {self.precision}"
+        return f"{self.name} on {self._short_provider}{precision}"
+
+    @property
+    def test_name(self) -> str:
+        """What pytest calls the job, as in "resnet-cpu-fp16"."""
+        model = self.name.replace(" on ", "-").replace(" in ", "-")  # a name may be worded like a job
+        precision = "" if self.precision == "auto" else f"-{self.precision}"
+        return f"{model}-{self._short_provider}{precision}"
+
+    @property
+    def _short_provider(self) -> str:
+        return self.provider.removesuffix("ExecutionProvider").lower()
 
     @property
     def file_name(self) -> str:

@@ -33,7 +33,7 @@ class ZooPlugin:
             **{key: functools.partial(changes.missing, key) for key in self._plan.gone(list(self._recorded))},
         }
         for key, row in rows.items():
-            name = str(key).replace(" on ", "-").replace(" in ", "-")
+            name = key.test_name
             item = ModelItem.from_parent(session, name=name, nodeid=f"{self._plan.origin}::{name}", row=row)
             item.add_marker("graphcheck")
             item.ihook.pytest_itemcollected(item=item)

@@ -184,5 +184,6 @@ def test_the_providers_command(tmp_path):
     rows = {row["name"]: row for row in json.loads((tmp_path / "p.json").read_text())["providers"]}
     assert result.exit_code == 0 and result.stdout.split()[:2] == ["cpu", "runs"]
     assert rows["cpu"]["available"] and not rows["cann"]["available"]
+    assert rows["cann"]["missing"] and not rows["cpu"]["missing"]
     assert "onnxruntime-cann" in rows["cann"]["how"] and rows["cann"]["how"] in result.stdout
     assert CliRunner().invoke(main, ["providers", "--ep", "cpu", "--ep", "cann"]).exit_code == 3

@@ -13,7 +13,7 @@ from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
 from graphcheck.reference.replay import own_value
 from graphcheck.reference.tape import Value
-from graphcheck.results import Finding
+from graphcheck.results import Detail, Finding
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +55,9 @@ class Cause:
 
     def adding(self, detail: str) -> Cause:
         """Return a copy whose finding's detail ends with this further one."""
-        details = [text for text in (self.finding.detail, detail) if text]
-        return self.but(detail="; ".join(details))
+        if not self.finding.detail:
+            return self.but(detail=detail)
+        return self.but(detail=Detail.of(self.finding.detail).adding(detail))
 
     def with_twin(self, other: Cause) -> Cause:
         """Return a copy that also stands for another cause, and for that one's twins."""

@@ -29,7 +29,7 @@ from graphcheck.align.match.partner import Partner
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
 from graphcheck.reference.tape import Site, Step, Value, descendants
-from graphcheck.results import Finding
+from graphcheck.results import Detail, Finding
 from graphcheck.tensors.metrics import difference, nonfinite_detail, worst_element
 from graphcheck.tensors.trace import Op
 
@@ -173,7 +173,7 @@ def _with_difference(cause: Cause) -> Cause:
 
     arrays = cause.arrays()
     if arrays is None or arrays[0].shape != arrays[1].shape:
-        shapes = f"shape {list(item.shape)}, where the reference has {list(cause.value.shape)}"
+        shapes = Detail.contrasting("shape", list(item.shape), list(cause.value.shape))
         return cause.but(kind="shape", error=math.inf, detail=cause.finding.detail or shapes)
     if row.kind == "distribution":
         return cause.but(detail=_distribution_detail(row, catalog.trace.noun))
@@ -187,7 +187,7 @@ def _with_difference(cause: Cause) -> Cause:
     if measured.nonfinite:
         return cause.but(kind="nonfinite", detail=nonfinite_detail(expected, actual))
     if _is_narrower_integer(item.dtype, than=expected.dtype):
-        return cause.but(kind="dtype", detail=f"dtype {item.dtype}, where the reference has {expected.dtype}")
+        return cause.but(kind="dtype", detail=Detail.contrasting("dtype", item.dtype, expected.dtype))
     return cause
 
 

@@ -13,6 +13,7 @@ from graphcheck.align.match.shadow import Row, Shadow
 from graphcheck.check.call import excusing
 from graphcheck.check.call.examination import C, Examination
 from graphcheck.reference.tape import Step, Value, span
+from graphcheck.results import Detail
 from graphcheck.verdict import excuses
 
 _SUDDEN = 1 / 3  # a layer that takes an error from this share of its last size to twice that is its source
@@ -128,11 +129,14 @@ def _over_budget(seen: Examination, shadow: Shadow, position: int) -> Cause:
         kind, bound = "budget", f"the default budget of {seen.tolerance.policy.name}"
     else:
         kind, bound = "precision", "--max-error"
-    how = f": {output.detail}" if output.detail else f" errs by more than {bound}"
+    if output.detail:
+        detail = Detail.of(output.detail).about(output.name)
+    else:
+        detail = Detail(f"{output.name} errs by more than {bound}")
 
     steps = blame.likeliest_first(_makers(shadow, row)) if row else []
     nodes = blame.nodes_of(shadow, row.partner) if row else []
-    finding = blame.finding_at(steps, kind, output.error, output.limit or 0.0, f"{output.name}{how}; {where}")
+    finding = blame.finding_at(steps, kind, output.error, output.limit or 0.0, detail.adding(where))
     return Cause(finding, shadow, row=row).but(nodes=nodes)
 
 

@@ -25,8 +25,18 @@ _WEIGHTED = re.compile(r"conv(?!ert)|matmul|gemm|linear|dense|embedding|mm$", re
 _FEW_CHANNELS = 8
 
 
-def diff(left: Dump, right: Dump, options: Options | None = None, gaps: Sequence[Gap] = ()) -> Comparison:
-    """Compare `right` with `left`, which is the reference; `gaps` are those that the caller knows of."""
+def diff(
+    left: Dump,
+    right: Dump,
+    options: Options | None = None,
+    gaps: Sequence[Gap] = (),
+    *,
+    left_is_temporary: bool = False,
+) -> Comparison:
+    """Compare `right` with `left`, which is the reference; `gaps` are those that the caller knows of.
+
+    No notice names a temporary dump, which the user has never seen.
+    """
     options = options or Options()
     left, right = sides.ready(left, right)
     gaps = list(gaps)
@@ -58,7 +68,8 @@ def diff(left: Dump, right: Dump, options: Options | None = None, gaps: Sequence
     gaps += [] if findings else ends.gaps(parting)
     if options.max_error is not None:
         gaps.append(Gap("--max-error", "it needs the values of the model's outputs"))
-    if missing := _missing_by_name(parting):
+    longer_is_temporary = left_is_temporary and parting.side == 1
+    if not longer_is_temporary and (missing := _missing_by_name(parting)):
         notices.append(missing)
     if close := [pair for pair in parting.dismissed if pair.distance.l2 <= CLOSE]:
         notices.append(
@@ -182,7 +193,8 @@ def _finding(parting: Parting, pair: EntryPair) -> Finding:
     elif _inputs_differ(parting, pair):
         hint = "the inputs differ: dump both sides on the same input"
     elif not any(dump.ordered for dump in parting.pairing.dumps):
-        detail = detail.replace("first part", "differ")
+        if pair.fits:
+            detail = f"the dumps differ at {names}"
         hint = "with no order known, this is the least wrong tensor, which need not be the first"
     return Finding(
         ([module for module in modules if module] or modules)[:3],

@@ -37,7 +37,7 @@ def diff_all(left: Dump, right: Dump, options: Options) -> Comparison:
         try:
             found = _diff(open_dump(runs[0][name]), open_dump(runs[1][name]), options)
         except InputError as error:
-            gaps.append(Gap(name, error.cause.rstrip(".")))
+            gaps.append(Gap(name, error.clause))
             continue
         if found.verdict != "pass":
             first = found

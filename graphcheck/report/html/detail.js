@@ -27,7 +27,7 @@ function factsOf(layer) {
   const spoilt = data.cumulative && !layer.findings.length ? ", which it may inherit from the finding" : "";
   const standing = layer.over ? `over its limit of ${layer.text.limit}${spoilt}` : `within its limit of ${layer.text.limit}`;
   // A finding's row may hold an output's error, or a weight's, which only the finding's words explain.
-  const told = layer.findings.some(({ size }) => !Number.isFinite(layer.error) || size.startsWith(layer.text.error));
+  const told = layer.findings.some(({ error }) => !Number.isFinite(layer.error) || error === layer.text.error);
   return [
     ...layer.findings.flatMap(({ number, warning, size, worst, hint, leniency }) => [
       [`${warning ? "Warning" : "Finding"} ${number}`, size, "toned"],

@@ -88,11 +88,13 @@ def page_data(comparison: Comparison) -> dict[str, Any]:
 
 
 def _finding(finding: Finding, comparison: Comparison) -> dict[str, Any]:
+    shows_error = wording.size_opens_with_error(finding, comparison)
     return {
         "layer": finding.layer,
         "warning": finding.severity == "warning",
         "name": _clip(printable(wording.culprits(finding)[0])),
         "size": printable(wording.size(finding, comparison)[1]),
+        "error": wording.scientific(finding.error) if shows_error else None,
         "worst": finding.worst and wording.element(finding.worst),
         "leniency": printable(finding.leniency or ""),
         "hint": printable(finding.hint or ""),
