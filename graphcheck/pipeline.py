@@ -34,10 +34,10 @@ from graphcheck.results import Comparison, Gap
 from graphcheck.runtime.client import Workers
 
 
-def check(spec: str, options: Options, *, workers: Workers | None = None) -> Comparison:
+def check(spec: str, options: Options) -> Comparison:
     """Load a MODEL as the command line spells it, and compare it."""
-    with contextlib.nullcontext(workers) if workers else Workers() as pool:
-        kind = preflight.start(options, pool)
+    with Workers() as workers:
+        kind = preflight.start(options, workers)
         return compare(models.load(spec, options), options, kind=kind)
 
 

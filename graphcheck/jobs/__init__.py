@@ -1,6 +1,6 @@
 """Isolated jobs, on this machine or on a Dask cluster: a crash, hang or out-of-memory kill costs one job."""
 
-from graphcheck.jobs.runner import Runner, run_jobs
+from graphcheck.jobs.runner import Runner
 from graphcheck.jobs.slots import JobResult
 
-__all__ = ["JobResult", "Runner", "run_jobs"]
+__all__ = ["JobResult", "Runner"]

@@ -136,19 +136,6 @@ class Runner:
         self.close()
 
 
-def run_jobs(
-    function: Function,
-    payloads: Iterable[Any],
-    *,
-    timeout: float | Sequence[float | None] | None = None,
-    resources: Resources | Sequence[Resources | None] | None = None,
-    **setup: Any,
-) -> Iterator[tuple[int, JobResult]]:
-    """Do `Runner.run` with a runner of its own; other keywords are the runner's."""
-    with Runner(**setup) as runner:
-        yield from runner.run(function, payloads, timeout=timeout, resources=resources)
-
-
 def _name(function: Callable[..., Any]) -> str:
     if "<" in function.__qualname__ or function.__module__ == "__main__":
         raise ValueError(f"Another process cannot import {function.__qualname__}.")

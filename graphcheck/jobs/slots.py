@@ -37,7 +37,6 @@ class JobResult:
     value: Any = None
     message: str = ""
     seconds: float = 0.0
-    log: str = ""  # the end of what it printed
 
     @property
     def ok(self) -> bool:
@@ -73,11 +72,10 @@ class JobSlot:
         result = self._attempt(timeout)
         if result is None:  # an idle server may have been killed, and one that cannot fork ends after its job
             result = self._attempt(timeout)
-        log = self._log()
         if result is None:
-            reason = log.strip().rpartition("\n")[2]
+            reason = self._log().strip().rpartition("\n")[2]
             result = JobResult("crash", message=f"The process for jobs did not start. {reason}".strip())
-        return dataclasses.replace(result, log=log)
+        return result
 
     def _attempt(self, timeout: float | None) -> JobResult | None:
         with self._lock:

@@ -79,10 +79,6 @@ class Process:
             raise
 
     @property
-    def pid(self) -> int:
-        return self._child.pid
-
-    @property
     def alive(self) -> bool:
         return self._child.poll() is None
 

@@ -30,7 +30,6 @@ LAYER_FALSE_ALARM_RATE = 1e-8  # for each random result of a layer
 OUTPUT_FALSE_ALARM_RATE = 1e-6  # for each family of rank tests on an output
 SUITE_FALSE_ALARM_RATE = 1e-4  # for one run of all the cases of random operators
 MOST_SUITE_TESTS = 1000  # that rate is shared out among so many tests
-TESTS_PER_COLUMN = 4  # of an operator's draw: two of its distribution, and two of independence
 OPERATOR_FALSE_ALARM_RATE = SUITE_FALSE_ALARM_RATE / MOST_SUITE_TESTS  # for each of those tests
 
 _MOST_POINTS = 1 << 20  # a gap is taken at so many, which misses it by far less than its limit

@@ -10,6 +10,7 @@ import pytest
 from graphcheck import pipeline
 from graphcheck.candidates.onnx.candidate import Source
 from graphcheck.errors import InputError
+from graphcheck.loading import models
 from graphcheck.options import Options
 
 TOKENS = len(deployments.PROMPT.split())
@@ -31,7 +32,7 @@ def compare(made, workers):
     def compare(model, path, **options):
         given = {} if model == "whisper" else {"inputs": made / "prompt.txt"}
         options = Options(**{"onnx": made / path, "steps": 6, "strict": True} | given | options)
-        return pipeline.check(f"hf:{made / model}", options, workers=workers)
+        return pipeline.compare(models.load(f"hf:{made / model}", options), options, workers=workers)
 
     return compare
 

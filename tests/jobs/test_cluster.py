@@ -11,7 +11,7 @@ import pytest
 from jobs import work
 
 from graphcheck.errors import InputError, RunError
-from graphcheck.jobs import Runner, cluster, run_jobs, runner
+from graphcheck.jobs import Runner, cluster, runner
 
 distributed = pytest.importorskip("distributed")
 
@@ -45,9 +45,8 @@ def test_a_job_goes_to_the_worker_with_its_device(dask, monkeypatch):
     monkeypatch.setattr(cluster, "PATIENCE_SECONDS", 0)
     monkeypatch.setattr(runner, "_WATCH_SECONDS", 0.1)
     needs = [{"npu": 1}] * 4 + [{"gpu": 1}]
-    results = dict(
-        run_jobs(work.act, [["env", "WORKER"]] * 5, scheduler=dask[0], resources=needs, preload=())
-    )
+    with Runner(scheduler=dask[0], preload=()) as jobs:
+        results = dict(jobs.run(work.act, [["env", "WORKER"]] * 5, resources=needs))
     assert [results[index].value for index in range(4)] == ["device"] * 4
     assert results[4].status == "error" and "--resources gpu=1" in results[4].message
     assert not psutil.Process(dask[1]["device"].pid).children()
@@ -74,7 +73,8 @@ def test_a_worker_killed_mid_run_changes_no_result(dask, tmp_path):
         _, worker = work.wait_for(marker)
         processes[worker].kill()
         found = {index: (r.status, r.value, r.message) for index, r in results}
-    serial = {index: (r.status, r.value, r.message) for index, r in run_jobs(work.act, payloads, preload=())}
+    with Runner(preload=()) as jobs:
+        serial = {index: (r.status, r.value, r.message) for index, r in jobs.run(work.act, payloads)}
     assert found == serial
     assert found[0][0] == "ok" and found[1][0] == "crash"
 

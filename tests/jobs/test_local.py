@@ -10,11 +10,12 @@ from jobs import work
 from runtime.graphs import has_ended
 
 from graphcheck.errors import InputError
-from graphcheck.jobs import Runner, run_jobs, slots
+from graphcheck.jobs import Runner, slots
 
 
-def run(payloads, **options):
-    results = dict(run_jobs(work.act, payloads, **{"preload": (), **options}))
+def run(payloads, timeout=None, **options):
+    with Runner(**{"preload": (), **options}) as runner:
+        results = dict(runner.run(work.act, payloads, timeout=timeout))
     return [results[index] for index in range(len(payloads))]
 
 
@@ -39,9 +40,9 @@ def test_a_failure_costs_one_job(monkeypatch, can_fork, reuse):
     raised, crashed, killed, exited, fine = run(payloads, reuse=reuse)
     assert (raised.status, raised.message) == ("error", "ValueError: bad")
     assert (crashed.status, killed.status, exited.status) == ("crash", "crash", "error")
-    assert "SIGSEGV" in crashed.message and "last words" in crashed.log
+    assert "SIGSEGV" in crashed.message
     assert "lack of memory" in killed.message
-    assert (fine.ok, fine.value, fine.log) == (True, "é" * 10**5, "")
+    assert (fine.ok, fine.value) == (True, "é" * 10**5)
 
 
 @pytest.mark.skipif(not slots.CAN_FORK, reason="there is no server apart from the job")
@@ -84,8 +85,8 @@ def test_results_come_as_they_finish_and_closing_ends_the_rest(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's SIGIO")
 def test_jobs_die_with_a_killed_parent(tmp_path):
     script = (
-        "import sys; from graphcheck.jobs import run_jobs; from jobs import work;"
-        "list(run_jobs(work.act, [['hang', sys.argv[1]]], preload=()))"
+        "import sys; from graphcheck.jobs import Runner; from jobs import work;"
+        "list(Runner(preload=()).run(work.act, [['hang', sys.argv[1]]]))"
     )
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
     with subprocess.Popen([sys.executable, "-c", script, tmp_path / "ids"], env=environment) as parent:
@@ -100,7 +101,8 @@ def test_openmp_works_in_a_fork_of_a_warm_server(monkeypatch):
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         monkeypatch.setenv(name, "2")
     monkeypatch.setenv("MKL_DYNAMIC", "false")
-    jobs = run_jobs(work.parallel_sum, [0], preload=["torch"], warm_up=work.parallel_sum, timeout=60)
+    with Runner(preload=["torch"], warm_up=work.parallel_sum) as runner:
+        jobs = list(runner.run(work.parallel_sum, [0], timeout=60))
     assert [result.value for _, result in jobs] == [[2, 1 << 22]]
 
 

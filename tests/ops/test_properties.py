@@ -91,7 +91,8 @@ def test_the_kolmogorov_smirnov_gap_and_its_limit_are_scipys():
 def test_the_stated_false_alarm_rate_covers_every_test():
     draws = [draw for draws in random_ops.DRAWS.values() for draw in draws]
     columns = sum(max(2, len(draw.rows[0])) for draw in draws)
-    assert columns * distributions.TESTS_PER_COLUMN <= distributions.MOST_SUITE_TESTS
+    tests_per_column = 4  # two of its distribution, and two of independence
+    assert columns * tests_per_column <= distributions.MOST_SUITE_TESTS
 
 
 def test_healthy_random_operators_pass(workers):

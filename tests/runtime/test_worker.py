@@ -130,7 +130,7 @@ def test_a_refusal_carries_onnxruntimes_message(cpu, tmp_path):
 
 def test_a_crash_and_a_hang_are_named_and_the_worker_comes_back(cpu, tmp_path):
     with cpu.open(endless_loop(tmp_path), timeout=60) as session:
-        threading.Timer(0.1, os.kill, (cpu._process.pid, signal.SIGSEGV)).start()
+        threading.Timer(0.1, os.kill, (cpu._process._child.pid, signal.SIGSEGV)).start()
         with pytest.raises(ProviderCrash, match="SIGSEGV while trying to run the graph"):
             session.run({"x": np.float32(0)}, tmp_path)
     with cpu.open(endless_loop(tmp_path), timeout=1) as session, pytest.raises(ProviderCrash, match="in 1 s"):
@@ -164,7 +164,7 @@ from graphcheck.runtime import client, providers
 assert not {"torch", "onnx", "onnxruntime"} & set(sys.modules)
 worker = client.Workers().get(providers.resolve("cpu"))
 session = worker.open(sys.argv[1])
-print(worker._process.pid, flush=True)
+print(worker._process._child.pid, flush=True)
 session.run({"x": numpy.float32(0)}, sys.argv[2])
 """
 

@@ -33,7 +33,6 @@ from graphcheck.align.blame.cause import Cause
 from graphcheck.align.blame.culprits import cause_of
 from graphcheck.align.blame.findings import (
     MOST_MODULES,
-    code_at,
     finding_at,
     located,
     modules_of,
@@ -48,7 +47,6 @@ __all__ = [
     "Cause",
     "busy_steps",
     "cause_of",
-    "code_at",
     "finding_at",
     "folded_into",
     "known_shape",
