@@ -19,7 +19,7 @@ def place_of(cause: Cause) -> Place | None:
         tensors = [cause.shadow.catalog.items[cause.partner.index]]
 
     tensors.reverse()  # among equals the last, whose result is the one that differs
-    tensors.sort(key=_unlikeliness)
+    tensors.sort(key=lambda tensor: _unlikeliness(tensor, cause.finding.op))
     places = [tensor.place for tensor in tensors if tensor.place]
     if not places:
         return None
@@ -27,6 +27,7 @@ def place_of(cause: Cause) -> Place | None:
     return dataclasses.replace(places[0], modules=list(modules)[:MOST_MODULES])
 
 
-def _unlikeliness(tensor: Traced) -> tuple[bool, bool]:
-    """A fault lies in a product more often than in any other op, and seldom in a view."""
-    return Op.PRODUCT not in tensor.kind, Op.REARRANGES in tensor.kind
+def _unlikeliness(tensor: Traced, blamed_op: str | None) -> tuple[bool, bool, bool]:
+    """Rank first the op that is blamed in the model, then products, and views last."""
+    is_the_blamed_op = tensor.place is not None and tensor.place.op == blamed_op
+    return not is_the_blamed_op, Op.PRODUCT not in tensor.kind, Op.REARRANGES in tensor.kind

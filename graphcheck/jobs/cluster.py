@@ -13,7 +13,7 @@ from typing import Any
 
 from graphcheck._version import __version__
 from graphcheck.errors import InputError, RunError, first_line
-from graphcheck.jobs.slots import JobResult, Setup, Slots
+from graphcheck.jobs.slots import JobResult, SlotSetup, Slots
 
 CONNECT_SECONDS = 10
 PATIENCE_SECONDS = 120  # for a worker to join, or to come back
@@ -23,7 +23,7 @@ _IDLE_SECONDS = 600  # after which a worker ends the servers of a client that va
 class Cluster:
     """The client's side."""
 
-    def __init__(self, address: str, setup: Setup) -> None:
+    def __init__(self, address: str, setup: SlotSetup) -> None:
         try:
             import distributed
         except ImportError as error:
@@ -108,7 +108,7 @@ def _fits(needs: Mapping[str, float], offer: Mapping[str, float]) -> bool:
 @dataclass(frozen=True)
 class _Job:
     run: str
-    setup: Setup
+    setup: SlotSetup
     request: str
     timeout: float | None
     version: str

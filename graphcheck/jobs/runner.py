@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol, Self
 
 from graphcheck.errors import InputError
-from graphcheck.jobs.slots import JobResult, Setup, Slots
+from graphcheck.jobs.slots import JobResult, SlotSetup, Slots
 
 Function = Callable[[Any], Any]
 Resources = Mapping[str, float]
@@ -29,7 +29,7 @@ class _Backend(Protocol):
 
 
 class _Local:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: SlotSetup) -> None:
         self._slots = Slots(setup)
         self._threads = ThreadPoolExecutor(setup.jobs)
 
@@ -66,7 +66,9 @@ class Runner:
     ) -> None:
         if jobs < 1:
             raise InputError(f"--jobs cannot be {jobs}.", "give 1 or more.")
-        setup = Setup(tuple(preload), _name(warm_up) if warm_up else None, reuse, 1 if scheduler else jobs)
+        setup = SlotSetup(
+            tuple(preload), _name(warm_up) if warm_up else None, reuse, 1 if scheduler else jobs
+        )
         self._backend: _Backend
         if scheduler:
             from graphcheck.jobs.cluster import Cluster

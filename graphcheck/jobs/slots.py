@@ -44,7 +44,7 @@ class JobResult:
 
 
 @dataclass(frozen=True)
-class Setup:
+class SlotSetup:
     """What all jobs of one runner share. Functions are named `module:name`."""
 
     preload: tuple[str, ...]
@@ -56,7 +56,7 @@ class Setup:
 class JobSlot:
     """One server, and the folder through which jobs reach it."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: SlotSetup) -> None:
         self._temporary = tempfile.TemporaryDirectory(prefix="graphcheck-jobs-", ignore_cleanup_errors=True)
         self._folder = Path(self._temporary.name)
         self._setup = setup
@@ -193,7 +193,7 @@ def _kill_tree(root: psutil.Process) -> None:
 class Slots:
     """As many slots as there are threads that run jobs at once."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: SlotSetup) -> None:
         self._setup = setup
         self._lock = threading.Lock()
         self._all: list[JobSlot] = []

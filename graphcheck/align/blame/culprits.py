@@ -125,6 +125,10 @@ def _changed_on_the_way(shadow: Shadow, row: Row, changed: Value) -> _Culprit:
     holders = extra_nodes.holders_of(shadow, changed, row)
     makers = likeliest_first(busy_steps(shadow, changed))
     readers = [step for step in busy_steps(shadow, row.value) if step.outputs[0].dynamic][:1]
+    if readers and not holders and _is_read_unchanged_elsewhere(shadow, row, changed):
+        noun = shadow.catalog.trace.noun
+        detail = f"the {noun} changes an operand of this step, which its other readers get as it is"
+        return _culprit_among(likeliest_first(busy_steps(shadow, row.value))[:1] + makers, detail)
 
     modules = [site.module for site in holders]
     modules += modules_of(makers)[:_MOST_MAKERS]
@@ -136,6 +140,19 @@ def _changed_on_the_way(shadow: Shadow, row: Row, changed: Value) -> _Culprit:
         op=makers[0].op if makers and not holders else None,
         detail=f"the {noun} changes this result before it is used, and the reference does not",
     )
+
+
+def _is_read_unchanged_elsewhere(shadow: Shadow, row: Row, value: Value) -> bool:
+    """Say whether the same layer of another block reads a value and agrees, as each attention does a mask."""
+    if row.value.step is None:
+        return False
+    line = row.value.step.site.source, row.value.step.op
+    for other in shadow.rows.values():
+        step = other.value.step
+        is_like_it = step is not None and (step.site.source, step.op) == line
+        if is_like_it and other.verdict.passed and value in shadow.operands(other.value):
+            return True
+    return False
 
 
 def _most_telling_detail(shadow: Shadow, row: Row, culprit: _Culprit, *, is_training: bool) -> str | None:

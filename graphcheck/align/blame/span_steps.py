@@ -9,6 +9,7 @@ something to say, and leaves their order alone elsewhere.
 
 from __future__ import annotations
 
+from graphcheck.align.blame.side_results import convicted
 from graphcheck.align.match.partner import Partner
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
@@ -65,6 +66,10 @@ def suspects_of(shadow: Shadow, row: Row) -> list[Step]:
         # A line that had a partner in an earlier call, and has none now, is a loop that the graph left.
         aligned_before = _sites_of_earlier_products(shadow, value)
         steps.sort(key=lambda step: step.site not in aligned_before)
+
+    if len(steps) > 1:
+        shown_wrong = convicted(shadow, steps, partner)
+        steps.sort(key=lambda step: step not in shown_wrong)
 
     if row.operand and value not in shadow.rows and value.step is not None:
         steps.insert(0, value.step)  # the operand is a view, which the candidate takes in another way

@@ -195,7 +195,11 @@ class ShadowState:
         One product may give queries, keys and values, where a port has a product for each.
         """
         product = self._lone_source(value)
-        if product is None or product.step is None or not (product.dynamic and kinds.is_product(product.step)):
+        if (
+            product is None
+            or product.step is None
+            or not (product.dynamic and kinds.is_product(product.step))
+        ):
             return False
         assert value.step is not None
         is_cut_from_the_whole = value.size < value.step.inputs[0].size == product.size

@@ -54,7 +54,8 @@ def _mending_pair(shadow: Shadow, row: Row, *, agreeing: bool) -> ProposedPair |
         if tensor is None:
             continue
         array = sampling.plain(tensor)
-        for partner in _replacements(shadow.catalog, row, array, pool):
+        order = shadow.rows[operand].partner.order if operand in shadow.rows else None
+        for partner in _replacements(shadow.catalog, row, array, pool, order):
             verdict = shadow.judge(operand, array, partner, calibrate_below=operand_ceiling)
             if verdict.passed != agreeing:
                 continue
@@ -106,13 +107,22 @@ def _supplied_constants(catalog: Catalog, steps: list[Step], pool: list[int]) ->
     return constants
 
 
-def _replacements(catalog: Catalog, row: Row, array: np.ndarray, pool: list[int]) -> list[Partner]:
-    """Return the tensors to try for an operand, latest first; for a wrong shape, resized ones come first."""
+def _replacements(
+    catalog: Catalog, row: Row, array: np.ndarray, pool: list[int], order: sampling.Order
+) -> list[Partner]:
+    """Return the tensors to try for an operand, latest first; for a wrong shape, resized ones come first.
+
+    Where the operand's own partner has its axes in another `order`, they are tried in that one too.
+    """
     partners = [Partner(index, array.shape) for index in pool if catalog.fits(index, array.shape)]
+    reordered = [Partner(partner.index, partner.shape, order) for partner in partners]
     if row.kind == "shape":
         resized = [index for index in pool if is_resized(catalog, index, array)]
         partners += [Partner(index, catalog.items[index].shape) for index in resized]
-    return list(reversed(partners[-_MOST_PARTNERS:]))
+    tried = list(reversed(partners[-_MOST_PARTNERS:]))
+    if order:
+        tried += reversed(reordered[-_MOST_PARTNERS:])
+    return tried
 
 
 def _agrees_supposing(shadow: Shadow, row: Row, pair: ProposedPair, *, calibrate_below: float) -> bool:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,8 +35,13 @@ class Suspect:
     near: bool  # its values are plainly related to the result's
 
 
-def as_suspect(catalog: Catalog, index: int, value: Value, array: np.ndarray) -> Suspect:
-    """Return a tensor as a suspect for a value that computes to `array`, in its likeliest axis order."""
+def as_suspect(
+    catalog: Catalog, index: int, value: Value, array: np.ndarray, inherited: sampling.Order = None
+) -> Suspect:
+    """Return a tensor as a suspect for a value that computes to `array`, in its likeliest axis order.
+
+    `inherited` is the order in which the candidate holds the value's operand, as with channels last.
+    """
     item = catalog.items[index]
     partner = Partner(index, array.shape)
     expected = sampling.glimpse(array)
@@ -49,7 +57,9 @@ def as_suspect(catalog: Catalog, index: int, value: Value, array: np.ndarray) ->
         return Suspect(transposed[0].partner, transposed[0].gap, near=True)
     if _most_elements_agree(expected, actual):
         return Suspect(partner, gap, near=True)
-    if not item.layout and item.shape != array.shape:
+    if inherited and not item.layout and _merges_into(array.shape, inherited, item.shape):
+        partner = Partner(index, array.shape, inherited)
+    elif not item.layout and item.shape != array.shape:
         partner = Partner(index, array.shape, _guess_axis_order(value, array.shape, item.shape))
     return Suspect(partner, gap, near=False)
 
@@ -74,7 +84,15 @@ def _guess_axis_order(value: Value, shape: Shape, candidate_shape: Shape) -> sam
     for order in orders:
         if tuple(shape[axis] for axis in order) == candidate_shape:
             return order
-    return None
+    if _merges_into(shape, range(len(shape)), candidate_shape):
+        return None
+    return next((order for order in orders if _merges_into(shape, order, candidate_shape)), None)
+
+
+def _merges_into(shape: Shape, order: Iterable[int], candidate_shape: Shape) -> bool:
+    """Say whether a shape, with its axes in an order, becomes another by merging neighbours."""
+    borders = set(itertools.accumulate((shape[axis] for axis in order), operator.mul, initial=1))
+    return borders.issuperset(itertools.accumulate(candidate_shape, operator.mul))
 
 
 def _order_of_view(value: Value, view: Value, orders: list[tuple[int, ...]]) -> sampling.Order:

@@ -134,7 +134,8 @@ def _dynamic_suspects(shadow: Shadow, lone: LoneResult, frontier: list[int]) -> 
     if not is_exact(lone.array.dtype) and not lone.is_drawn:
         frontier = [index for index in frontier if not catalog.is_exact(index)]
     same_size = _one_of_each_family(catalog, frontier, lone.array.shape)[:_MOST_MEASURED]
-    measured = [as_suspect(catalog, index, lone.value, lone.array) for index in same_size]
+    inherited = _order_of_operands(shadow, lone)
+    measured = [as_suspect(catalog, index, lone.value, lone.array, inherited) for index in same_size]
 
     near = _near_suspects(shadow, lone, measured)
     far = _far_suspects(catalog, lone, measured)
@@ -146,6 +147,15 @@ def _dynamic_suspects(shadow: Shadow, lone: LoneResult, frontier: list[int]) -> 
     else:
         suspects = near + operands + far + resized
     return _deeper_ones_last(catalog, lone, suspects)
+
+
+def _order_of_operands(shadow: Shadow, lone: LoneResult) -> sampling.Order:
+    """Return the axis order in which the candidate holds an operand of a result's rank, if it is another."""
+    for operand in shadow.operands(lone.value):
+        order = shadow.rows[operand].partner.order if operand in shadow.rows else None
+        if order and len(order) == lone.array.ndim:
+            return order
+    return None
 
 
 def _one_of_each_family(catalog: Catalog, indices: list[int], shape: Shape) -> list[int]:

@@ -208,7 +208,9 @@ class EagerTapper(Watching):
 
 
 def _is_a_reordered_part(op: Any, operands: list[torch.Tensor], result: torch.Tensor) -> bool:
-    if not (getattr(op, "is_view", False) and _has_plain_storage(result) and result.numel() < operands[0].numel()):
+    if not (
+        getattr(op, "is_view", False) and _has_plain_storage(result) and result.numel() < operands[0].numel()
+    ):
         return False
     strides = [stride for stride, size in zip(result.stride(), result.shape, strict=True) if size > 1]
     return strides != sorted(strides, reverse=True)

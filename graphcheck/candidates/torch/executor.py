@@ -45,7 +45,7 @@ class Placement:
     scratch: Path
 
 
-class Executor:
+class ModuleExecutor:
     """It changes the module that it is given."""
 
     def __init__(self, placement: Placement, module: torch.nn.Module) -> None:

@@ -18,7 +18,7 @@ import warnings
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from graphcheck.candidates.torch.executor import Executor, Placement
+from graphcheck.candidates.torch.executor import ModuleExecutor, Placement
 from graphcheck.errors import GraphcheckError, KernelCrash, ProviderCrash, ProviderError, RunError, first_line
 from graphcheck.runtime.process import describe_exit, is_own_fault
 
@@ -31,7 +31,7 @@ class ExecutorProcess:
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
         self._child: tuple[int, Connection] | None = None
-        self._local: Executor | None = None
+        self._local: ModuleExecutor | None = None
         self._forks = sys.platform == "linux"  # macOS's libraries do not survive a fork
 
     def call(self, method: str, *arguments: Any) -> Any:
@@ -59,7 +59,7 @@ class ExecutorProcess:
             except Exception as error:
                 cause = f"The module could not be copied: {first_line(error)}"
                 raise RunError(cause, "keep what cannot be copied out of its attributes.") from error
-            self._local = Executor(self.placement, module)
+            self._local = ModuleExecutor(self.placement, module)
         return getattr(self._local, method)(*arguments)
 
     def _fork(self) -> bool:
@@ -128,7 +128,7 @@ def _be_the_child(placement: Placement, connection: Connection) -> NoReturn:
 
 def _serve(placement: Placement, connection: Connection) -> None:
     """Send one reply when the executor stands, and then one for each request, until the other end closes."""
-    executor = _outcome(Executor, placement, placement.module)
+    executor = _outcome(ModuleExecutor, placement, placement.module)
     connection.send_bytes(pickle.dumps(executor if isinstance(executor, GraphcheckError) else None))
     while True:
         try:
