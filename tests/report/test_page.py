@@ -265,7 +265,7 @@ def write_zoo(index, results, waiver=None):
         job = ZooJob(Key(name, CPU), f"{name}.py", {}, waiver=waiver if now.verdict != "pass" else None)
         rows.append(changes.judge(job, summarize(now), baseline.entry_of(job.key, summarize(before), "zoo")))
         pages.add(job.key, html.render(now))
-    pages.write_index(zoo_reports.Run("zoo", rows, has_baseline=True))
+    pages.write_index(zoo_reports.ZooRun("zoo", rows, has_baseline=True))
 
 
 def passing(error):
