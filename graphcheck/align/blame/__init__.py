@@ -26,7 +26,6 @@ The cases in which the failing row is not the whole story, or no row fails:
     frozen_calls    the export froze a branch or a loop that decides which modules run
     frozen_numbers  the export froze a Python number, which does its harm later
     hidden          an output is wrong or missing, although every layer agrees
-    strays          a tensor of a dump is wrong, and no later layer bears that out
 """
 
 from graphcheck.align.blame.cause import Cause

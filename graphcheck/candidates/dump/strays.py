@@ -14,8 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphcheck.align.blame.cause import Cause
-from graphcheck.align.blame.culprits import cause_of
+from graphcheck.align.blame import Cause, cause_of
 from graphcheck.align.match.catalog import Partner
 from graphcheck.align.match.shadow import Row, Shadow
 from graphcheck.reference import sampling
