@@ -1,8 +1,8 @@
 """Says more about a fault: its stage, its pattern, and a way to reproduce it. It never changes a verdict.
 
 diagnosis.py    completes each finding, with what a kind's `explainer` knows of stages
-hints.py        what kind of difference the numbers show
+hints.py        what kind of difference the numbers of a `deviation` show
 other_side.py   the same place in a candidate that has source code
 repro.py        the reproducer, with its `torch_code`
-keeping.py      a layer's tensors, for `report.tensors`
+keeping.py      a layer's tensors, for `report.tensors`, found by their `layer_names`
 """

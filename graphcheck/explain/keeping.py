@@ -1,4 +1,8 @@
-"""Gives a layer's tensors after the check. The candidate's stay on disk, and the reference's are replayed."""
+"""Gives a layer's tensors after the check. The candidate's stay on disk, and the reference's are replayed.
+
+The tape holds the model's own weights and inputs, and no copies. So each has a checksum, and a tensor is
+replayed only while all that it is computed from is unchanged.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ import shutil
 import tempfile
 import weakref
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,11 +23,12 @@ from graphcheck.align.match.catalog import Partner
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.check.call.examination import Examination
 from graphcheck.errors import InputError, RunError
+from graphcheck.explain import layer_names
 from graphcheck.reference import sampling
 from graphcheck.reference.replay import Replay, own_value
-from graphcheck.reference.tape import Value, descendants, span
+from graphcheck.reference.tape import Tape, Value, descendants, span
 
-Pair = tuple[np.ndarray, np.ndarray]
+Pair = tuple[np.ndarray, np.ndarray]  # the reference's values, and the candidate's
 _ADVICE = "give one of the modules, or the value, of a row of report.layers."
 
 
@@ -39,104 +44,140 @@ class Kept:
 
     def add(self, causes: Sequence[Cause], shown: Sequence[Examination]) -> None:
         """Keep what a report's rows were made from."""
-        self._causes += (cause for cause in causes if cause.shadow)
-        self._shadows += (seen.alignment.shadow for seen in shown if seen.alignment)
-        for shadow in filter(None, (*self._shadows, *(cause.shadow for cause in self._causes))):
-            for value in shadow.tape.values:
-                if value.step is None and not value.opaque and id(value.data) not in self._checksums:
-                    self._checksums[id(value.data)] = _checksum(value)
+        for seen in shown:
+            if seen.alignment:
+                self._shadows.append(seen.alignment.shadow)
+                self._take_checksums(seen.alignment.shadow.tape)
+        for cause in causes:
+            if cause.shadow:
+                self._causes.append(cause)
+                self._take_checksums(cause.shadow.tape)
 
     def tensors(self, name: str, *, own: bool) -> Pair:
-        """Return the reference's and the candidate's values for a module, a row or a node."""
+        """Return the reference's and the candidate's values for a module, a row or a node.
+
+        With `own`, the reference's are computed from the candidate's operands, and not from the sample.
+        """
         if not isinstance(name, str):
             raise InputError(f"A layer's name is a string, not {name!r}.", _ADVICE)
         for cause in self._causes:
-            if cause.shadow and name in (*cause.finding.modules[:1], *_row_names(cause)):
-                return self._of_cause(cause, cause.shadow, name, own)
+            if name in cause.finding.modules[:1] or name == _row_name(cause):
+                return self._of_cause(cause, name, own=own)
         for shadow in self._shadows:
-            if value := _find(shadow, name, self._spoiled(shadow)):
-                return self._pair(shadow, value, own)
-        close = difflib.get_close_matches(name, {*self._names()} - {name})
-        suggestion = f" Did you mean {' or '.join(close)}?" * bool(close)
-        raise InputError(f"No aligned layer is called {name!r}.{suggestion}", _ADVICE)
+            value = layer_names.value_called(shadow, name, self._spoiled(shadow))
+            if value is not None:
+                return self._of_value(shadow, value, own=own)
+        raise self._unknown_name(name)
 
-    def _of_cause(self, cause: Cause, shadow: Shadow, name: str, own: bool) -> Pair:
-        value = _find(shadow, name, self._spoiled(shadow), cause.value)
-        value = value or (cause.row.value if cause.row else None)
-        if cause.value and (own or not value) and (measured := cause.arrays()):
-            self._check_unchanged(cause.value)
-            return blame.unflattened(cause.value, np.array(measured[0]), np.array(measured[1]))
+    def _of_cause(self, cause: Cause, name: str, *, own: bool) -> Pair:
+        """Return the tensors for the name of a finding's first module, or of its row."""
+        shadow = cause.shadow
+        assert shadow is not None
+        value = layer_names.value_called(shadow, name, self._spoiled(shadow), cause.value)
+        if value is None and cause.row:
+            value = cause.row.value
+
+        if cause.value is not None and (own or value is None):
+            measured = cause.arrays()
+            if measured is not None:
+                self._check_unchanged(cause.value)
+                return _for_the_user(cause.value, *measured)
         if value is None:
             raise InputError(f"The finding at {name!r} is about no one tensor.", _ADVICE)
-        # Where the graph changes a module's result with further nodes, it is that which goes on.
-        changed = cause.row.operand if cause.row and name not in _row_names(cause) else None
-        return self._pair(shadow, value, own, changed)
 
-    def _spoiled(self, shadow: Shadow) -> set[Value]:
-        faults = [value for cause in self._causes if cause.shadow is shadow for value in cause.values]
-        return set(faults).union(*map(descendants, faults))
+        # Where the candidate changes a module's result with further nodes, it is that which goes on.
+        changed = None
+        if cause.row and name != _row_name(cause):
+            changed = cause.row.operand
+        return self._of_value(shadow, value, own=own, changed=changed)
 
-    def _check_unchanged(self, value: Value) -> None:
-        """The tape holds the model's own weights, and no copies."""
-        leaves = (leaf for leaf in span([value], ())[1] if id(leaf.data) in self._checksums)
-        if any(_checksum(leaf) != self._checksums[id(leaf.data)] for leaf in leaves):
-            raise RunError("The model has been changed since the check.", "compare it again.")
-
-    def _pair(
-        self, shadow: Shadow, value: Value, own: bool, changed: tuple[Value, Partner] | None = None
+    def _of_value(
+        self, shadow: Shadow, value: Value, *, own: bool, changed: tuple[Value, Partner] | None = None
     ) -> Pair:
+        """Return the tensors for a value. `changed` gives one value another partner than its row does."""
         self._check_unchanged(value)
-        partners = {each: row.partner for each, row in shadow.rows.items()} | dict(
-            [changed] if changed else []
-        )
+        partners = {aligned: row.partner for aligned, row in shadow.rows.items()}
+        if changed:
+            changed_value, changed_partner = changed
+            partners[changed_value] = changed_partner
+
         source = value  # a module may return a view of what was paired
         while source not in partners and source.step and source.step.inputs:
             source = source.step.inputs[0]
-        with shadow.supposing(*changed) if changed else contextlib.nullcontext():
-            viewed = None if value in partners else Replay(shadow.given).get(value)
-        if viewed is None and source is not value:  # a wrong shape fits no view
-            return self._pair(shadow, source, own, changed)
-        actual = shadow.catalog.read(partners[value]) if viewed is None else sampling.plain(viewed)
-        given = {each: read for each, read in shadow.given.items() if each is not source}
-        expected = own_value(given, value) if own else None
-        expected = sampling.plain(Replay().get(value)) if expected is None else expected
-        return blame.unflattened(value, np.array(expected), np.array(actual))
 
-    def _names(self) -> Iterator[str]:
+        view = None if value in partners else _replayed_from_partners(shadow, value, changed)
+        if view is not None:
+            actual = view
+        elif source is value:
+            actual = shadow.catalog.read(partners[value])
+        else:  # a wrong shape fits no view
+            return self._of_value(shadow, source, own=own, changed=changed)
+        return _for_the_user(value, _in_the_reference(shadow, value, source, own=own), actual)
+
+    def _spoiled(self, shadow: Shadow) -> set[Value]:
+        """Return the values that the faults of one alignment reach."""
+        spoiled: set[Value] = set()
+        for cause in self._causes:
+            if cause.shadow is shadow:
+                for value in cause.values:
+                    spoiled |= {value, *descendants(value)}
+        return spoiled
+
+    def _unknown_name(self, name: str) -> InputError:
+        known: set[str] = set()
         for shadow in self._shadows:
-            yield from (
-                shadow.catalog.items[row.partner.index].name for row in shadow.rows.values() if row.value.step
-            )
-            yield from (each.module for returns in shadow.tape.returns.values() for each in returns)
+            known.update(layer_names.known_names(shadow))
+        message = f"No aligned layer is called {name!r}."
+        similar = difflib.get_close_matches(name, known - {name})
+        if similar:
+            message += f" Did you mean {' or '.join(similar)}?"
+        return InputError(message, _ADVICE)
+
+    def _take_checksums(self, tape: Tape) -> None:
+        for value in tape.values:
+            if value.step is None and not value.opaque and id(value.data) not in self._checksums:
+                self._checksums[id(value.data)] = _checksum(value)
+
+    def _check_unchanged(self, value: Value) -> None:
+        """Raise if a weight or an input from which a value is computed has changed since the check."""
+        _, leaves = span([value], ())
+        for leaf in leaves:
+            recorded = self._checksums.get(id(leaf.data))
+            if recorded is not None and recorded != _checksum(leaf):
+                raise RunError("The model has been changed since the check.", "compare it again.")
 
 
-def _row_names(cause: Cause) -> list[str]:
-    assert cause.shadow
-    return [cause.shadow.catalog.items[cause.row.partner.index].name] if cause.row else []
+def _row_name(cause: Cause) -> str | None:
+    """Return the candidate's name for the tensor of a finding's row."""
+    if cause.shadow is None or cause.row is None:
+        return None
+    return cause.shadow.catalog.items[cause.row.partner.index].name
 
 
-def _find(shadow: Shadow, name: str, spoiled: set[Value], fault: Value | None = None) -> Value | None:
-    """Return a value that both sides have. Of a module's calls it takes the first, or the `fault`'s."""
-    rows = sorted((value for value in shadow.rows if value.step), key=lambda value: value.index)
-    start = fault.step.index if fault and fault.step else -1
-    returns = ((r, value) for value, each in shadow.tape.returns.items() for r in each if r.module == name)
-    # Of one call's results, the first that a fault reaches says most.
-    ranks = {(r.position, value not in spoiled, r.place): value for r, value in returns if r.position > start}
-    outputs = sorted(shadow.tape.outputs, key=lambda value: value not in spoiled)
-    for returned in [ranks[rank] for rank in sorted(ranks)[:1]] if name else outputs[:1]:
-        computed = [step for step in shadow.span(returned) if not step.moves]
-        if returned in shadow.rows or not computed:
-            return returned
-        # The graph has fused the module with what follows, as a convolution with its batch norm.
-        if fused := next((value for value in rows if computed[-1] in shadow.span(value)), None):
-            return fused
-    ran = {value: blame.modules_of(blame.busy_steps(shadow, value)) for value in rows}
-    inside = [value for value in rows if any(f"{module}.".startswith(f"{name}.") for module in ran[value])]
-    partners = {value: shadow.rows[value].partner for value in rows}
-    named = [value for value in rows if shadow.catalog.items[partners[value].index].name == name]
-    holding = (value for value in rows if name in blame.nodes_of(shadow, partners[value]))
-    return next(iter(inside[-1:] or named), None) or next(holding, None)
+def _replayed_from_partners(
+    shadow: Shadow, value: Value, changed: tuple[Value, Partner] | None
+) -> np.ndarray | None:
+    """Return what a value is when the candidate's tensors are its operands; None if they do not fit."""
+    with shadow.supposing(*changed) if changed else contextlib.nullcontext():
+        tensor = Replay(shadow.given).get(value)
+    return None if tensor is None else sampling.plain(tensor)
+
+
+def _in_the_reference(shadow: Shadow, value: Value, source: Value, *, own: bool) -> np.ndarray:
+    """Return a value of the plain run or, with `own`, from the partners before the one of its `source`."""
+    if own:
+        given = {adopted: read for adopted, read in shadow.given.items() if adopted is not source}
+        from_partners = own_value(given, value)
+        if from_partners is not None:
+            return from_partners
+    return sampling.plain(Replay().get(value))
+
+
+def _for_the_user(value: Value, expected: np.ndarray, actual: np.ndarray) -> Pair:
+    """Return copies of both arrays, in the shape that the user knows."""
+    return blame.unflattened(value, np.array(expected), np.array(actual))
 
 
 def _checksum(leaf: Value) -> int:
-    return zlib.crc32(np.ascontiguousarray(sampling.plain(leaf.data)).reshape(-1).view(np.uint8).data)
+    contiguous = np.ascontiguousarray(sampling.plain(leaf.data))
+    return zlib.crc32(contiguous.reshape(-1).view(np.uint8).data)
