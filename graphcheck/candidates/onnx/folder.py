@@ -1,77 +1,115 @@
-"""A model in several files, as optimum and onnxruntime-genai write it."""
+"""Finds the files of a model in a folder, as optimum and onnxruntime-genai write it."""
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from graphcheck.errors import InputError, first_line
 from graphcheck.interface.deployment import Deployment
 
-_GENAI = "genai_config.json"
 
+class _Decoder(NamedTuple):
+    """The roles of the files that make a decoder."""
+
+    prompt: str
+    step: str  # for each later token
+
+
+_GENAI_CONFIG = "genai_config.json"
 _ENCODER = "encoder_model"
-# The files for the prompt and for the later steps, best first.
-_DECODERS = (
-    ("decoder_model_merged", "decoder_model_merged"),
-    ("decoder_model", "decoder_with_past_model"),
-    ("decoder_model", "decoder_model"),
-    ("model", "model"),
+_DECODERS = (  # the best first
+    _Decoder(prompt="decoder_model_merged", step="decoder_model_merged"),
+    _Decoder(prompt="decoder_model", step="decoder_with_past_model"),
+    _Decoder(prompt="decoder_model", step="decoder_model"),
+    _Decoder(prompt="model", step="model"),
 )
-_ROLE = re.compile(r"(encoder_model|decoder_model_merged|decoder_with_past_model|decoder_model|model)(.*)")
-_LISTED = 8
+# A file's name is its role and a suffix, which as a rule names a precision.
+_FILE_NAME = re.compile(
+    r"(?P<role>encoder_model|decoder_model_merged|decoder_with_past_model|decoder_model|model)(?P<suffix>.*)"
+)
+_MOST_LISTED = 8  # of a folder's files, in an error; a published one has dozens
 
 
 def files_of(path: Path) -> Deployment[Path]:
-    """Give the graphs of a folder their roles. A file has them all but the encoder's."""
+    """Return the graphs of a folder in their roles. A lone file has them all but the encoder's."""
     if not path.is_dir():
         return Deployment.whole(path)
-    graphs = _graphs(path) or _graphs(path / "onnx")
-    chosen = _by_genai(path / _GENAI) if (path / _GENAI).is_file() else _by_names(path, graphs)
-    return Deployment(*chosen, tuple(graph.name for graph in graphs if graph not in chosen))
+    graphs = _graphs_in(path) or _graphs_in(path / "onnx")
+    if (path / _GENAI_CONFIG).is_file():
+        deployment = _by_genai_config(path / _GENAI_CONFIG)
+    else:
+        deployment = _by_file_names(path, graphs)
+    others = tuple(graph.name for graph in graphs if graph not in deployment.parts)
+    return dataclasses.replace(deployment, others=others)
 
 
-def _graphs(folder: Path) -> list[Path]:
+def _graphs_in(folder: Path) -> list[Path]:
     return sorted(folder.glob("*.[oO][nN][nN][xX]"))
 
 
-def _by_genai(config: Path) -> tuple[Path | None, Path, Path]:
+def _by_genai_config(config: Path) -> Deployment[Path]:
+    """Return the files that onnxruntime-genai's configuration names, which must lie beside it."""
+    encoder = None
     try:
         model = json.loads(config.read_bytes())["model"]
         decoder = config.parent / Path(model["decoder"]["filename"]).name
-        encoder = config.parent / Path(model["encoder"]["filename"]).name if "encoder" in model else None
+        if "encoder" in model:
+            encoder = config.parent / Path(model["encoder"]["filename"]).name
     except (ValueError, KeyError, TypeError, OSError) as error:
         cause = f"{config} does not name a decoder's file: {first_line(error)}"
         raise InputError(cause, "name the file itself with --onnx.") from error
-    return encoder, decoder, decoder
+    return Deployment(encoder, prompt=decoder, step=decoder)
 
 
-def _by_names(folder: Path, graphs: list[Path]) -> tuple[Path | None, Path, Path]:
+def _by_file_names(folder: Path, graphs: list[Path]) -> Deployment[Path]:
+    """Return the files that have optimum's names, or a folder's only one."""
+    if len(graphs) == 1:
+        return Deployment.whole(graphs[0])
+
+    variants = _variants_by_role(graphs)
+    files = _meant_files(variants)
+    encoder_is_unclear = _ENCODER in variants and _ENCODER not in files
+    if not encoder_is_unclear:
+        for decoder in _DECODERS:
+            if decoder.prompt in files and decoder.step in files:
+                return Deployment(files.get(_ENCODER), files[decoder.prompt], files[decoder.step])
+    raise _no_model_in(folder, graphs)
+
+
+def _variants_by_role(graphs: list[Path]) -> dict[str, dict[str, Path]]:
+    """Return each role's files by their suffix. A published folder has one for each precision."""
     variants: dict[str, dict[str, Path]] = {}
     for graph in graphs:
-        if named := _ROLE.fullmatch(graph.stem.lower()):
-            variants.setdefault(named[2], {})[named[1]] = graph
-    if len(graphs) == 1:
-        return None, graphs[0], graphs[0]
-    # A published folder has each file again for each precision; where a role has only one, that is meant.
-    roles = [role for files in variants.values() for role in files]
-    only = {
-        role: path for files in variants.values() for role, path in files.items() if roles.count(role) < 2
-    }
-    files = only | variants.get("", {})
-    for prompt, step in _DECODERS:
-        if (
-            (first := files.get(prompt))
-            and (later := files.get(step))
-            and (_ENCODER in files or _ENCODER not in roles)
-        ):
-            return files.get(_ENCODER), first, later
-    listed = ", ".join(graph.name for graph in graphs[:_LISTED]) + ", ..." * (len(graphs) > _LISTED)
-    raise InputError(
-        f"{folder} holds {listed}, and their names do not say which make the model."
-        if graphs
-        else f"{folder} holds no ONNX file.",
+        match = _FILE_NAME.fullmatch(graph.stem.lower())
+        if match:
+            variants.setdefault(match["role"], {})[match["suffix"]] = graph
+    return variants
+
+
+def _meant_files(variants: dict[str, dict[str, Path]]) -> dict[str, Path]:
+    """Return each role's file without a suffix, or else its only one. A role with neither is left out."""
+    files = {}
+    for role, by_suffix in variants.items():
+        if "" in by_suffix:
+            files[role] = by_suffix[""]
+        elif len(by_suffix) == 1:
+            (files[role],) = by_suffix.values()
+    return files
+
+
+def _no_model_in(folder: Path, graphs: list[Path]) -> InputError:
+    advice = (
         "name one file with --onnx, and with --module the submodule that it holds; or copy those that belong "
-        "together to a folder of their own, as encoder_model.onnx and decoder_model_merged.onnx.",
+        "together to a folder of their own, as encoder_model.onnx and decoder_model_merged.onnx."
     )
+    if not graphs:
+        return InputError(f"{folder} holds no ONNX file.", advice)
+    names = [graph.name for graph in graphs[:_MOST_LISTED]]
+    if len(graphs) > _MOST_LISTED:
+        names.append("...")
+    listed = ", ".join(names)
+    return InputError(f"{folder} holds {listed}, and their names do not say which make the model.", advice)

@@ -1,4 +1,9 @@
-"""A graph on a provider: run as deployed, or tapped in the way that stays true to that run."""
+"""A graph on a provider: run as deployed, or tapped in the way that stays true to that run.
+
+A tap stops a fusion, and so hides that fusion's bug. So besides the graph as it is written, there are two
+ways to see the deployed one: onnxruntime's optimizer saves its result, which is tapped in turn, and a
+compiler's graph is tapped a few values at a time.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +13,14 @@ import functools
 import tempfile
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 
-from graphcheck.candidates.onnx import rounding, saturation, taps
+from graphcheck.candidates.onnx import rounding, saturation
 from graphcheck.candidates.onnx.tapped import Tapped, trace_of
+from graphcheck.candidates.onnx.taps import Tapping
 from graphcheck.errors import ProviderCrash, ProviderError
 from graphcheck.graph import arithmetic, stored, unrolling
 from graphcheck.graph.file import Graph
@@ -28,8 +34,24 @@ from graphcheck.tensors.trace import Stored
 _MOST_SPARSE_RUNS = 48  # each compiles the graph again; this halves the taps five times
 
 
+class _OpenSession(NamedTuple):
+    """The deployed graph in a worker."""
+
+    session: Session
+    fixed_dims: dict[str, int]  # the sizes that its dynamic axes were fixed at
+
+    def serves(self, fixed_dims: dict[str, int]) -> bool:
+        return self.fixed_dims == fixed_dims and self.session.alive
+
+
 class LoadedGraph:
-    """What is being checked."""
+    """One graph in one worker. It is loaded when it first runs.
+
+    Attributes:
+        rounds: An fp16 graph runs on the CPU as a GPU would run it, and without optimization.
+        placement: How many of the deployed graph's nodes each provider took.
+        unloaded: The inputs for which the provider would not load it.
+    """
 
     def __init__(
         self,
@@ -41,39 +63,69 @@ class LoadedGraph:
         *,
         rounds: bool = False,
     ) -> None:
-        """A target that `rounds` runs an fp16 graph on the CPU as a GPU would, without optimization."""
+        self.graph = graph
+        self.worker = worker
+        self.scratch = scratch
+        self.opt_level = opt_level
+        self.threads = threads
         self.rounds = rounds
-        self.graph, self.worker, self.scratch = graph, worker, scratch
-        self.opt_level, self.threads = opt_level, threads
         self.placement: dict[str, int] = {}
-        self.unloaded: Inputs | None = None  # the inputs for which the provider would not load it
-        self._session: tuple[dict[str, int], Session] | None = None
+        self.unloaded: Inputs | None = None
+        self._open: _OpenSession | None = None
+
+    # As deployed.
+
+    def run(self, feeds: Inputs) -> dict[str, TensorFile]:
+        """Return the outputs of the untapped graph."""
+        return flatten(self.open(feeds).run(feeds, self.scratch))
 
     def open(self, feeds: Inputs | None = None) -> Session:
-        """Load the user's own file as it would be deployed, unless it is loaded already."""
-        sizes = self._sizes(feeds or {})
-        if self._session is None or self._session[0] != sizes or not self._session[1].alive:
-            self.close()
-            self.worker.check()
-            self.unloaded = feeds
-            session = self._load(sizes)
-            self.unloaded = None
-            own = (placed.provider for placed in session.placement if not rounding.is_copy(placed.node))
-            self.placement = self.placement or dict(collections.Counter(own))
-            self._session = (sizes, session)
-        return self._session[1]
+        """Return a session of the user's own file as it would be deployed, loading it if need be."""
+        fixed_dims = self._fixed_dims(feeds or {})
+        if self._open is not None and self._open.serves(fixed_dims):
+            return self._open.session
 
-    def _load(self, sizes: dict[str, int]) -> Session:
+        self.close()
+        self.worker.check()
+        self.unloaded = feeds  # which stays if the loading raises
+        session = self._load(fixed_dims)
+        self.unloaded = None
+        if not self.placement:
+            self.placement = _nodes_by_provider(session)
+        self._open = _OpenSession(session, fixed_dims)
+        return session
+
+    def close(self) -> None:
+        """Free the session. A further run loads the graph again."""
+        if self._open is not None:
+            self._open.session.close()
+            self._open = None
+
+    def _fixed_dims(self, feeds: Inputs) -> dict[str, int]:
+        """Return the size of each dynamic axis, for a provider that takes only static shapes."""
+        if not self.worker.provider.static_shapes:
+            return {}
+        sizes = {}
+        for port in self.graph.inputs:
+            if port.name not in feeds or not port.shape:
+                continue
+            for axis, size in zip(port.shape, feeds[port.name].shape, strict=False):
+                if isinstance(axis, str):
+                    sizes[axis] = size
+        return sizes
+
+    def _load(self, fixed_dims: dict[str, int]) -> Session:
         if self.rounds:
             return self.worker.open(
-                self._rounded, data_dir=self.graph.data_dir, opt_level="none", threads=self.threads
+                self._rounded_file, data_dir=self.graph.data_dir, opt_level="none", threads=self.threads
             )
         return self.worker.open(
-            self.graph.path, opt_level=self.opt_level, threads=self.threads, fixed_dims=sizes
+            self.graph.path, opt_level=self.opt_level, threads=self.threads, fixed_dims=fixed_dims
         )
 
     @functools.cached_property
-    def _rounded(self) -> Path:
+    def _rounded_file(self) -> Path:
+        """A copy of the graph in which each fp16 result is rounded."""
         model = onnx.ModelProto()
         model.CopyFrom(self.graph.model)
         del model.graph.node[:]
@@ -83,82 +135,95 @@ class LoadedGraph:
         onnx.save_model(model, path)
         return path
 
-    @property
-    def optimizes(self) -> bool:
-        """Whether onnxruntime's own optimizer makes the deployed graph, which can be saved and tapped."""
-        return self.opt_level != "none" and not (self.rounds or self.worker.provider.compiles)
-
-    def close(self) -> None:
-        if self._session is not None:
-            self._session[1].close()
-            self._session = None
-
-    def _sizes(self, feeds: Inputs) -> dict[str, int]:
-        if not self.worker.provider.static_shapes:
-            return {}
-        ports = [port for port in self.graph.inputs if port.name in feeds and port.shape]
-        axes = (pair for p in ports for pair in zip(p.shape or (), feeds[p.name].shape, strict=False))
-        return {axis: size for axis, size in axes if isinstance(axis, str)}
-
-    def run(self, feeds: Inputs) -> dict[str, TensorFile]:
-        """Return the outputs of the untapped graph."""
-        return flatten(self.open(feeds).run(feeds, self.scratch))
+    # Untapped, in other ways.
 
     def run_with(self, feeds: Inputs, opt_level: str, disabled: Iterable[str] = ()) -> Outputs:
-        """The same with other optimizations."""
-        settings: dict[str, Any] = {"threads": self.threads, "fixed_dims": self._sizes(feeds)}
+        """Return the outputs at another level of optimization, and without the `disabled` optimizers."""
         with self.worker.open(
-            self.graph.path, opt_level=opt_level, disabled_optimizers=disabled, **settings
+            self.graph.path,
+            opt_level=opt_level,
+            disabled_optimizers=disabled,
+            threads=self.threads,
+            fixed_dims=self._fixed_dims(feeds),
         ) as session:
             return flatten(session.run(feeds, self.scratch))
 
     def run_unsaturated(self, feeds: Inputs) -> Outputs:
-        """The same as on a CPU whose int8 products are exact."""
-        graph = saturation.with_unsigned_weights(self._optimized if self.optimizes else self.graph)
-        return flatten(self._tapping(graph, feeds).run(graph.outputs))
+        """Return the outputs as they would be on a CPU whose int8 products are exact."""
+        deployed = self._optimized if self.optimizes else self.graph
+        exact = saturation.with_unsigned_weights(deployed)
+        return flatten(self._tapping(exact, feeds).run(exact.outputs))
+
+    @functools.cached_property
+    def cpu_saturates(self) -> bool:
+        """Whether it runs on a CPU whose products with int8 weights saturate."""
+        return self.worker.name == CPU and saturation.saturates(self.worker, self.scratch)
+
+    @functools.cached_property
+    def _saturates(self) -> bool:
+        """Whether the graph has such weights, and meets such a CPU."""
+        return saturation.has_signed_weights(self.graph) and self.cpu_saturates
+
+    # Tapped.
 
     def tap(self, feeds: Inputs, sizes: Collection[int] = ()) -> Tapped:
-        """Tap the graph as it is written."""
+        """Return the trace of the graph as it is written."""
         try:
             graph = self._unrolled(self.graph, feeds)
-            exact = saturation.with_unsigned_weights(graph) if self.saturates else graph
-            tapping = self._tapping(exact, feeds).tap_all(sizes)
+            if self._saturates:
+                graph = saturation.with_unsigned_weights(graph)
+            tapping = self._tapping(graph, feeds).tap_all(sizes)
         except ProviderError:
             if not self.worker.provider.compiles:
                 raise
-            return self.tap_sparingly(feeds, lambda _: True)
+            return self.tap_sparingly(feeds, lambda outputs: True)  # it may take a few taps at a time
         return self._trace(tapping)
 
     def tap_optimized(self, feeds: Inputs, sizes: Collection[int] = ()) -> Tapped:
-        """Tap the graph that onnxruntime's optimizer makes of it; a tap on the original stops a fusion."""
-        return self._trace(self._tapping(self._unrolled(self._optimized, feeds), feeds).tap_all(sizes))
+        """Return the trace of the graph that onnxruntime's optimizer makes of it."""
+        graph = self._unrolled(self._optimized, feeds)
+        return self._trace(self._tapping(graph, feeds).tap_all(sizes))
 
-    def tap_sparingly(self, feeds: Inputs, faithful: Callable[[Outputs], bool]) -> Tapped:
-        """For a compiler: tap few values at a time, and keep those of runs whose outputs stay `faithful`."""
+    def tap_sparingly(self, feeds: Inputs, is_faithful: Callable[[Outputs], bool]) -> Tapped:
+        """Return a compiler's trace, from the runs whose outputs stay faithful to the deployed ones.
+
+        A group of taps that changes the outputs, or that the compiler refuses, is tried again in halves. What
+        stays untapped lowers the coverage.
+        """
         tapping = self._tapping(self.graph, feeds)
         outputs = [name for name in self.graph.outputs if name in self.graph.producer]
-        names = [name for name in tapping.worth_tapping() if name not in outputs]
-        groups = collections.deque([[], names[: len(names) // 2], names[len(names) // 2 :]])
+        inner = [name for name in tapping.worth_tapping() if name not in outputs]
+        no_taps: list[str] = []  # that run comes first, so the outputs that are kept are the deployed ones
+        groups = collections.deque([no_taps, *_halves(inner)])
         for _ in range(_MOST_SPARSE_RUNS):
             if not groups:
                 break
             group = groups.popleft()
             try:
                 values = tapping.run([*group, *outputs])
-            except ProviderError:  # its halves are tried next, and what stays untapped lowers the coverage
+            except ProviderError:
                 values = {}
-            if values and (not group or faithful(tapping.outputs(values))):
+            if values and (not group or is_faithful(tapping.outputs(values))):
                 tapping.values = values | tapping.values
             elif len(group) > 1:
-                groups += [group[: len(group) // 2], group[len(group) // 2 :]]
+                groups.extend(_halves(group))
         return self._trace(tapping)
 
-    def _trace(self, tapping: taps.Tapping) -> Tapped:
-        return dataclasses.replace(trace_of(tapping, lambda: self._block), stored=self._stored)
+    def _tapping(self, graph: Graph, feeds: Inputs) -> Tapping:
+        # A compiler needs the constant folding of the deployed level before it takes most nodes.
+        opt_level = self.opt_level if self.worker.provider.compiles else "none"
+        return Tapping(graph, feeds, self.worker, self.scratch, opt_level, self.threads, rounds=self.rounds)
+
+    def _trace(self, tapping: Tapping) -> Tapped:
+        trace = trace_of(tapping, lambda: self._channel_block)
+        return dataclasses.replace(trace, stored=self._weights_in_few_bits)
 
     def _unrolled(self, graph: Graph, feeds: Inputs) -> Graph:
-        def evaluate(asking: Graph, names: list[str]) -> dict[str, np.ndarray]:
-            return {name: value.read() for name, value in self._tapping(asking, feeds).run(names).items()}
+        """Return a graph with the branches and the turns of loops that these inputs take, if they run."""
+
+        def evaluate(partly_unrolled: Graph, names: list[str]) -> dict[str, np.ndarray]:
+            values = self._tapping(partly_unrolled, feeds).run(names)
+            return {name: value.read() for name, value in values.items()}
 
         try:
             return unrolling.unrolled(graph, evaluate)
@@ -168,35 +233,43 @@ class LoadedGraph:
             return graph
 
     @functools.cached_property
-    def _stored(self) -> list[Stored]:
-        return [] if arithmetic.rounds_to_integers(self.graph) else stored.weights_of(self.graph)
+    def _weights_in_few_bits(self) -> list[Stored]:
+        """The weights that are judged by themselves; none where the results are quantized too."""
+        if arithmetic.rounds_to_integers(self.graph):
+            return []
+        return stored.weights_of(self.graph)
 
-    def _tapping(self, graph: Graph, feeds: Inputs) -> taps.Tapping:
-        # A compiler needs the constant folding of the deployed level before it takes most nodes.
-        level = self.opt_level if self.worker.provider.compiles else "none"
-        return taps.Tapping(graph, feeds, self.worker, self.scratch, level, self.threads, self.rounds)
+    # onnxruntime's optimizer.
 
-    @functools.cached_property
-    def saturates(self) -> bool:
-        """Whether this graph's int8 weights meet a CPU whose products with them saturate."""
-        return saturation.has_signed_weights(self.graph) and self.cpu_saturates
-
-    @functools.cached_property
-    def cpu_saturates(self) -> bool:
-        return self.worker.name == CPU and saturation.saturates(self.worker, self.scratch)
+    @property
+    def optimizes(self) -> bool:
+        """Whether onnxruntime's own optimizer makes the deployed graph, which can be saved and tapped."""
+        return self.opt_level != "none" and not (self.rounds or self.worker.provider.compiles)
 
     @functools.cached_property
     def _optimized(self) -> Graph:
         return self._optimize(self.graph.path, self.opt_level)
+
+    @functools.cached_property
+    def _channel_block(self) -> int:
+        """The NCHWc block of this CPU: what the optimizer pads one output channel to."""
+        image = np.ones((1, 1, 4, 4), np.float32)
+        kernel = np.ones((1, 1, 3, 3), np.float32)
+        path = saturation.write_one_node("Conv", image, kernel, self.scratch)
+        return max(weight.dims[0] for weight in self._optimize(path, "all").weights.values())
 
     def _optimize(self, path: Path, opt_level: str) -> Graph:
         saved = Path(tempfile.mkdtemp(dir=self.scratch), "optimized.onnx")
         self.worker.open(path, opt_level=opt_level, save_optimized=saved, require_nodes=False).close()
         return Graph(saved, self.scratch)
 
-    @functools.cached_property
-    def _block(self) -> int:
-        """The NCHWc block of this CPU: what the optimizer pads one output channel to."""
-        image, kernel = np.ones((1, 1, 4, 4), np.float32), np.ones((1, 1, 3, 3), np.float32)
-        path = saturation.one_node("Conv", image, kernel, self.scratch)
-        return max(tensor.dims[0] for tensor in self._optimize(path, "all").weights.values())
+
+def _nodes_by_provider(session: Session) -> dict[str, int]:
+    """Count the nodes that each provider took, less those that only round."""
+    providers = [placed.provider for placed in session.placement if not rounding.is_copy(placed.node)]
+    return dict(collections.Counter(providers))
+
+
+def _halves(names: list[str]) -> list[list[str]]:
+    middle = len(names) // 2
+    return [names[:middle], names[middle:]]

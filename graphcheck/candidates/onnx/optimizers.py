@@ -1,4 +1,11 @@
-"""Finds which of onnxruntime's graph optimizers spoils a graph."""
+"""Finds which of onnxruntime's graph optimizers spoils a graph.
+
+The idea: if disabling all optimizers cures a fault, bisection finds the shortest start of their list that
+does, and its last one is needed. Disabling that one may let a similar fusion do the same harm, so the search
+goes on among those before it, until the needed ones are enough.
+
+The invariant: whatever is advised was run, and was seen to work.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +22,11 @@ from graphcheck.results import Output
 from graphcheck.tensors.lazy import Outputs
 from graphcheck.tensors.metrics import difference
 
+Seen = Examination[OnnxCandidate]
+
 # The names that `disabled_optimizers` takes; onnxruntime passes over those it does not know.
 # Those that prepare the way for others come last, so that the one that does the harm is found first.
-NAMES = """
+_OPTIMIZERS = """
     CastChainElimination CastElimination ClipQuantRewrite ConvAddFusion ConvBNFusion ConvMulFusion
     DivMulFusion EliminateDropout EliminateSlice ExpandElimination FuseReluClip GemmSumFusion
     GemmTransposeFusion LabelEncoderFusion MatMul_BatchNormalization_Fusion NoopElimination NotWhereFusion
@@ -35,59 +44,95 @@ NAMES = """
     CommonSubexpressionElimination ConstantSharing EliminateIdentity ConstantFolding
 """.split()  # noqa: SIM905
 _MOST_NAMED = 4  # a longer list is worse advice than a lower level
+_CLEARLY_BETTER = 2  # a cure leaves so many times less error; within a wide budget, passing is not enough
 
 
-def workaround(seen: Examination[OnnxCandidate]) -> Workaround | None:
-    """Name the one optimizer to disable, or else the highest level that works."""
-    level = seen.candidate.loaded.opt_level
-    levels = [lower for lower in OPT_LEVELS[: OPT_LEVELS.index(level)][::-1] if _works(seen, lower)][:1]
-    if not levels:
+def workaround(seen: Seen) -> Workaround | None:
+    """Return the few optimizers to disable, or else the highest level that works; None if none does."""
+    lower_level = _highest_working_level(seen)
+    if lower_level is None:
         return None
-    advice = f"--opt-level {levels[0]}"
-    if seen.candidate.loaded.worker.provider.compiles or not _works(seen, level, NAMES):
-        return Workaround(advice)
-    # Disabling one fusion may let a similar one do the same harm, so go on until the set is enough.
-    needed: list[str] = []
-    high = len(NAMES)
-    while len(needed) < _MOST_NAMED:
-        low = 0
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (low, middle) if _works(seen, level, [*needed, *NAMES[:middle]]) else (middle, high)
-        needed, high = [NAMES[low], *needed], low
-        if _works(seen, level, needed):
-            keyword = f"disabled_optimizers={json.dumps(needed)}"
-            code = f"onnxruntime.InferenceSession(path, {keyword})  # for a file without this change"
-            return Workaround(f"pass {keyword} to InferenceSession, or use {advice}", code)
-    return Workaround(advice)
+    flag = f"--opt-level {lower_level}"
+    harmful = _harmful_optimizers(seen)
+    if not harmful:
+        return Workaround(flag)
+    keyword = f"disabled_optimizers={json.dumps(harmful)}"
+    code = f"onnxruntime.InferenceSession(path, {keyword})  # for a file without this change"
+    return Workaround(f"pass {keyword} to InferenceSession, or use {flag}", code)
 
 
-def _works(seen: Examination[OnnxCandidate], level: str, disabled: Sequence[str] = ()) -> bool:
+def _highest_working_level(seen: Seen) -> str | None:
+    lower_levels = OPT_LEVELS[: OPT_LEVELS.index(seen.candidate.loaded.opt_level)]
+    for level in reversed(lower_levels):
+        if _works(seen, level):
+            return level
+    return None
+
+
+def _harmful_optimizers(seen: Seen) -> list[str]:
+    """Return the optimizers without which the deployed level works; nothing unless a few are enough."""
+    level = seen.candidate.loaded.opt_level
+    if seen.candidate.compiles or not _works(seen, level, _OPTIMIZERS):
+        return []
+    harmful: list[str] = []
+    suspects = len(_OPTIMIZERS)
+    while len(harmful) < _MOST_NAMED:
+        position = _last_needed(seen, level, harmful, suspects)
+        harmful.insert(0, _OPTIMIZERS[position])
+        if _works(seen, level, harmful):
+            return harmful
+        suspects = position
+    return []
+
+
+def _last_needed(seen: Seen, level: str, disabled: list[str], suspects: int) -> int:
+    """Return the position of the last optimizer that has to go, besides the `disabled` ones.
+
+    It is known to be enough that the first `suspects` go.
+    """
+    too_few = 0
+    enough = suspects
+    while enough - too_few > 1:
+        middle = (too_few + enough) // 2
+        if _works(seen, level, [*disabled, *_OPTIMIZERS[:middle]]):
+            enough = middle
+        else:
+            too_few = middle
+    return too_few
+
+
+def _works(seen: Seen, level: str, disabled: Sequence[str] = ()) -> bool:
     """Say whether the outputs are right again or, beside other faults, those of the graph as written."""
     try:
         outputs = seen.candidate.loaded.run_with(seen.candidate.feeds(seen.case).arrays, level, disabled)
     except ProviderError:  # so it is no workaround
         return False
-    if seen.refusal:
+    if seen.refusal:  # that it runs at all is the cure
         return True
-    judged = seen.measured(outputs)
-    return bool(seen.failing) and all(
-        position in judged
-        and (_is_right(seen.outputs[position], judged[position]) or _as_written(seen, position, outputs))
-        for position in seen.failing
-    )
+    if not seen.failing:
+        return False
+
+    measured = seen.measured(outputs)
+    for position in seen.failing:
+        if position not in measured:
+            return False
+        is_cured = _is_cured(before=seen.outputs[position], after=measured[position])
+        if not is_cured and not _is_as_written(seen, position, outputs):
+            return False
+    return True
 
 
-def _is_right(before: Output, after: Output) -> bool:
-    """Within a wide budget, passing is not enough."""
-    return after.passed and after.error < before.error / 2
+def _is_cured(*, before: Output, after: Output) -> bool:
+    return after.passed and after.error < before.error / _CLEARLY_BETTER
 
 
-def _as_written(seen: Examination[OnnxCandidate], position: int, outputs: Outputs) -> bool:
+def _is_as_written(seen: Seen, position: int, outputs: Outputs) -> bool:
+    """Say whether an output is left with only the faults that the graph has before any optimizer runs."""
     if seen.written is None or not seen.written.causes or seen.alignment is seen.written:
         return False
     name = seen.pairs[position]
-    written, limit = tapped_of(seen).results().get(name), seen.outputs[position].limit or 0
+    written = tapped_of(seen).results().get(name)
     if written is None or written.shape != outputs[name].shape:
         return False
+    limit = seen.outputs[position].limit or 0
     return difference(written.read(), outputs[name].read()).error <= limit

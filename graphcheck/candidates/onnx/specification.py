@@ -1,8 +1,15 @@
-"""Tells a wrong kernel from a wrong graph, by evaluating a span as the ONNX specification says."""
+"""Tells a wrong kernel from a wrong graph, by evaluating a span as the ONNX specification says.
+
+The idea: a faulty span is cut out of the graph, and `onnx.reference` evaluates it on the operands that the
+runtime had. If that gives the reference's result, the graph means the right thing, and the kernel is wrong.
+
+The invariant: a graph is cleared only by an evaluation. One that is too slow, or fails, clears nothing.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -15,98 +22,172 @@ from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.candidates.onnx.tapped import tapped_of
 from graphcheck.candidates.onnx.taps import Tapping
 from graphcheck.check.call.examination import Examination
+from graphcheck.graph.file import Graph
 from graphcheck.reference import sampling
 from graphcheck.runtime.client import TensorFile
 from graphcheck.tensors.metrics import as_real, difference
+from graphcheck.tensors.trace import Traced
 from graphcheck.verdict.excuses import TIGHT
 
 # onnx.reference loops in Python over each element of these; past so many, it takes over a few seconds.
-_MOST_ELEMENTS = dict.fromkeys(("MaxPool", "AveragePool", "LpPool", "Resize", "ConvTranspose", "LRN"), 10**5)
-_MOST_ELEMENTS |= dict.fromkeys(("GridSample", "RoiAlign", "DeformConv"), 2_000)
+_MOST_ELEMENTS = {
+    **dict.fromkeys(("MaxPool", "AveragePool", "LpPool", "Resize", "ConvTranspose", "LRN"), 100_000),
+    **dict.fromkeys(("GridSample", "RoiAlign", "DeformConv"), 2_000),
+}
 _MOST_BYTES = 256 << 20  # it keeps every result in memory
+_BYTES_PER_ELEMENT = 4  # of float32, for a guess at a result's elements from its size
 _FAR_BETTER = 100  # numpy's own rounding differs from torch's, but by nothing like the fault
-
-
-def cut(
-    tapping: Tapping, output: str, starts: list[str], *, smallest: bool = True
-) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
-    """Return the nodes from `starts` to `output` as a model with its weights inside, and its real inputs."""
-    graph = tapping.graph
-    tapped = {n: v for n, v in tapping.values.items() if isinstance(v, TensorFile) and n in graph.varying}
-    tapped.pop(output, None)
-    known: dict[str, Any] = {**tapping.feeds, **{name: tapped[name] for name in starts if name in tapped}}
-    known |= {name: array for name, array in tapping.pinned.items() if name != output}
-    # A tensor of which only the shape is read is an input too, or the span would hold all that made it.
-    computed, pending = set(), [output]
-    while pending and smallest:
-        node = None if (name := pending.pop()) in known or name in computed else graph.producer.get(name)
-        computed.add(name)
-        pending += graph.reads[node.name] if node and node.op_type not in ("Shape", "Size") else []
-    for node in graph.needed([output], known) if smallest else ():
-        if node.op_type in ("Shape", "Size") and node.input[0] in tapped and node.input[0] not in computed:
-            known[node.input[0]] = tapped[node.input[0]]
-    forms = {name: (value.dtype, value.shape) for name, value in known.items()}
-    model = graph.part(graph.needed([output], known), [output], forms)
-    declared = {port.name: port for port in graph.model.graph.input}
-    for port in model.graph.input:  # a fusion may depend on an axis being dynamic
-        port.CopyFrom(declared.get(port.name, port) if not smallest else port)
-    for tensor in model.graph.initializer:
-        tensor.CopyFrom(numpy_helper.from_array(graph.weight(tensor.name), tensor.name))
-    inputs = {port.name: known[port.name] for port in model.graph.input}
-    return model, {name: v.read() if isinstance(v, TensorFile) else v for name, v in inputs.items()}
+_READ_ONLY_A_SHAPE = ("Shape", "Size")
 
 
 def clears_graph(cause: Cause, seen: Examination[OnnxCandidate]) -> bool:
     """Say whether the graph means what the reference computes, so that only its kernel can be wrong."""
+    if seen.written is None or cause.shadow is not seen.written.shadow or cause.partner is None:
+        return False
+    catalog = cause.shadow.catalog
+    tapping = tapped_of(seen).tapping
+    result = catalog.items[cause.partner.index]
+    if result.name not in tapping.graph.producer or cause.finding.kind == "distribution":
+        return False
     arrays = cause.arrays()
-    if not (seen.written and arrays and cause.partner and cause.shadow is seen.written.shadow):
+    if arrays is None:
         return False
-    catalog, tapping = cause.shadow.catalog, tapped_of(seen).tapping
-    item = catalog.items[cause.partner.index]
-    if item.name not in tapping.graph.producer or cause.finding.kind == "distribution":
+    expected, actual = arrays
+
+    starts = [catalog.items[index].name for index in catalog.span(cause.partner.index).starts]
+    model, inputs = cut(tapping, result.name, starts)
+    evaluated = _evaluate(model, inputs, elements=math.prod(result.shape))
+    if evaluated is None:
         return False
-    starts = [catalog.items[i].name for i in catalog.span(cause.partner.index)[1]]
-    model, inputs = cut(tapping, item.name, starts)
-    results = _evaluate(model, inputs, math.prod(item.shape))
-    if results is None:
+    specified = evaluated[0]
+    if specified.size != expected.size or _wrong_form_is_specified(cause, result, model, specified):
         return False
-    (expected, actual), meant = arrays, results[0]
-    if meant.size != expected.size or (
-        cause.finding.kind in ("shape", "dtype") and (meant.shape, meant.dtype) == (item.shape, item.dtype)
-    ):
-        return False
-    if cause.finding.kind == "shape" and opsets.inferred_shape(model) == item.shape:
-        return False
-    meant = sampling.arrange(meant, expected.shape, cause.partner.order)
-    if cause.row is not None and cause.row.verdict.passed:  # magnified later, so small elements count too
-        return _elementwise(expected, meant) < _elementwise(expected, actual) / _FAR_BETTER
-    error = difference(expected, meant, masks=True).error
+    specified = sampling.arrange(specified, expected.shape, cause.partner.order)
+    return _is_clearly_nearer(cause, expected=expected, specified=specified, actual=actual)
+
+
+def _wrong_form_is_specified(
+    cause: Cause, result: Traced, model: onnx.ModelProto, specified: np.ndarray
+) -> bool:
+    """Say whether a finding is about a shape or a dtype that the graph itself asks for."""
+    kind = cause.finding.kind
+    has_the_kernels_form = specified.shape == result.shape and specified.dtype == result.dtype
+    if kind in ("shape", "dtype") and has_the_kernels_form:
+        return True
+    return kind == "shape" and opsets.inferred_shape(model) == result.shape
+
+
+def _is_clearly_nearer(
+    cause: Cause, *, expected: np.ndarray, specified: np.ndarray, actual: np.ndarray
+) -> bool:
+    """Say whether the specification's result is the reference's, in a way that the kernel's is not."""
+    is_magnified_later = cause.row is not None and cause.row.verdict.passed
+    if is_magnified_later:  # so small elements count too
+        kernel_error = _worst_relative_error(expected, actual)
+        return _worst_relative_error(expected, specified) < kernel_error / _FAR_BETTER
+
+    error = difference(expected, specified, masks=True).error
+    kernel_error = math.inf
+    if expected.shape == actual.shape:
+        kernel_error = difference(expected, actual, masks=True).error
     # A grid's limit is for another measure, which the kernel's own result may be within too.
-    kernels = difference(expected, actual, masks=True).error if expected.shape == actual.shape else math.inf
-    within = error <= cause.finding.limit and error < kernels / 2
-    return within or error < min(cause.finding.error, TIGHT / 2) / _FAR_BETTER
+    is_within_the_limit = error <= cause.finding.limit and error < kernel_error / 2
+    return is_within_the_limit or error < min(cause.finding.error, TIGHT / 2) / _FAR_BETTER
+
+
+def _worst_relative_error(expected: np.ndarray, actual: np.ndarray) -> float:
+    """Return the largest error of an element against its own size. Any error of a zero counts as 1."""
+    expected = as_real(expected)
+    actual = as_real(actual)
+    with np.errstate(all="ignore"):
+        errors = np.abs(actual - expected) / np.abs(expected)
+        return float(np.nan_to_num(errors, posinf=1.0).max(initial=0))
 
 
 def outputs_agree(candidate: OnnxCandidate, seen: Examination[OnnxCandidate]) -> bool | None:
     """Say whether a whole graph means what the reference computes; None if that cannot be told."""
     if sum(seen.case.sizes) > _MOST_BYTES:
         return None
-    model, elements = onnx.load_model(candidate.source.graph.path), max(seen.case.sizes, default=0) // 4
-    results = _evaluate(model, dict(candidate.feeds(seen.case).arrays), elements)
+    model = onnx.load_model(candidate.source.graph.path)
+    inputs = dict(candidate.feeds(seen.case).arrays)
+    results = _evaluate(model, inputs, elements=max(seen.case.sizes, default=0) // _BYTES_PER_ELEMENT)
     if results is None or len(results) != len(seen.pairs):
         return None
-    return all(seen.gauge.measure(p, result).passed for p, result in zip(seen.pairs, results, strict=True))
+    by_position = zip(seen.pairs, results, strict=True)
+    return all(seen.gauge.measure(position, result).passed for position, result in by_position)
 
 
 def _evaluate(
-    model: onnx.ModelProto, inputs: dict[str, np.ndarray], elements: int
+    model: onnx.ModelProto, inputs: dict[str, np.ndarray], *, elements: int
 ) -> list[np.ndarray] | None:
+    """Return the specified outputs; None if results of so many `elements` take too long, or it fails."""
     if any(elements > _MOST_ELEMENTS.get(node.op_type, math.inf) for node in model.graph.node):
         return None
     return opsets.evaluate(model, inputs)
 
 
-def _elementwise(expected: np.ndarray, actual: np.ndarray) -> float:
-    left, right = as_real(expected), as_real(actual)
-    with np.errstate(all="ignore"):
-        return float(np.nan_to_num(np.abs(right - left) / np.abs(left), posinf=1.0).max(initial=0))
+def cut(
+    tapping: Tapping, output: str, starts: list[str], *, smallest: bool = True
+) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
+    """Return the nodes from `starts` to `output` as a model with its weights inside, and its real inputs.
+
+    Unless it is to be the `smallest`, it keeps the nodes that only give it sizes, and its dynamic axes.
+    """
+    graph = tapping.graph
+    given = _values_to_start_from(tapping, output, starts, smallest=smallest)
+    forms = {name: (value.dtype, value.shape) for name, value in given.items()}
+    model = graph.part(graph.needed([output], given), [output], forms)
+
+    if not smallest:  # a fusion may depend on an axis being dynamic
+        declared = {port.name: port for port in graph.model.graph.input}
+        for port in model.graph.input:
+            if port.name in declared:
+                port.CopyFrom(declared[port.name])
+    for weight in model.graph.initializer:
+        weight.CopyFrom(numpy_helper.from_array(graph.weight(weight.name), weight.name))
+
+    inputs = {}
+    for port in model.graph.input:
+        value = given[port.name]
+        inputs[port.name] = value.read() if isinstance(value, TensorFile) else value
+    return model, inputs
+
+
+def _values_to_start_from(
+    tapping: Tapping, output: str, starts: list[str], *, smallest: bool
+) -> dict[str, Any]:
+    """Return the arrays and tapped tensors that a cut takes as inputs, where it reads them."""
+    tapped = tapping.varying_tensors()
+    tapped.pop(output, None)
+    given: dict[str, Any] = dict(tapping.feeds)
+    given |= {name: tapped[name] for name in starts if name in tapped}
+    given |= {name: array for name, array in tapping.pinned.items() if name != output}
+    if smallest:  # or the span would hold all that made a tensor of which only the shape is read
+        measured = _read_for_their_shape_alone(tapping.graph, output, given)
+        given |= {name: tapped[name] for name in measured if name in tapped}
+    return given
+
+
+def _read_for_their_shape_alone(graph: Graph, output: str, given: dict[str, Any]) -> list[str]:
+    """Return the values on the way from the `given` ones to `output` whose elements play no part in it."""
+    contributing = _read_for_their_elements(graph, output, given)
+    names = []
+    for node in graph.needed([output], given):
+        if node.op_type in _READ_ONLY_A_SHAPE and node.input[0] not in contributing:
+            names.append(node.input[0])
+    return names
+
+
+def _read_for_their_elements(graph: Graph, output: str, given: Container[str]) -> set[str]:
+    """Return `output` and the values whose elements go into it, as far back as the `given` ones."""
+    names = set()
+    pending = [output]
+    while pending:
+        name = pending.pop()
+        if name in names:
+            continue
+        names.add(name)
+        node = graph.producer.get(name)
+        if name not in given and node is not None and node.op_type not in _READ_ONLY_A_SHAPE:
+            pending += graph.reads[node.name]
+    return names

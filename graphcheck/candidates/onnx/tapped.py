@@ -1,12 +1,15 @@
-"""Makes a trace of a tapped graph: each value with its node, its operands and what its op does."""
+"""Makes a trace of a tapped graph: each value with its node, its operands and what its op does.
+
+A value that was not tapped keeps its place in the trace, so that the wiring stays whole. Quantized integers
+are read through their scales, and a tensor in onnxruntime's blocked layout gets its real shape.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import onnx
@@ -17,11 +20,10 @@ from graphcheck.candidates.onnx.taps import Tapping
 from graphcheck.check.call.examination import Examination
 from graphcheck.errors import ProviderCrash, ProviderError
 from graphcheck.graph import arithmetic
-from graphcheck.graph import names as naming
 from graphcheck.graph.file import Graph
+from graphcheck.graph.names import module_of
 from graphcheck.runtime import tensor_files
 from graphcheck.runtime.client import TensorFile
-from graphcheck.runtime.tensor_files import flatten
 from graphcheck.tensors.trace import Op, Trace, Traced
 
 
@@ -30,7 +32,7 @@ class Tapped(Trace):
     """A trace whose graph is at hand."""
 
     tapping: Tapping
-    block: Callable[[], int]
+    block: Callable[[], int]  # gives the channel block of onnxruntime's NCHWc layout
     earlier: Tapped | None = None  # the run that this one goes on from
 
     def varies(self, tensor: Traced) -> bool:
@@ -39,25 +41,32 @@ class Tapped(Trace):
 
     def run_on(self, values: Mapping[str, np.ndarray]) -> Tapped | None:
         pinned = {**self.tapping.pinned, **values}
-        stale: set[str] = set()
-        for item in self.tensors:
-            if item.name not in pinned and any(
-                name in stale or name in values for name in item.parents or ()
-            ):
-                stale.add(item.name)
-        kept = {name: value for name, value in self.tapping.values.items() if name not in stale}
-        tapping = dataclasses.replace(self.tapping, values=kept, pinned=pinned, failed=None)
+        stale = self._computed_from(set(values), but_not=set(pinned))
+        still_valid = {name: value for name, value in self.tapping.values.items() if name not in stale}
+        tapping = dataclasses.replace(self.tapping, values=still_valid, pinned=pinned, failed=None)
+        sizes = [math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in self.tensors]
         try:
-            tapping.tap_all([math.prod(item.shape) * item.dtype.itemsize for item in self.tensors])
+            tapping.tap_all(sizes)
         except ProviderCrash:
             raise
         except ProviderError:  # the caller then reports what it has
             return None
-        fresh = {item.name: item for item in trace_of(tapping, self.block).tensors if item.name in stale}
+
+        rerun = trace_of(tapping, self.block)
+        fresh = {tensor.name: tensor for tensor in rerun.tensors if tensor.name in stale}
         if tapping.failed or fresh.keys() != stale:
             return None
-        tensors = [fresh.get(item.name, item) for item in self.tensors]
+        tensors = [fresh.get(tensor.name, tensor) for tensor in self.tensors]
         return dataclasses.replace(self, tensors=tensors, failed=None, tapping=tapping, earlier=self)
+
+    def _computed_from(self, sources: set[str], *, but_not: set[str]) -> set[str]:
+        """Return the names of the tensors that depend on `sources`, by a way that avoids `but_not`."""
+        names: set[str] = set()
+        for tensor in self.tensors:
+            reads_one = any(parent in names or parent in sources for parent in tensor.parents or ())
+            if reads_one and tensor.name not in but_not:
+                names.add(tensor.name)
+        return names
 
     def discard(self) -> None:
         tensor_files.discard(self.tapping.values)
@@ -67,89 +76,149 @@ class Tapped(Trace):
 
 def tapped_of(seen: Examination) -> Tapped:
     """Return the trace of an examined graph, as it is written."""
-    trace = seen.written and seen.written.shadow.catalog.trace
+    assert seen.written is not None
+    trace = seen.written.shadow.catalog.trace
     assert isinstance(trace, Tapped)
     return trace
 
 
 def trace_of(tapping: Tapping, block: Callable[[], int]) -> Tapped:
-    """Describe every value; `block` gives the channel block of onnxruntime's NCHWc layout."""
+    """Return the trace of all values. `block` gives the channel block of onnxruntime's NCHWc layout."""
     graph = tapping.graph
-    tensors = [
+    tensors = [*_inputs(tapping), *_weights(graph)]
+    by_name = {tensor.name: tensor for tensor in tensors}
+    describer = _ResultDescriber(tapping, block)
+    for node in graph.nodes:
+        inner = list(fused.inside(node, by_name, tapping.placed.get(node.name)))
+        for tensor in (*inner, *describer.results_of(node, inner)):
+            tensors.append(tensor)
+            by_name[tensor.name] = tensor
+
+    passed_through = [name for name in graph.outputs if name in tapping.feeds]
+    return Tapped(
+        tensors,
+        outputs=[*tapping.outputs(), *passed_through],
+        failed=tapping.failed,
+        module_of=functools.partial(_noted_module, graph),
+        tapping=tapping,
+        block=block,
+    )
+
+
+def _inputs(tapping: Tapping) -> list[Traced]:
+    return [
         Traced(name, array.shape, array.dtype, array.view, role="input", parents=(), replaceable=True)
         for name, array in tapping.feeds.items()
     ]
-    for name, tensor in graph.weights.items():
-        dtype, read = (
-            helper.tensor_dtype_to_np_dtype(tensor.data_type),
-            functools.partial(graph.weight, name),
+
+
+def _weights(graph: Graph) -> list[Traced]:
+    weights = []
+    for name, weight in graph.weights.items():
+        dtype = helper.tensor_dtype_to_np_dtype(weight.data_type)
+        read = functools.partial(graph.weight, name)
+        weights.append(Traced(name, tuple(weight.dims), dtype, read, role="constant", parents=()))
+    return weights
+
+
+def _noted_module(graph: Graph, node_name: str) -> str | None:
+    """Return the module that the exporter noted for a node."""
+    node = graph.node(node_name)
+    return None if node is None else module_of(node)
+
+
+class _ResultDescriber:
+    """Describes the results of one graph's nodes, in the form that the reference's can be compared with."""
+
+    def __init__(self, tapping: Tapping, block: Callable[[], int]) -> None:
+        self._tapping = tapping
+        self._graph = tapping.graph
+        self._block = block
+        self._dequantizers = arithmetic.dequantizers(tapping.graph)
+        self._blocked = _blocked_values(tapping.graph)
+
+    def results_of(self, node: onnx.NodeProto, inner: list[Traced]) -> list[Traced]:
+        """Return a node's results, given the `inner` ones that it computes on the way to them."""
+        kind = self._graph.kind(node)
+        names = [name for name in node.output if name]
+        if Op.ATTENDS in kind:  # an attention fills its cache before it reads it
+            names.reverse()
+        described = functools.partial(
+            Traced,
+            node=node.name,
+            op=node.op_type,
+            provider=self._tapping.placed.get(node.name),
+            parents=self._parents(node, inner),
         )
-        tensors.append(Traced(name, tuple(tensor.dims), dtype, read, role="constant", parents=()))
-    scales, blocked = arithmetic.dequantizers(graph), _blocked(graph)
-    known = {item.name: item for item in tensors}
+
+        results = []
+        for name in names:
+            own_kind = kind if name == node.output[0] else _kind_of_further_result(kind)
+            for tensor in self._as_stored(name, functools.partial(described, kind=own_kind)):
+                results.append(self._comparable(tensor, name))
+        return results
+
+    def _parents(self, node: onnx.NodeProto, inner: list[Traced]) -> tuple[str, ...]:
+        """Return the names of a node's inner results, and of the operands that none of those reads."""
+        read_inside = {parent for tensor in inner for parent in tensor.parents or ()}
+        read_directly = [name for name in self._graph.reads[node.name] if name not in read_inside]
+        return (*(tensor.name for tensor in inner), *read_directly)
+
+    def _as_stored(self, name: str, described: Callable[..., Traced]) -> list[Traced]:
+        """Return a value's tensor, or else a mark of its place and, for an output, a sequence's members."""
+        value = self._tapping.values.get(name)
+        if isinstance(value, TensorFile):
+            return [described(name, value.shape, value.dtype, value.read)]
+
+        tensors = [described(name, (0,), np.dtype(bool), functools.partial(np.zeros, 0), role="untapped")]
+        if name in self._graph.outputs:
+            for member_name, member in tensor_files.flatten({name: value}).items():
+                tensors.append(described(member_name, member.shape, member.dtype, member.read))
+        return tensors
+
+    def _comparable(self, tensor: Traced, name: str) -> Traced:
+        """Return a tensor of the value `name` in floats, and in its real shape.
+
+        Only one that is read just as the graph has it can be replaced.
+        """
+        is_tapped = tensor.role == "result"
+        is_blocked = name in self._blocked
+        if is_tapped and name in self._dequantizers and name not in self._graph.outputs:
+            tensor = _dequantized(tensor, self._dequantizers[name])
+        elif is_tapped and tensor.name == name and not is_blocked:
+            tensor = dataclasses.replace(tensor, replaceable=True)
+        return _in_blocked_shape(tensor, self._block()) if is_blocked else tensor
+
+
+def _kind_of_further_result(kind: Op) -> Op:
+    """Return what a node does for a result after its first. Dropout's mask is no rearranged operand."""
+    if Op.ATTENDS in kind:
+        return Op.CACHES
+    return kind & ~Op.REARRANGES
+
+
+def _blocked_values(graph: Graph) -> set[str]:
+    """Return the values that are in NCHWc. Ordinary nodes carry that layout up to a ReorderOutput."""
+    blocked: set[str] = set()
     for node in graph.nodes:
-        start, inner = len(tensors), list(fused.inside(node, known, tapping.placed.get(node.name)))
-        tensors += inner
-        # An attention fills its cache before it reads it.
-        for name in filter(None, node.output[:: -1 if Op.ATTENDS in graph.kind(node) else 1]):
-            for stored in _describe(tapping, node, name, inner):
-                if name in scales and stored.role == "result" and name not in graph.outputs:
-                    stored = _dequantized(stored, scales[name])
-                elif stored.role == "result" and stored.name == name and name not in blocked:
-                    stored = dataclasses.replace(stored, replaceable=True)
-                tensors.append(_unblocked(stored, block()) if name in blocked else stored)
-        known.update((item.name, item) for item in tensors[start:])
-    outputs = [*tapping.outputs(), *(name for name in graph.outputs if name in tapping.feeds)]
-    return Tapped(
-        tensors, outputs, tapping.failed, functools.partial(_module_of, graph), tapping=tapping, block=block
-    )
+        works_in_blocks = node.domain == "com.microsoft.nchwc" or blocked.intersection(node.input)
+        if works_in_blocks and node.op_type not in ("ReorderOutput", "Shape"):
+            blocked.update(node.output)
+    return blocked
 
 
-def _module_of(graph: Graph, name: str) -> str | None:
-    return (node := graph.node(name)) and naming.module_of(node)
-
-
-def _describe(tapping: Tapping, node: onnx.NodeProto, name: str, inner: list[Traced]) -> Iterator[Traced]:
-    value, kind = tapping.values.get(name), tapping.graph.kind(node)
-    facts: dict[str, Any] = {
-        "node": node.name,
-        "op": node.op_type,
-        "provider": tapping.placed.get(node.name),
-    }
-    # A further result, such as Dropout's mask, is no rearranged operand.
-    further = Op.CACHES if Op.ATTENDS in kind else kind & ~Op.REARRANGES
-    facts["kind"] = kind if name == node.output[0] else further
-    used = {parent for item in inner for parent in item.parents or ()}
-    direct = (read for read in tapping.graph.reads[node.name] if read not in used)
-    facts["parents"] = (*(item.name for item in inner), *direct)
-    if not isinstance(value, TensorFile):
-        yield Traced(name, (0,), np.dtype(bool), functools.partial(np.zeros, 0), role="untapped", **facts)
-    if isinstance(value, TensorFile) or name in tapping.graph.outputs:
-        for part, tensor in flatten({name: value}).items():
-            yield Traced(part, tensor.shape, tensor.dtype, tensor.read, **facts)
-
-
-def _blocked(graph: Graph) -> set[str]:
-    """Return the values that are in NCHWc; ordinary nodes carry that layout up to a ReorderOutput."""
-    found: set[str] = set()
-    for node in graph.nodes:
-        carries = node.domain == "com.microsoft.nchwc" or found.intersection(node.input)
-        if carries and node.op_type not in ("ReorderOutput", "Shape"):
-            found.update(node.output)
-    return found
-
-
-def _unblocked(stored: Traced, block: int) -> Traced:
-    """onnxruntime reports a blocked tensor as [N, C, H, W] with C padded; give it its real shape."""
-    shape = stored.shape
+def _in_blocked_shape(tensor: Traced, block: int) -> Traced:
+    """Return a blocked tensor in its real shape. onnxruntime reports it as [N, C, H, W], with C padded."""
+    shape = tensor.shape
     if len(shape) == 4 and shape[1] % block == 0:
-        shape = (shape[0], shape[1] // block, *shape[2:], block)
+        batch, channels, height, width = shape
+        shape = (batch, channels // block, height, width, block)
     if len(shape) != 5:
-        return stored
+        return tensor
     return dataclasses.replace(
-        stored, read=lambda: stored.read().reshape(shape), shape=shape, layout="NC1HWC0"
+        tensor, read=lambda: tensor.read().reshape(shape), shape=shape, layout="NC1HWC0"
     )
 
 
-def _dequantized(stored: Traced, convert: Callable[[np.ndarray], np.ndarray]) -> Traced:
-    return dataclasses.replace(stored, read=lambda: convert(stored.read()), dtype=np.dtype(np.float32))
+def _dequantized(tensor: Traced, dequantize: Callable[[np.ndarray], np.ndarray]) -> Traced:
+    return dataclasses.replace(tensor, read=lambda: dequantize(tensor.read()), dtype=np.dtype(np.float32))
