@@ -210,3 +210,19 @@ def test_an_unsorted_choice_that_fp16_makes_in_float32_may_have_another_order(ch
     assert check(model, x, half.model, strict=True).verdict == "pass"
     model.scores.weight.data *= -1  # other experts are no other order
     assert check(model, x, half.model).verdict == "mismatch"
+
+
+def test_a_submodule_called_rounded_keeps_its_nodes_when_fp16_is_rounded(check, exported):
+    def checked(name):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8))
+        model.add_module(name, nn.Sequential(nn.ReLU(), nn.Linear(8, 8)))
+        x = torch.randn(4, 8)
+        half = convert_float_to_float16(exported(model.eval(), x))
+        assert any(f"/{name}/" in step.name for step in half.graph.node)
+        return check(model, x, half, depth="layers", strict=True)
+
+    result, control = checked("rounded"), checked("other")
+    assert result.verdict == "pass"
+    assert any("Each fp16 result was rounded" in notice for notice in result.notices)
+    assert (result.providers, result.coverage) == (control.providers, control.coverage)

@@ -14,7 +14,9 @@ from onnx import helper
 
 from graphcheck.graph.file import bodies, reads
 
-_MARK = "/rounded"  # in the name of each copy, which is also the name of its result
+# In the name of each copy, which is also the name of its result. Exporters name a node by its modules' path,
+# so this is nothing that a module would be called.
+_MARK = "/rounded-by-graphcheck"
 _CONTAINER_OP = re.compile("Sequence|Optional")  # older opsets copy only tensors
 
 
@@ -49,7 +51,7 @@ def round_each_result(graph: onnx.GraphProto, outer: dict[str, str] | None = Non
 
 
 def is_copy(node: str) -> bool:
-    """Say whether the node of this name was added here, and is none of the file's."""
+    """Say whether the node of this name is a copy, or a cast that onnxruntime has named after one."""
     return _MARK in node
 
 
