@@ -11,10 +11,11 @@ from graphcheck.loading import specs
 from graphcheck.options import ONNXRUNTIME, Options
 from graphcheck.repair import writing
 
-SECONDS = 600  # of a search, unless the user says otherwise
+SECONDS = 600  # the time limit of a search, unless the user gives another
 
 
 def check(model: object, options: Options, out: Path, seconds: float) -> None:
+    """Raise an `InputError` if there is no graph to repair, no time for it, or no place for the result."""
     if options.dump is not None:
         raise InputError(
             "A dump holds no graph to repair.", "give the ONNX file that it was made from with --onnx."
@@ -23,9 +24,22 @@ def check(model: object, options: Options, out: Path, seconds: float) -> None:
         raise InputError("fix repairs ONNX files alone.", "run compare, which names the line to change.")
     if not 0 < seconds < math.inf:
         raise InputError(f"time_limit cannot be {seconds}.", "give a number of seconds, more than zero.")
-    spec = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
-    reference = specs.file_of(spec)[0] if spec.lower().endswith(".onnx") else None
-    if options.onnx is None or Path(options.onnx).is_file():  # of a hub's file, or a folder's, later
-        writing.check(out, Path(given) if (given := options.onnx or reference) else None)
+
+    reference = _onnx_file_of(model)
+    # A file on the hub, or one in a folder, is checked later, when its path is known.
+    if options.onnx is None or Path(options.onnx).is_file():
+        given = Path(options.onnx) if options.onnx else reference
+        writing.check_destination(out, given)
     if reference and reference.is_file():
-        writing.spare(out, reference)
+        writing.check_weights_survive(out, reference)
+
+
+def _onnx_file_of(model: object) -> Path | None:
+    """Return the path of a MODEL that is itself an ONNX file; None for any other."""
+    if not isinstance(model, str | os.PathLike):
+        return None
+    spec = os.fspath(model)
+    if not spec.lower().endswith(".onnx"):
+        return None
+    path, _ = specs.file_of(spec)
+    return path

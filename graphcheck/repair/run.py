@@ -1,12 +1,17 @@
-"""`fix`, from the model to the written file: compare, search, prove, write."""
+"""`fix`, from the model to the written file: compare, search, prove, write.
+
+A file that passes is written as it is. An int8 or fp16 file that fails is lowered anew from the float graph,
+and any other has its bugs repaired one by one.
+
+The invariant: only a `Repaired` is written, and each of those has passed its proof. Without one, nothing is
+written and the verdict is never a pass.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from graphcheck import progress
@@ -18,11 +23,12 @@ from graphcheck.graph import arithmetic
 from graphcheck.interface.deployment import Deployment
 from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
-from graphcheck.pipeline import Diagnosis, Job
+from graphcheck.pipeline import Diagnosis, Job, scratch_folder
 from graphcheck.repair import writing
 from graphcheck.repair.bugs import advice
-from graphcheck.repair.bugs import search as bugs
-from graphcheck.repair.lowering import search as lowering
+from graphcheck.repair.bugs.search import BugSearch
+from graphcheck.repair.lowering import search as lowering_search
+from graphcheck.repair.lowering.search import LoweringSearch
 from graphcheck.repair.proof import Flaw, Proof
 from graphcheck.repair.workshop import OutOfTime, Repaired, Workshop
 from graphcheck.results import Comparison, Repair
@@ -31,119 +37,168 @@ from graphcheck.runtime.client import Workers
 
 def fix(subject: Subject, options: Options, out: Path, seconds: float, workers: Workers) -> Comparison:
     """Write a file that passes, and return its report; or return the first file's, with what was tried."""
-    with (
-        tempfile.TemporaryDirectory(prefix="graphcheck-", ignore_cleanup_errors=True) as folder,
-        exporter_tables_kept(),
-    ):
-        job = Job.of(subject, options, OnnxKind(options, workers), Path(folder), "stages")
-        files = _files(job, out)
-        source, compare = files[0].step.source, functools.cache(functools.partial(_diagnosed, job, files))
-        given = None if source.exported else source.graph.path
-        shop = Workshop(job, _opening(job, files[0], compare), time.monotonic() + seconds, out.name)
-        repaired, repair = _searched(shop, compare, seconds)
+    with scratch_folder() as scratch, exporter_tables_kept():
+        job = Job.of(subject, options, OnnxKind(options, workers), scratch, "stages")
+        first_file = _FirstFile(job)
+        writing.check_destination(out, first_file.given_path)
+
+        opening = first_file.opening_diagnosis()
+        shop = Workshop(job, opening, deadline=time.monotonic() + seconds, name=out.name)
+        lowering = LoweringSearch(shop) if lowering_search.applies_to(shop) else None
+        if lowering is None or not _opening_is_enough(shop):
+            with shop.clock_stopped():
+                shop.first = first_file.whole_diagnosis
+
+        repaired = None
+        try:
+            repaired = _search(shop, lowering)
+        except OutOfTime:
+            shop.advice.append(f"The search was stopped after {seconds:g} s; --time-limit gives it longer.")
+
+        repair = lowering.report() if lowering else Repair(written=None)
         repair = dataclasses.replace(repair, tried=shop.tried, advice=list(dict.fromkeys(shop.advice)))
         if repaired is None:
-            first = compare().comparison if compare().comparison.verdict != "pass" else shop.first.comparison
-            return dataclasses.replace(
-                first, verdict=first.verdict.replace("pass", "mismatch"), repair=repair
-            )
+            return _report_of_failure(first_file, shop, repair)
         progress.step(f"writing {out}")
-        writing.write(repaired.path, out, given)
-        after = repair.after and dataclasses.replace(repair.after, bytes=writing.size_of(out))
-        first = shop.first.comparison
-        findings = [dataclasses.replace(finding, layer=None) for finding in first.findings]
-        repair = dataclasses.replace(
-            repair, written=str(out), after=after, first_findings=findings, first_outputs=first.outputs
-        )
-        return dataclasses.replace(
-            repaired.comparison, against=str(out), changes=repaired.changes, repair=repair
-        )
+        writing.write(repaired.path, out, first_file.given_path)
+        return _report_of_success(repaired, shop, repair, out)
 
 
-def _files(job: Job, out: Path) -> list[Deployment[OnnxCandidate]]:
-    """Return the file to repair, on each provider."""
-    found = list(job.kind.open(job).values())
-    if len(parts := found[0].parts) > 1:
-        raise InputError(
-            f"{job.options.onnx} holds a model in {len(parts)} files, and fix writes one.",
-            "name the file of the finding with --onnx, and with --module the submodule that it holds.",
-        )
-    writing.check(out, None if parts[0].source.exported else parts[0].source.graph.path)
-    return found
+class _FirstFile:
+    """The file to repair, as it was given or exported, on each provider that the user named."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._deployments: list[Deployment[OnnxCandidate]] = list(job.kind.open(job).values())
+        parts = self._deployments[0].parts
+        if len(parts) > 1:
+            raise InputError(
+                f"{job.options.onnx} holds a model in {len(parts)} files, and fix writes one.",
+                "name the file of the finding with --onnx, and with --module the submodule that it holds.",
+            )
+        self._source = parts[0].source
+
+    @property
+    def given_path(self) -> Path | None:
+        """Where the user keeps it; None if it was exported here."""
+        return None if self._source.exported else self._source.graph.path
+
+    @functools.cached_property
+    def whole_diagnosis(self) -> Diagnosis:
+        """Its comparison on all samples: on the first provider on which it fails, or else on the last."""
+        for deployment in self._deployments:
+            diagnosis = self._job.against(deployment)
+            if diagnosis.comparison.verdict != "pass":
+                break
+        return diagnosis
+
+    def opening_diagnosis(self) -> Diagnosis:
+        """Return the comparison to begin with.
+
+        A low-precision file is compared on one sample at first, which mostly shows that it fails.
+        """
+        job = self._job
+        graph = self._source.graph
+        is_low_precision = arithmetic.rounds_to_integers(graph) or arithmetic.float_policy(graph).lossy
+        if not (is_low_precision and self._source.foreign and len(job.options.ep) == 1):
+            return self.whole_diagnosis
+
+        subject = job.reference.subject
+        one_sample = dataclasses.replace(subject, samples=subject.samples[:1], more=None, total=1)
+        # The quick probes are left out. If this passes, the whole comparison follows, with them.
+        options = dataclasses.replace(job.options, probe=bool(job.options.probe))
+        short_job = dataclasses.replace(job, reference=job.reference.of(one_sample), options=options)
+        return short_job.against(self._deployments[0])
 
 
-def _diagnosed(job: Job, files: list[Deployment[OnnxCandidate]]) -> Diagnosis:
-    """Compare on each provider, up to the first on which the file fails."""
-    for each in files:
-        if (found := job.against(each)).comparison.verdict != "pass":
-            break
-    return found
-
-
-def _opening(job: Job, files: Deployment[OnnxCandidate], compare: Callable[[], Diagnosis]) -> Diagnosis:
-    """A low-precision file is compared on one sample at first, which mostly shows that it fails."""
-    subject, graph = job.reference.subject, files.step.source.graph
-    lowered = arithmetic.rounds_to_integers(graph) or arithmetic.float_policy(graph).lossy
-    if not (lowered and files.step.source.foreign and len(job.options.ep) == 1):
-        return compare()
-    one = dataclasses.replace(subject, samples=subject.samples[:1], more=None, total=1)
-    # If this passes, the whole comparison follows, with the quick probes.
-    options = dataclasses.replace(job.options, probe=bool(job.options.probe))
-    return dataclasses.replace(job, reference=job.reference.of(one), options=options).against(files)
-
-
-def _searched(
-    shop: Workshop, compare: Callable[[], Diagnosis], seconds: float
-) -> tuple[Repaired | None, Repair]:
-    low, known = lowering.LoweringSearch.of(shop), shop.first.comparison
-    fails = known.verdict == "mismatch" and all(metric.passed for metric in known.metrics)
+def _opening_is_enough(shop: Workshop) -> bool:
+    """Say whether one sample has shown that a low-precision file fails, whatever the others would show."""
+    comparison = shop.first.comparison
+    if comparison.verdict != "mismatch":
+        return False
+    if not all(metric.passed for metric in comparison.metrics):
+        return False  # a metric's bound is for all samples together
     # Only all samples show whether they differ in a number that the file has frozen.
-    if not (low and fails) or shop.start.candidate.frozen:
-        paused = shop.seconds_left
-        shop.first = compare()
-        shop.deadline = time.monotonic() + paused
+    return not shop.start.candidate.frozen
 
-    repaired = None
-    try:
-        proof = Proof(shop)
-        repaired = _unchanged(shop, proof)
-        if not repaired and shop.first.comparison.verdict != "error":  # with which nothing can be proved
-            repaired = _mended(shop, proof, low)
-    except OutOfTime:
-        shop.advice.append(f"The search was stopped after {seconds:g} s; --time-limit gives it longer.")
+
+def _search(shop: Workshop, lowering: LoweringSearch | None) -> Repaired | None:
+    """Return a file that is proved, with as few changes as the searches find."""
+    proof = Proof(shop)
+    repaired = _proved_unchanged(shop, proof)
+    if repaired is None and shop.first.comparison.verdict != "error":  # after an error, nothing can be proved
+        repaired = _proved_with_changes(shop, proof, lowering)
     if repaired and not repaired.changes:
         shop.advice += advice.for_frozen_numbers(shop.start.candidate.frozen)
-    return repaired, low.report() if low else Repair(None)
-
-
-def _mended(shop: Workshop, proof: Proof, low: lowering.LoweringSearch | None) -> Repaired | None:
-    search = bugs.BugSearch(shop, proof)
-    if low is None or search.has_frozen_input():
-        return search.run()
-
-    # Lowering a file anew mends its bugs too, but for its names and the runtime's.
-    findings = [cause.finding for cause in shop.first.causes]
-    if any(finding.stage == "runtime-optimizer" or finding.kind == "interface" for finding in findings):
-        return low.accepted(search.run()) or low.run(proof)
-    repaired = low.run(proof)
-    if repaired is None and any(cause.value for cause in shop.first.causes):
-        return low.accepted(search.run())
     return repaired
 
 
-def _unchanged(shop: Workshop, proof: Proof) -> Repaired | None:
+def _proved_unchanged(shop: Workshop, proof: Proof) -> Repaired | None:
+    """Return the first file, if it needs no repair.
+
+    If it passes `compare` and fails the proof, the diagnosis that shows why becomes the shop's first.
+    """
     if shop.first.comparison.verdict != "pass":
         return None
-    if shop.start.candidate.source.exported:
+    candidate = shop.start.candidate
+    if candidate.source.exported:
         # Whoever gets the file has no exporter's word on which input and output is which.
-        as_a_file = shop.diagnose(shop.start.candidate)
+        as_a_file = shop.diagnose(candidate)
         if as_a_file.comparison.verdict != "pass":
             shop.note("the export as it is", "it does not pass compare as a file of its own")
             shop.first = as_a_file
             return None
-    comparison = proof.everywhere(shop.first)
-    if isinstance(comparison, Flaw):
-        shop.note("the file as it is", comparison.said)
-        shop.first = proof.at_defaults(shop.start.candidate) or shop.first
+
+    outcome = proof.on_every_provider(shop.first)
+    if isinstance(outcome, Flaw):
+        shop.note("the file as it is", outcome.said)
+        shop.first = proof.at_defaults(candidate) or shop.first
         return None
-    return Repaired(shop.start.candidate.source.graph.path, comparison, [])
+    return Repaired(candidate.source.graph.path, outcome, changes=[])
+
+
+def _proved_with_changes(shop: Workshop, proof: Proof, lowering: LoweringSearch | None) -> Repaired | None:
+    """Return the result of the first search that succeeds. The findings say which search goes first."""
+    bugs = BugSearch(shop, proof)
+    if lowering is None or bugs.has_frozen_input():
+        return bugs.run()
+
+    def without_bugs() -> Repaired | None:
+        repaired = bugs.run()
+        if repaired:
+            lowering.measure_result(repaired.path)
+        return repaired
+
+    # Lowering a file anew mends its bugs too, except for wrong names and the runtime's own bugs.
+    findings = [cause.finding for cause in shop.first.causes]
+    if any(finding.stage == "runtime-optimizer" or finding.kind == "interface" for finding in findings):
+        return without_bugs() or lowering.run(proof)
+
+    repaired = lowering.run(proof)
+    has_faulty_layer = any(cause.value for cause in shop.first.causes)
+    if repaired is None and has_faulty_layer:
+        return without_bugs()
+    return repaired
+
+
+def _report_of_failure(first_file: _FirstFile, shop: Workshop, repair: Repair) -> Comparison:
+    """Return the first file's report, which is no pass even if only the proof found fault with it."""
+    comparison = first_file.whole_diagnosis.comparison
+    if comparison.verdict == "pass":
+        comparison = shop.first.comparison  # which may show what the proof found
+    verdict = "mismatch" if comparison.verdict == "pass" else comparison.verdict
+    return dataclasses.replace(comparison, verdict=verdict, repair=repair)
+
+
+def _report_of_success(repaired: Repaired, shop: Workshop, repair: Repair, out: Path) -> Comparison:
+    """Return the written file's report, with what was wrong with the first file."""
+    after = repair.after
+    if after:
+        after = dataclasses.replace(after, bytes=writing.size_of(out))
+    first = shop.first.comparison
+    # A finding's `layer` is a position among the first file's layers, which this report does not hold.
+    first_findings = [dataclasses.replace(finding, layer=None) for finding in first.findings]
+    repair = dataclasses.replace(
+        repair, written=str(out), after=after, first_findings=first_findings, first_outputs=first.outputs
+    )
+    return dataclasses.replace(repaired.comparison, against=str(out), changes=repaired.changes, repair=repair)

@@ -24,9 +24,10 @@ from graphcheck.options import Options
 from graphcheck.pipeline import Diagnosis, Job
 from graphcheck.repair import surgery
 from graphcheck.results import Attempt, Change, Comparison
+from graphcheck.runtime import providers
 from graphcheck.runtime.client import Worker
 
-_LONGEST_OUTCOME = 200  # exporters' errors hold whole programs, in colour
+_LONGEST_OUTCOME = 200  # characters; an exporter's error may hold a whole program, in colour
 
 
 class OutOfTime(Exception):
@@ -44,12 +45,12 @@ class Repaired:
 
 @dataclass
 class Workshop:
-    """One call of `fix`."""
+    """The state of one call of `fix`. Variables of this type are called `shop`."""
 
     job: Job
-    first: Diagnosis  # of the file as it was given or exported
-    deadline: float
-    name: str  # of the file to write, which the report of a model in steps calls it by
+    first: Diagnosis  # of the first file, which is the one that was given or exported
+    deadline: float  # on the clock of `time.monotonic`
+    name: str  # of the file to write; attempts get it too, as the report of a model in steps names its file
     tried: list[Attempt] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
 
@@ -58,54 +59,73 @@ class Workshop:
         """The first file on the first sample."""
         return self.first.examined[0]
 
+    def cpu_worker(self) -> Worker:
+        """Return the CPU provider's worker, and start it if the user named only other providers."""
+        return self.job.workers.get(providers.resolve("cpu"))
+
+    # The clock and the record.
+
     @property
     def seconds_left(self) -> float:
         return self.deadline - time.monotonic()
 
     def go_on(self, step: str | None = None) -> None:
-        """Announce a step of the search, if there is time for it."""
+        """Raise `OutOfTime` if the time is up, and else announce a step of the search, if one is given."""
         if self.seconds_left <= 0:
             raise OutOfTime
         if step:
             progress.step(step)
 
+    @contextlib.contextmanager
+    def clock_stopped(self) -> Iterator[None]:
+        """Keep the time that the block takes from counting against the limit."""
+        seconds_left = self.seconds_left
+        yield
+        self.deadline = time.monotonic() + seconds_left
+
     def note(self, what: str, outcome: str, error: float | None = None) -> None:
-        said = textwrap.shorten(
-            Text.from_ansi(outcome.splitlines()[0]).plain, _LONGEST_OUTCOME, placeholder=" [...]"
-        )
-        self.tried.append(Attempt(what, said.removesuffix("."), error))
+        """Record an attempt, with its outcome cut to one short line of plain text."""
+        line = Text.from_ansi(outcome.splitlines()[0]).plain
+        line = textwrap.shorten(line, _LONGEST_OUTCOME, placeholder=" [...]")
+        self.tried.append(Attempt(what, line.removesuffix("."), error))
+
+    # Files to try.
 
     def candidate(self, model: ir.Model, like: OnnxCandidate) -> OnnxCandidate:
-        """Save a model, and put it in the place of another candidate."""
-        return self.opened(surgery.stage(model, self.job.scratch, self.name), like)
+        """Save a model, and return it as a candidate that is fed and run like another."""
+        return self.opened(surgery.save_in_new_folder(model, self.job.scratch, self.name), like)
 
     def opened(self, path: Path, like: OnnxCandidate) -> OnnxCandidate:
-        """Put a file in the place of another candidate."""
+        """Return a file as a candidate that is fed and run like another."""
         source = Source.of_file(path, self.job.scratch)
-        loaded = source.on(like.loaded.worker, self._options(like), self.job.scratch).loaded
+        loaded = source.on(like.loaded.worker, self._options_of(like), self.job.scratch).loaded
         return dataclasses.replace(like, source=source, loaded=loaded)
 
     @contextlib.contextmanager
     def trying(self, model: ir.Model, like: OnnxCandidate) -> Iterator[OnnxCandidate]:
-        """The same for a file that is not kept."""
+        """Give the block a model as a candidate like another, and delete its file afterwards."""
         candidate = self.candidate(model, like)
         try:
             yield candidate
         finally:
             discard(candidate)
 
-    def _options(self, like: OnnxCandidate) -> Options:
-        return dataclasses.replace(self.job.options, opt_level=like.loaded.opt_level)
+    # Their checks.
 
     def diagnose(self, candidate: OnnxCandidate) -> Diagnosis:
         """Run `compare` on a candidate's file, in a session like its own."""
-        return self.diagnose_on(candidate.source.graph, candidate.loaded.worker, self._options(candidate))
+        return self.diagnose_on(candidate.source.graph, candidate.loaded.worker, self._options_of(candidate))
 
     def diagnose_on(self, graph: Graph, worker: Worker, options: Options) -> Diagnosis:
+        """Run `compare` on a graph as on a file that the user gave, but with no search for stages."""
         job = dataclasses.replace(self.job, options=options, depth="layers")
         candidate = Source(graph, Origin.FOREIGN).on(worker, options, job.scratch)
         with quietly():
             return job.against(Deployment.whole(candidate))
+
+    def _options_of(self, candidate: OnnxCandidate) -> Options:
+        """Return the user's options, at the level of optimization at which a candidate runs."""
+        return dataclasses.replace(self.job.options, opt_level=candidate.loaded.opt_level)
 
 
 def discard(candidate: OnnxCandidate) -> None:
@@ -115,9 +135,10 @@ def discard(candidate: OnnxCandidate) -> None:
 
 
 def quietly() -> contextlib.AbstractContextManager[None]:
-    """The steps of a check would drown those of the search."""
+    """Silence the progress of a check, whose steps would drown those of the search."""
     return progress.listening(None)
 
 
 def worst_error(comparison: Comparison) -> float | None:
+    """Return the largest error among a report's outputs; None if it has none."""
     return max((output.error for output in comparison.outputs), default=None)

@@ -1,4 +1,10 @@
-"""Writes the repaired file: whole or not at all, and never over somebody else's."""
+"""Writes the repaired file: whole or not at all, and never over somebody else's.
+
+A result is signed with a digest of its own bytes. So a later call can tell an earlier result, which it may
+replace, from any other file, and from a result that somebody has edited since.
+
+`request` uses this module before anything heavy is loaded, so onnx is imported only where it is needed.
+"""
 
 from __future__ import annotations
 
@@ -6,84 +12,104 @@ import contextlib
 import filecmp
 import hashlib
 import os
+import shutil
 import signal
 import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from shutil import copyfile
 
 from graphcheck import files
 from graphcheck.errors import InputError
 from graphcheck.loading.external_data import locations
 
 LARGE_BYTES = 1 << 30  # weights past this go to a data file; protobuf ends at twice as much
-_CHUNK = 1 << 20
+_CHUNK_BYTES = 1 << 20  # a file is hashed in pieces, so that it need not fit in memory
 
 
-def check(out: Path, given: Path | None) -> None:
+# Where a result may go.
+
+
+def check_destination(out: Path, given: Path | None) -> None:
     """Refuse a destination that holds anything but an earlier result, or a plain copy of the `given` file."""
 
-    def ours(path: Path) -> bool:
-        return _is_signed(path) or bool(given and given.is_file() and filecmp.cmp(path, given, shallow=False))
+    def may_replace_graph(path: Path) -> bool:
+        if _is_signed(path):
+            return True
+        return given is not None and given.is_file() and filecmp.cmp(path, given, shallow=False)
 
-    files.check_writable(out, ours)
+    def may_replace_data(path: Path) -> bool:
+        return out.is_file() and _is_signed(out) and path.name in locations(out)
+
+    files.check_writable(out, may_replace_graph)
     if out.exists() and not out.is_file():
         raise InputError(f"{out} is no plain file.", "name a file to write.")
-    data = _data_of(out)
-    files.check_writable(data, lambda _: out.is_file() and _is_signed(out) and data.name in locations(out))
+    files.check_writable(_data_file_of(out), may_replace_data)
     if given and given.is_file():
-        spare(out, given)
-    folder = next(parent for parent in out.resolve().parents if parent.exists())
+        check_weights_survive(out, given)
+
+    folder = out.resolve().parent
+    while not folder.exists() and folder != folder.parent:  # the missing ones will be made
+        folder = folder.parent
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise InputError(
             f"Cannot write {out}: {folder} is no folder that may be written.", "choose another place."
         )
 
 
-def spare(out: Path, given: Path) -> None:
+def check_weights_survive(out: Path, given: Path) -> None:
     """Refuse a destination whose data file a given graph reads, as a renamed earlier result does."""
-    data = _data_of(out)
-    if data.exists() and any((given.parent / name).resolve() == data for name in locations(given)):
-        raise InputError(f"{data} holds the weights of {given}.", "choose another name.")
+    data_file = _data_file_of(out)
+    if not data_file.exists():
+        return
+    for name in locations(given):
+        if (given.parent / name).resolve() == data_file:
+            raise InputError(f"{data_file} holds the weights of {given}.", "choose another name.")
+
+
+def _data_file_of(path: Path) -> Path:
+    graph_file = path.resolve()
+    return graph_file.with_name(f"{graph_file.name}.data")
+
+
+# Writing it.
 
 
 def write(source: Path, out: Path, given: Path | None) -> None:
     """Write the graph at `source`. Its weights lie apart if they are large, or if the `given` file's do."""
-    check(out, given)
+    check_destination(out, given)
     target = out.resolve()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
+        # Only a rename within one file system is atomic, so the file is made beside its target.
         with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=target.parent) as folder:
             partial = Path(folder, target.name)
             _save(source, partial, given)
-            with _uninterrupted():
-                if _data_of(partial).exists():
-                    _data_of(partial).replace(_data_of(target))
-                else:
-                    _data_of(target).unlink(missing_ok=True)
-                partial.replace(target)
+            _move_into_place(partial, target)
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.", "choose another place.") from error
 
 
 def size_of(path: Path) -> int:
     """Return the bytes of a graph and its weights."""
-    return sum(file.stat().st_size for file in (path, *(path.parent / name for name in locations(path))))
+    data_files = [path.parent / name for name in locations(path)]
+    return sum(file.stat().st_size for file in (path, *data_files))
 
 
 def _save(source: Path, partial: Path, given: Path | None) -> None:
+    """Save a graph and sign it. An unchanged file in one piece is copied instead, byte for byte."""
     import onnx_ir as ir
 
     from graphcheck.repair.surgery import INLINE_BYTES
 
-    apart = bool(given and locations(given)) or size_of(source) > LARGE_BYTES
     if source == given and not locations(source):
-        copyfile(source, partial)
+        shutil.copyfile(source, partial)
         return
+
     model = ir.load(source, format="protobuf")
-    if apart:
-        ir.save(model, partial, "protobuf", _data_of(partial).name, INLINE_BYTES)
+    had_data_file = given is not None and bool(locations(given))
+    if had_data_file or size_of(source) > LARGE_BYTES:
+        ir.save(model, partial, "protobuf", _data_file_of(partial).name, INLINE_BYTES)
     else:
         ir.save(ir.external_data.load_to_model(model), partial, "protobuf")
     signature = _signature(_digest(partial, partial.stat().st_size))
@@ -91,8 +117,44 @@ def _save(source: Path, partial: Path, given: Path | None) -> None:
         file.write(signature)
 
 
+def _move_into_place(partial: Path, target: Path) -> None:
+    """Replace a graph and its data. They are two files, so a signal waits until both are in place."""
+    with _signals_deferred():
+        if _data_file_of(partial).exists():
+            _data_file_of(partial).replace(_data_file_of(target))
+        else:
+            _data_file_of(target).unlink(missing_ok=True)
+        partial.replace(target)
+
+
+@contextlib.contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """Hold back Ctrl-C and SIGTERM during the block, and then raise the first that came."""
+    if threading.current_thread() is not threading.main_thread():  # which alone may handle signals
+        yield
+        return
+
+    received: list[int] = []
+    handlers_before = {}
+    for number in (signal.SIGINT, signal.SIGTERM):
+        handlers_before[number] = signal.signal(number, lambda arrived, _frame: received.append(arrived))
+    try:
+        yield
+    finally:
+        for number, handler in handlers_before.items():
+            signal.signal(number, handler)
+        if received:
+            signal.raise_signal(received[0])
+
+
+# The signature.
+
+
 def _signature(digest: str) -> bytes:
-    """protobuf merges what is appended. With the digest, a file that was edited since is no longer ours."""
+    """Return the bytes to append to a model with this digest.
+
+    protobuf merges what is appended, so they become one more entry of the graph's metadata.
+    """
     import onnx
 
     entry = onnx.StringStringEntryProto(key=f"{files.MARK}_{digest[:16]}", value=digest)
@@ -100,35 +162,21 @@ def _signature(digest: str) -> bytes:
 
 
 def _is_signed(path: Path) -> bool:
-    length = path.stat().st_size - len(_signature(hashlib.sha256().hexdigest()))
+    """Say whether a file ends with the signature of all that comes before."""
+    signature_length = len(_signature(hashlib.sha256().hexdigest()))  # which is the same for any digest
+    body_length = path.stat().st_size - signature_length
     with path.open("rb") as file:
-        file.seek(max(length, 0))
-        end = file.read()
-    return files.MARK.encode() in end and end == _signature(_digest(path, length))
+        file.seek(max(body_length, 0))
+        ending = file.read()
+    if files.MARK.encode() not in ending:  # so a stranger's file need not be hashed
+        return False
+    return ending == _signature(_digest(path, body_length))
 
 
 def _digest(path: Path, length: int) -> str:
+    """Return the SHA-256 of the first `length` bytes of a file."""
     hasher = hashlib.sha256()
     with path.open("rb") as file:
-        while chunk := file.read(min(_CHUNK, length - file.tell())):
+        while chunk := file.read(min(_CHUNK_BYTES, length - file.tell())):
             hasher.update(chunk)
     return hasher.hexdigest()
-
-
-def _data_of(path: Path) -> Path:
-    return path.resolve().with_name(f"{path.resolve().name}.data")
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """A graph and its data are two files, so a signal waits until both are in place."""
-    received: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM) * (threading.current_thread() is threading.main_thread())
-    before = {number: signal.signal(number, lambda got, _: received.append(got)) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-        for got in received[:1]:
-            signal.raise_signal(got)

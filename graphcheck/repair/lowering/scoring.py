@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -22,15 +21,16 @@ from graphcheck.reference.model import Case
 from graphcheck.repair.workshop import Workshop
 from graphcheck.results import Gap, Output
 from graphcheck.runtime import tensor_files
+from graphcheck.tensors.lazy import Outputs
 
 _MOST_SAMPLES = 64  # ranges hardly move after so many; the proof takes all the others too
-_HELD_OUT = 4  # every so manieth sample
-_ROOM = 0.75  # of a budget: the ranges fit the samples of the search, and others err by up to a third more
-_TIMED_RUNS = 9
+_HOLD_OUT_EVERY = 4  # one sample in so many is held out, which leaves most of them to set the ranges
+# The share of a budget to aim at. The ranges fit the search's samples, and others err up to a third more.
+_AIM = 0.75
 
 
 class ScoredSample(NamedTuple):
-    """One without a tape, with the reference's outputs."""
+    """A sample with the reference's outputs for it. Its case may have the first sample's tape."""
 
     case: Case
     results: list[np.ndarray]
@@ -45,80 +45,120 @@ class Score(NamedTuple):
     typical: float  # their root mean square, which tells two files apart more surely
 
 
+class SplitScore(NamedTuple):
+    """How a file did on the samples of the search, and on those held out of it."""
+
+    searched: Score
+    held_out: Score
+
+    @property
+    def passed(self) -> bool:
+        return self.searched.passed and self.held_out.passed
+
+    @property
+    def worst(self) -> float:
+        return max(self.searched.worst, self.held_out.worst)
+
+
 class Scorer:
-    """Judges as `compare` does, by the outputs alone."""
+    """Judges as `compare` does, but by the outputs alone."""
 
     def __init__(self, shop: Workshop) -> None:
-        self._shop = shop
-        start = shop.start
-        self._like = observe(start.case, start.candidate, shop.job.options)
-        self._screen = Screen(self._like)
-        samples = [*itertools.islice(self._read(), _MOST_SAMPLES)]
-        every = min(_HELD_OUT, len(samples))
-        held = range(every - 1, len(samples), every) if len(samples) > 1 else range(0)
-        self.searched = [sample for position, sample in enumerate(samples) if position not in held]
-        self.held_out = [samples[position] for position in held]
-        self._taped = functools.cache(lambda case: shop.job.reference.run(case.sample, case.index))
+        self._metric_options = shop.job.options.metric
+        # The first file on the first sample. All other runs are paired and measured like it.
+        self._first = observe(shop.start.case, shop.start.candidate, shop.job.options)
+        self._screen = Screen(self._first)
+        self._recorded = functools.cache(lambda case: shop.job.reference.run(case.sample, case.index))
 
-    def _read(self) -> Iterator[ScoredSample]:
-        reference, start = self._shop.job.reference, self._shop.start
-        yield from (ScoredSample(case, case.tape.results) for case in reference.cases)
-        for index, sample in (item for item in reference.others() if not isinstance(item, Gap)):
-            case = dataclasses.replace(
-                start.case, index=index, sample=sample, inputs=reference.inputs(sample)
-            )
-            try:
-                start.candidate.feeds(case)
-                results = reference.plain(sample)
-            except Exception:  # the proof goes through the same samples, and names this one as a gap
-                continue
-            yield ScoredSample(case, results)
+        samples = list(itertools.islice(_usable_samples(shop), _MOST_SAMPLES))
+        self.searched: list[ScoredSample] = []
+        self.held_out: list[ScoredSample] = []
+        period = min(_HOLD_OUT_EVERY, len(samples))  # so the last of two or three is held out
+        for number, sample in enumerate(samples, start=1):
+            if len(samples) > 1 and number % period == 0:
+                self.held_out.append(sample)
+            else:
+                self.searched.append(sample)
 
-    def scores(self, candidate: OnnxCandidate, *groups: Sequence[ScoredSample]) -> list[Score]:
-        """Score each group. A metric's bound is for all samples, so each is measured with those before it."""
-        measures, scores = Metrics(self._shop.job.options.metric), []
-        for group in groups:
-            outputs = [output for sample in group for output in self._outputs(candidate, sample, measures)]
-            passed = all(measures.excused(output, self._like.tolerance).passed for output in outputs)
-            errors = np.array([output.error for output in outputs if output.kind != "distribution"] or [0.0])
-            passed = passed and measures.are_met
-            budgeted = (
-                o for o in outputs if o.limit and not measures.excused(o, self._like.tolerance).excuse
-            )
-            room = passed and all(output.error <= _ROOM * (output.limit or 0) for output in budgeted)
-            scores.append(Score(passed, room, float(errors.max()), math.sqrt(np.square(errors).mean())))
+    def score_searched(self, candidate: OnnxCandidate) -> Score:
+        """Return a file's score on the samples of the search, and close its session."""
+        score = self._score(candidate, self.searched, Metrics(self._metric_options))
         candidate.close()
-        return scores
+        return score
 
-    def _outputs(self, candidate: OnnxCandidate, sample: ScoredSample, measures: Metrics) -> list[Output]:
-        like, (case, results) = self._like, sample
+    def score_all(self, candidate: OnnxCandidate) -> SplitScore:
+        """Return a file's scores on both groups of samples, and close its session.
+
+        A metric's bound is for all samples, so those held out are measured together with the others.
+        """
+        metrics = Metrics(self._metric_options)
+        searched = self._score(candidate, self.searched, metrics)
+        held_out = self._score(candidate, self.held_out, metrics)
+        candidate.close()
+        return SplitScore(searched, held_out)
+
+    def _score(self, candidate: OnnxCandidate, samples: Sequence[ScoredSample], metrics: Metrics) -> Score:
+        outputs: list[Output] = []
+        for sample in samples:
+            outputs += self._run(candidate, sample, metrics)
+        # A metric's bound may take the place of an output's default budget.
+        outputs = [metrics.excused(output, self._first.tolerance) for output in outputs]
+
+        passed = all(output.passed for output in outputs) and metrics.are_met
+        has_room = passed and all(_has_room(output) for output in outputs)
+        errors = np.array([output.error for output in outputs if output.kind != "distribution"] or [0.0])
+        return Score(passed, has_room, worst=float(errors.max()), typical=math.sqrt(np.square(errors).mean()))
+
+    def _run(self, candidate: OnnxCandidate, sample: ScoredSample, metrics: Metrics) -> list[Output]:
+        """Run a file on a sample, add that to the metrics, and return the measurements of its outputs."""
+        case = sample.case
         try:
             deployed = candidate.observe(case).required()
         except ProviderCrash:
             raise
-        except ProviderError as error:  # as a file does whose export froze a size
-            return [Output("", case.index, math.inf, 0.0, False, "shape", error.cause)]
+        except ProviderError as error:  # as a file raises whose export froze a size
+            return [Output("", case.index, math.inf, 0.0, passed=False, kind="shape", detail=error.cause)]
+
         try:
-            if (found := self._screen.measure(results, deployed, case.inputs, case.index)) is None:
-                seen = like.but(case=(taped := self._taped(case)), gauge=Gauge.of(taped, like.tolerance))
-                found = seen.measured(deployed)
-            named = {
-                value.name: result for value, result in zip(like.case.tape.outputs, results, strict=False)
-            }
-            measures.add_like(like, case.index, case.sample.name, named, deployed, case.inputs)
+            measurements = self._measure(sample, deployed)
+            names = [value.name for value in self._first.case.tape.outputs]
+            results = dict(zip(names, sample.results, strict=False))
+            metrics.add_like(self._first, case.index, case.sample.name, results, deployed, case.inputs)
         finally:
             tensor_files.discard(deployed)
-        return list(found.values())
+        return list(measurements.values())
 
-    def seconds(self, candidate: OnnxCandidate) -> float:
-        """Time the first sample. The least of several runs is the one that other programs disturbed least."""
-        feeds, times, job = candidate.feeds(self._like.case).arrays, [], self._shop.job
-        as_deployed = dataclasses.replace(job.options, opt_level=candidate.loaded.opt_level, round_fp16=False)
-        candidate = candidate.source.on(candidate.loaded.worker, as_deployed, job.scratch)
-        for _ in range(_TIMED_RUNS):
-            started = time.perf_counter()
-            outputs = candidate.loaded.run(feeds)
-            times.append(time.perf_counter() - started)
-            tensor_files.discard(outputs)
-        candidate.close()
-        return min(times)
+    def _measure(self, sample: ScoredSample, deployed: Outputs) -> dict[int, Output]:
+        """Return the measurements of some outputs. A sample gets its own tape only if they need one."""
+        measurements = self._screen.measure(sample.results, deployed, sample.case.inputs, sample.case.index)
+        if measurements is not None:
+            return measurements
+        case = self._recorded(sample.case)
+        return self._first.but(case=case, gauge=Gauge.of(case, self._first.tolerance)).measured(deployed)
+
+
+def _has_room(output: Output) -> bool:
+    """Say whether an output is well within its budget, or has none to keep."""
+    if not output.limit or output.excuse:
+        return True
+    return output.error <= _AIM * output.limit
+
+
+def _usable_samples(shop: Workshop) -> Iterator[ScoredSample]:
+    """Yield the user's samples that both the model and the file take."""
+    reference = shop.job.reference
+    for case in reference.cases:
+        yield ScoredSample(case, case.tape.results)
+
+    for item in reference.others():
+        if isinstance(item, Gap):
+            continue
+        index, sample = item
+        inputs = reference.inputs(sample)
+        case = dataclasses.replace(shop.start.case, index=index, sample=sample, inputs=inputs)
+        try:
+            shop.start.candidate.feeds(case)
+            results = reference.plain(sample)
+        except Exception:  # the proof goes through the same samples, and names this one as a gap
+            continue
+        yield ScoredSample(case, results)

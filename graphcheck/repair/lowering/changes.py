@@ -1,0 +1,106 @@
+"""Lists what a lowering changed, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from graphcheck.graph.names import module_of
+from graphcheck.repair import surgery
+from graphcheck.repair.lowering.float_graph import WRAPPER
+from graphcheck.repair.lowering.products import is_product
+from graphcheck.repair.lowering.ranking import NodeGroup, nodes_of
+from graphcheck.repair.lowering.recipes import OUTPUTS, Lowering, Recipe, RecipeStep
+from graphcheck.repair.workshop import Workshop
+from graphcheck.report.wording import counted, reason
+from graphcheck.results import Change, Finding
+
+
+def list_changes(shop: Workshop, lowering: Lowering, recipe: Recipe, floats: list[NodeGroup]) -> list[Change]:
+    """Return the recipe's steps, what went back to float, and the faults that left with the old nodes."""
+    if recipe.is_all_float(nodes_of(floats)):
+        steps = [RecipeStep("returned every node to float", "no low file passed", _real_nodes_of(floats))]
+    else:
+        steps = [*recipe.steps, *_steps_back_to_float(lowering, recipe, floats)]
+
+    opset_before = surgery.opset_of(shop.start.candidate.source.graph.model)
+    opset_after = surgery.opset_of(recipe.model)
+    if opset_after != opset_before:
+        why = "the float graph has that opset, or a scale for each channel needs it"
+        steps.append(RecipeStep(f"raised the opset from {opset_before} to {opset_after}", why))
+
+    changes = [_change_of_step(step, recipe, shop) for step in steps]
+    for finding in shop.first.comparison.findings:
+        if finding.severity == "error" and finding.kind not in ("budget", "precision"):
+            changes.append(_change_of_fault(finding))
+    return changes
+
+
+def _real_nodes_of(groups: Sequence[NodeGroup]) -> list[str]:
+    return [name for name in nodes_of(groups) if name != OUTPUTS]
+
+
+def _steps_back_to_float(lowering: Lowering, recipe: Recipe, floats: list[NodeGroup]) -> list[RecipeStep]:
+    """Return a step for the nodes between products that went back to float, and then one for the products."""
+    ops = {OUTPUTS: "the outputs"} | {node.name: node.op_type for node in recipe.model.graph}
+    products = [group for group in floats if is_product(ops[group.nodes[0]])]
+    others = [group for group in floats if not is_product(ops[group.nodes[0]])]
+
+    steps = []
+    if others:
+        subject = f"{counted(len(nodes_of(others)), 'node')} between products"
+        steps.append(_step_back_to_float(subject, others, ops, lowering))
+    if products:
+        subject = counted(len(nodes_of(products)), "product")
+        steps.append(_step_back_to_float(subject, products, ops, lowering))
+    return steps
+
+
+def _step_back_to_float(
+    subject: str, groups: Sequence[NodeGroup], ops: Mapping[str, str], lowering: Lowering
+) -> RecipeStep:
+    distinct_ops = dict.fromkeys(ops[name] for name in nodes_of(groups))
+    what = f"left {subject} in float ({', '.join(distinct_ops)})"
+
+    worst = max(groups, key=lambda group: group.effect)
+    culprit = ops[OUTPUTS] if worst.nodes[0] == OUTPUTS else worst.nodes[0]
+    if len(worst.nodes) > 1:
+        culprit += f" and {len(worst.nodes) - 1} like it"
+    why = f"they cost the outputs most for the work that they save: {worst.effect:.2g} for {culprit} alone"
+
+    nodes = _real_nodes_of(groups)
+    code = lowering.code_for_floats(nodes) if nodes else None
+    return RecipeStep(what, why, nodes, code, nodes_in_code=nodes)
+
+
+def _change_of_step(step: RecipeStep, recipe: Recipe, shop: Workshop) -> Change:
+    """Return a step with its modules, and with its code only if that would work on the user's own graph."""
+    reference_graph = shop.job.reference.graph
+    modules = _modules_of(step.nodes, recipe.model, was_exported=reference_graph is None)
+
+    # The user's own graph may name its nodes otherwise, or not at all.
+    users_graph = reference_graph or shop.start.candidate.source.graph
+    users_names = {node.name for node in users_graph.nodes if not users_graph.is_numbered(node)}
+    code = step.code if users_names.issuperset(step.nodes_in_code) else None
+    return Change(modules or [""], list(step.nodes), step.what, step.why, code)
+
+
+def _change_of_fault(finding: Finding) -> Change:
+    what = f"made {finding.modules[0] or 'its nodes'} anew"
+    return Change(finding.modules, finding.nodes, what, reason(finding))
+
+
+def _modules_of(names: Sequence[str], model: ir.Model, *, was_exported: bool) -> list[str]:
+    """Name the modules of some nodes, as far as their exporter noted them; a node is otherwise its own."""
+    nodes = {node.name: node for node in model.graph}
+    modules = []
+    for name in names:
+        module = module_of(ir.to_proto(nodes[name])) if name in nodes else None
+        if not module:
+            modules.append(name)
+        elif was_exported:
+            modules.append(module.removeprefix(f"{WRAPPER}."))
+        else:
+            modules.append(module)
+    return list(dict.fromkeys(modules))

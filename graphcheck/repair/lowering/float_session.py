@@ -1,0 +1,45 @@
+"""Runs a float graph in this process, and not in a worker, so that its tensors cross without a copy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+
+from graphcheck.errors import first_line
+from graphcheck.repair import surgery
+from graphcheck.repair.surgery import Unfit
+
+Arrays = Mapping[str, np.ndarray]  # by their names in a graph
+
+_LOG_ONLY_FATAL = 4
+
+
+class FloatSession:
+    """A float graph on the CPU, as it is written, with no optimization."""
+
+    def __init__(self, model: ir.Model) -> None:
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = _LOG_ONLY_FATAL
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # numpy needs the cores next
+
+        surgery.prune(model)
+        self._input_dtypes = {port.name: port.dtype.numpy() for port in model.graph.inputs}
+        self._output_names = [port.name for port in model.graph.outputs]
+        try:
+            data = surgery.as_proto(model).SerializeToString()
+            self._session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+        except Exception as error:
+            raise Unfit(f"the float graph does not load: {first_line(error)}") from error
+
+    def run(self, feeds: Arrays) -> dict[str, np.ndarray]:
+        """Return the inputs, in the types that this graph takes, and the outputs."""
+        inputs = {name: feeds[name].astype(dtype, copy=False) for name, dtype in self._input_dtypes.items()}
+        try:
+            outputs = self._session.run(None, inputs)
+        except Exception as error:
+            raise Unfit(f"the float graph does not run: {first_line(error)}") from error
+        return inputs | dict(zip(self._output_names, outputs, strict=True))
