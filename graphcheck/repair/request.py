@@ -20,7 +20,8 @@ def check(model: object, options: Options, out: Path, seconds: float) -> None:
         raise InputError(
             "A dump holds no graph to repair.", "give the ONNX file that it was made from with --onnx."
         )
-    if options.runtime != ONNXRUNTIME:
+    # `Options` moves an ONNX file from `against` to `onnx`, so what is left there is another model.
+    if options.runtime != ONNXRUNTIME or options.against is not None:
         raise InputError("fix repairs ONNX files alone.", "run compare, which names the line to change.")
     if not 0 < seconds < math.inf:
         raise InputError(f"time_limit cannot be {seconds}.", "give a number of seconds, more than zero.")

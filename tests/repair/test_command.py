@@ -89,6 +89,13 @@ def test_a_wrong_call_is_refused_and_loses_nothing(folder, words, said):
     assert before == {path: path.read_bytes() for path in folder.glob("*.onnx")}
 
 
+def test_another_model_is_refused_and_an_onnx_file_is_taken_by_against(folder):
+    refused = run("fix", "my model.py", "--against", "my model.py", "--out", "fixed.onnx")
+    assert refused.exit_code == 2 and "ONNX files alone" in refused.stderr
+    assert not (folder / "fixed.onnx").exists()
+    assert run("fix", "my model.py", "--against", "good.onnx", "--out", "fixed.onnx").exit_code == 0
+
+
 def test_from_python(folder):
     report = graphcheck.fix("my model.py", onnx="bad.onnx", out=folder / "fixed.onnx", seed=1)
     assert report.changes[0].modules == ["2"] and "own values back" in str(report)
