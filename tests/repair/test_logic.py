@@ -13,7 +13,8 @@ from onnx import helper, numpy_helper
 
 from graphcheck.errors import InputError
 from graphcheck.repair import writing
-from graphcheck.repair.bugs import blocking, definitions, measuring
+from graphcheck.repair.bugs.moves import barriers
+from graphcheck.repair.bugs.ways import definitions, measured_ops
 
 aten = torch.ops.aten
 VOLUME = torch.randn(2, 3, 7, 8, 9, generator=torch.Generator().manual_seed(0))
@@ -78,20 +79,20 @@ def test_a_scattered_reduction_does_too(reduce, include_self):
     ],
 )
 def test_an_op_that_is_linear_along_each_axis_is_read_off_torch(op, args):
-    torch.testing.assert_close(measuring.as_products(op, IMAGE, *args), op(IMAGE, *args))
+    torch.testing.assert_close(measured_ops.as_products(op, IMAGE, *args), op(IMAGE, *args))
 
 
 @pytest.mark.parametrize(
     ("op", "args"), [(aten.tril.default, ()), (aten.relu.default, ()), (aten.amax.default, ([1], True))]
 )
 def test_any_other_is_left_alone(op, args):
-    assert measuring.as_products(op, IMAGE, *args) is NotImplemented
+    assert measured_ops.as_products(op, IMAGE, *args) is NotImplemented
 
 
 @pytest.mark.parametrize("needed", [{"c"}, {"a", "z"}, set("dkqr")])
 def test_the_fewest_barriers_are_those_that_are_needed(needed):
     pool = [chr(letter) for letter in range(ord("a"), ord("z") + 1)]
-    assert set(blocking.fewest(pool, needed.issubset)) == needed
+    assert set(barriers.fewest(pool, needed.issubset)) == needed
 
 
 def graph(path, value=1.0, **options):

@@ -5,7 +5,7 @@ Any move but a new input would only put one frozen value in the place of another
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -18,50 +18,56 @@ from graphcheck.reference import sampling
 from graphcheck.reference.model import Case, Reference
 from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Step, Value
-from graphcheck.repair.bugs.faults import Fault
+from graphcheck.repair.bugs.fault import RUNTIME_STAGES, Fault
 from graphcheck.repair.proof import Proof
 from graphcheck.repair.workshop import Workshop, quietly
 from graphcheck.tensors.convert import to_numpy, to_torch
 from graphcheck.tensors.metrics import difference
 
-_SAME = 100 * FP32.epsilon  # two runs of one step on equal operands, at most with other strides
+_UNCHANGED = 100 * FP32.epsilon  # two runs of one step on equal operands, at most with other strides
 
 
-def named_by(result: Diagnosis) -> tuple[str, ...]:
+def named_by(diagnosis: Diagnosis) -> tuple[str, ...]:
     """Return the inputs that a comparison's findings show to be frozen."""
     paths: list[str] = []
-    for seen in result.examined:
+    for seen in diagnosis.examined:
         for cause in seen.causes:
             paths += cause.frozen
     return tuple(dict.fromkeys(paths))
 
 
-def behind(fault: Fault, shop: Workshop, proof: Proof) -> tuple[str, ...]:
+def numbers_behind(fault: Fault, shop: Workshop, proof: Proof) -> tuple[str, ...]:
     """Return the Python numbers of which the file may hold another value than the samples have."""
-    is_of_the_runtime = fault.cause.only_deployed or fault.finding.stage in ("kernel", "runtime-optimizer")
-    # An export of ours was made with the first sample's own numbers.
-    if (
-        is_of_the_runtime
-        or shop.start.candidate.source.exported
-        or fault.finding.kind not in ("value", "shape")
-    ):
+    if fault.cause.only_deployed or fault.finding.stage in RUNTIME_STAGES:
+        return ()
+    if shop.start.candidate.source.exported:  # graphcheck made it, with the first sample's own numbers
+        return ()
+    if fault.finding.kind not in ("value", "shape"):
         return ()
 
     paths = []
     with quietly():
-        for path, value in fault.seen.candidate.frozen.items():
-            for other in _with_other_values(fault.seen.case, path, shop.job.reference):
-                if value.dtype == np.bool_:  # a flag has one other value, so the file can be asked
-                    explains = proof.failure(other, fault.seen.candidate) is None
-                else:
-                    explains = _enters_at(fault, other)
-                if explains:
-                    paths.append(path)
-                    break
+        for path in fault.seen.candidate.frozen:
+            if _explains(fault, path, shop.job.reference, proof):
+                paths.append(path)
     return tuple(paths)
 
 
-def _with_other_values(case: Case, path: str, reference: Reference) -> Iterator[Case]:
+def _explains(fault: Fault, path: str, reference: Reference, proof: Proof) -> bool:
+    """Say whether another value of a frozen number would give the model this fault's result."""
+    candidate = fault.seen.candidate
+    is_a_flag = candidate.frozen[path].dtype == np.bool_
+    for other in _runs_with_other_values(fault.seen.case, path, reference):
+        if is_a_flag:  # it has just one other value, so the file can be asked
+            if proof.failure(other, candidate) is None:
+                return True
+        elif _enters_at(fault, other):
+            return True
+    return False
+
+
+def _runs_with_other_values(case: Case, path: str, reference: Reference) -> Iterator[Case]:
+    """Yield the model's runs on the same sample, each with another value of one number."""
     generator = torch.Generator().manual_seed(reference.seed)
     for value in varying.other_values(to_torch(case.inputs[path]), generator):
         try:
@@ -74,25 +80,26 @@ def _enters_at(fault: Fault, other: Case) -> bool:
     """Say whether another value of a number changes the faulty result, and nothing that it is made from."""
     if not fault.seen.written:
         return False
-    theirs = other.tape.by_turn()
-    twins = {step: theirs.get(turn) for turn, step in fault.seen.case.tape.by_turn().items()}
+    other_steps = other.tape.by_turn()
+    twins = {step: other_steps.get(turn) for turn, step in fault.seen.case.tape.by_turn().items()}
     for target in fault.targets:
-        operands = [value for value in fault.cut(target)[1] if value.dynamic]
-        if _changes(target, twins) and not any(_changes(value, twins) for value in operands):
+        operands = [value for value in fault.span_to(target).roots if value.dynamic]
+        if _has_changed(target, twins) and not any(_has_changed(operand, twins) for operand in operands):
             return True
     return False
 
 
-def _changes(value: Value, twins: dict[Step, Step | None]) -> bool:
+def _has_changed(value: Value, twins: Mapping[Step, Step | None]) -> bool:
+    """Say whether a value is another in a second run. `twins` gives that run's step for each of the first."""
     if value.step is None:
         return False
     twin = twins.get(value.step)
     if twin is None or len(twin.outputs) != len(value.step.outputs):
         return True
-    ours = Replay().get(value)
-    theirs = Replay().get(twin.outputs[value.step.outputs.index(value)])
-    if ours is None or theirs is None:
+    before = Replay().get(value)
+    after = Replay().get(twin.outputs[value.step.outputs.index(value)])
+    if before is None or after is None:
         return False
-    return (
-        ours.shape != theirs.shape or difference(sampling.plain(ours), sampling.plain(theirs)).error > _SAME
-    )
+    if before.shape != after.shape:
+        return True
+    return difference(sampling.plain(before), sampling.plain(after)).error > _UNCHANGED
