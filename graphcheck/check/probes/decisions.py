@@ -1,4 +1,11 @@
-"""Ordinary values on which the model decides otherwise than on the sample, and so takes its other branch."""
+"""Ordinary values on which the model decides otherwise than on the sample, and so takes its other branch.
+
+A decision is a single truth value that the inputs set, or a number that Python reads. Many inputs are tried,
+each by replaying only the steps that lead to the decisions. One that turns a decision becomes a probe. The
+way from the sample to that input is then bisected, which gives a probe on either side of the threshold.
+
+The invariant: a decision that has been turned is not looked at again, so it gives three probes at most.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +14,10 @@ from collections.abc import Collection, Iterator
 
 import torch
 
-from graphcheck.check.probes import constants, varying
-from graphcheck.check.probes.probe import Allowance, Probe, is_whole, replacing, work_of
+from graphcheck.check.probes import constants, contents, varying
+from graphcheck.check.probes.allowance import Allowance, work_of
+from graphcheck.check.probes.bisection import Bisection
+from graphcheck.check.probes.probe import Probe, TapeInputs, replacing_on_tape
 from graphcheck.check.probes.runner import ProbeRunner
 from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Step, Tape, Value, span
@@ -17,89 +26,81 @@ _MOST_DRAWS = 32  # a branch that one input in ten takes stays hidden in 3% of m
 _GAINS = (0, 4, 16, 64, 256)  # up to pixels that are bytes, where the sample has fractions
 _HALVINGS = 8  # shows a threshold that is off by 1% of the way between two inputs, and stays far from ties
 
-Inputs = dict[Value, torch.Tensor]
 
-
-def turning(
+def probes(
     runner: ProbeRunner, allowance: Allowance, generator: torch.Generator, *, in_range: bool
 ) -> Iterator[Probe]:
-    """Yield inputs that turn a decision. Each try replays only the steps that lead to the decisions."""
+    """Yield inputs that turn a decision. At low precision they must stay `in_range` of the sample's."""
     tape = runner.first.tape
-    unturned = _decisions(tape)
+    unturned = _decisions_of(tape)
     steps, roots = span(unturned, ())
-    loose = [value for value in roots if value in tape.inputs and value.name in runner.loose]
-    tries = itertools.chain(_with_named_integers(steps, runner.fixed), _drawn(loose, generator, in_range))
+    work = work_of(steps)
+    measurements = [value for value in roots if value in tape.inputs and value.name in runner.measurements]
+    tries = itertools.chain(
+        _with_sought_tokens(steps, runner.fixed), _drawn(measurements, generator, in_range=in_range)
+    )
 
     on_sample = None
     for inputs in tries:
-        if not unturned or not allowance.searched(work_of(steps)):
+        if not unturned or not allowance.pay_for_search(work):
             return
-        on_sample = on_sample or _outcomes(unturned, {})
+        if on_sample is None:
+            on_sample = _outcomes(unturned, {})
         outcomes = _outcomes(unturned, inputs)
-        turned = [value for value in unturned if outcomes[value] not in (None, on_sample[value])]
-        if turned:
-            unturned = [value for value in unturned if value not in turned]
-            yield _probe(f"values on which {_place(turned[0])} decides otherwise", inputs)
+        turned = [decision for decision in unturned if outcomes[decision] not in (None, on_sample[decision])]
+        if not turned:
+            continue
+
+        unturned = [decision for decision in unturned if decision not in turned]
+        yield Probe(f"values on which {_module_of(turned[0])} decides otherwise", replacing_on_tape(inputs))
         for decision in turned:
-            if _has_an_edge(decision, inputs) and not in_range:  # low precision blurs it
-                yield from _beside_the_edge(decision, on_sample[decision], inputs, allowance)
+            if _has_an_edge(decision, inputs) and not in_range:  # low precision blurs the edge
+                yield from _beside_the_edge(decision, inputs, allowance, on_sample=on_sample[decision])
 
 
-def _has_an_edge(decision: Value, inputs: Inputs) -> bool:
-    """Between tokens there is no input, and the edge towards silence is silence itself."""
-    are_draws = all(tensor.is_floating_point() and bool(tensor.any()) for tensor in inputs.values())
-    return are_draws and decision.dtype == torch.bool
+def _decisions_of(tape: Tape) -> list[Value]:
+    """Return the single truth values that the inputs set, and the numbers that Python reads."""
+    decisions = []
+    for step in tape.steps:
+        if step.name == "local_scalar_dense":
+            decisions += step.inputs
+        elif not step.moves:
+            decisions += [value for value in step.outputs if value.dtype == torch.bool and value.size == 1]
+    return [value for value in dict.fromkeys(decisions) if value.dynamic and not value.dtype.is_complex]
 
 
-def _beside_the_edge(
-    decision: Value, on_sample: bool | None, turned: Inputs, allowance: Allowance
-) -> Iterator[Probe]:
-    """Yield an input just before the decision turns, and one just after. Another threshold fails one."""
+def _outcomes(decisions: list[Value], inputs: TapeInputs) -> dict[Value, bool | None]:
+    """Return how each decision comes out on these inputs; None for one that cannot be replayed.
 
-    def blend(share: float) -> Inputs:
-        return {
-            value: torch.lerp(value.data, other, min(max(share, 0), 1)) for value, other in turned.items()
-        }
-
-    work = work_of(span([decision], ())[0])
-    before, after = 0.0, 1.0
-    for _ in range(_HALVINGS):
-        if not allowance.searched(work):
-            return
-        middle = (before + after) / 2
-        if _outcomes([decision], blend(middle))[decision] == on_sample:
-            before = middle
+    What Python compares a number with is not on the tape, so the number's sign stands for that.
+    """
+    replay = Replay({value: tensor.clone for value, tensor in inputs.items()})
+    outcomes: dict[Value, bool | None] = {}
+    for decision, result in zip(decisions, replay.get_all(decisions), strict=True):
+        if result is None or result.numel() != 1:
+            outcomes[decision] = None
         else:
-            after = middle
-
-    margin = after - before  # either end may lie as near to the edge as rounding reaches
-    yield _probe(f"values just before {_place(decision)} decides otherwise", blend(before - margin))
-    yield _probe(f"values just after {_place(decision)} decides otherwise", blend(after + margin))
+            outcomes[decision] = bool(result > 0)
+    return outcomes
 
 
-def _probe(name: str, inputs: Inputs) -> Probe:
-    return Probe(name, replacing({value.name: tensor for value, tensor in inputs.items()}))
+def _module_of(decision: Value) -> str:
+    if decision.step and decision.step.site.module:
+        return decision.step.site.module
+    return "the model"
 
 
-def _drawn(loose: list[Value], generator: torch.Generator, in_range: bool) -> Iterator[Inputs]:
-    """Yield draws like the sample, and then what users give too: silence, and data in another unit."""
-    for _ in range(_MOST_DRAWS if loose else 0):
-        yield {value: varying.redrawn(value.data, generator, in_range=in_range) for value in loose}
-    if loose and not in_range:
-        for gain in _GAINS:
-            yield {value: value.data * gain for value in loose}
+# The inputs that are tried.
 
 
-def _with_named_integers(steps: list[Step], fixed: Collection[str]) -> Iterator[Inputs]:
+def _with_sought_tokens(steps: list[Step], fixed: Collection[str]) -> Iterator[TapeInputs]:
     """Yield tokens of which one is a number that the model looks for among them, such as an end of text."""
     for step in steps:
         if step.name not in ("eq", "ne"):
             continue
-        tokens = step.inputs[0]
-        while tokens.step and tokens.step.moves and tokens.step.inputs:
-            tokens = tokens.step.inputs[0]
+        tokens = _before_any_view(step.inputs[0])
         is_a_free_input = tokens.dynamic and tokens.step is None and tokens.name not in fixed
-        if not (is_a_free_input and is_whole(tokens)) or varying.is_two_valued(tokens.data):
+        if not is_a_free_input or not contents.holds_integers(tokens) or contents.may_be_mask(tokens.data):
             continue
         for number in constants.of_call(step):
             for place in (tokens.size // 2, -1):
@@ -108,25 +109,49 @@ def _with_named_integers(steps: list[Step], fixed: Collection[str]) -> Iterator[
                 yield {tokens: changed.view(tokens.shape)}
 
 
-def _decisions(tape: Tape) -> list[Value]:
-    """Return the single truth values that the inputs set, and the numbers that Python reads."""
-    found = []
-    for step in tape.steps:
-        if step.name == "local_scalar_dense":
-            found += step.inputs
-        elif not step.moves:
-            found += [value for value in step.outputs if value.dtype == torch.bool and value.size == 1]
-    return [value for value in dict.fromkeys(found) if value.dynamic and not value.dtype.is_complex]
+def _before_any_view(value: Value) -> Value:
+    """Return the value of which this one is only a view or a copy."""
+    while value.step and value.step.moves and value.step.inputs:
+        value = value.step.inputs[0]
+    return value
 
 
-def _outcomes(decisions: list[Value], inputs: Inputs) -> dict[Value, bool | None]:
-    """What Python compares a number with is not on the tape, so its sign stands for that."""
-    results = Replay({value: tensor.clone for value, tensor in inputs.items()}).get_all(decisions)
-    return {
-        value: None if result is None or result.numel() != 1 else bool(result > 0)
-        for value, result in zip(decisions, results, strict=True)
-    }
+def _drawn(measurements: list[Value], generator: torch.Generator, *, in_range: bool) -> Iterator[TapeInputs]:
+    """Yield draws like the sample, and then what users give too: silence, and data in another unit."""
+    if not measurements:
+        return
+    for _ in range(_MOST_DRAWS):
+        yield {value: varying.redrawn(value.data, generator, in_range=in_range) for value in measurements}
+    if not in_range:
+        for gain in _GAINS:
+            yield {value: value.data * gain for value in measurements}
 
 
-def _place(decision: Value) -> str:
-    return (decision.step.site.module if decision.step else "") or "the model"
+# The edge at which a decision turns.
+
+
+def _has_an_edge(decision: Value, inputs: TapeInputs) -> bool:
+    """Say whether the decision turns at some input between the sample and these.
+
+    Between tokens there is no input, and the edge towards silence is silence itself.
+    """
+    are_draws = all(tensor.is_floating_point() and bool(tensor.any()) for tensor in inputs.values())
+    return are_draws and decision.dtype == torch.bool
+
+
+def _beside_the_edge(
+    decision: Value, turning: TapeInputs, allowance: Allowance, *, on_sample: bool | None
+) -> Iterator[Probe]:
+    """Yield an input just before the decision turns, and one just after. Another threshold fails one."""
+    steps, _ = span([decision], ())
+    work = work_of(steps)
+    bisection = Bisection(start={value: value.data for value in turning}, end=turning)
+    for _ in range(_HALVINGS):
+        if not allowance.pay_for_search(work):
+            return
+        outcome = _outcomes([decision], bisection.middle())[decision]
+        bisection.halve(changed_at_middle=outcome != on_sample)
+
+    module = _module_of(decision)
+    yield Probe(f"values just before {module} decides otherwise", replacing_on_tape(bisection.just_before()))
+    yield Probe(f"values just after {module} decides otherwise", replacing_on_tape(bisection.just_after()))

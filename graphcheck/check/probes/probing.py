@@ -1,4 +1,8 @@
-"""Takes the probes through a candidate. Outputs come first, and layers only where they differ."""
+"""Takes the probes through a candidate. Outputs come first, and layers only where they differ.
+
+The quick probes run until one fails. If none does and a wrong layer is only warned of, the pursuit tries to
+make an output show it. With `--probe`, the thorough probes follow in any case.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +17,10 @@ from graphcheck.check.call.layers import examine
 from graphcheck.check.call.merging import shows_more
 from graphcheck.check.call.observing import calibrated, observe
 from graphcheck.check.probes import thorough
-from graphcheck.check.probes.axes import DynamicAxes
 from graphcheck.check.probes.pursuit import Pursuit
 from graphcheck.check.probes.quick import QuickProbes, Tried
 from graphcheck.check.probes.runner import ProbeRunner
+from graphcheck.check.probes.sizes.axes import DynamicAxes
 from graphcheck.errors import ProviderCrash
 from graphcheck.interface.candidate import Runnable
 from graphcheck.options import Options
@@ -50,116 +54,185 @@ class ProbeStart:
 
 def probed(start: ProbeStart, *, fails: bool) -> Probed:
     """Try the probes that the options ask for. The quick ones add nothing to a run that `fails` already."""
-    asked = start.options.probe
-    if asked is False or (fails and not asked):
+    is_turned_off = start.options.probe is False
+    is_thorough = bool(start.options.probe)
+    if is_turned_off or (fails and not is_thorough):
         return Probed()
-    return _Probing(start.reference, start.first, start.options).through()
+    return _Probing(start).run()
+
+
+@dataclass
+class _Streak:
+    """Counts the failing probes in a row that showed only what was known."""
+
+    length: int = 0
+
+    def note(self, *, is_news: bool) -> None:
+        self.length = 0 if is_news else self.length + 1
 
 
 class _Probing:
-    def __init__(self, reference: Reference, first: Examination[Runnable], options: Options) -> None:
-        self._first = first
-        self._options = options
-        self._runner = ProbeRunner(reference, first.candidate, first.case, options.skip_input)
-        self._low_precision = first.tolerance.policy.lossy
-        self._found = Probed()
-        self._repeats = {True: 0, False: 0}  # among the degenerate probes, and among the others
-        self._passed_over = 0
-        self._examined_lines = _lines_of(first.case)
+    """One pass through the probes of a sample."""
 
-    def through(self) -> Probed:
-        # Such a provider compiles the graph again for each size, which may take minutes.
+    def __init__(self, start: ProbeStart) -> None:
+        first = start.first
+        self._first = first
+        self._options = start.options
+        self._runner = ProbeRunner(start.reference, first.candidate, first.case, start.options.skip_input)
+        self._low_precision = first.tolerance.policy.lossy
+        self._probed = Probed()
+        self._examined_lines = _computing_lines(first.case)
+        self._ordinary_repeats = _Streak()
+        self._degenerate_repeats = _Streak()
+        self._passed_over = 0  # thorough probes that were not compared, after too many repeats
+
+    def run(self) -> Probed:
+        """Try all the probes, and return what they showed."""
+        # Such a provider compiles the candidate again for each size, which may take minutes.
         recompiles = self._first.candidate.compiles
         quick = QuickProbes(self._runner, policy=self._first.tolerance.policy, extras=not recompiles)
         try:
-            for tried in quick:
-                self._found.examined.append(seen := self._narrowed(tried, quick))
-                if seen.is_faulty:
-                    break
-            self._pursue()
+            self._try_quick_probes(quick)
+            self._pursue_hidden_fault()
             if self._options.probe:
-                notices = self._found.notices
-                for case in thorough.cases(self._runner, low_precision=self._low_precision, notices=notices):
-                    self._try_thoroughly(case)
+                self._try_thorough_probes()
         except ProviderCrash as crash:  # as for lack of memory, which must not cost the samples their verdict
-            self._found.gaps.append(Gap("the remaining probes", crash.cause.splitlines()[0]))
+            self._probed.gaps.append(Gap("the remaining probes", crash.cause.splitlines()[0]))
+
         if self._passed_over:
-            self._found.notices.append(
+            self._probed.notices.append(
                 f"{self._passed_over} more probes were not compared, as the last ones showed nothing new."
             )
-        self._found.sizes = self._sizes(quick.axes)
-        return self._found
+        self._probed.sizes = self._sizes_tried(quick.axes)
+        return self._probed
 
-    def _pursue(self) -> None:
-        """Try to make an output show a wrong layer, where none has so far."""
-        known = [self._first, *self._found.examined]
-        start = next(filter(_hides_a_wrong_layer, known), None)
-        if start is None or self._low_precision or any(seen.is_faulty for seen in known):
-            return
-        for case in Pursuit(self._runner, start.case):
-            self._found.examined.append(seen := _as_one_story(self._examined_if_due(self._observed(case))))
+    @property
+    def _calls(self) -> list[Examination]:
+        """The sample, and the probes so far."""
+        return [self._first, *self._probed.examined]
+
+    @property
+    def _has_failed(self) -> bool:
+        return any(seen.is_faulty for seen in self._calls)
+
+    def _sizes_tried(self, axes: DynamicAxes) -> list[Sizes]:
+        sizes = []
+        for path, number in axes.names:
+            tried = {seen.case.inputs[path].shape[number] for seen in self._calls}
+            sizes.append(Sizes(path, number, sorted(tried), self._first.case.file))
+        return sizes
+
+    # The three kinds of probe.
+
+    def _try_quick_probes(self, quick: QuickProbes) -> None:
+        for tried in quick:
+            seen = _with_errors_merged(self._narrowed(tried))
+            self._probed.examined.append(seen)
             if seen.is_faulty:
                 return
+
+    def _narrowed(self, tried: Tried) -> Examination:
+        """Return the examination of a quick probe or, if a bundle fails, of the first part that does."""
+        seen = self._compared(tried.case)
+        if not seen.is_faulty:
+            return seen
+        for part in tried.parts:
+            case = self._runner.run_quick(part)
+            if case is None:
+                continue
+            alone = self._compared(case)
+            if alone.is_faulty:
+                return alone
+        return seen
+
+    def _pursue_hidden_fault(self) -> None:
+        """Try to make an output show a wrong layer, where none has so far."""
+        if self._low_precision or self._has_failed:
+            return
+        start = next(filter(_hides_a_wrong_layer, self._calls), None)
+        if start is None:
+            return
+        for case in Pursuit(self._runner, start.case):
+            seen = _with_errors_merged(self._compared(case))
+            self._probed.examined.append(seen)
+            if seen.is_faulty:
+                return
+
+    def _try_thorough_probes(self) -> None:
+        notices = self._probed.notices
+        for case in thorough.cases(self._runner, low_precision=self._low_precision, notices=notices):
+            self._try_thorough_probe(case)
+
+    def _try_thorough_probe(self, case: Case) -> None:
+        repeats = self._degenerate_repeats if case.degenerate else self._ordinary_repeats
+        may_change_the_verdict = not case.degenerate and not self._has_failed
+        if not may_change_the_verdict and repeats.length >= _MOST_REPEATS:
+            self._passed_over += 1
+            return
+
+        seen = self._observed(case)
+        if self._low_precision:  # a budget would hide most of what such a probe is aimed at
+            seen = examine(seen)
+        if seen.alignment is None:
+            seen = self._with_layers_if_due(seen)
+
+        if seen.causes:
+            known_causes = [cause for earlier in self._calls for cause in earlier.causes]
+            repeats.note(is_news=shows_more(seen.causes, known_causes))
+        else:
+            seen = seen.released()
+        self._probed.examined.append(seen)
+
+    # One probe.
+
+    def _compared(self, case: Case) -> Examination[Runnable]:
+        """Return the examination of a probe's outputs and, if they call for it, of its layers."""
+        return self._with_layers_if_due(self._observed(case))
 
     def _observed(self, case: Case) -> Examination[Runnable]:
         progress.step(f"trying {case.label}")
         return calibrated(observe(case, self._first.candidate, self._options))
 
-    def _narrowed(self, tried: Tried, quick: QuickProbes) -> Examination:
-        """Return the examination of a quick probe or, if it shows a fault, of the one change that does."""
-        seen = self._examined_if_due(self._observed(tried.case))
-        for part in tried.parts if seen.is_faulty else ():
-            case = quick.run(part)
-            if case and (alone := self._examined_if_due(self._observed(case))).is_faulty:
-                return _as_one_story(alone)
-        return _as_one_story(seen)
-
-    def _examined_if_due(self, seen: Examination[Runnable]) -> Examination[Runnable]:
-        # No draws are spent on a quick probe, so only its layers can tell about a random output.
-        is_random = seen.case.quick and any(output.kind == "distribution" for output in seen.outputs.values())
-        lines = _lines_of(seen.case)
-        takes_a_new_path = seen.case.quick and not lines <= self._examined_lines
-        if seen.is_suspect or is_random or takes_a_new_path or tap_shift.loses_much_more(seen, self._first):
+    def _with_layers_if_due(self, seen: Examination[Runnable]) -> Examination[Runnable]:
+        """Return a probe with its causes, or with its tensors freed if it has none."""
+        lines = _computing_lines(seen.case)
+        if self._needs_layers(seen, lines):
             self._examined_lines |= lines
             seen = examine(seen)
         if seen.causes:
-            return seen.but(causes=tuple(map(self._where_it_was_frozen, seen.causes)))
+            return seen.but(causes=tuple(map(self._moved_to_where_it_was_frozen, seen.causes)))
         seen.observation.discard()
         return seen.released()
 
-    def _where_it_was_frozen(self, cause: Cause) -> Cause:
+    def _needs_layers(self, seen: Examination, lines: set[Site]) -> bool:
+        """Say whether the outputs alone cannot settle a probe, which runs these lines of the model."""
+        if seen.is_suspect:
+            return True
+        if seen.case.quick:
+            # No draws are spent on a quick probe, so only its layers can tell about a random output.
+            is_random = any(output.kind == "distribution" for output in seen.outputs.values())
+            takes_a_new_path = not lines <= self._examined_lines
+            if is_random or takes_a_new_path:
+                return True
+        return tap_shift.loses_much_more(seen, self._first)
+
+    def _moved_to_where_it_was_frozen(self, cause: Cause) -> Cause:
+        """Return a cause at the place where the conversion froze something of the sample's, if it did."""
         first = self._first
-        at_a_caller = first.written and frozen_calls.relocated(cause, first.written.shadow)
-        return at_a_caller or frozen_numbers.relocated(cause, first.case.tape)
-
-    def _try_thoroughly(self, case: Case) -> None:
-        known = [self._first, *self._found.examined]
-        # Only a probe that could still change the verdict must be compared.
-        is_settled = case.degenerate or any(each.is_faulty for each in known)
-        if is_settled and self._repeats[case.degenerate] >= _MOST_REPEATS:
-            self._passed_over += 1
-            return
-        seen = self._observed(case)
-        if self._low_precision:  # a budget would hide most of what such a probe is aimed at
-            seen = examine(seen)
-        seen = self._examined_if_due(seen) if seen.alignment is None else seen
-        if seen.causes:
-            is_news = shows_more(seen.causes, [cause for each in known for cause in each.causes])
-            self._repeats[case.degenerate] = 0 if is_news else self._repeats[case.degenerate] + 1
-        self._found.examined.append(seen if seen.causes else seen.released())
-
-    def _sizes(self, axes: DynamicAxes) -> list[Sizes]:
-        cases = [self._first.case, *(seen.case for seen in self._found.examined)]
-        found = []
-        for path, number in axes.names:
-            tried = {case.inputs[path].shape[number] for case in cases}
-            found.append(Sizes(path, number, sorted(tried), self._first.case.file))
-        return found
+        if first.written:
+            at_a_caller = frozen_calls.relocated(cause, first.written.shadow)
+            if at_a_caller:
+                return at_a_caller
+        return frozen_numbers.relocated(cause, first.case.tape)
 
 
-def _lines_of(case: Case) -> set[Site]:
+def _computing_lines(case: Case) -> set[Site]:
     """Return the lines of the model that compute something from the inputs."""
-    return {step.site for step in case.tape.steps if not step.moves and any(v.dynamic for v in step.outputs)}
+    lines = set()
+    for step in case.tape.steps:
+        if not step.moves and any(value.dynamic for value in step.outputs):
+            lines.add(step.site)
+    return lines
 
 
 def _hides_a_wrong_layer(seen: Examination) -> bool:
@@ -168,8 +241,11 @@ def _hides_a_wrong_layer(seen: Examination) -> bool:
     return any(seen.reach(cause).intersection(seen.case.tape.outputs) for cause in unshown)
 
 
-def _as_one_story(seen: Examination) -> Examination:
-    """Keep a probe's first fault. The sample passed, so what else differs follows from the same change."""
+def _with_errors_merged(seen: Examination) -> Examination:
+    """Return a probe with its later errors as twins of the first.
+
+    The sample passed, so whatever else differs follows from the same change.
+    """
     errors = [cause for cause in seen.causes if cause.finding.severity == "error"]
     if len(errors) < 2:
         return seen
