@@ -13,7 +13,7 @@ from typing import Any
 
 from graphcheck._version import __version__
 from graphcheck.errors import InputError, RunError, first_line
-from graphcheck.jobs.slots import JobResult, SlotSetup, Slots
+from graphcheck.jobs.slots import JobResult, Slots, SlotSetup
 
 CONNECT_SECONDS = 10
 PATIENCE_SECONDS = 120  # for a worker to join, or to come back

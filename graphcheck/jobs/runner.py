@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol, Self
 
 from graphcheck.errors import InputError
-from graphcheck.jobs.slots import JobResult, SlotSetup, Slots
+from graphcheck.jobs.slots import JobResult, Slots, SlotSetup
 
 Function = Callable[[Any], Any]
 Resources = Mapping[str, float]
