@@ -20,10 +20,15 @@ _OF_THE_DECODER = ("attention_mask", "use_cache")
 
 def makes_its_cache(subject: Subject) -> bool:
     """Say whether this is a transformers model, and the sample leaves the cache to it."""
-    takes = hasattr(subject.module, "config") and any(_takes(subject, name) for name in CACHES)
+    takes = hasattr(subject.module, "config") and takes_a_cache(subject)
     return takes and not any(
         path.split(".")[0] in CACHES for path, _ in trees.named_inputs(subject, subject.samples[0])
     )
+
+
+def takes_a_cache(subject: Subject) -> bool:
+    """Say whether a model has a parameter for a cache, by transformers' names."""
+    return any(_takes(subject, name) for name in CACHES)
 
 
 def has_encoder(subject: Subject) -> bool:

@@ -10,6 +10,7 @@ import collections
 import contextlib
 import dataclasses
 import linecache
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,11 +62,11 @@ class EagerTapper(Watching):
         self.taps = Taps()
         self._store = store
         self._sites = Sites(module, prefix)
+        self._paths = {id(part): path for path, part in module.named_modules(prefix=prefix)}
         self._parameters = {id(tensor): name for name, tensor in module.named_parameters()}
         self._memories: dict[StorageWeakRef, _Memory] = {}
         self._others: dict[int, tuple[torch.Tensor, int]] = {}  # tensors without a plain storage, kept alive
         self._turns: collections.Counter[str] = collections.Counter()
-        self._last_module = ""
 
     @contextlib.contextmanager
     def tapping(self) -> Iterator[None]:
@@ -82,18 +83,21 @@ class EagerTapper(Watching):
         self.taps.add(Tap(name, values=values, node=name, op="output", kind=Op.REARRANGES, parents=[source]))
         self.taps.outputs.append(name)
 
-    def add_failure(self, site: Site) -> None:
-        """Note an error that Python itself raised, between two ops."""
-        if self.taps.failed is None:
-            site = Site(self._last_module, site.file, site.line)
-            self._fail(self._node(site, "raise"), "raise", site, [len(self.taps.taps) - 1])
+    def add_failure(self, error: Exception, line: Site) -> None:
+        """Note an error that Python itself raised between two ops, at a line, in the innermost module."""
+        if self.taps.failed is not None:
+            return
+        module = ""
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            module = self._paths.get(id(frame.f_locals.get("self")), module)
+        site = Site(module, line.file, line.line)
+        self._fail(self._node(site, "raise"), "raise", site, [len(self.taps.taps) - 1])
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if getattr(op, "namespace", "") in ("profiler", "prim"):
             return op(*args, **kwargs)
         site = self._sites.current()
-        self._last_module = site.module
         name = op_kinds.name_of(op)
         node = self._node(site, name)
         written = record.written_by(op, args, kwargs)

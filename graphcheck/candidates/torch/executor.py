@@ -101,7 +101,7 @@ class ModuleExecutor:
             except Exception as error:
                 if isinstance(tapper, InductorTapper) or _is_breakdown(error):
                     raise
-                tapper.add_failure(_site_of(error))
+                tapper.add_failure(error, _site_of(error))
                 return tapper.taps
 
             if isinstance(tapper, InductorTapper) and not tapper.kernels:

@@ -15,6 +15,7 @@ from graphcheck.candidates.torch.candidate import TorchCandidate
 from graphcheck.candidates.torch.executor import Placement
 from graphcheck.candidates.torch.process import ExecutorProcess
 from graphcheck.candidates.torch.setup import Setup, first_float_weight
+from graphcheck.candidates.torch.survey import Survey
 from graphcheck.errors import InputError
 from graphcheck.interface import hidden_state, state_links
 from graphcheck.interface.state_links import StateLinks
@@ -73,7 +74,7 @@ class Opener:
             [output_names.get(name, name) for name in survey.outputs],
             is_port=self.is_port,
             port_names=port_names,
-            state=self._cache_links(process),
+            state=self._cache_links(process, arguments, survey) if not port_names else None,
         )
         return TorchCandidate(
             reference=self._reference,
@@ -108,22 +109,27 @@ class Opener:
             return False
         return isinstance(hidden_state.found_in(self._reference, self._reference.cases[0]), Cause)
 
-    def _cache_links(self, process: ExecutorProcess) -> StateLinks | None:
-        """Return the links of a transformers model's cache, if steps are due and the candidate has one."""
+    def _cache_links(
+        self, process: ExecutorProcess, arguments: Arguments, survey: Survey
+    ) -> StateLinks | None:
+        """Return the links of a KV cache that the candidate takes and returns, if steps are due."""
         model, steps = self._model, self._options.steps
-        if model.state or steps == 1 or not generation.makes_its_cache(model):
-            return None
         returns_its_cache = state_links.slots(value.name for value in self._reference.cases[0].tape.outputs)
         is_due_by_default = returns_its_cache and not process.placement.setup.compiled  # each step compiles
-        if not steps and not is_due_by_default:
+        if model.state or steps == 1 or not (steps or is_due_by_default):
             return None
 
+        if not generation.makes_its_cache(model):  # so the samples hold it
+            takes = state_links.slots(path for path, _ in arguments.leaves)
+            links = StateLinks(takes, state_links.slots(survey.outputs))
+            return links if links.loops else None
+
+        candidate = dataclasses.replace(model, module=without_compiling(self._subject.module))
+        if not generation.takes_a_cache(candidate):
+            return None
         prompt = next(generation.prompts(model, model.samples[0], cached=True, positioned=True))
         slots = state_links.slots(process.call("survey", arguments_for(self._subject, model, prompt)).outputs)
-        takes_it_back = generation.makes_its_cache(
-            dataclasses.replace(model, module=without_compiling(self._subject.module))
-        )
-        return StateLinks(slots, slots) if slots and takes_it_back else None
+        return StateLinks(slots, slots) if slots else None
 
     def _notices(self, setup: Setup, arguments: Arguments) -> Iterator[str]:
         if setup.device.startswith("cuda") and not setup.tf32:
