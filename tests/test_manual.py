@@ -62,3 +62,11 @@ def test_links_lead_to_a_file_and_its_heading(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", prose_of(target), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_architecture_names_only_files_that_exist():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    named = set(re.findall(r"`([\w/]+/(?:\w+\.py)?)`", page)) - {"candidates/numpy/kind.py"}
+    homes = [ROOT, ROOT / "graphcheck", ROOT / "graphcheck" / "candidates"]
+    assert named
+    assert not [path for path in named if not any((home / path).exists() for home in homes)]
