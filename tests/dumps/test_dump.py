@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from dumps.helpers import SAMPLES, TINY, report, run
@@ -61,6 +62,17 @@ def test_the_onnx_side_knows_modules_and_source_lines(both):
 def test_the_sides_agree_with_each_other_and_with_the_model(both):
     assert run("diff", both / "torch", both / "onnx").exit_code == 0
     assert [run("compare", TINY, "--dump", both / side).exit_code for side in ("torch", "onnx")] == [0, 0]
+
+
+def test_the_onnx_side_is_that_of_the_file_that_was_named(tmp_path):
+    (tmp_path / "model.py").write_text(
+        "import torch\ndef get_model(): return torch.nn.ReLU()\ndef get_inputs(): return torch.ones(2)"
+    )
+    text = '<ir_version: 8, opset_import: ["": 17]> g (float[2] x) => (float[2] y) { y = Neg(x) }'
+    onnx.save(onnx.parser.parse_model(text), file := tmp_path / "other.onnx")
+    result = run("dump", tmp_path / "model.py", "--out", tmp_path / "out", "--side", "onnx", "--onnx", file)
+    assert result.exit_code == 0, result.output
+    assert np.load(tmp_path / "out" / tensors(tmp_path / "out")["y"]["file"]).tolist() == [-1, -1]
 
 
 def test_calls_refer_to_the_tensors_that_replay_them(both):
