@@ -3,7 +3,6 @@ import warnings
 import onnx
 import pytest
 import torch
-from compare.conftest import _seeded, save  # noqa: F401
 
 from graphcheck.loading import models
 from graphcheck.options import Options

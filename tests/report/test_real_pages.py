@@ -9,7 +9,6 @@ import onnx
 import plain
 import pytest
 import torch
-from compare.conftest import _seeded  # noqa: F401
 from onnx import numpy_helper, parser
 from onnxruntime import quantization
 from report import looking
