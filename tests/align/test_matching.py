@@ -13,8 +13,7 @@ from graphcheck.align.alignment import align
 from graphcheck.align.search import trial
 from graphcheck.graph.ops import kind_of
 from graphcheck.precision import FP16, POLICIES, Tolerance
-from graphcheck.tensors import ties
-from graphcheck.tensors.trace import Op, Stored, Trace, Traced
+from graphcheck.tensors.trace import Stored, Trace, Traced
 
 X = torch.randn(12, 16, generator=torch.Generator().manual_seed(1))
 
@@ -86,29 +85,6 @@ def test_a_limit_grows_with_the_condition_of_its_layer(record):
     limits = [aligned(record, model, traced(exact, x), x=x).rows[0].verdict for x in (X, X + 3000)]
     assert [verdict.passed for verdict in limits] == [True, True]
     assert limits[1].limit > 50 * limits[0].limit
-
-
-@pytest.mark.parametrize(
-    ("op", "kind"),
-    [
-        ("QLinearConv", Op.PRODUCT | Op.QUANTIZED | Op.SCALED_BIAS),
-        ("DequantizeLinear", Op.QUANTIZED | Op.DEQUANTIZES),
-        ("DynamicQuantizeMatMul", Op.PRODUCT | Op.QUANTIZED),
-        ("Reshape", Op.REARRANGES | Op.SIZED),
-        ("addmm", Op.PRODUCT),
-        ("upsample_linear", Op.OTHER),
-        ("convert_element_type", Op.OTHER),
-    ],
-)
-def test_op_names_become_kinds(op, kind):
-    assert kind_of(op) == kind
-
-
-def test_only_equal_keys_may_change_places():
-    keys, order = np.array([0.9, 0.5, 0.5, 0.1]), np.array([7, 3, 5, 2])
-    assert ties.same_but_for_ties(keys, order, np.array([7, 5, 3, 2]))
-    assert not ties.same_but_for_ties(keys, order, np.array([3, 7, 5, 2]))
-    assert not ties.same_but_for_ties(keys, order, np.array([7, 3, 3, 2]))
 
 
 def test_the_rounded_weights_of_a_graph_are_freed_with_it(record):

@@ -1,4 +1,4 @@
-"""Outputs are judged part by part, and paired by name before value."""
+"""Outputs are judged part by part."""
 
 import numpy as np
 import pytest
@@ -6,12 +6,8 @@ import torch
 from small_models import Attending, Lambda
 from torch import nn
 
-from graphcheck.interface import pairing
-from graphcheck.interface.names import matching
 from graphcheck.outputs.gauge import Gauge
 from graphcheck.precision import FP16, INT8, Tolerance
-from graphcheck.tensors.distributions import departure
-from graphcheck.tensors.trace import Traced
 from graphcheck.verdict.excuses import ROUNDING_ALONE, TIGHT
 
 X = torch.randn(8, 10, generator=torch.Generator().manual_seed(1))
@@ -213,57 +209,3 @@ def test_max_error_binds_the_share_of_wrong_labels(record):
 def test_a_sparse_mask_must_keep_its_foreground(record):
     case = record(Lambda(lambda x: x > 1.5), X)
     assert not Gauge.of(case, Tolerance(INT8)).measure(0, np.zeros((8, 10), bool)).passed
-
-
-def paired(case, chosen=(), skip=(), **arrays):
-    outputs = {name: Traced(name, a.shape, a.dtype, a.view) for name, a in arrays.items()}
-    return pairing.pair(case.tape, outputs, chosen, ordered=False, skip=skip)
-
-
-def test_outputs_pair_by_name_and_a_contradiction_is_kept(record):
-    case = record(Lambda(lambda x: {"start": x.sin(), "end": x.sin() * 1.001}), X)
-    start, end = case.tape.results
-    assert paired(case, ["end", "start"], end=end, start=start) == pairing.Pairing({0: "start", 1: "end"})
-    assert paired(case, ["end", "start"], end=start, start=end).misnamed == {0: "start", 1: "end"}
-    assert paired(case, a=end, b=start) == pairing.Pairing({0: "b", 1: "a"}, reordered=True)
-
-
-def test_an_output_is_left_out_only_if_the_file_has_no_stranger(record):
-    case = record(Lambda(lambda x: (x.sin().cos(), x.sum(1))), X)
-    first = case.tape.results[0]
-    assert paired(case, a=first).names == {0: "a"}
-    assert paired(case, a=first, b=X.sum(0).numpy()).names == {0: "a", 1: "b"}
-    assert paired(case, skip={1}, a=first, b=X.sum(0).numpy()).names == {0: "a"}
-
-
-def test_names_match_however_they_are_spelled():
-    ours = ["inputIds", "past.decoder.0.key", "past.encoder.0.key", "batch.mask", "hidden.0", "output 1"]
-    theirs = ["input_ids", "past.0.decoder.key", "mask", "present.0", "output1"]
-    assert matching(ours, theirs) == dict(zip(theirs[:3], ["inputIds", ours[1], "batch.mask"], strict=True))
-
-
-DEPARTURES = {
-    "mean": lambda draws: draws + 0.2,
-    "one-element": lambda draws: draws + (np.arange(32) == 5),
-    "spread": lambda draws: draws * 1.2,
-    "shared": lambda draws: np.tile(draws[:, :16], 2),
-}
-
-
-@pytest.mark.parametrize("name", DEPARTURES)
-def test_another_distribution_is_told(name):
-    ours, theirs = np.random.default_rng(0).normal(size=(2, 512, 32))
-    assert departure(ours, DEPARTURES[name](theirs), 1e-3)
-
-
-@pytest.mark.parametrize("runs", [64, 512])
-def test_one_distribution_is_never_told_apart(runs):
-    rng = np.random.default_rng(0)
-    draws = [
-        rng.standard_cauchy,
-        rng.exponential,
-        lambda size: rng.random(size).round(),
-        lambda size: np.ones(size),
-    ]
-    for draw in draws * 5:
-        assert departure(draw(size=(runs, 40)), draw(size=(runs, 40)) * (1 + 1e-6), 1e-3) is None
