@@ -19,7 +19,7 @@ import numpy as np
 
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause
-from graphcheck.align.match.catalog import Partner
+from graphcheck.align.match.partner import Partner
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.check.call.examination import Examination
 from graphcheck.errors import InputError, RunError

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from graphcheck.align.match.shadow import ABOUT_EQUAL
+from graphcheck.align.match.lookalikes import ABOUT_EQUAL
 from graphcheck.interface import names as naming
 from graphcheck.reference import sampling
 from graphcheck.reference.tape import Tape

@@ -23,8 +23,6 @@ from graphcheck.tensors.convert import to_torch
 from graphcheck.tensors.metrics import is_exact
 from graphcheck.tensors.trace import Op, Trace, Traced
 
-__all__ = ["NEXT_NODES", "Catalog", "GraphSpan", "Partner"]
-
 NEXT_NODES = 16  # an exporter makes one torch op into fewer nodes than this
 _FRONTIER_NODES = 256  # far more than any one torch op becomes, and bounds the work for each result
 

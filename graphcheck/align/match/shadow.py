@@ -18,17 +18,13 @@ from typing import NamedTuple
 import numpy as np
 
 from graphcheck.align.match import choosing, judging
-from graphcheck.align.match.catalog import NEXT_NODES
 from graphcheck.align.match.limits import Judgement
-from graphcheck.align.match.lookalikes import ABOUT_EQUAL
 from graphcheck.align.match.partner import Partner
-from graphcheck.align.match.state import Row, ShadowState
+from graphcheck.align.match.state import ShadowState
 from graphcheck.precision import Tolerance
 from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Step, Tape, Value
 from graphcheck.tensors.trace import Trace
-
-__all__ = ["ABOUT_EQUAL", "NEXT_NODES", "Row", "Shadow", "SweepProgress"]
 
 
 class SweepProgress(NamedTuple):

@@ -23,15 +23,13 @@ from graphcheck.align.match.choosing import SMALLEST_TELLING
 from graphcheck.align.match.partner import Partner, Shape
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.search import fused_attention, random_partners, trial
-from graphcheck.align.search.resemblance import CLOSE, NEAR, Suspect, as_suspect, is_resized
+from graphcheck.align.search.resemblance import CLOSE, Suspect, as_suspect, is_resized
 from graphcheck.align.search.tape_queries import count_graph_products
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Step, Value, descendants
 from graphcheck.tensors.metrics import is_exact
 from graphcheck.tensors.trace import Op
-
-__all__ = ["NEAR", "Lineup", "LoneResult", "lineup_for"]
 
 # Each suspect costs a trial. These bound the suspects of one sort, and the far ones where there is a graph.
 _FEW = 4

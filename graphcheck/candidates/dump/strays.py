@@ -15,8 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from graphcheck.align.blame import Cause, cause_of
-from graphcheck.align.match.catalog import Partner
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.partner import Partner
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.reference import sampling
 from graphcheck.reference.replay import own_value
 from graphcheck.reference.tape import Tape, Value

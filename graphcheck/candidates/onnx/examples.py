@@ -9,7 +9,7 @@ from pathlib import Path
 
 from graphcheck import reproducer
 from graphcheck.align.blame import Cause
-from graphcheck.align.match.shadow import Row
+from graphcheck.align.match.state import Row
 from graphcheck.candidates.onnx import specification
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.candidates.onnx.tapped import tapped_of

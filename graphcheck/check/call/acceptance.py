@@ -13,7 +13,8 @@ import numpy as np
 
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause, approximations
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.align.search.weights import leaves_of
 from graphcheck.options import Options
 from graphcheck.precision import Tolerance

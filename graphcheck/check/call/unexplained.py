@@ -9,7 +9,8 @@ import numpy as np
 
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause, hidden
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.check.call import excusing
 from graphcheck.check.call.examination import C, Examination
 from graphcheck.reference.tape import Step, Value, span

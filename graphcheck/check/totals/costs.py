@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from graphcheck.align import blame
-from graphcheck.align.match.shadow import Row, Shadow
+from graphcheck.align.match.shadow import Shadow
+from graphcheck.align.match.state import Row
 from graphcheck.check.call.examination import Examination
 from graphcheck.reference import sampling
 from graphcheck.reference.replay import Replay
