@@ -40,7 +40,7 @@ def drive(check: Check, schedules: Sequence[Schedule]) -> Logbook:
         log.examined[0] = first.adding(causes=causes, gaps=ending.gaps)
         fails_already = log.is_faulty
         for start in ending.probe_starts:
-            _enter(probing.probed(start, fails=fails_already), log)
+            _enter(probing.try_probes(start, fails_already=fails_already), log)
 
     log.examined = [_with_sample_name(seen) for seen in log.examined]
     check.metrics.conclude(log)

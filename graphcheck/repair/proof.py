@@ -37,7 +37,7 @@ from graphcheck.verdict.excuses import TIGHT
 class Flaw(NamedTuple):
     """Why a file is not proved."""
 
-    said: str  # for the report
+    why: str  # for the report
     findings: Sequence[Finding] = ()  # the errors behind it, where its layers were compared
 
 
@@ -46,7 +46,7 @@ class Proof:
 
     def __init__(self, shop: Workshop) -> None:
         self._shop = shop
-        self._is_low_precision = shop.start.tolerance.policy.lossy
+        self._is_low_precision = shop.first_sample.tolerance.policy.lossy
         has_meant_cause = any(cause.meant for cause in shop.first.causes)
         self._has_meant_deviation = has_meant_cause and not self._is_low_precision
 
@@ -61,13 +61,13 @@ class Proof:
     @functools.cached_property
     def probes(self) -> dict[Case, bool]:
         """The probes of the first sample, and whether the first file passes each."""
-        start = self._shop.start
+        first_sample = self._shop.first_sample
         progress.step("probing the first file")
         passes = {}
-        with contextlib.closing(start.candidate), quietly():
-            for probe in self.probes_of(start):
-                self._shop.go_on()
-                passes[probe] = not self.failure(probe, start.candidate, closely=False)
+        with contextlib.closing(first_sample.candidate), quietly():
+            for probe in self.probes_of(first_sample):
+                self._shop.check_time()
+                passes[probe] = not self.failure(probe, first_sample.candidate, closely=False)
         return passes
 
     def failure(
@@ -88,7 +88,7 @@ class Proof:
         seen.observation.discard()
         return None
 
-    def broken(self, candidate: OnnxCandidate, cases: Iterable[Case]) -> Flaw | None:
+    def first_flaw(self, candidate: OnnxCandidate, cases: Iterable[Case]) -> Flaw | None:
         """Return a flaw that names the first of these cases that a file fails; None if it fails none.
 
         At low precision a probe counts only if it would fail `--probe`. That takes an error among its
@@ -112,7 +112,7 @@ class Proof:
 
     # A whole file.
 
-    def concluded(self, result: Diagnosis) -> Comparison | Flaw:
+    def finish(self, result: Diagnosis) -> Comparison | Flaw:
         """Finish the proof of a file that was compared on one provider, and return its report or its flaw."""
         if result.comparison.verdict != "pass":
             return _flaw_of_a_mismatch(result.comparison)
@@ -126,9 +126,9 @@ class Proof:
         progress.step(f"proving it on {len(self.probes)} probes")
         candidate = seen.candidate
         with contextlib.closing(candidate), quietly():
-            flaw = self.broken(candidate, right_before)
+            flaw = self.first_flaw(candidate, right_before)
             if flaw:
-                return Flaw(f"it fails {flaw.said}, which the first file passes", flaw.findings)
+                return Flaw(f"it fails {flaw.why}, which the first file passes", flaw.findings)
             still_wrong = [probe for probe in wrong_before if self.failure(probe, candidate, closely=False)]
 
         outcome = self.on_every_provider(result)
@@ -139,10 +139,10 @@ class Proof:
 
     def _first_lost_output(self, seen: Examination[OnnxCandidate]) -> str | None:
         """Return the name of an output that the first file has and this one lacks."""
-        start = self._shop.start
-        for position in start.outputs:
+        first_sample = self._shop.first_sample
+        for position in first_sample.outputs:
             if position not in seen.pairs and position not in seen.skip:
-                return start.case.tape.outputs[position].name
+                return first_sample.case.tape.outputs[position].name
         return None
 
     def on_every_provider(self, result: Diagnosis) -> Comparison | Flaw:

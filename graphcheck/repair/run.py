@@ -119,7 +119,7 @@ def _opening_is_enough(shop: Workshop) -> bool:
     if not all(metric.passed for metric in comparison.metrics):
         return False  # a metric's bound is for all samples together
     # Only all samples show whether they differ in a number that the file has frozen.
-    return not shop.start.candidate.frozen
+    return not shop.first_sample.candidate.frozen
 
 
 def _search(shop: Workshop, lowering: LoweringSearch | None) -> Repaired | None:
@@ -129,7 +129,7 @@ def _search(shop: Workshop, lowering: LoweringSearch | None) -> Repaired | None:
     if repaired is None and shop.first.comparison.verdict != "error":  # after an error, nothing can be proved
         repaired = _proved_with_changes(shop, proof, lowering)
     if repaired and not repaired.changes:
-        shop.advice += advice.for_frozen_numbers(shop.start.candidate.frozen)
+        shop.advice += advice.for_frozen_numbers(shop.first_sample.candidate.frozen)
     return repaired
 
 
@@ -140,7 +140,7 @@ def _proved_unchanged(shop: Workshop, proof: Proof) -> Repaired | None:
     """
     if shop.first.comparison.verdict != "pass":
         return None
-    candidate = shop.start.candidate
+    candidate = shop.first_sample.candidate
     if candidate.source.exported:
         # Whoever gets the file has no exporter's word on which input and output is which.
         as_a_file = shop.diagnose(candidate)
@@ -151,7 +151,7 @@ def _proved_unchanged(shop: Workshop, proof: Proof) -> Repaired | None:
 
     outcome = proof.on_every_provider(shop.first)
     if isinstance(outcome, Flaw):
-        shop.note("the file as it is", outcome.said)
+        shop.note("the file as it is", outcome.why)
         shop.first = proof.at_defaults(candidate) or shop.first
         return None
     return Repaired(candidate.source.graph.path, outcome, changes=[])

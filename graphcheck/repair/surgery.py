@@ -69,7 +69,7 @@ def dtype_of(dtype: Any) -> ir.DataType:
     return ir.DataType.from_numpy(np.dtype(dtype))
 
 
-def declaring(model: ir.Model, results: Mapping[str, np.ndarray]) -> ir.Model:
+def declare_outputs(model: ir.Model, results: Mapping[str, np.ndarray]) -> ir.Model:
     """Return the model with its outputs declared to fit their right `results`.
 
     An output may have been declared with the type or the shape that a fault gave it.
@@ -163,7 +163,7 @@ class Editor:
             raise Unfit(f"{name} is no value of the main graph")
         return self._values[name]
 
-    def fresh(self, wanted: str) -> str:
+    def fresh_name(self, wanted: str) -> str:
         """Reserve a name and return it, with a number after it if the wanted one is taken."""
         name = wanted
         while name in self._taken_names:
@@ -182,9 +182,9 @@ class Editor:
         **attributes: Any,
     ) -> ir.Value:
         """Append a node that is named after `like`, and return its first result."""
-        node = ir.node(op, inputs, attributes, num_outputs=results, name=self.fresh(f"{like}_{op}"))
+        node = ir.node(op, inputs, attributes, num_outputs=results, name=self.fresh_name(f"{like}_{op}"))
         for value in node.outputs:
-            value.name = self.fresh(f"{node.name}_output")
+            value.name = self.fresh_name(f"{node.name}_output")
         self._destination.append(node)
         return node.outputs[0]
 
@@ -199,7 +199,7 @@ class Editor:
 
     def constant(self, array: np.ndarray, name: str) -> ir.Value:
         """Add an initializer, and return it."""
-        name = self.fresh(name)
+        name = self.fresh_name(name)
         value = ir.val(name, const_value=ir.tensor(array, name=name))
         value.dtype = dtype_of(array.dtype)
         value.shape = ir.Shape(array.shape)
@@ -231,7 +231,7 @@ class Editor:
             new = self.add("Identity", [new], old.name)
         self._replace_output(old, new)
         name = old.name
-        old.name = self.fresh(f"{name}_before")
+        old.name = self.fresh_name(f"{name}_before")
         new.name = name
         self._values[name] = new
 
@@ -289,7 +289,7 @@ class Editor:
         for node in graph:
             values += [value for value in node.outputs if value.name]
         for value in values:
-            value.name = self.fresh(f"{label}/{value.name}")
+            value.name = self.fresh_name(f"{label}/{value.name}")
             # The piece's names for sizes mean nothing here, but a loop needs the rank of what it carries.
             if value.is_graph_input() and value.shape is not None:
                 value.shape = ir.Shape([None] * len(value.shape))
@@ -297,12 +297,12 @@ class Editor:
                 value.shape = None
 
         for node in graph:
-            node.name = self.fresh(f"{label}/{node.op_type}")
+            node.name = self.fresh_name(f"{label}/{node.op_type}")
             node.metadata_props.clear()
 
         for weight in list(graph.initializers.values()):
             del graph.initializers[weight.name]
-            weight.name = self.fresh(f"{label}/{weight.name}")
+            weight.name = self.fresh_name(f"{label}/{weight.name}")
             weights_go_to.register_initializer(weight)
 
 

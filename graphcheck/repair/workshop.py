@@ -55,7 +55,7 @@ class Workshop:
     advice: list[str] = field(default_factory=list)
 
     @property
-    def start(self) -> Examination[OnnxCandidate]:
+    def first_sample(self) -> Examination[OnnxCandidate]:
         """The first file on the first sample."""
         return self.first.examined[0]
 
@@ -69,7 +69,7 @@ class Workshop:
     def seconds_left(self) -> float:
         return self.deadline - time.monotonic()
 
-    def go_on(self, step: str | None = None) -> None:
+    def check_time(self, step: str | None = None) -> None:
         """Raise `OutOfTime` if the time is up, and else announce a step of the search, if one is given."""
         if self.seconds_left <= 0:
             raise OutOfTime

@@ -33,10 +33,10 @@ from graphcheck.align.blame.culprits import cause_of
 from graphcheck.align.blame.findings import (
     MOST_MODULES,
     finding_at,
-    located,
     modules_of,
     moved_to,
     nodes_of,
+    with_nodes_and_worst,
 )
 from graphcheck.align.blame.shapes import known_shape, picture_of, unflattened
 from graphcheck.align.blame.span_steps import busy_steps, folded_into, likeliest_first
@@ -50,10 +50,10 @@ __all__ = [
     "folded_into",
     "known_shape",
     "likeliest_first",
-    "located",
     "modules_of",
     "moved_to",
     "nodes_of",
     "picture_of",
     "unflattened",
+    "with_nodes_and_worst",
 ]

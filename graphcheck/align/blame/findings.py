@@ -83,7 +83,7 @@ def moved_to(cause: Cause, step: Step) -> Cause:
     )
 
 
-def located(cause: Cause) -> Cause:
+def with_nodes_and_worst(cause: Cause) -> Cause:
     """Return a cause with the nodes and the worst element of its pair filled in."""
     assert cause.shadow and cause.value and cause.partner
     worst = None

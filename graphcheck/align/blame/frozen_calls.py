@@ -20,7 +20,7 @@ from graphcheck.reference.tape import Site, Step, Tape, Value
 _HINT = "a branch or a loop here was frozen at export, and holds for that sample only"
 
 
-def relocated(cause: Cause, first: Shadow) -> Cause | None:
+def moved_to_frozen_call(cause: Cause, first: Shadow) -> Cause | None:
     """Return a fault at the module that made other calls than on the `first` input; None if none did."""
     shadow = cause.shadow
     if shadow is None or cause.value is None or not _graph_runs_as_before(shadow, cause.row, first):

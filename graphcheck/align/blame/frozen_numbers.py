@@ -33,7 +33,7 @@ _VIEWS = ("view", "unsafe_view")
 _DEPEND_ON_STRIDES = (*_VIEWS, "clone", "expand", "alias", "t", "as_strided", "reshape_alias")
 
 
-def relocated(cause: Cause, first: Tape) -> Cause:
+def moved_to_frozen_number(cause: Cause, first: Tape) -> Cause:
     """Return a fault at the step that froze a number, if one is shown to. The graph is right on `first`."""
     if cause.shadow is None or cause.value is None:
         return cause

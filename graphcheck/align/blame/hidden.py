@@ -18,7 +18,7 @@ from collections.abc import Callable
 import numpy as np
 
 from graphcheck.align.blame.cause import Cause
-from graphcheck.align.blame.findings import MOST_MODULES, finding_at, located, nodes_of
+from graphcheck.align.blame.findings import MOST_MODULES, finding_at, nodes_of, with_nodes_and_worst
 from graphcheck.align.blame.shapes import known_shape
 from graphcheck.align.blame.span_steps import busy_steps
 from graphcheck.align.match.catalog import Catalog
@@ -75,7 +75,7 @@ def _arrangements(catalog: Catalog, row: Row) -> list[Traced]:
     return [catalog.items[index] for index in catalog.members[catalog.family[row.partner.index]]]
 
 
-def refused(shadow: Shadow, message: str) -> Cause:
+def cause_of_refusal(shadow: Shadow, message: str) -> Cause:
     """Return the cause of the error with which a graph stopped, at the first step that has no partner."""
     steps = _suspects_of_refusal(shadow)
     finding = finding_at(steps[:MOST_MODULES], "shape", error=math.inf, limit=0.0, detail=message)
@@ -182,7 +182,7 @@ def amplified(shadow: Shadow, value: Value, output: Output, row: Row) -> Cause:
     own_error = row.verdict.error
     detail = f"its own error is only {own_error:.1e}, but {magnifier} magnifies it into that of {output.name}"
     finding = finding_at(steps, output.kind, error=output.error, limit=output.limit or 0.0, detail=detail)
-    return located(Cause(finding, shadow, row.value, row.partner, row))
+    return with_nodes_and_worst(Cause(finding, shadow, row.value, row.partner, row))
 
 
 def _first_jump(shadow: Shadow, value: Value) -> Step | None:

@@ -62,7 +62,7 @@ def suspects_of(shadow: Shadow, row: Row) -> list[Step]:
     if lacks_a_node(shadow, row):
         steps.sort(key=lambda step: -step.index)  # what fed a dropped step was dropped with it
 
-    if kinds.count_products(steps) > shadow.catalog.products(partner.index):
+    if kinds.count_products(steps) > shadow.catalog.count_products(partner.index):
         # A line that had a partner in an earlier call, and has none now, is a loop that the graph left.
         aligned_before = _sites_of_earlier_products(shadow, value)
         steps.sort(key=lambda step: step.site not in aligned_before)

@@ -229,11 +229,11 @@ class Catalog:
         """Return what the ops of a tensor's span do."""
         return [self.items[inside].kind for inside in self.span(index).inside]
 
-    def products(self, index: int) -> int:
+    def count_products(self, index: int) -> int:
         """Count the convolutions and matrix products in a tensor's span."""
         return sum(Op.PRODUCT in kind for kind in self.kinds(index))
 
-    def scaled(self, index: int) -> int | None:
+    def after_scale(self, index: int) -> int | None:
         """Return what a tensor becomes if its one reader scales or shifts it by a constant."""
         if len(self.children[index]) != 1:
             return None

@@ -79,7 +79,7 @@ def _arithmetic_of(state: ShadowState, steps: list[Step], partner: Partner) -> P
 
 def _either_side_multiplies(state: ShadowState, steps: list[Step], partner: Partner) -> bool:
     """Say whether a span has a product. The graph may use one where torch has none, as for a distance."""
-    return any(map(kinds.is_product, steps)) or state.catalog.products(partner.index) > 0
+    return any(map(kinds.is_product, steps)) or state.catalog.count_products(partner.index) > 0
 
 
 def _shown_by_the_graph(state: ShadowState, partner: Partner) -> list[PrecisionPolicy]:

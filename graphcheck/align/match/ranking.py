@@ -108,7 +108,7 @@ def _by_whole_error(state: ShadowState, ranked: list[Lookalike], array: np.ndarr
 
     rivals.sort(key=lambda rival: difference(array, catalog.read(rival.partner), masks=True).l2)
     if state.tolerance.declared.grid:  # its noise may hide a bias even from the whole
-        with_bias = catalog.scaled(rivals[0].partner.index)
+        with_bias = catalog.after_scale(rivals[0].partner.index)
         rivals.sort(key=lambda rival: rival.partner.index != with_bias)
     others = [lookalike for lookalike in ranked if lookalike not in rivals]
     return rivals + others

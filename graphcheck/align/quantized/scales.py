@@ -191,4 +191,4 @@ def _cause_of_copy(shadow: Shadow, copy: MeasuredCopy, limit: float) -> Cause:
     # A copy other than the row's partner is a wrong operand: the step is right, and its readers are misled.
     operand = None if copy.partner is copy.row.partner else (value, copy.partner)
     failing_row = Row(value, copy.partner, Judgement(copy.error, limit, passed=False), operand=operand)
-    return blame.located(Cause(finding, shadow, value, copy.partner, failing_row))
+    return blame.with_nodes_and_worst(Cause(finding, shadow, value, copy.partner, failing_row))

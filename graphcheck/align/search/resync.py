@@ -274,4 +274,4 @@ def _did_the_same_work(shadow: Shadow, steps: list[Step], partner: Partner) -> b
     catalog = shadow.catalog
     if not catalog.has_graph or any(Op.BRANCHES in kind for kind in catalog.kinds(partner.index)):
         return False
-    return count_graph_products(steps) == catalog.products(partner.index)
+    return count_graph_products(steps) == catalog.count_products(partner.index)

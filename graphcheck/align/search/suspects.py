@@ -228,7 +228,7 @@ def _is_deep(lone: LoneResult) -> bool:
 def _deeper_ones_last(catalog: Catalog, lone: LoneResult, suspects: list[Suspect]) -> list[Suspect]:
     """Move the suspects with more products than the result to the end, if some suspect has just as many."""
     own_products = count_graph_products(lone.steps)
-    products = {suspect: catalog.products(suspect.partner.index) for suspect in suspects}
+    products = {suspect: catalog.count_products(suspect.partner.index) for suspect in suspects}
     if own_products not in products.values():
         return suspects
     return sorted(suspects, key=lambda suspect: products[suspect] > own_products)

@@ -147,10 +147,10 @@ def _pair_past_scales(catalog: Catalog, product: _ReferenceProduct, node: _Graph
     while len(value.users) == 1 and _is_affine(value.users[0], value):
         value = value.users[0].outputs[0]
     index = node.result
-    later = catalog.scaled(index)
+    later = catalog.after_scale(index)
     while later is not None:
         index = later
-        later = catalog.scaled(index)
+        later = catalog.after_scale(index)
     return ProposedPair(value, Partner(index, value.shape))
 
 

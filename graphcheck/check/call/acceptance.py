@@ -28,7 +28,7 @@ ACCEPTED = "accepted"
 APPROXIMATION = "approximation"
 
 
-def names(pattern: str, module: str, op: str | None) -> bool:
+def pattern_names(pattern: str, module: str, op: str | None) -> bool:
     """Say whether a pattern names a module, one that holds it, or an op with or without its namespace."""
     if fnmatch.fnmatchcase(module, pattern) or fnmatch.fnmatchcase(module, f"{pattern}.*"):
         return True
@@ -109,7 +109,7 @@ class Acceptance:
         return True
 
     def _any_pattern_names(self, module: str, op: str | None) -> bool:
-        return any(names(pattern, module, op) for pattern in self.patterns)
+        return any(pattern_names(pattern, module, op) for pattern in self.patterns)
 
 
 def _is_in_the_candidate(weight: Value, shadow: Shadow, row: Row) -> bool:

@@ -73,7 +73,7 @@ def _with_cause_of(refusal: Refusal, seen: Examination[R]) -> Examination[R]:
     assert seen.written
     marked = Acceptance.of(seen.options, seen.tolerance).marked(seen.causes)
     faults = [cause for cause in marked if not cause.meant and not hidden.is_only_cut_off(cause)]
-    first, *others = faults or [hidden.refused(seen.written.shadow, refusal.message)]
+    first, *others = faults or [hidden.cause_of_refusal(seen.written.shadow, refusal.message)]
     if trace.failed:  # before a node that refuses its operands, their wrong shapes are one story
         others = [cause for cause in others if cause.finding.kind != "shape"]
     return seen.but(causes=(dataclasses.replace(first, only_deployed=not trace.failed), *others))

@@ -52,11 +52,11 @@ class ProbeStart:
     options: Options
 
 
-def probed(start: ProbeStart, *, fails: bool) -> Probed:
-    """Try the probes that the options ask for. The quick ones add nothing to a run that `fails` already."""
+def try_probes(start: ProbeStart, *, fails_already: bool) -> Probed:
+    """Try the probes that the options ask for. The quick ones add nothing to a run that fails already."""
     is_turned_off = start.options.probe is False
     is_thorough = bool(start.options.probe)
-    if is_turned_off or (fails and not is_thorough):
+    if is_turned_off or (fails_already and not is_thorough):
         return Probed()
     return _Probing(start).run()
 
@@ -220,10 +220,10 @@ class _Probing:
         """Return a cause at the place where the conversion froze something of the sample's, if it did."""
         first = self._first
         if first.written:
-            at_a_caller = frozen_calls.relocated(cause, first.written.shadow)
+            at_a_caller = frozen_calls.moved_to_frozen_call(cause, first.written.shadow)
             if at_a_caller:
                 return at_a_caller
-        return frozen_numbers.relocated(cause, first.case.tape)
+        return frozen_numbers.moved_to_frozen_number(cause, first.case.tape)
 
 
 def _computing_lines(case: Case) -> set[Site]:

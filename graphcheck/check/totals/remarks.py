@@ -51,5 +51,5 @@ def about_unused_patterns(seen: Examination, options: Options) -> Iterator[str]:
         if not any(is_skipped(path, [pattern]) for path in seen.case.inputs):
             yield f"--skip-input {pattern} names none of the model's inputs."
     for pattern in options.accept:
-        if not any(acceptance.names(pattern, step.site.module, step.op) for step in tape.steps):
+        if not any(acceptance.pattern_names(pattern, step.site.module, step.op) for step in tape.steps):
             yield f"--accept {pattern} names none of the model's modules or ops."

@@ -56,7 +56,7 @@ def try_move(
     try:
         with quietly():
             edited = move.apply(surgery.load(fault.graph))
-            model = surgery.declaring(edited.model, fault.misshapen_outputs)
+            model = surgery.declare_outputs(edited.model, fault.misshapen_outputs)
             candidate = shop.candidate(model, fault.seen.candidate)
             seen, flaw = _first_look(fault, edited, candidate, shop)
             worst_error = max((output.error for output in seen.outputs.values()), default=None)

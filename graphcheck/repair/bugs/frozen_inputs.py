@@ -40,7 +40,7 @@ def numbers_behind(fault: Fault, shop: Workshop, proof: Proof) -> tuple[str, ...
     """Return the Python numbers of which the file may hold another value than the samples have."""
     if fault.cause.only_deployed or fault.finding.stage in RUNTIME_STAGES:
         return ()
-    if shop.start.candidate.source.exported:  # graphcheck made it, with the first sample's own numbers
+    if shop.first_sample.candidate.source.exported:  # graphcheck made it, with the first sample's own numbers
         return ()
     if fault.finding.kind not in ("value", "shape"):
         return ()

@@ -79,7 +79,7 @@ class FaultQueue:
 
     def _sound_at_first_sizes(self, seen: Examination[OnnxCandidate]) -> Examination[OnnxCandidate] | None:
         """Return the same file on the first sample, if it is right there and `seen` has other sizes."""
-        first = self._shop.start
+        first = self._shop.first_sample
         runs_in_steps = first.case.step is not None
         if not has_other_sizes(seen.case, first.case) or runs_in_steps:
             return None

@@ -42,7 +42,7 @@ class OtherInputs:
         self._shop = shop
         self._proof = proof
         # For each input that has shown a fault, those near it. The proof has the first sample's probes.
-        self._nearby: dict[Case, list[Case]] = {shop.start.case: []}
+        self._nearby: dict[Case, list[Case]] = {shop.first_sample.case: []}
 
     def around(self, seen: Examination[OnnxCandidate]) -> list[Case]:
         """Return the inputs that healthy runtimes agree on, from now on with those near this one too."""
@@ -61,16 +61,16 @@ class OtherInputs:
         first_file_passes = self._samples | self._proof.probes
         right_before = [case for case, passes in first_file_passes.items() if passes]
         for case in sorted(right_before, key=_cost):
-            self._shop.go_on()
-            flaw = self._proof.broken(seen.candidate, [case])
+            self._shop.check_time()
+            flaw = self._proof.first_flaw(seen.candidate, [case])
             if flaw:
-                return f"it fails {flaw.said}, which was right before"
+                return f"it fails {flaw.why}, which was right before"
 
         remaining = set(self.around(seen)) - {*right_before, seen.case}
         cheapest_first = sorted(remaining, key=lambda case: (_cost(case), case.label))
         most_examined = _MOST_EXAMINED_BESIDE_A_FAULT if seen.causes else _MOST_EXAMINED
         for failure in itertools.islice(self._failures(cheapest_first, seen.candidate), most_examined):
-            self._shop.go_on()
+            self._shop.check_time()
             if _shows_one_of(failure, repaired) and not self._is_on_an_edge(failure.case, seen.candidate):
                 return f"it is right on {seen.case.label}, but not on {failure.case.label}"
         return None
@@ -79,16 +79,18 @@ class OtherInputs:
     def _samples(self) -> dict[Case, bool]:
         """The user's samples, as many as a short list has, and whether the first file passes each."""
         reference = self._shop.job.reference
-        start = self._shop.start
-        if start.case.step is not None:  # each step needs the cache of the one before; the proof runs them
+        first_sample = self._shop.first_sample
+        if (
+            first_sample.case.step is not None
+        ):  # each step needs the cache of the one before; the proof runs them
             return {}
         cases = list(reference.cases)
         for sample in itertools.islice(reference.others(), SHORT_LIST):
             if isinstance(sample, Gap):
                 continue
             with contextlib.suppress(InputError):  # the comparison has named that sample as a gap
-                cases.append(opening.recorded(reference, start.candidate, *sample))
-        return {case: not self._proof.failure(case, start.candidate) for case in cases}
+                cases.append(opening.recorded(reference, first_sample.candidate, *sample))
+        return {case: not self._proof.failure(case, first_sample.candidate) for case in cases}
 
     def _cases_near(self, seen: Examination[OnnxCandidate]) -> list[Case]:
         """Return the inputs to add for one that shows a fault."""

@@ -85,7 +85,7 @@ class BugSearch:
             seen = self._repair_sample(fault)
             if seen is None:
                 return None
-            self._shop.go_on("checking the result on all samples")
+            self._shop.check_time("checking the result on all samples")
             diagnosis = self._shop.diagnose(seen.candidate)
             fault = self._faults.first_in(diagnosis)
 
@@ -121,7 +121,7 @@ class BugSearch:
             if attempt in self._attempted:
                 continue
             self._attempted.add(attempt)
-            shop.go_on(f"attempt {len(shop.tried) + 1}: {move.what}")
+            shop.check_time(f"attempt {len(shop.tried) + 1}: {move.what}")
             held = attempts.try_move(fault, move, shop, self._other_inputs, self._repaired)
             if held:
                 self._keep(fault, held, others)
@@ -153,10 +153,10 @@ class BugSearch:
 
     def _proved(self, diagnosis: Diagnosis) -> Repaired | None:
         """Return the file with all changes, if it passes the proof."""
-        conclusion = self._proof.concluded(diagnosis)
+        conclusion = self._proof.finish(diagnosis)
         if isinstance(conclusion, Flaw):
             error = worst_error(diagnosis.comparison)
-            self._shop.note("the proof of all changes together", conclusion.said, error)
+            self._shop.note("the proof of all changes together", conclusion.why, error)
             return None
         return Repaired(diagnosis.examined[0].candidate.source.graph.path, conclusion, self._changes)
 

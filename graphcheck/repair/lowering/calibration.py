@@ -98,9 +98,9 @@ class Calibration:
 
 
 def calibrate(
-    model: ir.Model, samples: Sequence[Arrays], probes: Sequence[Arrays], go_on: Callable[[], None]
+    model: ir.Model, samples: Sequence[Arrays], probes: Sequence[Arrays], check_time: Callable[[], None]
 ) -> Calibration:
-    """Return what the samples and the probes show of a float graph. `go_on` is called before each run.
+    """Return what the samples and the probes show of a float graph. `check_time` is called before each run.
 
     Probes set no range. They show the tensors that have none, such as a mask that no sample pads.
     """
@@ -110,7 +110,7 @@ def calibrate(
         if array.dtype == np.float32:
             calibration.probed_peaks[name] = TensorRange.of(array).peak
 
-    for index, tensors in enumerate(float_tensors(model, [*samples, *probes], go_on)):
+    for index, tensors in enumerate(float_tensors(model, [*samples, *probes], check_time)):
         is_sample = index < len(samples)
         for name, array in tensors.items():
             tensor_range = TensorRange.of(array)
@@ -124,12 +124,12 @@ def calibrate(
 
 
 def float_tensors(
-    model: ir.Model, runs: Iterable[Arrays], go_on: Callable[[], None]
+    model: ir.Model, runs: Iterable[Arrays], check_time: Callable[[], None]
 ) -> Iterator[dict[str, np.ndarray]]:
     """Yield, for each run's inputs, every float32 tensor of the graph that is not a constant."""
     session = FloatSession(_with_floats_tapped(model))
     for feeds in runs:
-        go_on()
+        check_time()
         yield {name: tensor for name, tensor in session.run(feeds).items() if _is_float32_array(tensor)}
 
 

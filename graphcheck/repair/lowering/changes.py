@@ -24,7 +24,7 @@ def list_changes(shop: Workshop, lowering: Lowering, recipe: Recipe, floats: lis
     else:
         steps = [*recipe.steps, *_steps_back_to_float(lowering, recipe, floats)]
 
-    opset_before = surgery.opset_of(shop.start.candidate.source.graph.model)
+    opset_before = surgery.opset_of(shop.first_sample.candidate.source.graph.model)
     opset_after = surgery.opset_of(recipe.model)
     if opset_after != opset_before:
         why = "the float graph has that opset, or a scale for each channel needs it"
@@ -80,7 +80,7 @@ def _change_of_step(step: RecipeStep, recipe: Recipe, shop: Workshop) -> Change:
     modules = _modules_of(step.nodes, recipe.model, was_exported=reference_graph is None)
 
     # The user's own graph may name its nodes otherwise, or not at all.
-    users_graph = reference_graph or shop.start.candidate.source.graph
+    users_graph = reference_graph or shop.first_sample.candidate.source.graph
     users_names = {node.name for node in users_graph.nodes if not users_graph.is_numbered(node)}
     code = step.code if users_names.issuperset(step.nodes_in_code) else None
     return Change(modules or [""], list(step.nodes), step.what, step.why, code)

@@ -63,7 +63,7 @@ def measure(
 
 def _seconds_per_run(candidate: OnnxCandidate, shop: Workshop) -> float:
     """Time the first sample as the file is deployed, without the simulated rounding of fp16."""
-    feeds = candidate.feeds(shop.start.case).arrays
+    feeds = candidate.feeds(shop.first_sample.case).arrays
     options = dataclasses.replace(shop.job.options, opt_level=candidate.loaded.opt_level, round_fp16=False)
     as_deployed = candidate.source.on(candidate.loaded.worker, options, shop.job.scratch)
     times = []
@@ -105,7 +105,7 @@ def _first_result(node: onnx.NodeProto) -> str:
 def _forms_of(names: Sequence[str], candidate: OnnxCandidate, shop: Workshop) -> dict[str, _TensorForm]:
     """Return the shapes and types that some tensors have on the first sample."""
     graph = candidate.source.graph
-    feeds = candidate.feeds(shop.start.case).arrays
+    feeds = candidate.feeds(shop.first_sample.case).arrays
     tapping = taps.Tapping(graph, feeds, shop.cpu_worker(), candidate.loaded.scratch)
     tensors: dict[str, Any] = dict(tapping.feeds)
 

@@ -29,7 +29,7 @@ def float_graphs(shop: Workshop, cases: Sequence[Case], least_opset: int) -> Ite
 
     An export is to take the sizes of all `cases`.
     """
-    opset = max(surgery.opset_of(shop.start.candidate.source.graph.model), least_opset)
+    opset = max(surgery.opset_of(shop.first_sample.candidate.source.graph.model), least_opset)
     reference_graph = shop.job.reference.graph
     if reference_graph:
         yield _from_reference_graph(reference_graph, opset, shop)
@@ -38,18 +38,20 @@ def float_graphs(shop: Workshop, cases: Sequence[Case], least_opset: int) -> Ite
 
 
 def _from_reference_graph(graph: Graph, opset: int, shop: Workshop) -> ir.Model:
-    start = shop.start
-    input_names = {path: port for port, path in start.candidate.feeding.paths.items()}
-    output_names = {start.case.tape.outputs[position].name: port for position, port in start.pairs.items()}
+    first_sample = shop.first_sample
+    input_names = {path: port for port, path in first_sample.candidate.feeding.paths.items()}
+    output_names = {
+        first_sample.case.tape.outputs[position].name: port for position, port in first_sample.pairs.items()
+    }
     return _tidied(surgery.load(graph), input_names, output_names, opset, shop)
 
 
 def _exports(cases: Sequence[Case], opset: int, shop: Workshop) -> Iterator[ir.Model]:
     """Yield an export by each exporter that succeeds."""
-    scope = scopes.of_model(shop.start, shop.job.reference, cases)
-    for exporter in _exporters_for(shop.start.candidate.source.graph):
+    scope = scopes.of_model(shop.first_sample, shop.job.reference, cases)
+    for exporter in _exporters_for(shop.first_sample.candidate.source.graph):
         what = f"exporting the float graph with {exporter}"
-        shop.go_on(what)
+        shop.check_time(what)
         try:
             model = ways.exported(scope, ways.Way(exporter), [], opset, shop)
         except ExportError as error:
@@ -91,7 +93,7 @@ def _tidied(
     if weight_bytes > _MOST_BYTES:
         raise Unfit("its float graph is over 2 GB, which is more than onnxruntime's quantizers take at once")
 
-    given = shop.start.candidate.source.graph
+    given = shop.first_sample.candidate.source.graph
     passes.RemoveInitializersFromInputsPass()(model)
     _check_ports(model.graph, input_names, output_names, given)
     _take_ports_of(given, model, input_names, output_names)
@@ -143,7 +145,7 @@ def _rename(model: ir.Model, values: Mapping[str, ir.Value]) -> None:
     for node in model.graph:
         for result in node.outputs:
             if result.name in values and values[result.name] is not result:
-                result.name = edit.fresh(result.name)
+                result.name = edit.fresh_name(result.name)
     for name, value in values.items():
         value.name = name
 

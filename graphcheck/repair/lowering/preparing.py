@@ -36,17 +36,17 @@ class PreparedLowering(NamedTuple):
 def prepare(shop: Workshop, given: OnnxCandidate, scorer: Scorer, probes: Sequence[Case]) -> PreparedLowering:
     """Return the lowering that makes files of the given one's kind, or raise `Unfit`."""
     graph = given.source.graph
-    is_fp16 = shop.start.tolerance.declared is FP16
+    is_fp16 = shop.first_sample.tolerance.declared is FP16
     is_static = not is_fp16 and not dynamic.is_dynamic(graph)
 
     samples = [sample.case for sample in scorer.searched]
     least_opset = static.LEAST_OPSET if is_static else 0
     model = _right_float_graph(shop, given, scorer, [*samples, *probes], least_opset)
 
-    shop.go_on(f"calibrating on {counted(len(samples), 'sample')}")
+    shop.check_time(f"calibrating on {counted(len(samples), 'sample')}")
     sample_feeds = [given.feeds(sample).arrays for sample in samples]
     probe_feeds = [given.feeds(probe).arrays for probe in probes]
-    calibration = calibrate(model, sample_feeds, probe_feeds, shop.go_on)
+    calibration = calibrate(model, sample_feeds, probe_feeds, shop.check_time)
     if is_fp16:
         return PreparedLowering(Fp16Lowering(model, graph, calibration), calibration)
 
@@ -57,7 +57,7 @@ def prepare(shop: Workshop, given: OnnxCandidate, scorer: Scorer, probes: Sequen
     )
     lowering: Lowering
     if is_static:
-        tensors_of = functools.partial(float_tensors, runs=sample_feeds, go_on=shop.go_on)
+        tensors_of = functools.partial(float_tensors, runs=sample_feeds, check_time=shop.check_time)
         lowering = static.StaticLowering(model, graph, weights, calibration, tensors_of)
     else:
         lowering = dynamic.DynamicLowering(model, graph, weights, calibration, shop.job.scratch)

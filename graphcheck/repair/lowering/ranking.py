@@ -45,17 +45,17 @@ def nodes_of(groups: Sequence[NodeGroup]) -> list[str]:
 
 
 def rank(
-    recipe: Recipe, samples: Sequence[Arrays], work: Mapping[str, int], go_on: Callable[[], None]
+    recipe: Recipe, samples: Sequence[Arrays], work: Mapping[str, int], check_time: Callable[[], None]
 ) -> list[NodeGroup]:
     """Return all nodes that may be low, with those first that are least worth it.
 
-    `work` is that of each node, and `go_on` is called before each measurement.
+    `work` is that of each node, and `check_time` is called before each measurement.
     """
     switched = SwitchedGraph(recipe, samples)
     worst_first: list[tuple[float, NodeGroup]] = []  # a heap
 
     def measure(nodes: Sequence[str]) -> None:
-        go_on()
+        check_time()
         group_work = sum(work.get(name, 0) for name in nodes) or 1
         group = NodeGroup(tuple(nodes), switched.effect(nodes), group_work)
         heapq.heappush(worst_first, (-group.effect, group))

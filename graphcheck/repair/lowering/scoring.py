@@ -66,7 +66,7 @@ class Scorer:
     def __init__(self, shop: Workshop) -> None:
         self._metric_options = shop.job.options.metric
         # The first file on the first sample. All other runs are paired and measured like it.
-        self._first = observe(shop.start.case, shop.start.candidate, shop.job.options)
+        self._first = observe(shop.first_sample.case, shop.first_sample.candidate, shop.job.options)
         self._screen = Screen(self._first)
         self._recorded = functools.cache(lambda case: shop.job.reference.run(case.sample, case.index))
 
@@ -155,9 +155,9 @@ def _usable_samples(shop: Workshop) -> Iterator[ScoredSample]:
             continue
         index, sample = item
         inputs = reference.inputs(sample)
-        case = dataclasses.replace(shop.start.case, index=index, sample=sample, inputs=inputs)
+        case = dataclasses.replace(shop.first_sample.case, index=index, sample=sample, inputs=inputs)
         try:
-            shop.start.candidate.feeds(case)
+            shop.first_sample.candidate.feeds(case)
             results = reference.plain(sample)
         except Exception:  # the proof goes through the same samples, and names this one as a gap
             continue

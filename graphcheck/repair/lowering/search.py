@@ -36,9 +36,9 @@ _ENOUGH_SAMPLES = 16  # with fewer, a new input is the worst of all more than on
 
 def applies_to(shop: Workshop) -> bool:
     """Say whether the first file is the user's own, is in int8 or fp16, and has a float reference."""
-    start = shop.start
-    source = start.candidate.source
-    runs_in_steps = start.case.step is not None
+    first_sample = shop.first_sample
+    source = first_sample.candidate.source
+    runs_in_steps = first_sample.case.step is not None
     if runs_in_steps or not source.foreign:
         return False
 
@@ -46,7 +46,7 @@ def applies_to(shop: Workshop) -> bool:
     if reference and (arithmetic.is_quantized(reference) or arithmetic.float_policy(reference).lossy):
         return False
 
-    declared = start.tolerance.declared
+    declared = first_sample.tolerance.declared
     return declared is FP16 or bool(declared.grid and arithmetic.rounds_to_integers(source.graph))
 
 
@@ -71,7 +71,7 @@ class LoweringSearch:
     def __init__(self, shop: Workshop) -> None:
         self._shop = shop
         # In the user's own session. The shop's first diagnosis may yet become one at the defaults.
-        self._given = shop.start.candidate
+        self._given = shop.first_sample.candidate
         self._result: MeasuredFile | None = None
         shop.cpu_worker()  # so that it loads while the first file is compared
 
@@ -118,7 +118,7 @@ class LoweringSearch:
             shop.note(what, outcome.why, outcome.error)
             last_failure = shop.tried[-1]
             discard(candidate)
-            shop.go_on()
+            shop.check_time()
             further_floats = retreat.next_to_float(tuner.still_low(), outcome.blamed)
             if not further_floats:
                 return None
@@ -147,10 +147,10 @@ class LoweringSearch:
                 discard(candidate)
                 raise Unfit(f"the float graph does not run on {seen.case.label} either")
 
-        outcome = proof.concluded(diagnosis)
+        outcome = proof.finish(diagnosis)
         if isinstance(outcome, Flaw):
             blamed = retreat.blamed_nodes(candidate.source.graph, outcome.findings)
-            return _Disproved(outcome.said, worst_error(diagnosis.comparison), blamed)
+            return _Disproved(outcome.why, worst_error(diagnosis.comparison), blamed)
         return _Proved(score, outcome)
 
     # The figures.

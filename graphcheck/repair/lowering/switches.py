@@ -82,7 +82,7 @@ class SwitchedGraph:
 
     def _add_switch(self, edit: Editor, node: str, *, off: np.ndarray, on: np.ndarray) -> ir.Value:
         """Add an input that is fed `on` while the node is low, and else `off`."""
-        switch = ir.val(edit.fresh("switch"), ir.DataType.from_numpy(off.dtype), off.shape)
+        switch = ir.val(edit.fresh_name("switch"), ir.DataType.from_numpy(off.dtype), off.shape)
         edit.graph.inputs.append(switch)
         self._feeds_for_off[switch.name] = off
         self._feeds_for_on[node][switch.name] = on

@@ -75,7 +75,7 @@ class RecipeTuner:
         for improvement in self._lowering.improvements:
             if score.has_room or (best_products and best_products.has_room):
                 break
-            self._shop.go_on(f"quantizing with {improvement.value}")
+            self._shop.check_time(f"quantizing with {improvement.value}")
             recipe = self._lowering.recipe([*self._improvements, improvement])
             if recipe is None:
                 continue
@@ -103,11 +103,11 @@ class RecipeTuner:
     @functools.cached_property
     def _ranking(self) -> list[NodeGroup]:
         recipe = self._recipe_to_rank
-        self._shop.go_on(f"measuring what each of {len(recipe.roundings)} nodes does to the outputs")
+        self._shop.check_time(f"measuring what each of {len(recipe.roundings)} nodes does to the outputs")
         samples = self._scorer.searched
         stride = math.ceil(len(samples) / _RANKED_SAMPLES)
         feeds = [self._given.feeds(sample.case).arrays for sample in samples[::stride]]
-        return ranking.rank(recipe, feeds, self._work, self._shop.go_on)
+        return ranking.rank(recipe, feeds, self._work, self._shop.check_time)
 
     def _fewest_floats(self, *, passes_with_none: bool) -> list[NodeGroup]:
         """Return the shortest start of the ranking that is enough; when time is up, the shortest so far."""
@@ -161,7 +161,7 @@ class RecipeTuner:
     def _attempt(self, what: str, recipe: Recipe, in_float: Collection[str]) -> Score:
         """Return a file's score on the samples of the search, and record it as an attempt."""
         shop = self._shop
-        shop.go_on(f"attempt {len(shop.tried) + 1}: {what}")
+        shop.check_time(f"attempt {len(shop.tried) + 1}: {what}")
         with shop.trying(self._build(recipe, in_float), self._given) as candidate:
             score = self._scorer.score_searched(candidate)
         outcome = "it holds on the samples of the search" if score.passed else "it is over the budget"

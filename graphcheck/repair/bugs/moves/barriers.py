@@ -120,7 +120,7 @@ def _with_barriers(model: ir.Model, names: list[str], op: str) -> ir.Model:
 
 def _shift_with_barriers(fault: Fault, shop: Workshop, op: str, names: list[str]) -> float:
     """Return how far the deployed outputs are from those as written, with barriers after these values."""
-    shop.go_on()
+    shop.check_time()
     model = _with_barriers(surgery.load(fault.graph), names, op)
     with shop.trying(model, fault.seen.candidate) as candidate:
         try:

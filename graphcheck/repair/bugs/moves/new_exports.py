@@ -61,7 +61,7 @@ class NewExports:
         self._uncapturable = uncapturable
         self._may_replace_all = may_replace_all
         self._has_frozen_sizes = fault.sound is not None
-        first_export = shop.start.candidate.source.exported
+        first_export = shop.first_sample.candidate.source.exported
         self.first_exporter = first_export.exporter if first_export else None
 
     # The parts to export.
@@ -124,7 +124,7 @@ class NewExports:
 
     def _scope_or_note(self, label: str, cut_out: Callable[[], Scope]) -> Scope | None:
         """Return a scope, or else note in the workshop why it cannot be cut out."""
-        self._shop.go_on()
+        self._shop.check_time()
         try:
             return cut_out()
         except Unfit as unfit:

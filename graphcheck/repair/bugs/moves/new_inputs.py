@@ -74,7 +74,7 @@ def _export_with_inputs(
 ) -> Edited:
     """Return the graph with the frozen inputs added, and a new export in place of all its nodes."""
     editor = Editor(model)
-    new_names = {path: editor.fresh(path) for path in fault.cause.frozen}
+    new_names = {path: editor.fresh_name(path) for path in fault.cause.frozen}
     scope = scopes.of_model(fault.seen, shop.job.reference, others, new_names, as_numbers=as_numbers)
 
     tensors = dict(fault.tensors)

@@ -58,7 +58,7 @@ def moves_against(
         return
     reference_graph = shop.job.reference.graph
     # Somebody's low-precision file would come back in float, if all of it were replaced.
-    may_replace_all = not (fault.seen.tolerance.declared.lossy and shop.start.candidate.source.foreign)
+    may_replace_all = not (fault.seen.tolerance.declared.lossy and shop.first_sample.candidate.source.foreign)
 
     if fault.cause.frozen:
         if may_replace_all and not reference_graph:
