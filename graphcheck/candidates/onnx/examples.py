@@ -10,7 +10,7 @@ from pathlib import Path
 from graphcheck import reproducer
 from graphcheck.align.blame import Cause
 from graphcheck.align.match.state import Row
-from graphcheck.candidates.onnx import specification
+from graphcheck.candidates.onnx import cutting
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.candidates.onnx.tapped import tapped_of
 from graphcheck.check.call.examination import Examination
@@ -87,7 +87,7 @@ def _whole_graphs(seen: Seen) -> Iterator[TorchExample]:
         name = seen.pairs.get(position, graph.outputs[min(position, len(graph.outputs) - 1)])
         if name not in graph.producer:
             continue
-        model, inputs = specification.cut(tapped_of(seen).tapping, name, [], smallest=False)
+        model, inputs = cutting.cut(tapped_of(seen).tapping, name, [], smallest=False)
         output = seen.outputs.get(position)
         limit = (output and output.limit) or seen.gauge.expectation.floor(position)
         expected = sampling.plain_array(tape.results[position])
@@ -115,7 +115,7 @@ def _part(row: Row, given: Given, seen: Seen, opt_level: str) -> TorchExample | 
     for operand in span([row.value], given)[1]:
         if operand in shadow.rows:
             starts.append(catalog.items[catalog.family[shadow.rows[operand].partner.index]].name)
-    model, inputs = specification.cut(tapping, result.name, starts)
+    model, inputs = cutting.cut(tapping, result.name, starts)
 
     if not _form_matters(row, seen) and expected.size == math.prod(result.shape):
         is_wrong_integer = is_exact(expected.dtype) and not row.verdict.passed
