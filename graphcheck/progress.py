@@ -9,18 +9,29 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from typing import NamedTuple
 
 _REDRAW_SECONDS = 0.1
-_listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
 
 
-def step(text: str) -> None:
-    """Announce a step, such as "exporting with dynamo"."""
+class Announcement(NamedTuple):
+    """A step that begins now."""
+
+    text: str
+    runs_exporter: bool = False  # so a crash in it is the exporter's
+
+
+Listener = Callable[[Announcement], None]
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+
+def step(text: str, *, runs_exporter: bool = False) -> None:
+    """Announce a step, such as "running the reference"."""
     if hear := _listener.get():
-        hear(text)
+        hear(Announcement(text, runs_exporter=runs_exporter))
 
 
-def listener() -> Callable[[str], None] | None:
+def listener() -> Listener | None:
     """Return whoever hears the steps now."""
     return _listener.get()
 
@@ -32,7 +43,7 @@ def redraw(text: str) -> str:
 
 
 @contextlib.contextmanager
-def listening(hear: Callable[[str], None] | None) -> Iterator[None]:
+def listening(hear: Listener | None) -> Iterator[None]:
     """Send the steps inside the block to `hear`."""
     token = _listener.set(hear)
     try:

@@ -43,7 +43,7 @@ class Console(io.StringIO):
 
 def test_progress_reaches_a_console_while_an_exporter_is_silenced(capfd):
     console = Console()
-    with progress.listening(console.write), quiet(), quiet(progress.step):
+    with progress.listening(lambda step: console.write(step.text)), quiet(), quiet(progress.step):
         print("stage", end="")
         os.write(2, b"noise")
     assert (console.getvalue(), capfd.readouterr()) == ("stage", ("", ""))

@@ -121,9 +121,10 @@ def _showing_progress() -> Iterator[None]:
     stream = sys.stderr
     live = stream.isatty()
 
-    def show(text: str) -> None:
-        supervise.note(text)
-        stream.write(progress.redraw(f"{printable(text)}...") if live else f"{printable(text)}...\n")
+    def show(step: progress.Announcement) -> None:
+        supervise.note(step)
+        line = f"{printable(step.text)}..."
+        stream.write(progress.redraw(line) if live else f"{line}\n")
         stream.flush()
 
     try:

@@ -15,11 +15,15 @@ import threading
 from typing import NoReturn
 
 from graphcheck.errors import RunError
+from graphcheck.progress import Announcement
 
 _PAGE_BYTES = 1024
 _PR_SET_PDEATHSIG = 1
 
-# Shared with the parent. Byte 0: one more than the exit status, once it is known. Then the current step.
+# The child shares one page with the parent. These are its places.
+_STATUS = 0  # one more than the exit status, once that is known
+_RUNS_EXPORTER = 1  # whether the current step does
+_TEXT = 2  # of the current step, up to a zero byte
 _page: mmap.mmap | None = None
 
 
@@ -45,18 +49,20 @@ def start() -> None:
         code, interrupted = _wait(child)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    if page[0]:
-        os._exit(page[0] - 1)
+    if page[_STATUS]:
+        os._exit(page[_STATUS] - 1)
     if interrupted:
         os._exit(128 + interrupted)
-    raise _death(code, page[1:].partition(b"\0")[0].decode(errors="replace"))
+    text = page[_TEXT:].partition(b"\0")[0].decode(errors="replace")
+    raise _death(code, Announcement(text, runs_exporter=bool(page[_RUNS_EXPORTER])))
 
 
-def note(step: str) -> None:
+def note(step: Announcement) -> None:
     """Record the step that is running, for the message if it turns out to be the last."""
     if _page is not None:
-        text = step.encode(errors="replace")[: _PAGE_BYTES - 2] + b"\0"
-        _page[1 : 1 + len(text)] = text
+        text = step.text.encode(errors="replace")[: _PAGE_BYTES - _TEXT - 1] + b"\0"
+        _page[_TEXT : _TEXT + len(text)] = text
+        _page[_RUNS_EXPORTER] = int(step.runs_exporter)
 
 
 def keep_loaded() -> None:
@@ -68,7 +74,7 @@ def keep_loaded() -> None:
 def settle(status: int) -> None:
     """Record the exit status: whatever happens after this, the result has been given."""
     if _page is not None:
-        _page[0] = status + 1
+        _page[_STATUS] = status + 1
         gc.freeze()  # spares the last collection, which takes most of a second once torch is loaded
 
 
@@ -103,13 +109,13 @@ def _in_foreground() -> bool:
         return False
 
 
-def _death(code: int, step: str) -> RunError:
+def _death(code: int, step: Announcement) -> RunError:
     how = f"died by {signal.Signals(-code).name}" if code < 0 else f"ended abruptly with status {code}"
     if code == -signal.SIGKILL:
         advice = "it probably ran out of memory; try smaller inputs or a larger machine."
-    elif step.startswith("exporting"):
+    elif step.runs_exporter:
         advice = "try the other --exporter or another --opset, and report the crash to PyTorch."
     else:
         advice = "run again with PYTHONFAULTHANDLER=1 to see the line that crashed."
-    who = "The exporter" if step.startswith("exporting") else "The process"
-    return RunError(f"{who} {how} while {step or 'starting'}. The check was not finished.", advice)
+    who = "The exporter" if step.runs_exporter else "The process"
+    return RunError(f"{who} {how} while {step.text or 'starting'}. The check was not finished.", advice)

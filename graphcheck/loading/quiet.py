@@ -62,7 +62,7 @@ def quiet(on_print: Callable[[str], None] | None = None) -> Iterator[None]:
         yield
 
 
-def _aloud(hear: Callable[[str], None], outside: dict[int, int], null: int, step: str) -> None:
+def _aloud(hear: progress.Listener, outside: dict[int, int], null: int, step: progress.Announcement) -> None:
     """Show a step on the real descriptors. A Windows console's stream raises while its own points at NUL."""
     _flush()
     for descriptor, saved in outside.items():

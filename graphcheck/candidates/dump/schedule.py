@@ -36,7 +36,7 @@ class DumpedRuns:
             try:
                 dump = open_dump(run.path)
             except InputError as error:
-                self.gaps.append(Gap(run.path, error.cause.rstrip(".")))
+                self.gaps.append(Gap(run.path, error.clause))
             else:
                 yield _RunTurn(self, dataclasses.replace(self.candidate, dump=dump))
         left = later_runs[SHORT_LIST - 1 :]
@@ -90,4 +90,4 @@ class _RunTurn:
     def give_up(self, error: InputError) -> None:
         if not self._runs.aligned:
             raise error
-        self._runs.gaps.append(Gap(str(self._candidate.dump.path), error.cause.rstrip(".")))
+        self._runs.gaps.append(Gap(str(self._candidate.dump.path), error.clause))

@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from graphcheck import progress
 from graphcheck.errors import ExportError
 from graphcheck.graph.file import Graph
 from graphcheck.reference.model import Case
@@ -51,7 +52,8 @@ def _exports(cases: Sequence[Case], opset: int, shop: Workshop) -> Iterator[ir.M
     scope = scopes.of_model(shop.first_sample, shop.job.reference, cases)
     for exporter in _exporters_for(shop.first_sample.candidate.source.graph):
         what = f"exporting the float graph with {exporter}"
-        shop.check_time(what)
+        shop.check_time()
+        progress.step(what, runs_exporter=True)
         try:
             model = ways.exported(scope, ways.Way(exporter), [], opset, shop)
         except ExportError as error:

@@ -46,7 +46,7 @@ class _ExportAttempt:
 def export_afresh(subject: Subject, keywords: Keywords, seed: int, path: Path) -> Exported:
     """Export to `path`. If every attempt fails, raise an error that explains the first failure."""
     exporter = export_options.exporter_of(keywords)
-    progress.step(f"exporting with {exporter}")
+    progress.step(f"exporting with {exporter}", runs_exporter=True)
     export_options.check(subject, keywords)
     keywords, axes = export_options.split_axes(subject, keywords)
     failures = []

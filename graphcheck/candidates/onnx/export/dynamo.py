@@ -66,7 +66,7 @@ def _announce(printed: str) -> None:
     """Show as progress a line in which the exporter announces a step."""
     for start, stage in _STAGES.items():
         if printed.startswith(start) and printed.endswith("..."):
-            progress.step(f"exporting with dynamo, stage {stage}")
+            progress.step(f"exporting with dynamo, stage {stage}", runs_exporter=True)
 
 
 def _pack(sample: Sample) -> Sample:

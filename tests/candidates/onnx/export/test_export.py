@@ -203,7 +203,8 @@ def test_an_exporter_that_dies_is_status_3_with_a_report(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     report = json.loads(done.stdout)
     assert (done.returncode, report["verdict"]) == (3, "error")
-    assert "SIGSEGV while exporting with legacy" in report["error"] and "Traceback" not in done.stderr
+    assert "The exporter died by SIGSEGV while exporting with legacy" in report["error"]
+    assert "--exporter" in report["error"] and "Traceback" not in done.stderr
 
 
 def test_kept_tables_neither_keep_a_custom_translation_nor_miss_a_new_one(monkeypatch):
