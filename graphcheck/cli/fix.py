@@ -26,7 +26,10 @@ from graphcheck.repair import request
     metavar="SECONDS",
     help=f"For the search (default {request.SECONDS}).",
 )
-@flags(*(name for name in FLAGS if name not in ("dump", "runtime", "device")))
+@click.option(
+    "--against", metavar="PATH", help="Repair this ONNX file in place of exporting, as --onnx does."
+)
+@flags(*(name for name in FLAGS if name not in ("against", "dump", "runtime", "device")))
 @reporting
 def command(
     model: str, out: str, time_limit: float, html: str | None, junit: str | None, **arguments: Any

@@ -93,6 +93,7 @@ def test_another_model_is_refused_and_an_onnx_file_is_taken_by_against(folder):
     refused = run("fix", "my model.py", "--against", "my model.py", "--out", "fixed.onnx")
     assert refused.exit_code == 2 and "ONNX files alone" in refused.stderr
     assert not (folder / "fixed.onnx").exists()
+    assert "another MODEL" not in " ".join(run("fix", "--help").stdout.split())
     assert run("fix", "my model.py", "--against", "good.onnx", "--out", "fixed.onnx").exit_code == 0
 
 
