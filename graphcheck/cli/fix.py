@@ -26,9 +26,7 @@ from graphcheck.repair import request
     metavar="SECONDS",
     help=f"For the search (default {request.SECONDS}).",
 )
-@click.option(
-    "--against", metavar="PATH", help="Repair this ONNX file in place of exporting, as --onnx does."
-)
+@click.option("--against", metavar="PATH", help="Repair this ONNX file, as with --onnx.")
 @flags(*(name for name in FLAGS if name not in ("against", "dump", "runtime", "device")))
 @reporting
 def command(

@@ -80,10 +80,8 @@ class OtherInputs:
         """The user's samples, as many as a short list has, and whether the first file passes each."""
         reference = self._shop.job.reference
         first_sample = self._shop.first_sample
-        if (
-            first_sample.case.step is not None
-        ):  # each step needs the cache of the one before; the proof runs them
-            return {}
+        if first_sample.case.step is not None:
+            return {}  # each step needs the cache of the one before; the proof runs them
         cases = list(reference.cases)
         for sample in itertools.islice(reference.others(), SHORT_LIST):
             if isinstance(sample, Gap):
