@@ -22,6 +22,9 @@ from small_models import (
 )
 from torch import nn
 
+from graphcheck.repair.bugs.moves import order
+from graphcheck.repair.bugs.ways import Depth, Way
+
 CASES = Path(__file__).parent.parent / "cases"
 
 
@@ -45,6 +48,17 @@ def test_a_real_bug_takes_one_change_in_its_module(fix, out, name, module, move,
     assert (report.verdict, made.modules[0]) == ("pass", module)
     assert move in made.what and made.nodes and f"{name}.py" in made.why
     assert code is None or code in made.code
+
+
+def test_the_matrices_that_torch_shows_repair_a_real_bug(fix, out, monkeypatch):
+    only_measured = [Way("dynamo", optimize=False, decomposed=Depth.MEASURED)]
+    monkeypatch.setattr(order, "_likely_ways", lambda stage, first_exporter: only_measured)
+    report = fix(CASES / "avg_pool_divisor.py")
+    assert disagreement(CASES / "avg_pool_divisor.py", out) is None
+    if not report.changes:
+        upstream.skip_if_fixed(CASES / "avg_pool_divisor.py")
+    (made,) = report.changes
+    assert "tables or matrices" in made.what
 
 
 def ops(path):

@@ -1,4 +1,4 @@
-"""What needs no export: definitions against torch, the fewest barriers, and the writing of files."""
+"""What needs no ONNX export: definitions against torch, the fewest barriers, and the writing of files."""
 
 import itertools
 import math
@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 from graphcheck.errors import InputError
 from graphcheck.repair import writing
 from graphcheck.repair.bugs.moves import barriers
-from graphcheck.repair.bugs.ways import definitions, measured_ops
+from graphcheck.repair.bugs.ways import Depth, decompositions, definitions, measured_ops
 
 aten = torch.ops.aten
 VOLUME = torch.randn(2, 3, 7, 8, 9, generator=torch.Generator().manual_seed(0))
@@ -69,15 +69,42 @@ def test_a_scattered_reduction_does_too(reduce, include_self):
     )
 
 
-@pytest.mark.parametrize(
-    ("op", "args"),
-    [
-        (aten._upsample_bicubic2d_aa.default, ([5, 13], False)),
-        (aten.adaptive_avg_pool2d.default, ([3, 4],)),
-        (aten.avg_pool2d.default, ([3], [2], [1], True, False, 2)),
-        (aten.cumsum.default, (1,)),
-    ],
-)
+class OneCall(torch.nn.Module):
+    def __init__(self, op, args):
+        super().__init__()
+        self.op, self.args = op, args
+
+    def forward(self, x):
+        return self.op(x, *self.args)
+
+
+def captured(op, x, *args):
+    return torch.export.export(OneCall(op, args), (x,), strict=False)
+
+
+@pytest.mark.parametrize(("op", "args"), dict(CALLS).items(), ids=map(str, dict(CALLS)))
+def test_a_definition_also_works_inside_a_captured_program(op, args):
+    program = captured(op, *args).run_decompositions({op: definitions.TABLE[op]})
+    torch.testing.assert_close(program.module()(args[0]), op(*args), equal_nan=True, rtol=2e-5, atol=1e-6)
+
+
+LINEAR = [
+    (aten._upsample_bicubic2d_aa.default, ([5, 13], False)),
+    (aten.adaptive_avg_pool2d.default, ([3, 4],)),
+    (aten.avg_pool2d.default, ([3], [2], [1], True, False, 2)),
+    (aten.cumsum.default, (1,)),
+]
+
+
+@pytest.mark.parametrize(("op", "args"), LINEAR)
+def test_a_captured_program_gets_products_in_place_of_a_linear_op(op, args):
+    x = IMAGE[None]
+    program = decompositions.decomposed(captured(op, x, *args), Depth.MEASURED, [str(op.overloadpacket)])
+    assert op not in {node.target for node in program.graph.nodes}
+    torch.testing.assert_close(program.module()(x), op(x, *args))
+
+
+@pytest.mark.parametrize(("op", "args"), LINEAR)
 def test_an_op_that_is_linear_along_each_axis_is_read_off_torch(op, args):
     torch.testing.assert_close(measured_ops.as_products(op, IMAGE, *args), op(IMAGE, *args))
 

@@ -3,6 +3,9 @@
 Each avoids the op's own translation and kernel, whichever of them is wrong. A definition takes the op's own
 arguments, under ATen's names, after those that pick the op from its family. One that cannot express its
 arguments returns `NotImplemented`, which leaves the op as it is. `TABLE`, at the end, has each op's.
+
+An export refuses a definition that changes a tensor in place. `torch.tensor` does, as it ends in `detach_`,
+so constants are made with `torch.as_tensor`.
 """
 
 from __future__ import annotations
@@ -271,9 +274,9 @@ def _shift_right(x: Tensor, bits: Any) -> Tensor:
 
 def _power_of_two(bits: Any, device: torch.device) -> Any:
     """Return 2 to a power, which is a Python number or a tensor."""
-    powers = torch.tensor([1 << bit for bit in range(_BITS)], device=device)
     if isinstance(bits, int):
         return 1 << bits
+    powers = torch.as_tensor([1 << bit for bit in range(_BITS)], device=device)
     return powers[bits.long()]
 
 

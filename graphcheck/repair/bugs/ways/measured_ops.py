@@ -97,7 +97,8 @@ def as_products(op: Any, *args: Any, **kwargs: Any) -> Any:
 
     matrices = {}
     for axis, rows in as_lists.items():
-        matrices[axis] = torch.tensor(rows, dtype=operand.dtype, device=operand.device)
+        # `torch.tensor` ends in `detach_`, and a decomposition may change nothing in place.
+        matrices[axis] = torch.as_tensor(rows, dtype=operand.dtype, device=operand.device)
     return _multiplied(operand, matrices)
 
 
