@@ -98,10 +98,9 @@ LINEAR = [
 
 @pytest.mark.parametrize(("op", "args"), LINEAR)
 def test_a_captured_program_gets_products_in_place_of_a_linear_op(op, args):
-    x = IMAGE[None]
-    program = decompositions.decomposed(captured(op, x, *args), Depth.MEASURED, [str(op.overloadpacket)])
+    program = decompositions.decomposed(captured(op, IMAGE, *args), Depth.MEASURED, [str(op.overloadpacket)])
     assert op not in {node.target for node in program.graph.nodes}
-    torch.testing.assert_close(program.module()(x), op(x, *args))
+    torch.testing.assert_close(program.module()(IMAGE), op(IMAGE, *args))
 
 
 @pytest.mark.parametrize(("op", "args"), LINEAR)
