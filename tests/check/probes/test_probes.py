@@ -4,6 +4,8 @@ import dataclasses
 
 import hidden_bugs
 import pytest
+import torch
+from small_models import Lambda
 
 from graphcheck import pipeline
 from graphcheck.check.probes import runner
@@ -41,3 +43,30 @@ def test_a_loop_that_never_ends_on_a_probe_is_broken_off(probed, monkeypatch):
     result = probed(dataclasses.replace(BUGS["loop_on_peak"], stem=hidden_bugs.nn.Identity))
     assert result.verdict == "mismatch"
     assert any("left out" in notice for notice in result.notices)
+
+
+IDS = torch.arange(12).view(3, 4)
+COMPLEX_ON_THE_WAY = {
+    "product": lambda ids: (ids * 1j).abs(),
+    "cast": lambda ids: ids.to(torch.complex64).real,
+    "transform": lambda ids: torch.fft.rfft(ids).abs(),
+    "quotient": lambda ids: (ids / (1 + 2j)).abs() + (1j / (ids + 1)).abs(),
+    "complex-divisor": lambda ids: (ids / (ids + 1j)).abs(),
+    "cast-of-floats": lambda ids: ids.float().to(torch.complex64).abs(),
+    "comparison": lambda ids: (ids == torch.full((4,), 1j)).float() + (ids != ids * 1j),
+    "rounded-to-integers": lambda ids: (ids * (1 + 1j)).long() + 1,
+    "table": lambda ids: torch.polar(torch.ones(12), torch.arange(12.0))[ids].real,
+}
+
+
+@pytest.mark.filterwarnings("ignore:Casting complex values")
+@pytest.mark.parametrize("name", COMPLEX_ON_THE_WAY)
+def test_a_model_that_makes_complex_numbers_of_integers_is_probed(check, name):
+    model = Lambda(COMPLEX_ON_THE_WAY[name]).eval()
+    assert check(model, (IDS,), runtime="torch", probe=True).verdict == "pass"
+
+
+def test_a_model_that_takes_complex_numbers_is_probed(check):
+    model = Lambda(lambda z: z.abs().sqrt() + (z.real > 0) + (z == 1j) + z.angle().long()).eval()
+    z = torch.randn(3, 4, dtype=torch.complex64)
+    assert check(model, (z,), runtime="torch", probe=True).verdict == "pass"

@@ -12,6 +12,7 @@ import torch
 
 from graphcheck.check.probes import constants
 from graphcheck.check.probes.aiming.aim import Aim, MarkSide
+from graphcheck.check.probes.contents import holds_integers
 from graphcheck.reference import kinds
 from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Step, Value
@@ -65,10 +66,8 @@ def of(step: Step, model: Any) -> Iterator[Aim]:
         yield from _of_float_function(step, operand)
         return
     yield from _large_integers(operand)
-    if step.outputs:
-        result = step.outputs[0]
-        if not result.dtype.is_floating_point and result.dtype != torch.bool:
-            yield from _large_integers(result)
+    if step.outputs and holds_integers(step.outputs[0]):
+        yield from _large_integers(step.outputs[0])
 
 
 def _is_steerable(value: Value) -> bool:
@@ -104,6 +103,8 @@ def _joined(*tensors: torch.Tensor) -> torch.Tensor:
 
 def _of_bounds(step: Step, steerable: list[Value]) -> Iterator[Aim]:
     """Yield the aims around a few constant bounds, or else those of the difference between two operands."""
+    if any(value.dtype.is_complex for value in step.inputs):
+        return  # complex numbers have no order, so nothing lies above or below one
     operand = steerable[0]
     bounds = _constant_bounds(step)
     takes_a_list = step.name in _TAKES_A_LIST_OF_BOUNDS
@@ -249,8 +250,15 @@ def _of_float_function(step: Step, operand: Value) -> Iterator[Aim]:
         yield Aim("the ends of its domain", (operand,), (1, -1), exact=True)
     elif "fake_quantize" in name:
         yield from _of_fake_quantization(step, operand)
-    elif _ROUNDS.match(name) or (name == "to_copy" and not step.outputs[0].dtype.is_floating_point):
+    elif _ROUNDS.match(name) or _casts_fractions_away(step):
         yield from _of_rounding(step, operand)
+
+
+def _casts_fractions_away(step: Step) -> bool:
+    if step.name != "to_copy":
+        return False
+    dtype = step.outputs[0].dtype
+    return not (dtype.is_floating_point or dtype.is_complex)
 
 
 def _of_exponential(step: Step, operand: Value) -> Iterator[Aim]:

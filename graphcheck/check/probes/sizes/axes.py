@@ -106,6 +106,7 @@ def _declared_names(candidate: Runnable, first: Case) -> dict[Axis, str | None]:
     """Return each of the model's axes that is dynamic and not empty, with what the candidate calls it."""
     names: dict[Axis, str | None] = {}
     fed = candidate.feeds(first).arrays
+    of_complex_parts = _axes_of_complex_parts(first)
     for port in candidate.interface.inputs:
         path = candidate.feeding.paths.get(port.name)
         if path not in first.inputs:
@@ -117,9 +118,14 @@ def _declared_names(candidate: Runnable, first: Case) -> dict[Axis, str | None]:
             if isinstance(declared, int):
                 continue
             for number in _model_axes_behind(fed_number, fed_shape, model_shape):
-                if model_shape[number]:
+                if model_shape[number] and Axis(path, number) not in of_complex_parts:
                     names.setdefault(Axis(path, number), declared)
     return names
+
+
+def _axes_of_complex_parts(case: Case) -> set[Axis]:
+    """Return the last axis of each complex input's array. It holds the two parts, and the model lacks it."""
+    return {Axis(value.name, len(value.shape)) for value in case.tape.inputs if value.dtype.is_complex}
 
 
 def _model_axes_behind(
