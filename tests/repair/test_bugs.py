@@ -22,7 +22,7 @@ from small_models import (
 )
 from torch import nn
 
-from graphcheck.repair.bugs.moves import order
+from graphcheck.repair.bugs.moves import connections, order
 from graphcheck.repair.bugs.ways import Depth, Way
 
 CASES = Path(__file__).parent.parent / "cases"
@@ -80,6 +80,14 @@ def test_a_wrong_weight_is_put_back_and_nothing_else_changes(fix, exported, save
     )
 
 
+def test_a_square_weight_that_is_nearer_the_wrong_way_round_is_put_back_too(fix, exported, save, out):
+    model = sandwich(nn.Linear(8, 8))
+    given = save(change_weight(exported(model, ROWS), "/1/", lambda w: w.T * 1.1))
+    (made,) = fix(model, ROWS, given).changes
+    assert "own values back" in made.what and "next likeliest" in made.what
+    assert difference(model, [(ROWS,)], out) is None and sorted(ops(out)) == sorted(ops(given))
+
+
 def test_a_folded_bias_is_mended_by_a_splice_at_the_files_own_opset(fix, exported, save, out):
     model = Cnn(width=4)
     graph = exported(model, IMAGE, opset_version=11)
@@ -97,6 +105,16 @@ def test_each_of_two_faults_is_a_change_and_an_onnx_reference_gives_its_nodes(fi
     report = fix(reference, {"x": ROWS.numpy()}, save(graph))
     assert [made.modules[0] for made in report.changes] == ["0.1", "1"]
     assert difference(model, [(ROWS,), (ROWS[:3],)], out) is None
+
+
+def test_an_onnx_reference_gives_more_nodes_if_the_nearest_do_not_help(fix, exported, save, out, monkeypatch):
+    monkeypatch.setattr(connections, "moves", lambda fault: ())  # which would leave the extra node out
+    model = sandwich(nn.Tanh())
+    reference, graph = save(exported(model, ROWS)), exported(model, ROWS)
+    insert_after(graph, node(graph, "/1"), ("Mul", 0.9, {}))
+    (made,) = fix(reference, {"x": ROWS.numpy()}, save(graph)).changes
+    assert made.what == "took the nodes of 1 from the reference, up to y"
+    assert difference(model, [(ROWS,)], out) is None
 
 
 def test_a_node_too_many_is_left_out(fix, exported, save, out):

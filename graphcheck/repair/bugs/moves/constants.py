@@ -43,6 +43,8 @@ def moves(fault: Fault) -> Iterator[Move]:
     for rank in range(min(_MOST_CHOICES, longest)):
         chosen = {name: arrays[min(rank, len(arrays) - 1)] for name, arrays in choices.items()}
         what = f"put the model's own values back in {', '.join(chosen)}"
+        if rank > 0:
+            what += ", taking the next likeliest"
         yield Move("constants", what, functools.partial(_put_back, chosen, node_names))
 
 
@@ -93,7 +95,7 @@ def _replacements(
         for right in only_in_model:
             forms += _forms_like(right, stored)
         if forms:
-            replacements[name] = _nearest_first(forms, stored)
+            replacements[name] = _nearest_first(_distinct(forms), stored)
     return replacements
 
 
@@ -115,6 +117,15 @@ def _forms_like(right: np.ndarray, stored: np.ndarray) -> Iterator[np.ndarray]:
     for form in forms:
         if np.squeeze(form).shape == np.squeeze(stored).shape:
             yield np.ascontiguousarray(form).reshape(stored.shape).astype(stored.dtype)
+
+
+def _distinct(forms: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Return each form once. A single row or a symmetric matrix is the same either way round."""
+    distinct: list[np.ndarray] = []
+    for form in forms:
+        if not any(np.array_equal(form, earlier) for earlier in distinct):
+            distinct.append(form)
+    return distinct
 
 
 def _nearest_first(forms: Sequence[np.ndarray], stored: np.ndarray) -> list[np.ndarray]:

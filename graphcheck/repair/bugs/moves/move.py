@@ -23,7 +23,11 @@ class Edited:
 
 @dataclass(frozen=True)
 class Move:
-    """One general way to change a graph, aimed at one fault."""
+    """One general way to change a graph, aimed at one fault.
+
+    The search takes two moves against a fault for the same if they have the same `kind` and `what`, and skips
+    the second. So different moves need different words, which also tell them apart in the report.
+    """
 
     kind: Hashable  # equal for the like move against another fault
     what: str  # for the report, in the past tense

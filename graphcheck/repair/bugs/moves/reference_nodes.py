@@ -25,7 +25,10 @@ def moves(fault: Fault, reference: Graph, *, may_replace_all: bool) -> Iterator[
             inputs = _agreed_before(fault, target)
             outputs = {fault.graph_tensor(target).name: target}
             apply = functools.partial(_copy_nodes, fault, reference, inputs, outputs)
-            yield Move("reference", f"took the nodes of {fault.place} from the reference", apply)
+            what = f"took the nodes of {fault.place} from the reference"
+            if target is not fault.nearest_target:
+                what += f", up to {target.name}"
+            yield Move("reference", what, apply)
     if may_replace_all:
         yield _copy_of_all_nodes(fault, reference)
 
