@@ -57,6 +57,7 @@ def align(
     lossy: bool = False,
     foreign: bool = False,
     meant: resync.Meant | None = None,
+    outputs_agree: bool = False,
 ) -> Alignment:
     """Align a run of the reference with a run of the candidate, and return the causes of their differences.
 
@@ -68,10 +69,11 @@ def align(
         lossy: The candidate is known to round more than float32.
         foreign: The candidate may have been made from other weights.
         meant: Says which faults are intended. Those do not count towards the most that are looked for.
+        outputs_agree: The outputs are known to agree but for rounding.
     """
     output_names = {tape.outputs[position]: name for position, name in outputs.items()}
     shadow = Shadow(tape, trace, tolerance, output_names)
-    resync.align(shadow, patient=False, meant=meant)
+    resync.align(shadow, patient=False, meant=meant, outputs_agree=outputs_agree)
 
     widespread = wholesale.explained(shadow, lossy=lossy, foreign=foreign)
     if widespread is not None:
@@ -83,7 +85,7 @@ def align(
     if followed is not None:
         return _alignment_past_sizes(followed)
 
-    is_finished = shadow.searched or resync.align(shadow, meant=meant)
+    is_finished = shadow.searched or resync.align(shadow, meant=meant, outputs_agree=outputs_agree)
     gaps = _unreplayed_steps(shadow) if is_finished else (resync.STOPPED,)
     return Alignment(shadow, causes_of(shadow), gaps)
 

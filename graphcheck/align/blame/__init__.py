@@ -13,6 +13,7 @@ The usual way from a row to a cause, whose names this package exports:
     culprits        describes a failing row, from the pieces below
     span_steps      orders the steps of a span, the likeliest first
     extra_nodes     finds the module in which the candidate does something that the reference does not
+    counterparts    says which module of a port stands for which of the model
     findings        fills in a finding's modules, source line and nodes
     shapes          shows a tensor in the shape that the user knows
     cause           the type that holds a finding and its evidence

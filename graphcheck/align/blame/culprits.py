@@ -172,8 +172,11 @@ def _blamed_nodes(shadow: Shadow, row: Row, value: Value, partner: Partner) -> l
     catalog = shadow.catalog
     if lacks_a_node(shadow, row):
         return []
-    if is_claimed_earlier(shadow, value, partner):
-        nodes = nodes_of(shadow, row.partner)  # the nodes that made `partner` belong to the earlier row
+    is_misread = (
+        row.operand is not None and value in shadow.rows and _tensor_taken_instead(shadow, value, partner)
+    )
+    if is_misread or is_claimed_earlier(shadow, value, partner):
+        nodes = nodes_of(shadow, row.partner)  # the nodes that made `partner` belong to another row
     else:
         nodes = nodes_of(shadow, partner)
     if not nodes:  # a folded constant has no node, so its first reader is named

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 
+from graphcheck.align.blame import counterparts
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
 from graphcheck.reference.tape import Return, Site, Step, Value
@@ -23,7 +24,7 @@ def holders_of(shadow: Shadow, value: Value, row: Row) -> list[Site]:
     returns = [entry for entry in shadow.tape.returns.get(value, ()) if entry.position <= reader.index]
 
     sites = []
-    noted = _site_noted_by_exporter(shadow, value, row, returns)
+    noted = _site_of_extra_nodes(shadow, value, row, returns)
     if noted is not None:
         sites.append(noted)
     sites += reversed(_decisions_between(shadow, value, reader))
@@ -58,13 +59,13 @@ def _passing_through(shadow: Shadow, row: Row, returns: list[Return]) -> list[Si
     return [entry.site for entry in returns if entry.passed_through and (entry.custom or candidate_draws)]
 
 
-def _site_noted_by_exporter(shadow: Shadow, value: Value, row: Row, returns: list[Return]) -> Site | None:
-    """Return the site of the module that the exporter noted for the extra nodes.
+def _site_of_extra_nodes(shadow: Shadow, value: Value, row: Row, returns: list[Return]) -> Site | None:
+    """Return the site of the module that the extra nodes belong to, where that is known.
 
     The model may have been exported inside a wrapper, so only the end of the noted path has to match. Among
     equal matches, a module that returned this very value is preferred.
     """
-    noted = _module_noted_by_exporter(shadow, value, row)
+    noted = _module_of_extra_nodes(shadow, value, row)
     if noted is None:
         return None
     sites = []
@@ -75,14 +76,14 @@ def _site_noted_by_exporter(shadow: Shadow, value: Value, row: Row, returns: lis
     return max(sites, key=lambda site: len(site.module), default=None)
 
 
-def _module_noted_by_exporter(shadow: Shadow, value: Value, row: Row) -> str | None:
-    """Return the first module path that the exporter noted on a node after the value's own partner."""
+def _module_of_extra_nodes(shadow: Shadow, value: Value, row: Row) -> str | None:
+    """Return the first module that is known for a node after the value's own partner."""
     catalog = shadow.catalog
     own_index = shadow.rows[value].partner.index if value in shadow.rows else -1
     _, changed = row.operand or (row.value, row.partner)
     inside, _ = catalog.span(changed.index)
     for node in catalog.nodes(index for index in inside if index > own_index):
-        module = catalog.trace.module_of(node)
+        module = counterparts.module_of_node(shadow, node)
         if module is not None:
             return module
     return None

@@ -17,8 +17,16 @@ from collections.abc import Callable
 
 import numpy as np
 
+from graphcheck.align.blame import counterparts
 from graphcheck.align.blame.cause import Cause
-from graphcheck.align.blame.findings import MOST_MODULES, finding_at, nodes_of, with_nodes_and_worst
+from graphcheck.align.blame.findings import (
+    MOST_MODULES,
+    finding_at,
+    leading_modules,
+    moved_to,
+    nodes_of,
+    with_nodes_and_worst,
+)
 from graphcheck.align.blame.shapes import known_shape
 from graphcheck.align.blame.span_steps import busy_steps
 from graphcheck.align.match.catalog import Catalog
@@ -81,7 +89,19 @@ def cause_of_refusal(shadow: Shadow, message: str) -> Cause:
     finding = finding_at(steps[:MOST_MODULES], "shape", error=math.inf, limit=0.0, detail=message)
     cause = Cause(finding, shadow, steps[0].outputs[0] if steps else None)
     failed = shadow.catalog.trace.failed
-    return cause.but(nodes=[failed]) if failed else cause
+    if not failed:
+        return cause
+    cause = cause.but(nodes=[failed])
+
+    # An error in the candidate's own source says by itself where it is; the steps are only what came next.
+    has_source = any(item.node == failed and item.place for item in shadow.catalog.items)
+    raising = counterparts.module_of_node(shadow, failed) if has_source else None
+    if raising is None or raising == finding.modules[0]:
+        return cause
+    own_steps = [step for step in steps if step.site.module == raising]
+    if own_steps:
+        return moved_to(cause, own_steps[0])
+    return cause.but(modules=leading_modules([raising, *finding.modules]), op=None)
 
 
 def _suspects_of_refusal(shadow: Shadow) -> list[Step]:

@@ -123,7 +123,8 @@ def _steps_until_borne_out(
     if result.agreed_after is not None:
         return result.agreed_after
     # A near pair that later layers wash out is a fault too, though no output shows it.
-    is_washed_out = suspect.near and not is_taken and not lone.unsettled and not result.broke
+    spares_later_rows = not result.broke and not result.is_cut_short
+    is_washed_out = suspect.near and not is_taken and not lone.unsettled and spares_later_rows
     return trial.MOST_STEPS if is_washed_out else None
 
 

@@ -41,18 +41,21 @@ _SHORT_SPAN = 2  # busy steps; after so few, a tensor of another shape is plausi
 Meant = Callable[[Shadow, Row], bool]
 
 
-def align(shadow: Shadow, *, patient: bool = True, meant: Meant | None = None) -> bool:
+def align(
+    shadow: Shadow, *, patient: bool = True, meant: Meant | None = None, outputs_agree: bool = False
+) -> bool:
     """Align the whole run, and say whether that reached the end.
 
     It gives up after `MAX_FAULTS` faults or, unless `patient`, as soon as faults are widespread. Those that
-    are `meant` do not count.
+    are `meant` do not count. Where the `outputs_agree`, a stall is only a stretch that the candidate computes
+    in its own way. The sweep then runs on, so that no tensor of a later layer is mistaken for a faulty one.
     """
 
     @functools.cache
     def counts(fault: Row) -> bool:
         return meant is None or not meant(shadow, fault)
 
-    search = _FaultSearch(shadow)
+    search = _FaultSearch(shadow, stall=math.inf if outputs_agree else trial.STALL)
     position_of = {step: position for position, step in enumerate(shadow.steps)}
     row = search.mend_next_break(start=0)
     while row is not None:
@@ -76,8 +79,9 @@ def sound_products(shadow: Shadow) -> int:
 class _FaultSearch:
     """One search of one alignment. A method that returns a row has adopted it."""
 
-    def __init__(self, shadow: Shadow) -> None:
+    def __init__(self, shadow: Shadow, *, stall: float) -> None:
         self._shadow = shadow
+        self._stall = stall  # lone results in a row, after which the sweep stops to look for a fault
         self._placer = FaultPlacer(shadow)
         self._effort = confirming.Effort(len(shadow.steps))
         # A value is tried again only once its roots have changed.
@@ -88,7 +92,7 @@ class _FaultSearch:
         """Sweep on from `start`, and adopt the first pair that mends a break; None when none is left."""
         shadow = self._shadow
         self._effort.renew()
-        stall = trial.STALL
+        stall = self._stall
         for position, missed in shadow.sweep(start):
             if missed >= stall:
                 stall *= 2

@@ -38,6 +38,7 @@ class TrialResult:
 
     agreed_after: int | None = None  # steps until a later value agreed anew
     broke: bool = False  # a row that agreed no longer does
+    is_cut_short: bool = False  # a reader was too costly to run, so no row after it was checked
     cost: int = 0  # the steps that it ran
 
 
@@ -112,6 +113,7 @@ class _TrialRun:
         missing = [operand for operand in step.inputs if operand not in self._replay.known]
         detour, _ = span(missing, self._replay.known)
         if kinds.count_products(detour) > self._most_products + _FURTHER_DETOUR_PRODUCTS:
+            self._result.is_cut_short = True
             return None
         if not (step.moves or step.inner):
             self._busy_steps += 1

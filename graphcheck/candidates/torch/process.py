@@ -96,7 +96,7 @@ class ExecutorProcess:
             crash = KernelCrash if is_own_fault(status) else ProviderCrash
             raise crash(
                 f"The process for {provider} {describe_exit(status)} while running the module.",
-                "PYTHONFAULTHANDLER=1 shows the line that crashed; report that to the device's makers.",
+                "PYTHONFAULTHANDLER=1 shows the line that crashed.",
             ) from None
         except BaseException:  # after Ctrl-C, a late reply would answer the wrong request
             self.close()

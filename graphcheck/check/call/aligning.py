@@ -25,4 +25,5 @@ def aligned(seen: Examination[Runnable], trace: Trace, *, as_written: bool) -> A
         lossy=seen.candidate.arithmetic.computed.lossy,
         foreign=as_written and seen.candidate.interface.origin is Origin.FOREIGN,
         meant=Acceptance.of(seen.options, tolerance).covers,
+        outputs_agree=bool(seen.outputs) and not seen.failing and not tolerance.budgeted,
     )

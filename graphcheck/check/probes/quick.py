@@ -76,6 +76,7 @@ class QuickProbes:
         yield from self._meet(self._size_needs() + value_needs)
         if self._extras:
             yield from self._affordable_extras(value_needs)
+            yield from self._swapped_sides()
             yield from self._far_sizes()
         yield from self._other_branches()
 
@@ -153,8 +154,13 @@ class QuickProbes:
             for need in value_needs:
                 if round_number < len(need.ways):
                     yield _Extra(need.ways[-1 - round_number])  # the least ordinary first
+
+    def _swapped_sides(self) -> Iterator[Tried]:
+        """Yield other shapes with as many elements, which fool a table that is kept by its length."""
+        allowance = Allowance(work=_EXTRA_WORK, probes=_MOST_EXTRAS)
         for probe in self._nearby.with_sides_swapped():
-            yield _Extra(probe)
+            if allowance.buy_probe(self._sample_work):
+                yield from self._first_taken([probe])
 
     def _far_sizes(self) -> Iterator[Tried]:
         """Yield for each group of axes the longest size that is affordable, and that the model takes."""

@@ -69,8 +69,9 @@ class NearbySizes:
     def with_sides_swapped(self) -> Iterator[Probe]:
         """Yield each two axes of an input at each other's size, so that a landscape becomes a portrait."""
         sides = [group for group in self._axes.by_place if group[0].number > 0]
-        for one, other in itertools.combinations(sides, 2):
-            if one[0].path == other[0].path:
+        for one, other in reversed(list(itertools.combinations(sides, 2))):  # an image's sides come last
+            differ = self._axes.size(one[0]) != self._axes.size(other[0])
+            if one[0].path == other[0].path and differ:
                 sizes = dict.fromkeys(one, self._axes.size(other[0]))
                 sizes |= dict.fromkeys(other, self._axes.size(one[0]))
                 yield self._resized(sizes)
