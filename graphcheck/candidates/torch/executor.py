@@ -44,6 +44,10 @@ class Placement:
     seed: int
     scratch: Path
 
+    def executor(self, module: torch.nn.Module) -> ModuleExecutor:
+        """Return the executor of the module, or of a copy of it."""
+        return ModuleExecutor(self, module)
+
 
 class ModuleExecutor:
     """It changes the module that it is given."""

@@ -61,7 +61,7 @@ class Opener:
         """Return the candidate in a setup."""
         case = self._reference.cases[0]
         arguments = arguments_for(self._subject, self._model, case.sample)
-        process = ExecutorProcess(self._placement(setup))
+        process = self._process(setup)
         self._processes.append(process)
         progress.step(f"placing {self._subject.name} on {setup.provider}")
         survey = process.call("survey", arguments)
@@ -86,6 +86,9 @@ class Opener:
             steady_sizes=interface.steady_sizes(self._reference) if self.is_port else {},
             notices=list(self._notices(setup, arguments)),
         )
+
+    def _process(self, setup: Setup) -> ExecutorProcess:
+        return ExecutorProcess(self._placement(setup))
 
     def _placement(self, setup: Setup) -> Placement:
         module = self._subject.module

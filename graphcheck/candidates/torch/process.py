@@ -28,11 +28,11 @@ _PICKLING_ERRORS = (pickle.PicklingError, AttributeError, TypeError)
 class ExecutorProcess:
     """It starts at its first request, and again after a crash."""
 
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: Placement, *, forks: bool = True) -> None:
         self.placement = placement
         self._child: tuple[int, Connection] | None = None
         self._local: ModuleExecutor | None = None
-        self._forks = sys.platform == "linux"  # macOS's libraries do not survive a fork
+        self._forks = forks and sys.platform == "linux"  # macOS's libraries do not survive a fork
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Return what a method of the executor returns, or raise what it raises."""
@@ -59,7 +59,7 @@ class ExecutorProcess:
             except Exception as error:
                 cause = f"The module could not be copied: {first_line(error)}"
                 raise RunError(cause, "keep what cannot be copied out of its attributes.") from error
-            self._local = ModuleExecutor(self.placement, module)
+            self._local = self.placement.executor(module)
         return getattr(self._local, method)(*arguments)
 
     def _fork(self) -> bool:
@@ -128,7 +128,7 @@ def _be_the_child(placement: Placement, connection: Connection) -> NoReturn:
 
 def _serve(placement: Placement, connection: Connection) -> None:
     """Send one reply when the executor stands, and then one for each request, until the other end closes."""
-    executor = _outcome(ModuleExecutor, placement, placement.module)
+    executor = _outcome(placement.executor, placement.module)
     connection.send_bytes(pickle.dumps(executor if isinstance(executor, GraphcheckError) else None))
     while True:
         try:
