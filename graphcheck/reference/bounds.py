@@ -45,7 +45,7 @@ def require_in_range(op: Any, args: Sequence[Any]) -> None:
     """Raise `OutOfRange` if an op's indices do not fit."""
     name = getattr(op, "overloadpacket", op).__name__.strip("_")
     # torch's fused attention takes the keys' length for the values' too, and reads past them unchecked.
-    is_attention = name.startswith("scaled_dot_product") and not args[1].is_nested
+    is_attention = name.startswith("scaled_dot_product") and "backward" not in name and not args[1].is_nested
     if is_attention and args[1].shape[-2] != args[2].shape[-2]:
         raise OutOfRange(f"{name} got {args[1].shape[-2]} keys and {args[2].shape[-2]} values")
     for indices, length, wraps in _lookups(name, args):
