@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from graphcheck.check.totals.logbook import Logbook
     from graphcheck.explain.explainer import Explainer
     from graphcheck.interface.deployment import Deployment
+    from graphcheck.loading.subject import Subject
     from graphcheck.reference.model import Reference
 
 
@@ -40,12 +41,29 @@ class SecondRun:
     repeats_the_first: bool  # at the same limits, so its layers are compared only where it does worse
 
 
+@dataclass(frozen=True)
+class FailedCall:
+    """One call of an operator, as a module, which a candidate got wrong or would not run."""
+
+    subject: Subject
+    text: str  # as a report prints it
+    output: int | None  # the position of the one that is wrong; None if the call did not run
+    limit: float
+
+
+class NothingToRun(ProviderError):
+    """A call of an operator leaves the runtime no work, so its result would prove nothing."""
+
+
 class Kind(abc.ABC):
     """One kind, for one command.
 
     It is made before torch is imported, so that it can refuse bad options at once and start its workers
     early. Its methods therefore import what they need when they are called. Only `open` is required.
     """
+
+    # It runs a module's own code, autograd included. Any other kind gets gradients as a traced graph.
+    runs_autograd = False
 
     def __init__(self, options: Options, workers: Workers) -> None:
         self.options = options
@@ -74,6 +92,23 @@ class Kind(abc.ABC):
     def located(self, error: ProviderError, deployment: Deployment[Any]) -> ProviderError:
         """Return the error that ended a check, with its place in the candidate if that can be found."""
         return error
+
+    def for_operators(self, *, is_isolated: bool) -> Kind:
+        """Return the kind that `ops` opens its packs with: modules whose children each make one call.
+
+        An error of `open` then says that the runtime lacks an operator, and a refusal that it rejects the
+        inputs. A process that `is_isolated` may crash, at the cost of one case.
+        """
+        return self
+
+    @property
+    def only_stage(self) -> str | None:
+        """The stage of any fault, where a single step lies between the reference and the candidate."""
+        return None
+
+    def write_script(self, call: FailedCall, home: Path) -> Path | None:
+        """Write a script that makes a call on this runtime without graphcheck; None if it cannot."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """End the processes of its own that `open` started; those of `workers` are the caller's."""

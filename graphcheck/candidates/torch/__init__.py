@@ -7,4 +7,5 @@ executor.py        lives there: it places the module as its `setup.py` says, and
 eager_taps.py      copies the result of each op, whose `op_kinds.py` the aligner needs
 inductor_taps.py   copies what each generated kernel writes, and changes no fusion
 stages.py          whether the port, the precision, the device or the compiler is to blame
+operators/         the stricter form of all this that `ops` uses
 """

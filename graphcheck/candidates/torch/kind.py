@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 class TorchKind(Kind):
     """For the runtimes `torch` and `inductor`."""
 
+    runs_autograd = True
     _opener: Opener | None = None
 
     def open(self, setting: Setting) -> dict[str, Deployment[TorchCandidate]]:
@@ -47,6 +48,11 @@ class TorchKind(Kind):
             open=lambda: Deployment.whole(opener.opened(exact)),
             repeats_the_first=False,
         )
+
+    def for_operators(self, *, is_isolated: bool) -> Kind:
+        from graphcheck.candidates.torch.operators.kind import OperatorKind
+
+        return OperatorKind(self.options, self.workers, is_isolated=is_isolated)
 
     def close(self) -> None:
         if self._opener:
