@@ -57,11 +57,12 @@ from graphcheck.report.console import printable
 @click.option(
     "--resource", metavar="NAME", multiple=True, help="A Dask resource that each job holds, like GPU."
 )
+@flags("runtime", "device")
 @flags("ep", "ep_options", "ep_python", "opt_level", "exporter", "opset", "precision", "rtol", "atol")
 @flags("inputs", "weights", "seed", "strict", "no_cache", "repro", "html", "junit")
 @reporting
 def command(threads: tuple[int, ...], **arguments: Any) -> Outcome:
-    """Say which torch operators come out right on a provider.
+    """Say which torch operators come out right on a provider, or on a device of torch.
 
     NAME is an operator of the suite (div.floor_rounding), a glob, or a Python file of your own patterns.
     """

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from graphcheck.errors import InputError
+from graphcheck.errors import GraphcheckWarning, InputError
 from graphcheck.files import StrPath
 from graphcheck.ops import known as known_failures
 from graphcheck.ops import report, repros, run, sweep, work
@@ -14,7 +16,7 @@ from graphcheck.ops.patterns import Case, Pattern
 from graphcheck.ops.request import PROFILE_VARIABLE, Request, dtype_named, profile_named
 from graphcheck.ops.rows import OpsRun
 from graphcheck.ops.suites import generated
-from graphcheck.options import Options
+from graphcheck.options import ONNXRUNTIME, Options
 from graphcheck.runtime.client import Workers
 
 _OPTIONS = (
@@ -39,6 +41,8 @@ def check(
     threads: int | Sequence[int] = (),
     profile: str | None = None,
     known: StrPath | None = None,
+    runtime: str = ONNXRUNTIME,
+    device: str | None = None,
     **options: Any,
 ) -> None:
     """Check a pattern, a case or a list of cases in every configuration.
@@ -51,6 +55,8 @@ def check(
         threads: onnxruntime's intra-op threads.
         profile: "dev", "ci" or "nightly"; by default what GRAPHCHECK_PROFILE says, or "dev".
         known: A file of known failures.
+        runtime: "onnxruntime", "torch" or "inductor".
+        device: Where torch runs the cases, such as "cuda"; the reference is the CPU.
         **options: `ep_options`, `ep_python`, `opt_level`, `exporter`, `opset`, `precision`, `seed`, `repro`
             and `strict`, as in `graphcheck.compare`.
 
@@ -61,7 +67,10 @@ def check(
     __tracebackhide__ = True
     if unknown := sorted(options.keys() - _OPTIONS):
         raise InputError(f"check has no option {unknown[0]}.", f"choose from {', '.join(_OPTIONS)}.")
-    settings = run.with_short_names(Options(ep=tuple(_listed(ep)), **options))
+    settings = run.with_short_names(Options(ep=tuple(_listed(ep)), runtime=runtime, device=device, **options))
+    if runtime != ONNXRUNTIME:  # a probe would open the device, or compile, once more for nothing
+        settings = dataclasses.replace(settings, probe=False)
+    targets = run.targets_of(settings, _listed(threads))
     request = Request(
         suite="generated",
         dtypes=[dtype_named(str(name)) for name in _listed(dtype)],
@@ -75,12 +84,14 @@ def check(
     with Workers() as workers:
         work.greet(settings, workers)
         executor = sweep.InProcess(lambda task: work.perform(task, workers))
-        rows = sweep.sweep(groups, run.targets_of(settings, _listed(threads)), settings, entries, executor)
+        rows = sweep.sweep(groups, targets, settings, entries, executor)
     if settings.repro:
         repros.write(rows, settings.repro)
     result = OpsRun(rows, entries, strict=settings.strict)
     if result.verdict != "pass" or result.rejecting:  # the caller asserts that these cases run
         raise AssertionError("\n".join(report.problems(result)))
+    for gap in result.gaps:
+        warnings.warn(f"Not checked: {gap.what}: {gap.why}", GraphcheckWarning, stacklevel=2)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -54,6 +54,7 @@ class OpCall:
     valid_on: Callable[[Target], bool] = lambda target: True
     rtol: float | None = None
     atol: float | None = None
+    uses_autograd: bool = False  # a runtime that has none gets `variants.traced` of it
 
     def __str__(self) -> str:
         if self.text:
@@ -94,7 +95,7 @@ class OpCall:
         )
 
 
-# Cases are built only when their turn comes: a gradient's costs a trace.
+# Cases are built only when their turn comes: a gradient's costs a forward pass.
 Builder = Callable[[], OpCall]
 
 

@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+import os
+import sys
 from typing import Any
 
 from graphcheck.errors import GraphcheckError, InputError
 from graphcheck.ops.request import Request
 from graphcheck.ops.tasks import Task, options_from_json
 
+LAST_WORDS = "graphcheck-ops ends its process: "  # in a job's log, before the reason
+
 
 def perform_json(payload: dict[str, Any]) -> Any:
     """Perform a task."""
     from graphcheck.ops import work
+    from graphcheck.ops.bench import Spoiled
 
-    answer = work.perform(Task.from_json(payload), work.shared_workers())
+    try:
+        answer = work.perform(Task.from_json(payload), work.shared_workers(), is_isolated=True)
+    except Spoiled as error:  # the task is lost as if by a crash, and the next one gets a fresh process
+        print(f"\n{LAST_WORDS}{' '.join(str(error).split())}", file=sys.stderr, flush=True)
+        os._exit(1)
     return list(map(dataclasses.asdict, answer)) if isinstance(answer, list) else dataclasses.asdict(answer)
 
 
@@ -33,7 +42,7 @@ def greet_json(payload: dict[str, Any]) -> Any:
     """Load the providers where the cases will run."""
     from graphcheck.ops import work
 
-    return work.greet(options_from_json(payload), work.shared_workers())
+    return work.greet(options_from_json(payload), work.shared_workers(), is_isolated=True)
 
 
 def warm_up() -> None:

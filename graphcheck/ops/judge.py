@@ -1,36 +1,46 @@
-"""Runs one exported pack on one target, and gives each of its calls a verdict."""
+"""Gives a call its verdict, from the outputs that any runtime computed for its pack."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
-import onnx_ir as ir
 import torch
 
-from graphcheck import pipeline
-from graphcheck.candidates.onnx.export import Exported
-from graphcheck.candidates.onnx.kind import OnnxKind
 from graphcheck.errors import ProviderError
-from graphcheck.loading import trees
-from graphcheck.loading.subject import Subject
-from graphcheck.ops import graphs, health, model
+from graphcheck.ops import model
 from graphcheck.ops.call import Observed
 from graphcheck.ops.model import Result, Target
-from graphcheck.ops.pack import Ready, spans
-from graphcheck.options import Options
-from graphcheck.precision import POLICIES
-from graphcheck.results import Output
-from graphcheck.runtime import providers
-from graphcheck.runtime.client import Session, Workers
+from graphcheck.ops.pack import Ready
+from graphcheck.options import ONNXRUNTIME, Options
+from graphcheck.precision import PrecisionPolicy
+from graphcheck.results import Comparison, Output
 from graphcheck.tensors.convert import to_numpy
-from graphcheck.tensors.metrics import as_real
 
 _STRUCTURAL = ("shape", "dtype")
+
+# Of one call on one target: all that is wrong with it, or else the one result that says how it ended.
+Verdicts = list[Result]
+Problem = dict[str, Any]  # the fields of a mismatch's `Result`
+
+
+class Readable(Protocol):
+    """A tensor that a runtime computed, with complex numbers as pairs."""
+
+    def read(self) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class PackOutputs:
+    """What a runtime made of a pack, in the order of the reference's outputs."""
+
+    measured: Sequence[Output]
+    first: Sequence[Readable]
+    again: Callable[[], Sequence[Readable]]  # of a second run, which is made once
+    precision: PrecisionPolicy  # that the user accepts
 
 
 def result_of(member: Ready, target: Target, verdict: str, **facts: Any) -> Result:
@@ -42,192 +52,66 @@ def options_for(options: Options, member: Ready, target: Target) -> Options:
     """Return the options of `compare` for one call on one target."""
     own: dict[str, Any] = {key: getattr(member.call, key) for key in ("rtol", "atol")}
     given = {key: value for key, value in own.items() if value is not None}
-    return dataclasses.replace(options, ep=(target.provider,), threads=target.threads, cache=False, **given)
+    if options.runtime == ONNXRUNTIME:  # no other has several targets
+        given |= {"ep": (target.provider,), "threads": target.threads}
+    return dataclasses.replace(options, cache=False, **given)
 
 
-def feeds_of(subject: Subject, exported: Exported) -> dict[str, np.ndarray]:
-    """Return the graph's inputs by name."""
-    leaves = dict(trees.named_inputs(subject, subject.samples[0]))
-    arrays = {name: to_numpy(leaves[path]) for name, path in exported.input_paths.items()}
-    return {name: as_real(array) if array.dtype.kind == "c" else array for name, array in arrays.items()}
+def all_outputs(comparison: Comparison, members: Sequence[Ready]) -> list[Output]:
+    """Return the measurements of a pack's outputs, or raise if one is missing."""
+    count = sum(len(member.expected) for member in members)
+    if len(comparison.outputs) != count:
+        raise ProviderError(f"{len(comparison.outputs)} of {count} outputs were compared.")
+    return comparison.outputs
 
 
-class Trial:
-    """One pack on one target."""
+def verdicts_of(member: Ready, target: Target, problems: Sequence[Problem]) -> Verdicts:
+    """Return the verdicts of a call that was run and compared."""
+    if problems:
+        return [result_of(member, target, model.MISMATCH, **problem) for problem in problems]
+    if member.random and member.call.rule is None:
+        reason = "random: only its shape and dtype could be compared"
+        return [result_of(member, target, model.SHAPE_ONLY, reason=reason)]
+    return [result_of(member, target, model.PASS)]
 
-    def __init__(
-        self, members: Sequence[Ready], subject: Subject, exported: Exported, options: Options, target: Target
-    ) -> None:
-        self._members, self._subject, self._exported, self._target = members, subject, exported, target
-        self._options = options_for(options, members[0], target)
-        self._provider = providers.resolve(target.provider, options.ep_options, options.ep_python)
-        self._spans = spans([len(member.expected) for member in members])
-        self._optimized_path = exported.path.with_name("optimized.onnx")
 
-    @functools.cached_property
-    def _nodes(self) -> list[list[ir.Node]]:
-        """Each call's nodes in the export."""
-        return graphs.nodes_by_call(self._exported.path, self._spans)
+def value_problems(member: Ready, pack_outputs: PackOutputs, span: slice) -> Iterator[Problem]:
+    """Yield what is wrong with a call's outputs, which lie in a `span` of its pack's."""
+    outputs = pack_outputs.measured[span]
+    rule, names = member.call.rule, member.call.output_names
+    ruled = [i for i in range(len(outputs)) if rule and (rule.outputs is None or i in rule.outputs)]
+    for position, output in enumerate(outputs):
+        open_values = position in ruled or member.random
+        if not output.passed and (output.kind in _STRUCTURAL or not open_values):
+            name = names[position] if position < len(names) else f"output {position}"
+            yield {
+                "kind": output.kind,
+                "output": position,
+                "error": output.error,
+                "limit": output.limit,
+                "reason": f"{name}: {_difference(output)}",
+            }
 
-    @functools.cached_property
-    def _feeds(self) -> dict[str, np.ndarray]:
-        return feeds_of(self._subject, self._exported)
-
-    @functools.cached_property
-    def _optimized(self) -> list[list[ir.Node]]:
-        return graphs.nodes_by_call(self._optimized_path, self._spans)
-
-    def findings(self, workers: Workers) -> list[list[Result]]:
-        """Return for each call all that is wrong with it, or else the one result that says how it passed."""
-        worker = workers.get(self._provider)
-        self._provider_name = worker.name
-        with self._open(workers, self._exported.path) as session:
-            self._run = functools.partial(self._outputs, workers, session)
-            self._first = self._run()
-            self._again = functools.cache(self._run)
-            undone = [self._undone(at, session) for at in range(len(self._members))]
-            outputs = [] if all(undone) else self._compared(workers)
-            return [
-                self._verdicts(at, outputs[span], reason)
-                for at, (span, reason) in enumerate(zip(self._spans, undone, strict=True))
-            ]
-
-    def culprits(self, workers: Workers) -> dict[int, ProviderError]:
-        """Return the calls on whose part of the graph the provider fails. This takes no further export."""
-        found = {}
-        for at, part in enumerate(graphs.cut_apart(self._exported.path, self._spans)):
-            try:
-                with self._open(workers, part) as session:
-                    self._outputs(workers, session)
-            except ProviderError as error:
-                found[at] = error
-        return found
-
-    def otherwise_alone(self, workers: Workers, positions: Sequence[int]) -> list[int]:
-        """Return the calls that do not fall back when the provider gets only their part of the graph."""
-        parts = graphs.cut_apart(self._exported.path, [self._spans[at] for at in positions])
-        found = []
-        for at, part in zip(positions, parts, strict=True):
-            try:
-                with self._open(workers, part) as session:
-                    if not self._undone(at, session):
-                        found.append(at)
-            except ProviderError:  # a refusal or crash that falling back hid; the call's next run reports it
-                found.append(at)
-        return found
-
-    def _open(self, workers: Workers, path: Path) -> Session:
-        asserting = any(m.call.kernel or m.call.fused_on(self._target) is not None for m in self._members)
-        try:
-            return workers.get(self._provider).open(
-                path,
-                opt_level=self._options.opt_level,
-                save_optimized=self._optimized_path if asserting and not self._provider.compiles else None,
-                threads=self._target.threads,
-                require_nodes=False,
-            )
-        except ProviderError as error:
-            tidy = type(error)(error.cause.replace(f"Load model from {path} failed:", ""))
-            raise health.of_loading(tidy, workers, self._provider) from error
-
-    def _outputs(self, workers: Workers, session: Session) -> list[Any]:
-        feeds = {name: self._feeds[name] for name in session.inputs}
-        try:
-            found = session.run(feeds, Path(self._exported.path).parent)
-        except ProviderError as error:
-            raise health.of_running(error, workers, self._provider) from None
-        return [found[name] for name in session.outputs]
-
-    def _compared(self, workers: Workers) -> list[Output]:
-        kind = OnnxKind(self._options, workers)
-        kind.exported = self._exported
-        comparison = pipeline.compare(self._subject, self._options, kind=kind, depth="outputs")
-        if len(comparison.outputs) != self._spans[-1].stop:
-            raise ProviderError(f"{len(comparison.outputs)} of {self._spans[-1].stop} outputs were compared.")
-        return comparison.outputs
-
-    def _undone(self, at: int, session: Session) -> tuple[str, str] | None:
-        """Return the verdict and reason of a call that the provider did not really run."""
-        if self._provider.name == providers.CPU:
-            return None
-        if not (work := graphs.work_of(self._nodes[at])):
-            return model.FOLDED, "the export holds no node for the provider to run"
-        placed = {node: session.provider_of(node.name or "") for node in work}
-        if missed := [node for node in work if placed[node] not in (None, self._provider_name)]:
-            kinds = ", ".join(sorted({node.op_type for node in missed}))
-            return model.FELL_BACK, f"{kinds} ran on {placed[missed[0]]}"
-        return None
-
-    def _verdicts(self, at: int, outputs: Sequence[Output], undone: tuple[str, str] | None) -> list[Result]:
-        member = self._members[at]
-        result = functools.partial(result_of, member, self._target)
-        if undone and member.call.kernel:
-            return [result(model.MISMATCH, kind="kernel", reason=undone[1])]
-        if undone:
-            return [result(undone[0], reason=undone[1])]
-        problems = [*self._value_problems(at, outputs), *self._graph_problems(at)]
-        if problems:
-            return [result(model.MISMATCH, **problem) for problem in problems]
-        if member.random and member.call.rule is None:
-            return [result(model.SHAPE_ONLY, reason="random: only its shape and dtype could be compared")]
-        return [result(model.PASS)]
-
-    def _value_problems(self, at: int, outputs: Sequence[Output]) -> Iterator[dict[str, Any]]:
-        member = self._members[at]
-        rule, names = member.call.rule, member.call.output_names
-        ruled = [i for i in range(len(outputs)) if rule and (rule.outputs is None or i in rule.outputs)]
-        for position, output in enumerate(outputs):
-            open_values = position in ruled or member.random
-            if not output.passed and (output.kind in _STRUCTURAL or not open_values):
-                name = names[position] if position < len(names) else f"output {position}"
-                facts = {
-                    "kind": output.kind,
-                    "output": position,
-                    "error": output.error,
-                    "limit": output.limit,
-                }
-                yield {**facts, "reason": f"{name}: {_difference(output)}"}
-        comparable = all(output.passed or output.kind not in _STRUCTURAL for output in outputs)
-        if rule and ruled and comparable and (broken := rule.violation(member.call, self._observed(at))):
+    comparable = all(output.passed or output.kind not in _STRUCTURAL for output in outputs)
+    if rule and ruled and comparable:
+        broken = rule.violation(member.call, _observed(member, pack_outputs, span))
+        if broken:
             yield {"kind": rule.kind, "reason": broken}
 
-    def _observed(self, at: int) -> Observed:
-        member = self._members[at]
-        expected = [to_numpy(tensor) for tensor in member.expected]
 
-        def read(files: list[Any]) -> list[np.ndarray]:
-            pairs = zip((file.read() for file in files[self._spans[at]]), expected, strict=True)
-            return [x[..., 0] + 1j * x[..., 1] if like.dtype.kind == "c" else x for x, like in pairs]
+def _observed(member: Ready, outputs: PackOutputs, span: slice) -> Observed:
+    expected = [to_numpy(tensor) for tensor in member.expected]
 
-        policy = POLICIES.get(self._options.precision) or POLICIES[self._provider.precision]
-        floats = [
-            x.dtype for x in (*member.inputs, *member.expected) if x.is_floating_point() or x.is_complex()
-        ]
-        epsilon = max(
-            policy.epsilon if policy.lossy else 0.0,
-            *(torch.finfo(dtype).eps for dtype in floats or [torch.float32]),
-        )
-        return Observed(expected, read(self._first), lambda: read(self._again()), epsilon)
+    def read(tensors: Sequence[Readable]) -> list[np.ndarray]:
+        pairs = zip((tensor.read() for tensor in tensors[span]), expected, strict=True)
+        return [x[..., 0] + 1j * x[..., 1] if like.dtype.kind == "c" else x for x, like in pairs]
 
-    def _graph_problems(self, at: int) -> Iterator[dict[str, Any]]:
-        call = self._members[at].call
-        hidden = f"{self._provider.short} compiles its graph, which hides it"
-        if (fused := call.fused_on(self._target)) is not None:
-            problem = hidden if self._provider.compiles else graphs.fusion_problem(self._optimized[at], fused)
-            if problem:
-                yield {"kind": "fusion", "reason": problem}
-        if call.kernel:
-            provider, dtype, layout = [*call.kernel.lower().split("/"), graphs.ANY, graphs.ANY][:3]
-            if providers.resolve(provider).name.lower() != self._provider.name.lower():
-                yield {"kind": "kernel", "reason": f"it ran on {self._provider.short}, not {provider}"}
-            elif (dtype, layout) != (graphs.ANY, graphs.ANY):
-                compiled = self._provider.compiles
-                if (
-                    problem := hidden
-                    if compiled
-                    else graphs.kernel_problem(self._optimized[at], dtype, layout)
-                ):
-                    yield {"kind": "kernel", "reason": problem}
+    floats = [x.dtype for x in (*member.inputs, *member.expected) if x.is_floating_point() or x.is_complex()]
+    epsilon = max(
+        outputs.precision.epsilon if outputs.precision.lossy else 0.0,
+        *(torch.finfo(dtype).eps for dtype in floats or [torch.float32]),
+    )
+    return Observed(expected, read(outputs.first), lambda: read(outputs.again()), epsilon)
 
 
 def _difference(output: Output) -> str:

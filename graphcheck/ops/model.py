@@ -13,9 +13,9 @@ VARIANTS = (PLAIN, "inplace", "out", "channels_last", "backward")
 PASS = "pass"
 MISMATCH = "mismatch"
 EXPORT_FAILED = "export_failed"
-REFUSED = "refused"  # the provider would not load the graph
+REFUSED = "refused"  # the provider would not load the graph, or has no kernel for it
 FELL_BACK = "fell_back"  # the CPU ran it in the provider's place
-FOLDED = "folded"  # the exporter left no node for the provider to run
+FOLDED = "folded"  # it leaves the provider nothing to run
 RUNTIME_FAILED = "runtime_failed"  # an error while running, a crash or a hang
 REJECTED = "rejected"  # a kind of that, and no breakdown: a healthy provider's kernel would not take the case
 REFERENCE_FAILED = "reference_failed"  # eager torch rejects the call
@@ -29,9 +29,9 @@ FAILURES = (MISMATCH, RUNTIME_FAILED, *UNSUPPORTED)
 
 @dataclass(frozen=True)
 class Target:
-    """Where a graph runs."""
+    """Where a case runs."""
 
-    provider: str  # the short name where it has one
+    provider: str  # the short name where it has one, or a runtime and its device, as in "torch:cuda"
     threads: int | None = None
 
 
@@ -66,6 +66,7 @@ class Result:
     error: float | None = None
     limit: float | None = None
     known: int | None = None  # position of the known-failure entry that accepts it
+    unchecked: str | None = None  # the case's assertions that this runtime cannot show
 
     @property
     def outcome(self) -> str:

@@ -1,4 +1,4 @@
-"""Many calls as one module, so that they share an export."""
+"""Many calls as one module, so that they share an export or a compilation."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from graphcheck.ops.call import OpCall
 
 STEP_PREFIX = "case"
 _PACK_ELEMENTS = 1 << 24
+_OTHER_PATH = 0.1  # another way to the same result differs by far less, even in 16 bits
 _NUMBER_DTYPES = (
     (bool | torch.SymBool, torch.bool),
     (int | torch.SymInt, torch.int64),
@@ -118,6 +119,22 @@ def prepare(index: int, call: OpCall, seed: int) -> Ready:
     return Ready(index, call, step, inputs, expected, draws.drew)
 
 
+def changes_when_recorded(member: Ready, seed: int) -> bool:
+    """Say whether plain torch gives another result than the reference, which ran under a dispatch mode.
+
+    Some operators take another path there, and `linalg.matrix_rank` then leaves its `out=` unwritten.
+    """
+    if member.random or member.call.rule:
+        return False
+    with guard.preserved(member.step, seed), warnings.catch_warnings(action="ignore"):
+        plain = member.step(*member.inputs)
+    try:
+        torch.testing.assert_close(plain, member.expected, rtol=_OTHER_PATH, atol=_OTHER_PATH, equal_nan=True)
+    except AssertionError:
+        return True
+    return False
+
+
 def _changed(before: torch.Tensor, after: torch.Tensor) -> bool:
     if after._version or before.layout != torch.strided:
         return bool(after._version)
@@ -163,6 +180,11 @@ class Pack(torch.nn.Module):
 def spans(lengths: Sequence[int]) -> list[slice]:
     """Return where each of several runs lies in their concatenation."""
     return [slice(*pair) for pair in itertools.pairwise([0, *itertools.accumulate(lengths)])]
+
+
+def output_spans(members: Sequence[Ready]) -> list[slice]:
+    """Return where each call's outputs lie among its pack's."""
+    return spans([len(member.expected) for member in members])
 
 
 def subject_of(members: Sequence[Ready]) -> Subject:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from graphcheck.errors import InputError
 from graphcheck.ops.model import PLAIN, VARIANTS
+from graphcheck.options import ONNXRUNTIME, Options
 
 SUITES = ("opinfo", "core", "diopi", "generated", "random")
 PROFILES = {"dev": 100, "ci": 200, "nightly": 1000}
@@ -70,6 +71,16 @@ class Request:
     @property
     def uses_opinfo(self) -> bool:
         return not (self.is_recorded or self.generates or self.suite == "random")
+
+
+def providers_of(options: Options) -> tuple[str, ...]:
+    """Return what reports, patterns and known failures call the providers that the options name."""
+    return options.ep if options.runtime == ONNXRUNTIME else (options.runtime_and_device,)
+
+
+def is_on_a_device(options: Options) -> bool:
+    """Say whether `--device` names another one than the CPU."""
+    return (options.device or "cpu").partition(":")[0] != "cpu"
 
 
 def dtype_named(spelling: str) -> str:

@@ -148,8 +148,15 @@ class OpsRun:
 
     @property
     def gaps(self) -> list[Gap]:
-        """The tensors of the replayed calls that could not be read."""
-        return list(dict.fromkeys(Gap(*pair) for row in self.rows for pair in row.group.unread))
+        """The replayed tensors that could not be read, and the assertions that were not tested."""
+        gaps = []
+        for row in self.rows:
+            gaps += [Gap(*pair) for pair in row.group.unread]
+            for result in row.results:
+                if result.unchecked:
+                    why = f"only onnxruntime shows that, and it ran on {row.target.provider}"
+                    gaps.append(Gap(f"{result.unchecked} of {row.group.name}", why))
+        return list(dict.fromkeys(gaps))
 
     @property
     def verdict(self) -> str:

@@ -16,12 +16,13 @@ from graphcheck.jobs.runner import PRELOAD
 from graphcheck.ops import entry, repros, sweep
 from graphcheck.ops.known import KnownFailure
 from graphcheck.ops.model import Group, Target
-from graphcheck.ops.request import Request
+from graphcheck.ops.request import Request, is_on_a_device, providers_of
 from graphcheck.ops.rows import OpsRun
-from graphcheck.options import Options
+from graphcheck.options import ONNXRUNTIME, Options
 from graphcheck.runtime import providers
 
 _EXTRA = ("expecttest", "hypothesis", "scipy")
+_START_SECONDS = 60  # on a device, the first case after a crash also imports torch and starts the driver
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Machines:
 
 def with_short_names(options: Options) -> Options:
     """Return the options with each provider named once, in one spelling."""
+    if options.runtime != ONNXRUNTIME:
+        return dataclasses.replace(options, device=options.device and options.device.strip().lower())
     resolved = [providers.resolve(name, options.ep_options, options.ep_python) for name in options.ep]
     names = [p.short if p.short in [known.short for known in providers.TABLE] else p.name for p in resolved]
     return dataclasses.replace(options, ep=tuple(dict.fromkeys(names)))
@@ -43,13 +46,15 @@ def with_short_names(options: Options) -> Options:
 
 def targets_of(options: Options, threads: Sequence[int]) -> list[Target]:
     """Return each provider with each number of threads."""
+    if threads and options.runtime != ONNXRUNTIME:
+        raise InputError(f"--threads is not for the runtime {options.runtime}.", "leave one of them out.")
     counts: list[int | None] = list(dict.fromkeys(threads)) or [None]
-    return [Target(*pair) for pair in itertools.product(options.ep, counts)]
+    return [Target(*pair) for pair in itertools.product(providers_of(options), counts)]
 
 
 def list_groups(request: Request, options: Options) -> list[Group]:
     """Return what a run would check."""
-    with _runner(request, Machines()) as runner:
+    with _runner(request, options, Machines()) as runner:
         return _plan(runner, request, with_short_names(options))[0]
 
 
@@ -63,17 +68,19 @@ def run(
     """Check all that the request names."""
     # Each operator brings its own samples, and it is the provider's own arithmetic that is tested.
     options = dataclasses.replace(with_short_names(options), probe=False, round_fp16=False)
+    targets = targets_of(options, threads)
     if options.repro:
         repros.check_folder(options.repro)
     with contextlib.ExitStack() as stack:
-        runner = stack.enter_context(_runner(request, machines))
+        runner = stack.enter_context(_runner(request, options, machines))
         progress.step("loading torch and the providers")
         facts = _single(runner, entry.greet_json, dataclasses.asdict(options), machines.resources)
         # Only this machine is sure to have the user's files.
-        planner = stack.enter_context(_runner(request, Machines())) if machines.scheduler else runner
+        planner = stack.enter_context(_runner(request, options, Machines())) if machines.scheduler else runner
         groups, notices = _plan(planner, request, options)
-        executor = sweep.InJobs(runner, machines.timeout, machines.resources)
-        rows = sweep.sweep(groups, targets_of(options, threads), options, entries, executor)
+        timeout = machines.timeout + (_START_SECONDS if is_on_a_device(options) else 0)
+        executor = sweep.InJobs(runner, timeout, machines.resources)
+        rows = sweep.sweep(groups, targets, options, entries, executor)
     if options.repro:
         repros.write(rows, options.repro)
     notices += [
@@ -82,15 +89,18 @@ def run(
     return OpsRun(rows, entries, facts["environment"], facts["notices"] + notices, options.strict)
 
 
-def _runner(request: Request, machines: Machines) -> Runner:
+def _runner(request: Request, options: Options, machines: Machines) -> Runner:
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
         raise RunError(f"`ops` needs {', '.join(missing)}.", 'run `pip install ".[ops]"` in the clone.')
     # What is loaded before the fork is still there after a crash, and counts against no time limit.
     preload = [*PRELOAD, "graphcheck.ops.plan"]
     if request.uses_opinfo:
         preload.append("torch.testing._internal.common_methods_invocations")
+    if is_on_a_device(options):  # an import may start the device's driver, which no fork can then use
+        preload = []
+    warm_up = entry.warm_up if options.runtime == ONNXRUNTIME else None
     return Runner(
-        jobs=machines.jobs, scheduler=machines.scheduler, preload=preload, warm_up=entry.warm_up, reuse=True
+        jobs=machines.jobs, scheduler=machines.scheduler, preload=preload, warm_up=warm_up, reuse=True
     )
 
 

@@ -1,48 +1,31 @@
-"""Exports calls in packs, and splits a pack that fails until each call has a verdict of its own."""
+"""Checks the calls of one group: runs their references, packs them, and confirms each kind of mismatch."""
 
 from __future__ import annotations
 
-import dataclasses
-import itertools
-import re
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import NamedTuple
 
-from graphcheck.candidates.onnx.export import export
-from graphcheck.candidates.onnx.export.patches import exporter_tables_kept
-from graphcheck.errors import GraphcheckError, ProviderError, first_line
-from graphcheck.ops import blame, health, known, model, pack
-from graphcheck.ops.call import Builder
-from graphcheck.ops.judge import Trial, result_of
+from graphcheck.errors import GraphcheckError, first_line
+from graphcheck.ops import known, model, pack
+from graphcheck.ops.bench import Bench
+from graphcheck.ops.call import Builder, OpCall
 from graphcheck.ops.model import Group, Result, Target
 from graphcheck.ops.pack import Ready
-from graphcheck.options import Options
-from graphcheck.runtime.client import Workers
-
-
-class Failure(NamedTuple):
-    """Why a call gave nothing to compare."""
-
-    verdict: str
-    reason: str
-    kind: str | None = None
-
-
-# By position in the pack; under None, of a call not yet found.
-Failures = dict[int | None, Failure]
+from graphcheck.ops.suites import variants
 
 
 class Checker:
     """Checks the calls of one group."""
 
-    def __init__(
-        self, group: Group, options: Options, entries: Sequence[known.KnownFailure], workers: Workers
-    ) -> None:
-        self._group, self._entries, self._workers = group, entries, workers
-        self._options = dataclasses.replace(options, cache=False, repro=None)
+    def __init__(self, group: Group, bench: Bench, entries: Sequence[known.KnownFailure]) -> None:
+        self._group = group
+        self._bench = bench
+        self._entries = entries
+
+    def built(self, builder: Builder) -> OpCall:
+        """Return a case's call in the form that the runtime takes."""
+        call = builder()
+        return variants.traced(call) if call.uses_autograd and not self._bench.runs_autograd else call
 
     def check(self, builders: Mapping[int, Builder], targets: Sequence[Target]) -> list[Result]:
         """Return a result for each case on each target."""
@@ -65,7 +48,7 @@ class Checker:
         settled: dict[Target, Result] = {}
         text, needs_reference = f"case {index}", False
         try:
-            call = builder()
+            call = self.built(builder)
             text = str(call)
             for target in targets:
                 if not call.valid_on(target):
@@ -78,7 +61,7 @@ class Checker:
                     needs_reference |= entry.skip == "provider"
                 else:
                     needs_reference = True
-            member = pack.prepare(index, call, self._options.seed) if needs_reference else None
+            member = pack.prepare(index, call, self._bench.options.seed) if needs_reference else None
         except Exception as error:
             reason = (
                 error.cause if isinstance(error, GraphcheckError) else f"torch raised {first_line(error)}"
@@ -107,103 +90,8 @@ class Checker:
                 yield result
 
     def _run(self, members: Sequence[Ready], targets: Sequence[Target]) -> Iterator[Result]:
-        if not members:
-            return
-        subject = pack.subject_of(members)
-        follow_ups: list[Iterator[Result]] = []  # they start only after this pack's files and errors are gone
-        with tempfile.TemporaryDirectory(prefix="graphcheck-ops-", ignore_cleanup_errors=True) as folder:
-            try:
-                with exporter_tables_kept(), blame.translating_on():
-                    exported = export(subject, self._options, Path(folder))
-            except pack.Uncaptured as error:
-                follow_ups.append(self._uncaptured(members, targets, error.reasons))
-            except blame.Untranslated as error:
-                failures: Failures = {
-                    at: Failure(model.EXPORT_FAILED, why) for at, why in error.reasons.items()
-                }
-                follow_ups.append(self._split(members, targets, failures, complete=True))
-            except GraphcheckError as error:
-                at, why = blame.explain(error)
-                follow_ups.append(self._split(members, targets, {at: Failure(model.EXPORT_FAILED, why)}))
-            else:
-                follow_ups += [
-                    self._try(Trial(members, subject, exported, self._options, target), members, target)
-                    for target in targets
-                ]
-        for follow_up in follow_ups:
-            yield from follow_up
-
-    def _try(self, trial: Trial, members: Sequence[Ready], target: Target) -> Iterator[Result]:
-        try:
-            findings = trial.findings(self._workers)
-        except Exception as error:
-            alone = trial.culprits(self._workers) if isinstance(error, ProviderError) and members[1:] else {}
-            failures: Failures = {at: _failure(own) for at, own in alone.items()}
-            return self._split(members, [target], failures or {None: _failure(error)}, complete=bool(alone))
-        # An accepted failure must not hide another one of the same call.
-        marked = ([self._marked(result) for result in results] for results in findings)
-        results = [next((r for r in results if r.known is None), results[0]) for results in marked]
-        # A provider may give up all of a graph for the sake of one node.
-        fallen = [
-            at for at, result in enumerate(results) if result.verdict == model.FELL_BACK and members[1:]
-        ]
-        again = trial.otherwise_alone(self._workers, fallen) if fallen else []
-        return itertools.chain(
-            [result for at, result in enumerate(results) if at not in again],
-            self._again([members[at] for at in again], [target], whole=len(again) < len(members)),
-        )
-
-    def _again(self, members: Sequence[Ready], targets: Sequence[Target], *, whole: bool) -> Iterator[Result]:
-        half = 0 if whole else len(members) // 2
-        yield from self._run(members[:half], targets)
-        yield from self._run(members[half:], targets)
-
-    def _marked(self, result: Result) -> Result:
-        return known.accepted(self._entries, self._group, result)
-
-    def _split(
-        self,
-        members: Sequence[Ready],
-        targets: Sequence[Target],
-        failures: Failures,
-        *,
-        complete: bool = False,
-    ) -> Iterator[Result]:
-        """Settle the calls that are known to fail. The others run again: in halves, unless those were all."""
-        if len(members) == 1:
-            failures = {0: next(iter(failures.values()))}
-        rest = []
-        for at, member in enumerate(members):
-            if at not in failures:
-                rest.append(member)
-                continue
-            yield from (self._marked(result_of(member, each, **failures[at]._asdict())) for each in targets)
-        yield from self._again(rest, targets, whole=complete)
-
-    def _uncaptured(
-        self, members: Sequence[Ready], targets: Sequence[Target], reasons: Mapping[int, str]
-    ) -> Iterator[Result]:
-        """Of the calls that raised the same error, one gets the exporter's other ways of capturing."""
-        alike: dict[str, list[Ready]] = defaultdict(list)
-        for at, reason in reasons.items():
-            alike[re.sub(r"\d+", "", reason)].append(members[at])
-        for first, *others in alike.values():
-            results = list(self._run([first], targets))
-            yield from results
-            for member in others:
-                if results[0].verdict == model.EXPORT_FAILED:
-                    failure = Failure(model.EXPORT_FAILED, reasons[members.index(member)])
-                    yield from self._split([member], targets, {0: failure})
-                else:
-                    yield from self._run([member], targets)
-        yield from self._run([member for at, member in enumerate(members) if at not in reasons], targets)
-
-
-def _failure(error: Exception) -> Failure:
-    if not isinstance(error, GraphcheckError):
-        return Failure(model.RUNTIME_FAILED, f"graphcheck itself failed: {first_line(error)}")
-    if isinstance(error, health.Rejection):
-        return Failure(model.RUNTIME_FAILED, error.cause, model.REJECTED)
-    return Failure(
-        model.REFUSED if isinstance(error, health.LoadRefusal) else model.RUNTIME_FAILED, error.cause
-    )
+        """Yield one result for each call on each target. An accepted failure hides no other of its call."""
+        for verdicts in self._bench.check(members, targets):
+            marked = [known.accepted(self._entries, self._group, result) for result in verdicts]
+            unaccepted = [result for result in marked if result.known is None]
+            yield (unaccepted or marked)[0]

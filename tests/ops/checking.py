@@ -37,11 +37,11 @@ def row_of(*outcomes, name="add", **fields):
     return OpRow(Group(name, "float32"), cpu, results)
 
 
-def check_calls(workers, calls, options=None, entries=()):
+def check_calls(workers, calls, options=None, entries=(), bench=None):
     options = options or Options()
-    checker = Checker(Group("op", "float32"), options, entries, workers)
+    checker = Checker(Group("op", "float32"), bench or work.bench_for(options, workers), entries)
     builders = {index: (lambda call=call: call) for index, call in enumerate(calls)}
-    return checker.check(builders, [Target(options.ep[0])])
+    return checker.check(builders, run.targets_of(options, ()))
 
 
 def exported_as(wrong, right, *args, **fields):

@@ -47,6 +47,7 @@ def test_what_has_no_translation_is_unsupported_with_the_reason(workers):
 def test_a_gradient_graph_is_autograd_and_is_keyed_by_argument(workers):
     x, weight = torch.randn(2, 3), torch.randn(4, 3)
     call = variants.backward(OpCall("linear", torch.nn.functional.linear, (x, weight)), [True, True])
+    call = variants.traced(call)
     upstream = call.args[-1]
     torch.testing.assert_close(call.function(*call.args), [upstream @ weight, upstream.T @ x])
 

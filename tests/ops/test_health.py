@@ -10,8 +10,8 @@ from runtime.vendors import needs_qnn
 
 from graphcheck import ops
 from graphcheck.errors import ProviderCrash, ProviderError
-from graphcheck.ops import health
 from graphcheck.ops.call import OpCall
+from graphcheck.ops.onnx import health
 from graphcheck.runtime import providers
 from graphcheck.runtime.client import Session, Worker
 

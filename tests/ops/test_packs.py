@@ -5,8 +5,9 @@ import torch
 from ops.checking import check_calls, exported_as, run_ops, statuses
 from runtime.vendors import environment, needs_qnn
 
-from graphcheck.ops import known, runner
+from graphcheck.ops import known
 from graphcheck.ops.call import OpCall
+from graphcheck.ops.onnx import bench
 from graphcheck.options import Options
 
 X = torch.linspace(-2, 3, 6)
@@ -31,7 +32,7 @@ def uncapturable(x):
 
 @pytest.fixture
 def exports():
-    with mock.patch.object(runner, "export", wraps=runner.export) as spy:
+    with mock.patch.object(bench, "export", wraps=bench.export) as spy:
         yield spy
 
 

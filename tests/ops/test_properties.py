@@ -10,9 +10,10 @@ import torch
 from ops.checking import check_calls, exported_as, run_ops
 from scipy import stats
 
-from graphcheck.ops import pack, unspecified, whole_repro
+from graphcheck.ops import pack, unspecified
 from graphcheck.ops.call import Observed, OpCall
 from graphcheck.ops.model import Result, Target
+from graphcheck.ops.onnx import whole_repro
 from graphcheck.ops.suites import random_ops
 from graphcheck.options import Options
 from graphcheck.tensors import distributions

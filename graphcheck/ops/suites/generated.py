@@ -31,7 +31,7 @@ from graphcheck.ops import unspecified
 from graphcheck.ops.call import Builder, OpCall
 from graphcheck.ops.model import PLAIN, ExaminedFailure, Group, Result, Target
 from graphcheck.ops.patterns import Case, Configuration, Pattern
-from graphcheck.ops.request import FLOATS, PROFILES, Request
+from graphcheck.ops.request import FLOATS, PROFILES, Request, providers_of
 from graphcheck.ops.runner import Checker
 from graphcheck.ops.suites import chains, families, layers
 from graphcheck.options import Options
@@ -91,7 +91,9 @@ def groups(recipe: dict[str, Any], request: Request, options: Options) -> Iterat
         )  # a mistake in the file is the user's, and said at once
     for dtype, variant in itertools.product(request.dtypes or FLOATS[:1], request.variants or [PLAIN]):
         enabled = [
-            ep for ep in options.ep if any(_fits(x, ep, dtype, variant) for x in pattern.only or ["*"])
+            name
+            for name in providers_of(options)
+            if any(_fits(x, name, dtype, variant) for x in pattern.only or ["*"])
         ]
         if enabled:
             yield Group(pattern.name, dtype, variant, "generated", recipe, count, minimum, enabled)

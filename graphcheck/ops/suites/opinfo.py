@@ -27,14 +27,27 @@ group_norm hardswish interpolate.bilinear interpolate.nearest layer_norm leaky_r
 pad.constant relu scaled_dot_product_attention silu"""
 CORE = (*_CORE_TORCH.split(), *(f"nn.functional.{name}" for name in _CORE_FUNCTIONAL.split()))
 _USUAL_DTYPES = ("float32", "int64", "bool", "complex64")
+_OPINFO_SEED = 42  # that its own wrapper sets
 
 
 @functools.cache
 def database() -> dict[str, Any]:
     """Return the OpInfos by full name. The import takes seconds."""
-    from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal import common_methods_invocations as invocations
 
-    return {op.full_name: op for op in op_db}
+    seeded_on_all_devices = invocations.wrapper_set_seed
+
+    def seeded(op: Any, *args: Any, **kwargs: Any) -> Any:
+        """OpInfo's own seeding, of attention and dropout among others, would start the device under test."""
+        if torch.compiler.is_exporting():
+            return seeded_on_all_devices(op, *args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():  # any seeding would break the graph
+            return op(*args, **kwargs)
+        with guard.seeded(_OPINFO_SEED):
+            return op(*args, **kwargs)
+
+    invocations.wrapper_set_seed = seeded
+    return {op.full_name: op for op in invocations.op_db}
 
 
 def dtypes_of(name: str) -> set[str]:

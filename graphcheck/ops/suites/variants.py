@@ -34,7 +34,7 @@ def into_out(call: OpCall) -> OpCall:
 
 
 def backward(call: OpCall, wanted: Sequence[bool]) -> OpCall:
-    """Return the traced graph of a call's gradients, with one upstream gradient per differentiable output.
+    """Return the call of autograd on a call, with one upstream gradient per differentiable output.
 
     Args:
         call: The forward call.
@@ -54,24 +54,34 @@ def backward(call: OpCall, wanted: Sequence[bool]) -> OpCall:
         return [out for out in step.invoke(leaves) if out.requires_grad], [sources[at] for at in chosen]
 
     def gradients(*tensors: torch.Tensor) -> list[torch.Tensor]:
-        outputs, sources = forward(tensors[: len(primals)])
-        return list(torch.autograd.grad(outputs, sources, tensors[len(primals) :], materialize_grads=True))
+        with torch.enable_grad():
+            outputs, sources = forward(tensors[: len(primals)])
+            return list(
+                torch.autograd.grad(outputs, sources, tensors[len(primals) :], materialize_grads=True)
+            )
 
     with torch.enable_grad():
         upstream = [torch.randn_like(output) for output in forward(primals)[0]]
-        if not upstream:
-            raise ValueError("no output of the call has a gradient")
-        graph = make_fx(gradients, _error_on_data_dependent_ops=False)(*primals, *upstream)
-    graph.graph.eliminate_dead_code()  # what remains of the forward pass is the state that it saves
-    graph.recompile()
+    if not upstream:
+        raise ValueError("no output of the call has a gradient")
     names = _argument_names(call)
     return OpCall(
         f"{call.name} backward",
-        graph,
+        gradients,
         (*primals, *upstream),
         output_names=[f"gradient of {names[at]}" for at in chosen],
         text=f"backward of {call}",
+        uses_autograd=True,
     )
+
+
+def traced(call: OpCall) -> OpCall:
+    """Return a call of autograd as the graph of the ops that it runs on the CPU, which can be exported."""
+    with torch.enable_grad():
+        graph = make_fx(call.function, _error_on_data_dependent_ops=False)(*call.args)
+    graph.graph.eliminate_dead_code()  # what remains of the forward pass is the state that it saves
+    graph.recompile()
+    return dataclasses.replace(call, function=graph, uses_autograd=False)
 
 
 def _argument_names(call: OpCall) -> list[str]:

@@ -10,8 +10,8 @@ import onnx
 
 from graphcheck import reproducer
 from graphcheck.candidates.onnx.export import export
-from graphcheck.ops.judge import feeds_of
 from graphcheck.ops.model import Result
+from graphcheck.ops.onnx.trial import feeds_of
 from graphcheck.ops.pack import Ready, subject_of
 from graphcheck.options import Options
 from graphcheck.precision import POLICIES
