@@ -31,6 +31,10 @@ EVENT = "graphcheck-job:"
 _PR_SET_CHILD_SUBREAPER = 36
 
 
+class Spoiled(BaseException):
+    """A job fails, and leaves its process unfit for another, as a device does that stays in error."""
+
+
 class _Server:
     def __init__(self, setup: dict[str, Any]) -> None:
         self.setup = setup
@@ -109,7 +113,9 @@ class _Server:
             return json.dumps({"status": "ok", "value": pkgutil.resolve_name(function)(payload)})
         except BaseException as error:  # a model file may call sys.exit
             traceback.print_exc()
-            message = str(error) if isinstance(error, GraphcheckError) else first_line(error)
+            if isinstance(error, Spoiled):
+                self.setup["reuse"] = False
+            message = str(error) if isinstance(error, GraphcheckError | Spoiled) else first_line(error)
             return json.dumps({"status": "error", "message": message})
 
     def _announce(self, event: str) -> None:
