@@ -21,6 +21,7 @@ from graphcheck.candidates import registry
 from graphcheck.candidates.kind import FailedCall, Kind
 from graphcheck.errors import GraphcheckError, ProviderCrash, ProviderError, first_line
 from graphcheck.interface.candidate import Description
+from graphcheck.jobs import Spoiled
 from graphcheck.ops import judge, model, pack, trial
 from graphcheck.ops.call import OpCall
 from graphcheck.ops.judge import Verdicts
@@ -56,10 +57,6 @@ class Greeting(NamedTuple):
 
     versions: dict[str, str]
     notices: list[str]
-
-
-class Spoiled(BaseException):
-    """The runtime broke down, perhaps in this very process, which must end. No handler may catch it."""
 
 
 class Bench:

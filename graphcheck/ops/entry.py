@@ -3,27 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import os
-import sys
 from typing import Any
 
 from graphcheck.errors import GraphcheckError, InputError
 from graphcheck.ops.request import Request
 from graphcheck.ops.tasks import Task, options_from_json
 
-LAST_WORDS = "graphcheck-ops ends its process: "  # in a job's log, before the reason
-
 
 def perform_json(payload: dict[str, Any]) -> Any:
     """Perform a task."""
     from graphcheck.ops import work
-    from graphcheck.ops.bench import Spoiled
 
-    try:
-        answer = work.perform(Task.from_json(payload), work.shared_workers(), is_isolated=True)
-    except Spoiled as error:  # the task is lost as if by a crash, and the next one gets a fresh process
-        print(f"\n{LAST_WORDS}{' '.join(str(error).split())}", file=sys.stderr, flush=True)
-        os._exit(1)
+    answer = work.perform(Task.from_json(payload), work.shared_workers(), is_isolated=True)
     return list(map(dataclasses.asdict, answer)) if isinstance(answer, list) else dataclasses.asdict(answer)
 
 

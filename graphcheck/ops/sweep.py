@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from graphcheck import progress
-from graphcheck.jobs import JobResult, Runner
+from graphcheck.jobs import Runner
 from graphcheck.ops import entry, model, tasks
 from graphcheck.ops.known import KnownFailure
 from graphcheck.ops.model import ExaminedFailure, Group, Result, Target
@@ -45,12 +45,7 @@ class InJobs:
 
     def answers(self) -> Iterator[tuple[Task, Answer | str]]:
         for number, job in self._runner.results():
-            yield self._tasks.pop(number), tasks.answer_from_json(job.value) if job.ok else _why_lost(job)
-
-
-def _why_lost(job: JobResult) -> str:
-    _, ended_itself, reason = job.log.rpartition(entry.LAST_WORDS)
-    return reason.partition("\n")[0] if ended_itself else job.message
+            yield self._tasks.pop(number), tasks.answer_from_json(job.value) if job.ok else job.message
 
 
 class InProcess:

@@ -46,7 +46,7 @@ def _copy() -> Iterator[OpCall]:
 def _vision(name: str, *args: Any, **kwargs: Any) -> OpCall:
     def function(*args: Any, **kwargs: Any) -> Any:
         try:
-            ops = importlib.import_module("torchvision.ops")
+            from torchvision import ops
         except ImportError as error:
             raise RunError('it needs torchvision, which `pip install ".[hub]"` brings') from error
         return getattr(ops, name)(*args, **kwargs)
@@ -85,10 +85,10 @@ def _steps(
     `states` gives each list that the functional form takes, with the setting that it depends on.
     """
     module = "adam" if name == "adamw" else name
+    function = getattr(importlib.import_module(f"torch.optim.{module}"), module)
 
     def step(param: torch.Tensor, grad: torch.Tensor, state: dict[str, torch.Tensor], **settings: Any) -> Any:
         lists = [[state[key]] if key in state else [] for key in states]
-        function = getattr(importlib.import_module(f"torch.optim.{module}"), module)
         function([param], [grad], *lists, foreach=False, maximize=False, **fixed, **settings)
         return param, state
 
