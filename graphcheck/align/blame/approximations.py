@@ -21,8 +21,8 @@ from graphcheck.reference.tape import Step
 _GELU_CUBE = 0.044715  # the tanh form is x/2 (1 + tanh(sqrt(2/pi) (x + this x^3)))
 _LEAST_IMPROVEMENT = 8  # the approximation must shrink the error so many times, to be clearly its reason
 
-_FILE_HAS_TANH = "the file has the tanh approximation of GELU, and the model the exact one"
-_MODEL_HAS_TANH = "the model has the tanh approximation of GELU, and the file the exact one"
+_CANDIDATE_HAS_TANH = "the model has the exact GELU, and here it is the tanh approximation"
+_MODEL_HAS_TANH = "the model has the tanh approximation of GELU, and here it is the exact one"
 
 
 class Approximation(NamedTuple):
@@ -47,12 +47,12 @@ def shown_by(shadow: Shadow, row: Row) -> Approximation | None:
 def _known_approximation(step: Step) -> Approximation | None:
     """Return the other way in which a converter may compute a step, if one is known."""
     if step.name == "erf":
-        return Approximation(step, _FILE_HAS_TANH, _erf_by_tanh)
+        return Approximation(step, _CANDIDATE_HAS_TANH, _erf_by_tanh)
     if step.name != "gelu":
         return None
     if step.call is not None and step.call.argument("approximate") == "tanh":
         return Approximation(step, _MODEL_HAS_TANH, torch.nn.functional.gelu)
-    return Approximation(step, _FILE_HAS_TANH, _gelu_by_tanh)
+    return Approximation(step, _CANDIDATE_HAS_TANH, _gelu_by_tanh)
 
 
 def _agrees_with(shadow: Shadow, row: Row, approximation: Approximation) -> bool:

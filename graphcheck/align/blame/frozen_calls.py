@@ -12,12 +12,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from graphcheck.align.blame.cause import Cause
-from graphcheck.align.blame.findings import code_at, leading_modules
+from graphcheck.align.blame.findings import code_at, frozen_hint, leading_modules
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
 from graphcheck.reference.tape import Site, Step, Tape, Value
-
-_HINT = "a branch or a loop here was frozen at export, and holds for that sample only"
 
 
 def moved_to_frozen_call(cause: Cause, first: Shadow) -> Cause | None:
@@ -44,7 +42,7 @@ def moved_to_frozen_call(cause: Cause, first: Shadow) -> Cause | None:
             source=site.source,
             code=code_at(site),
             detail=counts if cause.row else cause.finding.detail,
-            hint=_HINT,
+            hint=frozen_hint("a branch or a loop", shadow),
         )
     return None
 

@@ -19,7 +19,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from graphcheck.align.blame.cause import Cause
-from graphcheck.align.blame.findings import moved_to
+from graphcheck.align.blame.findings import frozen_hint, moved_to
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
 from graphcheck.reference import kinds, sampling
@@ -51,8 +51,7 @@ def moved_to_frozen_number(cause: Cause, first: Tape) -> Cause:
         return cause
 
     culprit = search.source_of_number(frozen) or frozen
-    hint = f"{_what_was_frozen(culprit)} here was frozen at export, and holds for that sample only"
-    return moved_to(cause, culprit).but(hint=hint)
+    return moved_to(cause, culprit).but(hint=frozen_hint(_what_was_frozen(culprit), cause.shadow))
 
 
 def _first_new_step(steps: list[Step], first: Tape) -> Step | None:

@@ -58,6 +58,8 @@ class ModuleExecutor:
         self._setup = setup = placement.setup
         self._seeds = itertools.count(placement.seed + 1)  # each run makes its own random draws
         self._device = _working_device(setup.device)
+        with self._as_provider_errors("run autograd"), torch.inference_mode(False), torch.enable_grad():
+            torch.ones(1, requires_grad=True).backward()  # a fork may not, and is then passed over
         with self._as_provider_errors("take the module"):
             self._module = module.to(self._device, setup.dtype)
             with contextlib.suppress(NotImplementedError):  # an exported program has one mode
@@ -80,10 +82,14 @@ class ModuleExecutor:
         """Return what an eager run shows of the module. If that raises, so will `run`, which reports it."""
         watcher = ProductWatcher()
         outputs: list[str] = []
-        with contextlib.suppress(Exception), guard.preserved(self._eager, self._placement.seed), _quiet():
-            sample = self._placed(arguments).as_sample()
-            with watcher:
-                outputs = list(_tensors_of(record.call_model(self._eager, sample)))
+        try:
+            with self._as_provider_errors("run the module"), _quiet():
+                sample = self._placed(arguments).as_sample()
+                with guard.preserved(self._eager, self._placement.seed), watcher:
+                    outputs = list(_tensors_of(record.call_model(self._eager, sample)))
+        except ProviderError as error:
+            if isinstance(error, ProviderCrash):  # a failed device would show later runs only its symptoms
+                raise
         return watcher.survey(self._eager, outputs, self._placement.input_dtype)
 
     def tap(self, arguments: Arguments, ports: Mapping[str, str]) -> Taps | None:

@@ -83,7 +83,8 @@ from torch import nn
 sys.path.append(sys.argv[1])
 from torchao import quantization
 torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 32)).eval()
+layers = nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 32)
+model = nn.Sequential(*layers).eval()
 for config in (quantization.Int8WeightOnlyConfig, quantization.Int8DynamicActivationInt8WeightConfig):
     for gain in (1, 1.5):
         port = copy.deepcopy(model)
