@@ -26,6 +26,7 @@ _MOST_VIEWS = 24
 _MOST_OPERANDS = 12
 _MOST_PARTNERS = 12  # for one view or operand
 _MOST_FOR_A_FACTOR = 6  # the partners of two factors are tried in every combination
+_MOST_NARROWED = 8  # products, or two blocks; each step back replays all that lies before it
 
 
 def wrong_operand(shadow: Shadow, row: Row) -> ProposedPair | None:
@@ -33,7 +34,14 @@ def wrong_operand(shadow: Shadow, row: Row) -> ProposedPair | None:
 
     Then the candidate rearranged the operand wrongly, or did work where torch did none.
     """
-    return _mending_pair(shadow, row, agreeing=False) or _first_of_two_wrong_factors(shadow, row)
+    pair = _mending_pair(shadow, row, agreeing=False) or _first_of_two_wrong_factors(shadow, row)
+    if pair is None or pair.value in shadow.rows:
+        return pair
+    # The operand may itself be wrong only for an operand's sake.
+    is_worth_narrowing = 1 < kinds.count_products(shadow.span(pair.value)) <= _MOST_NARROWED
+    if not is_worth_narrowing:
+        return pair
+    return wrong_operand(shadow, Row(pair.value, pair.partner, row.verdict)) or pair
 
 
 def rounded_operand(shadow: Shadow, row: Row) -> ProposedPair | None:

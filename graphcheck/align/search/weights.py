@@ -110,9 +110,11 @@ def first_wrong_product(shadow: Shadow, row: Row) -> ProposedPair | None:
     matrix = products[0].matrix
     if not same_up_to_scale(sampling.plain(matrix.data), catalog.items[nodes[0].matrix].read()):
         return pair
-    # A square matrix looks the same when it is wrongly transposed; its result does not.
+    # A square matrix looks the same when it is wrongly transposed; its result does not. But after an
+    # attention without a partner, the result may be unlike for its operand's sake.
     is_square = len(matrix.shape) == 2 and matrix.shape[0] == matrix.shape[1]
-    if is_square and _results_are_unlike(shadow, pair):
+    is_first_of_all = kinds.count_products(shadow.span(pair.value)) == 1
+    if is_square and is_first_of_all and _results_are_unlike(shadow, pair):
         return pair
     return None
 
