@@ -1,1 +1,5 @@
-"""Reads an ONNX file, for the reference and the candidate alike."""
+"""Reads an ONNX file, for the reference and the candidate alike.
+
+Start with `file`, which leaves the weights on disk. `ops`, `names` and `arithmetic` read what a graph means,
+`stored` unpacks weights of a few bits, and `unrolling` flattens `If`, `Loop` and `Scan`.
+"""

@@ -6,5 +6,9 @@ ports.py          `Interface`: the inputs, outputs and state that a candidate de
 deployment.py     the candidates that make up one model, such as an encoder and a decoder
 binding.py        decides which input goes to which port, among the `assignments`, or by `converting`
 feeding.py        applies that decision to each call; `carrying` adds a cache or state
+decoder.py        works out the further inputs that a transformers decoder's file asks for
 pairing.py        decides which output is which
+names.py          matches two spellings of one input or output
+state_links.py    which outputs feed the next call; `crossed_state` finds those that feed the wrong input
+hidden_state.py   finds what the model keeps between calls, and a graph cannot
 """

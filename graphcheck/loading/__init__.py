@@ -1,0 +1,11 @@
+"""Makes a `Subject` of a MODEL and its inputs. Start with `subject`, and then `models.load`.
+
+- Which model? `specs` reads its spelling. `script` runs a file, with its `hooks` and `dynamic_shapes`.
+  `hubs` builds a `pretrained` one, which may be `unfilled`. `hub_files` and `external_data` find ONNX files.
+- Which weights? `checkpoints`, with `inert_pickle`.
+- Which inputs? `inputs` makes `samples`, or a `stream` of them, from `data_files`, from `iterables` and their
+  `batches`, or from `items`, which go through `media`, `shades` and `processors`. `onnx_inputs` and `prompts`
+  supply those that nobody gave. `trees` names the leaves of nested ones.
+- How is the user's code run? Under a `guard`, and `quiet`. `failures` words its exceptions, `sources` says
+  whose a file is, and `reading` notes what it read.
+"""

@@ -1,4 +1,7 @@
-"""One policy for each arithmetic. Nothing else branches on a precision's name."""
+"""One policy for each arithmetic. Nothing else branches on a precision's name.
+
+Start with `policies`. A candidate declares its `arithmetic`, which with the options gives a `tolerance`.
+"""
 
 from graphcheck.precision.arithmetic import Arithmetic
 from graphcheck.precision.policies import (

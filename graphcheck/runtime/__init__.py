@@ -1,1 +1,8 @@
-"""Execution providers, each in a process of its own."""
+"""Execution providers, each in a process of its own.
+
+Start with `client`, which keeps a `process` in which the `worker` runs. Tensors cross as `tensor_files`.
+
+`providers` is the table of them all, with their `precisions`. `messages` reads onnxruntime's errors, and
+`inlining` serves a provider that cannot read external data. `survey` finds which ones run here, and
+`installing` says how to get the others.
+"""

@@ -1,1 +1,8 @@
-"""Tensor stores and the measures of difference."""
+"""Tensor stores and the measures of difference.
+
+- What does a candidate show? A `trace`, `lazy` outputs, and a `port` for each input.
+- How far apart are two tensors? `metrics`; `ties` for indices, and `distributions` for random draws.
+- What does `--metric` measure? `asked` reads it, and `agreement` computes it, with `boxes`.
+
+`convert` goes between torch and numpy, `picture` shrinks a pair for the page, and `heap` gives memory back.
+"""

@@ -6,6 +6,6 @@ taps.py           runs it tapped; `tapped.py` makes a trace of that, with what l
 saturation.py     keeps a CPU's saturating int8 products out of the tapped run
 refused_node.py   the node at which a compiling provider stops loading it
 stages.py         which stage broke a layer, with `optimizers`, `specification`, `opsets` and `captured`
-examples.py       the smallest graph that shows a fault, for a reproducer
+examples.py       the smallest graph that shows a fault, for a reproducer; `cutting` cuts out its span
 second_run.py     the check on the CPU that a low precision needs; `rounding` makes fp16 real there
 """

@@ -9,5 +9,10 @@
     frozen_numbers.py   reports a Python number that the candidate holds fixed
     weighing.py         makes each cause an error or a warning
 
-`merging.py` tells whether two calls show the same fault.
+Beside them:
+
+    examination.py      the type, and the evidence that it gives the verdict
+    aligning.py         the one call of `align/`, for `layers` and `tap_shift`
+    choices.py          counts the flipped choices, for `excusing`
+    merging.py          tells whether two calls show the same fault
 """
