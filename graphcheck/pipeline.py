@@ -35,7 +35,7 @@ from graphcheck.runtime.client import Workers
 
 
 def check(spec: str, options: Options) -> Comparison:
-    """Load a MODEL as the command line spells it, and compare it."""
+    """Load a MODEL by its spelling and compare it, for a zoo's job. The command calls `compare` itself."""
     with Workers() as workers:
         kind = preflight.start(options, workers)
         return compare(models.load(spec, options), options, kind=kind)
@@ -117,7 +117,7 @@ class Job(Setting):
         )
 
     def against(self, deployment: Deployment[Any]) -> Diagnosis:
-        """Check one candidate, explain its faults, and return its report."""
+        """Check a candidate of any kind, explain its faults, and return its report."""
         searches = self.depth == "stages"
         try:
             log = self._logbook(deployment, self.options)

@@ -19,5 +19,6 @@ _DUMP = "graphcheck.candidates.dump.kind:DumpKind"
 
 def kind_for(options: Options, workers: Workers) -> Kind:
     """Return the kind that the options ask for. Its workers start now, and load while torch works."""
+    # `Options` has already made the runtime "torch" where `--against` names a MODEL.
     path = _DUMP if options.dump is not None else _KINDS[options.runtime]
     return pkgutil.resolve_name(path)(options, workers)

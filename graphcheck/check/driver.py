@@ -9,7 +9,9 @@ it must:
 
 A cheaper rung passes a call only where the next one would. The first call of each kind has its layers
 compared in any case, which finds faults that no output shows yet.
-A `Schedule` says which calls there are.
+
+A `Schedule` says which calls there are. The samples of a short list, as most model files have, never reach
+`find_cause`: `Samples.turns` in `schedules/samples.py` compares their layers once all have been observed.
 """
 
 from __future__ import annotations

@@ -4,7 +4,7 @@ Start with `shadow`, which walks the tape. The other modules each answer one of 
 
 - What has been paired so far? `state`.
 - Which tensors does the candidate have? `catalog`, with `partner` and `lookalikes`.
-- Which of them is this result? `choosing`, with `ranking`, `folding` and `sorts`.
+- Which of them is this result? `choosing`, with `ranking`, `folding` and, for `sort` and `topk`, `sorts`.
 - Do the two agree? `judging`, with `limits`, `span` and `near_ties`.
 - Which weights does the candidate keep in a few bits, and are they right? `few_bits`.
 """

@@ -7,7 +7,7 @@ candidate's tensors, it is put aside and the replay goes on from the partner, wh
 The invariant: each step starts from what the candidate's next node started from, so each row's error is
 that layer's own. A result without a partner keeps this true, and only makes the next row's span longer.
 
-Only agreeing pairs are adopted here; `search.resync` pairs the ones that disagree.
+Only agreeing pairs are adopted here; `search.resync` pairs the ones that disagree. It also drives the sweep.
 """
 
 from __future__ import annotations

@@ -32,7 +32,7 @@ class Row:
 
     value: Value
     partner: Partner
-    verdict: Judgement
+    verdict: Judgement  # of this pair alone; the run's verdict is made in `verdict/`
     sure: bool = True  # False for a fault that later layers could not confirm
     kind: str = "value"  # what was compared: "value", "shape" or "distribution"
     # Set where the step is right and an operand was not: that operand, and what the candidate had for it.

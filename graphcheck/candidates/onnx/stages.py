@@ -8,6 +8,9 @@
 
 A file that was made elsewhere has `export` in place of the first three. A workaround is named only if a run
 showed it to work.
+
+The rungs are not tried in that order. `_climb` first rules out the last two, which need no further export,
+and `_in_the_export` then tells the first three apart.
 """
 
 from __future__ import annotations

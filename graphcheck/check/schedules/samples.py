@@ -81,6 +81,7 @@ class Samples:
         self._held: dict[int, _Held] = {}
 
     def turns(self) -> Iterator[Turn]:
+        """Yield each sample after the first, and compare the layers of the listed ones after their turns."""
         for case in self.check.reference.cases[1:]:
             yield _SampleTurn(self, case.index, case.sample, case)
         if self.is_short:
