@@ -10,7 +10,7 @@ from graphcheck.align.blame import MOST_MODULES, Cause
 from graphcheck.check.call.examination import Examination
 from graphcheck.check.call.merging import merged
 from graphcheck.explain import hints, other_side, repro
-from graphcheck.explain.explainer import Explainer
+from graphcheck.explain.explainer import Explainer, Staged
 from graphcheck.options import Options
 from graphcheck.results import Finding
 
@@ -32,13 +32,21 @@ def explained(examined: Iterable[Examination], explainer: Explainer, options: Op
 
 
 def _described(cause: Cause, seen: Examination, explainer: Explainer) -> Cause:
+    """Return a cause with its stage, hint and workaround, and its place in the candidate's source."""
     staged = explainer.staged(cause, seen)
-    hint = cause.finding.hint or "; ".join(filter(None, (staged.hint, hints.hint(cause)))) or None
-    cause = cause.but(stage=staged.stage, hint=hint, against=other_side.place_of(cause))
+    cause = cause.but(stage=staged.stage, hint=_hint(cause, staged), against=other_side.place_of(cause))
     if staged.workaround is None:
         return cause
     cause = cause.but(workaround=staged.workaround.advice)
     return dataclasses.replace(cause, workaround_code=staged.workaround.code)
+
+
+def _hint(cause: Cause, staged: Staged) -> str | None:
+    """Return the finding's own hint, or else what its stage and its numbers suggest."""
+    if cause.finding.hint:
+        return cause.finding.hint
+    suggestions = [text for text in (staged.hint, hints.hint(cause)) if text]
+    return "; ".join(suggestions) or None
 
 
 def _with_repeats(cause: Cause, repeats: list[Finding]) -> Cause:

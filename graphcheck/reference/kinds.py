@@ -159,7 +159,8 @@ def selection_axis(step: Step) -> int | None:
         or step.outputs[-1].dtype.is_floating_point
     ):
         return None
-    before, after = step.inputs[0].shape, (*step.outputs[-1].shape, 0)
+    before = step.inputs[0].shape
+    after = (*step.outputs[-1].shape, 0)  # the 0 stands for a last axis that the op removed
     shortened = next((axis for axis, size in enumerate(before) if size != after[axis]), None)
     return step.call.argument("dim") if step.call else shortened
 

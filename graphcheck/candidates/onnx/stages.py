@@ -73,15 +73,16 @@ class OnnxExplainer(Explainer):
         return staged
 
     def is_one_kernel(self, one: Finding, other: Finding) -> bool:
-        on_a_vendors = (
-            one.stage == other.stage == "kernel" and one.provider == other.provider != providers.CPU
-        )
-        return on_a_vendors and one.op == other.op and one.kind == other.kind == "value"
+        both_blame_a_kernel = one.stage == other.stage == "kernel"
+        on_one_vendors_provider = one.provider == other.provider and one.provider != providers.CPU
+        is_same_wrong_op = one.op == other.op and one.kind == other.kind == "value"
+        return both_blame_a_kernel and on_one_vendors_provider and is_same_wrong_op
 
     def example(self, cause: Cause, seen: Seen) -> TorchExample | None:
         return examples.smallest(cause, seen)
 
     def _climb(self, cause: Cause, seen: Seen) -> Staged:
+        """Return the stage of a fault, by further runs where the examination does not show it."""
         progress.step(f"finding the stage of {cause.finding.modules[0] or 'the fault'}")
         source = seen.candidate.source
         stage = evident(cause, seen)
@@ -127,25 +128,28 @@ class OnnxExplainer(Explainer):
         return Staged("kernel", lower_level or Workaround(on_the_cpu))
 
     def _in_the_export(self, cause: Cause, seen: Seen, exporter: str) -> Staged:
+        """Return which stage of the export made a graph that is wrong as it is written."""
         if self._was_captured_wrongly(cause, seen):
             return Staged("capture", self._other_exporter(cause, seen, exporter))
 
-        stage = None
         unoptimized = self._export(exporter, optimize=False)
-        if unoptimized:
-            again = self._again(seen, unoptimized, self._cpu, "none")
-            if again:
-                is_right: bool | None = not any(
-                    same_fault(cause, other, loosely=True) for other in again.causes
-                )
-                if is_right and self._cures(unoptimized, cause, seen):
-                    switch = "optimize" if exporter == "dynamo" else "do_constant_folding"
-                    return Staged("onnx-optimizer", _export_with(f"{switch}=False"))
-            else:  # onnxruntime may lack a kernel for what the optimizer folds away
-                candidate = unoptimized.on(self._cpu, self._setting.options, self._setting.scratch)
-                is_right = specification.outputs_agree(candidate, seen)
-            if is_right is not None:
-                stage = "onnx-optimizer" if is_right else "translation"
+        if unoptimized is None:
+            return Staged(None, self._other_exporter(cause, seen, exporter))
+
+        is_right: bool | None
+        again = self._again(seen, unoptimized, self._cpu, "none")
+        if again:
+            is_right = not any(same_fault(cause, other, loosely=True) for other in again.causes)
+            if is_right and self._cures(unoptimized, cause, seen):
+                switch = "optimize" if exporter == "dynamo" else "do_constant_folding"
+                return Staged("onnx-optimizer", _export_with(f"{switch}=False"))
+        else:  # onnxruntime may lack a kernel for what the optimizer folds away
+            candidate = unoptimized.on(self._cpu, self._setting.options, self._setting.scratch)
+            is_right = specification.outputs_agree(candidate, seen)
+
+        stage = None
+        if is_right is not None:
+            stage = "onnx-optimizer" if is_right else "translation"
         return Staged(stage, self._other_exporter(cause, seen, exporter))
 
     def _other_exporter(self, cause: Cause, seen: Seen, exporter: str) -> Workaround | None:

@@ -55,7 +55,7 @@ class TorchExplainer(Explainer):
         if cause.finding.kind == "interface" and not seen.refusal:
             return Staged("port" if "port" in rungs else None)
 
-        *lower, top = rungs
+        *lower, blamed = rungs  # the last rung is the candidate itself, which is known to have the fault
         if lower and (cause.meant or not self._searches):
             return Staged(None)
         for stage in lower:
@@ -64,16 +64,19 @@ class TorchExplainer(Explainer):
             if again is None:
                 return Staged(None)
             if any(same_fault(cause, other, loosely=True) for other in again.causes):
-                top = stage
+                blamed = stage
                 break
-        has_a_sound_rung_below = top != next(iter(rungs))
-        return Staged(top, Workaround(_SEEN_TO_WORK[top]) if has_a_sound_rung_below else None)
+        lowest = next(iter(rungs))
+        if blamed == lowest:  # so no rung was seen to work
+            return Staged(blamed)
+        return Staged(blamed, Workaround(_SEEN_TO_WORK[blamed]))
 
     def is_one_kernel(self, one: Finding, other: Finding) -> bool:
-        is_a_kernels = one.stage == other.stage and one.stage in ("device", "compiler")
-        return is_a_kernels and one.op == other.op and one.kind == other.kind == "value"
+        blames_a_kernel = one.stage == other.stage and one.stage in ("device", "compiler")
+        return blames_a_kernel and one.op == other.op and one.kind == other.kind == "value"
 
     def _rungs(self, setup: Setup) -> dict[str, Setup]:
+        """Return the setup of each stage in which the candidate differs from the reference, lowest first."""
         rungs = {}
         if self._opener.is_port:
             rungs["port"] = Setup()
