@@ -12,7 +12,7 @@
 Beside them:
 
     examination.py      the type, and the evidence that it gives the verdict
-    aligning.py         the one call of `align/`, for `layers` and `tap_shift`
+    aligning.py         starts the aligner, for `layers` and `tap_shift`
     choices.py          counts the flipped choices, for `excusing`
     merging.py          tells whether two calls show the same fault
 """
