@@ -20,7 +20,8 @@ def place_of(cause: Cause) -> Place | None:
         return _place_of_missing_step(cause)
 
     tensors.reverse()  # among equals the last, whose result is the one that differs
-    tensors.sort(key=lambda tensor: _unlikeliness(tensor, cause.finding.op))
+    counterpart = counterparts.in_the_candidate(cause.shadow, cause.finding.modules[0]) if tensors else ""
+    tensors.sort(key=lambda tensor: _unlikeliness(tensor, cause.finding.op, counterpart))
     places = [tensor.place for tensor in tensors if tensor.place]
     if not places:
         return None
@@ -52,7 +53,10 @@ def _place_of_missing_step(cause: Cause) -> Place | None:
     return dataclasses.replace(nearest, modules=[module], op=None)
 
 
-def _unlikeliness(tensor: Traced, blamed_op: str | None) -> tuple[bool, bool, bool]:
-    """Rank first the op that is blamed in the model, then products, and views last."""
-    is_the_blamed_op = tensor.place is not None and tensor.place.op == blamed_op
-    return not is_the_blamed_op, Op.PRODUCT not in tensor.kind, Op.REARRANGES in tensor.kind
+def _unlikeliness(tensor: Traced, blamed_op: str | None, counterpart: str) -> tuple[bool, ...]:
+    """Rank first the op that is blamed in the model, then those of its module, then products; views last."""
+    assert tensor.place
+    is_the_blamed_op = tensor.place.op == blamed_op
+    is_a_view = Op.REARRANGES in tensor.kind
+    is_in_the_counterpart = tensor.place.modules[0] == counterpart and not is_a_view
+    return not is_the_blamed_op, not is_in_the_counterpart, Op.PRODUCT not in tensor.kind, is_a_view

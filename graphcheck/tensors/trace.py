@@ -84,6 +84,11 @@ class Trace:
     stored: Sequence[Stored] = ()
     noun: str = "graph"  # what messages call the candidate, as in "the graph has no node for this step"
 
+    @property
+    def has_source(self) -> bool:
+        """Whether its ops have lines of their own, as in a torch module, and were not converted."""
+        return any(tensor.place for tensor in self.tensors)
+
     def results(self) -> dict[str, Traced]:
         """Return the model's outputs, as far as they were computed."""
         by_name = {item.name: item for item in self.tensors}

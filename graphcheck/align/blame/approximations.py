@@ -21,8 +21,8 @@ from graphcheck.reference.tape import Step
 _GELU_CUBE = 0.044715  # the tanh form is x/2 (1 + tanh(sqrt(2/pi) (x + this x^3)))
 _LEAST_IMPROVEMENT = 8  # the approximation must shrink the error so many times, to be clearly its reason
 
-_CANDIDATE_HAS_TANH = "the model has the exact GELU, and here it is the tanh approximation"
-_MODEL_HAS_TANH = "the model has the tanh approximation of GELU, and here it is the exact one"
+_CANDIDATE_HAS_TANH = "the {candidate} has the tanh approximation of GELU, and the model the exact one"
+_MODEL_HAS_TANH = "the model has the tanh approximation of GELU, and the {candidate} the exact one"
 
 
 class Approximation(NamedTuple):
@@ -40,7 +40,9 @@ def shown_by(shadow: Shadow, row: Row) -> Approximation | None:
     for step in shadow.span(row.value):
         approximation = _known_approximation(step)
         if approximation is not None and _agrees_with(shadow, row, approximation):
-            return approximation
+            trace = shadow.catalog.trace
+            candidate = trace.noun if trace.has_source else "file"
+            return approximation._replace(description=approximation.description.format(candidate=candidate))
     return None
 
 

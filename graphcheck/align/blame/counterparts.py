@@ -4,8 +4,8 @@ The idea: a row ties a step of the model to an op of the port, and each of those
 counterpart of a module is the smallest one on the other side that holds all the partners of its rows. This
 places a fault for which one side has no op at all: a step that the port left out, or one that it added.
 
-The invariant: a module whose rows all lie in one of its children has no counterpart, since those rows could
-not tell it from that child.
+The invariant: only a row whose partner was made for it counts, so a mask that every layer reads ties no
+layers together.
 """
 
 from __future__ import annotations
@@ -47,12 +47,15 @@ def _tied_modules(shadow: Shadow) -> Iterator[tuple[str, str]]:
 
 
 def _counterpart(module: str, ties: list[tuple[str, str]]) -> str | None:
+    """Return the other side's module; None if no row lies in this one."""
     if not module:
         return ""
     inside = [(own, other) for own, other in ties if _holds(module, own)]
-    if not inside or _smallest_holder(own for own, _ in inside) != module:
+    if not inside:
         return None
-    return _smallest_holder(other for _, other in inside)
+    counterpart = _smallest_holder(other for _, other in inside)
+    only_wraps_a_child = _smallest_holder(own for own, _ in inside) != module
+    return counterpart.rpartition(".")[0] if only_wraps_a_child else counterpart
 
 
 def _smallest_holder(modules: Iterable[str]) -> str:

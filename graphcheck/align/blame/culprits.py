@@ -79,7 +79,7 @@ def _find_culprit(shadow: Shadow, row: Row, value: Value, partner: Partner) -> _
     """Return where the fault is, given the pair at which the two sides part: the row's, or an operand's."""
     operand_was_right = row.operand is not None and value in shadow.rows
     if operand_was_right:
-        taken = _tensor_taken_instead(shadow, value, partner)
+        taken = _tensor_taken_instead(shadow, row, value, partner)
         if taken:
             return _wrong_reader(shadow, row, value, taken)
         return _changed_on_the_way(shadow, row, value)
@@ -97,15 +97,16 @@ def _culprit_among(steps: list[Step], detail: str | None = None) -> _Culprit:
     return _Culprit(modules_of(steps), [step.site for step in steps], steps[0].op, detail)
 
 
-def _tensor_taken_instead(shadow: Shadow, operand: Value, partner: Partner) -> str | None:
+def _tensor_taken_instead(shadow: Shadow, row: Row, operand: Value, partner: Partner) -> str | None:
     """Name the tensor that the candidate took for an operand, if it is the partner of another value.
 
-    The partner of something that is computed from the operand does not count.
+    What the reference computes from the operand only after this row does not count: that was done too early.
     """
     catalog = shadow.catalog
     family = catalog.family[partner.index]
     holders = catalog.claims.get(family, ())
-    if holders and {operand, *descendants(operand)}.isdisjoint(holders):
+    computed_later = {value for value in descendants(operand) if value.index >= row.value.index}
+    if holders and {operand, *computed_later}.isdisjoint(holders):
         return catalog.items[family].name
     return None
 
@@ -173,7 +174,9 @@ def _blamed_nodes(shadow: Shadow, row: Row, value: Value, partner: Partner) -> l
     if lacks_a_node(shadow, row):
         return []
     is_misread = (
-        row.operand is not None and value in shadow.rows and _tensor_taken_instead(shadow, value, partner)
+        row.operand is not None
+        and value in shadow.rows
+        and _tensor_taken_instead(shadow, row, value, partner)
     )
     if is_misread or is_claimed_earlier(shadow, value, partner):
         nodes = nodes_of(shadow, row.partner)  # the nodes that made `partner` belong to another row

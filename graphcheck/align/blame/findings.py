@@ -76,8 +76,7 @@ def finding_at(steps: list[Step], kind: str, error: float, limit: float, detail:
 def frozen_hint(what: str, shadow: Shadow) -> str:
     """Say that the candidate holds something fixed which varies in the model."""
     trace = shadow.catalog.trace
-    is_written_by_hand = any(tensor.place for tensor in trace.tensors)
-    how = f"is fixed in the {trace.noun}" if is_written_by_hand else "was frozen at export"
+    how = f"is fixed in the {trace.noun}" if trace.has_source else "was frozen at export"
     return f"{what} here {how}, and holds for that sample only"
 
 

@@ -94,8 +94,7 @@ def cause_of_refusal(shadow: Shadow, message: str) -> Cause:
     cause = cause.but(nodes=[failed])
 
     # An error in the candidate's own source says by itself where it is; the steps are only what came next.
-    has_source = any(item.node == failed and item.place for item in shadow.catalog.items)
-    raising = counterparts.module_of_node(shadow, failed) if has_source else None
+    raising = counterparts.module_of_node(shadow, failed) if shadow.catalog.trace.has_source else None
     if raising is None or raising == finding.modules[0]:
         return cause
     own_steps = [step for step in steps if step.site.module == raising]

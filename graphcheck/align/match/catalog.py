@@ -149,9 +149,11 @@ class Catalog:
         Without a graph, they are the unclaimed tensors that follow the last root.
         """
         families = {self.family[root] for root in roots}
-        last_root = max(families, default=-1)
         if not self.has_graph:
-            return self._unclaimed_after(last_root)
+            return self._unclaimed_after(max(families, default=-1))
+        # A mask may be made anew for each layer, so its partner does not say which layer has been reached.
+        floats = {family for family in families if not self.is_exact(family)}
+        last_root = max(floats or families, default=-1)
 
         def precedence(index: int) -> tuple[bool, int]:
             return index < last_root, index

@@ -6,5 +6,7 @@ Start with `resync`, which drives the search. The other modules each answer one 
 - Do later layers bear one of them out? `confirming`, with `trial`, and `random_partners` for a draw.
 - Which step is then at fault? `placing`, with `operands` and `weights`.
 
-`steering` takes over where a fault changes a size, which no adopted partner can mend.
+To *mend* a break is to adopt a pair after which the sides agree again; no file is changed. `tape_queries` has
+what several of them ask of the tape. `steering` takes over where a fault changes a size, which no adopted
+partner can mend.
 """

@@ -34,11 +34,11 @@ def wrong_operand(shadow: Shadow, row: Row) -> ProposedPair | None:
 
     Then the candidate rearranged the operand wrongly, or did work where torch did none.
     """
-    pair = _mending_pair(shadow, row, agreeing=False) or _first_of_two_wrong_factors(shadow, row)
+    pair = _mending_pair(shadow, row, agreeing=False)
     if pair is None or pair.value in shadow.rows:
         return pair
     # The operand may itself be wrong only for an operand's sake.
-    is_worth_narrowing = 1 < kinds.count_products(shadow.span(pair.value)) <= _MOST_NARROWED
+    is_worth_narrowing = 0 < kinds.count_products(shadow.span(pair.value)) <= _MOST_NARROWED
     if not is_worth_narrowing:
         return pair
     return wrong_operand(shadow, Row(pair.value, pair.partner, row.verdict)) or pair
@@ -75,7 +75,7 @@ def _mending_pair(shadow: Shadow, row: Row, *, agreeing: bool) -> ProposedPair |
     return None
 
 
-def _first_of_two_wrong_factors(shadow: Shadow, row: Row) -> ProposedPair | None:
+def first_of_two_wrong_factors(shadow: Shadow, row: Row) -> ProposedPair | None:
     """Return one factor of a product, if the row agrees once both are replaced.
 
     A wrong rotation spoils queries and keys alike, so neither is borne out alone.

@@ -41,7 +41,9 @@ class FaultPlacer:
 
     def __init__(self, shadow: Shadow) -> None:
         self._shadow = shadow
-        self._repaired: set[Value] = set()  # each changes its partner only once, or the search might not end
+        self._paired_anew: set[Value] = (
+            set()
+        )  # each changes its partner only once, or the search might not end
 
     def adopt(self, row: Row, array: np.ndarray) -> Row:
         """Adopt and return a row whose value computes to `array`, or the row that its fault belongs to."""
@@ -64,13 +66,22 @@ class FaultPlacer:
         if same_shape and _is_flip(shadow, row):
             return _excused_as_flip(shadow, row, array)
         operand = operands.wrong_operand(shadow, row)
+        if operand is not None and _was_passed_over(shadow, operand):
+            return self._placed_at(operand)
+        operand = operand or operands.first_of_two_wrong_factors(shadow, row)
         if operand is not None:
-            return self._repaired_operand(operand) or dataclasses.replace(row, operand=operand)
+            return self._operand_paired_anew(operand) or dataclasses.replace(row, operand=operand)
         if same_shape:
             return _past_idle_steps(shadow, row)
         return row
 
-    def _repaired_operand(self, pair: ProposedPair) -> Row | None:
+    def _placed_at(self, operand: ProposedPair) -> Row:
+        """Return the row to adopt for a result that a later row showed to be wrong."""
+        tensor = Replay(self._shadow.given).get(operand.value)
+        row = final_row(self._shadow, operand.value, tensor, operand.partner)
+        return row if row.verdict.passed else self._placed(row, sampling.plain(tensor))
+
+    def _operand_paired_anew(self, pair: ProposedPair) -> Row | None:
         """Return an operand's true row, if it took a look-alike such as itself before a small bias.
 
         The row that it had is then dropped.
@@ -78,7 +89,7 @@ class FaultPlacer:
         shadow = self._shadow
         operand, partner = pair
         old_row = shadow.rows.get(operand)
-        if old_row is None or operand.step is None or operand in self._repaired:
+        if old_row is None or operand.step is None or operand in self._paired_anew:
             return None
         if shadow.catalog.claimed(partner.index):
             return None
@@ -88,7 +99,7 @@ class FaultPlacer:
         shadow.drop(old_row)
         verdict = shadow.judge(operand, array, partner, calibrate_below=shadow.gate)
         if verdict.passed and verdict.error <= ABOUT_EQUAL * old_row.verdict.error:
-            self._repaired.add(operand)
+            self._paired_anew.add(operand)
             return Row(operand, partner, verdict)
         shadow.adopt(old_row)
         return None
@@ -97,6 +108,11 @@ class FaultPlacer:
 def _replayed_row(shadow: Shadow, value: Value, partner: Partner) -> Row:
     """Return the final row of a value that has yet to be computed."""
     return final_row(shadow, value, Replay(shadow.given).get(value), partner)
+
+
+def _was_passed_over(shadow: Shadow, operand: ProposedPair) -> bool:
+    """Say whether a wrong operand is a result that the search missed, and so should have the row."""
+    return shadow.seeks_partner(operand.value) and not shadow.catalog.claimed(operand.partner.index)
 
 
 def _is_flip(shadow: Shadow, row: Row) -> bool:

@@ -22,7 +22,7 @@ def about_the_method(subject: Subject, seen: Examination, coverage: Coverage) ->
         yield "Low coverage: only outputs were compared."
     modules = () if subject.module is None else subject.module.modules()
     if any(isinstance(module, torch.nn.MultiheadAttention) for module in modules):
-        yield "torch's attention fast path was off; with it, padded positions get other values."
+        yield "torch's attention fast path was off; with it, padded positions differ from any export."
     if any(value.random for value in seen.case.tape.outputs):
         yield "The model draws random numbers: they were compared by distribution, later layers exactly."
 

@@ -99,6 +99,61 @@ def test_a_rotation_is_told_from_the_fused_attention_that_reads_it(name, wrong, 
     assert places(model, torch.randn(2, 9, WIDTH), port) == [blamed]
 
 
+class Layer(nn.Module):
+    """Attention with a table of biases and a padding mask, and then a gated product."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.table = nn.LayerNorm(WIDTH), nn.Embedding(9, 9)
+        self.q, self.k, self.v, self.gate, self.up, self.down = (nn.Linear(WIDTH, WIDTH) for _ in range(6))
+        self.is_port, self.fault = False, None
+
+    def forward(self, x, keep):
+        normed = self.norm(x)
+        q, k, v = (layer(normed)[:, None] for layer in (self.q, self.k, self.v))
+        bias = self.table(torch.arange(9))
+        if self.is_port:
+            causal = torch.ones(9, 9, dtype=torch.bool).tril(self.fault == "mask")
+            mask = bias.masked_fill(~(keep & causal), -torch.inf)
+            mixed = functional.scaled_dot_product_attention(q, k, v, mask)
+        else:
+            mixed = torch.where(keep, q @ k.mT / 4 + bias, -torch.inf).softmax(-1) @ v
+        x = (normed if self.fault == "residual" else x) + mixed[:, 0]
+
+        gate, up = self.gate(x), self.up(x)
+        if self.fault == "swap":
+            gate, up = up, gate
+        if self.is_port:
+            return x + self.down(functional.gelu(gate, approximate="tanh") * up)
+        activated = 0.5 * gate * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3)))
+        return x + self.down(activated * up)
+
+
+class Stack(nn.ModuleList):
+    def forward(self, x, padding):
+        keep = padding[:, None, None]
+        if not self[0].is_port:
+            keep = keep & torch.ones(9, 9, dtype=torch.bool).tril()
+        for layer in self:
+            x = layer(x, keep)
+        return x
+
+
+@pytest.mark.parametrize(
+    ("fault", "blamed"), [("mask", "0"), ("residual", "0"), ("swap", "0"), ("table", "0.table"), (None, None)]
+)
+def test_a_gross_fault_is_not_blamed_on_the_sound_layer_next_to_it(fault, blamed):
+    model = Stack(Layer() for _ in range(3))
+    port = copy.deepcopy(model)
+    for layer in port:
+        layer.is_port = True
+    port[0].fault = fault
+    if fault == "table":
+        port[0].table.weight.data = port[0].table.weight.roll(1, 0)
+    sample = torch.randn(2, 9, WIDTH), torch.arange(9) < torch.tensor([[9], [6]])
+    assert places(model, sample, port) == ([(blamed, blamed)] if fault else [])
+
+
 class Experts(nn.Module):
     """Routes by gathering rows, or `is_dense`: by one product over all experts."""
 
