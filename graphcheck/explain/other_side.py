@@ -6,6 +6,7 @@ import dataclasses
 
 from graphcheck.align.blame import MOST_MODULES, Cause, counterparts
 from graphcheck.align.blame.span_steps import is_claimed_earlier
+from graphcheck.reference import kinds
 from graphcheck.results import Place
 from graphcheck.tensors.trace import Op, Traced
 
@@ -20,8 +21,9 @@ def place_of(cause: Cause) -> Place | None:
         return _place_of_missing_step(cause)
 
     tensors.reverse()  # among equals the last, whose result is the one that differs
-    counterpart = counterparts.in_the_candidate(cause.shadow, cause.finding.modules[0]) if tensors else ""
-    tensors.sort(key=lambda tensor: _unlikeliness(tensor, cause.finding.op, counterpart))
+    blamed_op = cause.finding.op
+    blames_a_product = any(step.op == blamed_op and kinds.is_product(step) for step in cause.shadow.steps)
+    tensors.sort(key=lambda tensor: _unlikeliness(tensor, blamed_op, blames_a_product=blames_a_product))
     places = [tensor.place for tensor in tensors if tensor.place]
     if not places:
         return None
@@ -53,10 +55,10 @@ def _place_of_missing_step(cause: Cause) -> Place | None:
     return dataclasses.replace(nearest, modules=[module], op=None)
 
 
-def _unlikeliness(tensor: Traced, blamed_op: str | None, counterpart: str) -> tuple[bool, ...]:
-    """Rank first the op that is blamed in the model, then those of its module, then products; views last."""
-    assert tensor.place
-    is_the_blamed_op = tensor.place.op == blamed_op
-    is_a_view = Op.REARRANGES in tensor.kind
-    is_in_the_counterpart = tensor.place.modules[0] == counterpart and not is_a_view
-    return not is_the_blamed_op, not is_in_the_counterpart, Op.PRODUCT not in tensor.kind, is_a_view
+def _unlikeliness(
+    tensor: Traced, blamed_op: str | None, *, blames_a_product: bool
+) -> tuple[bool, bool, bool]:
+    """Rank first the op that is blamed in the model, then those of its sort, and views last."""
+    is_the_blamed_op = tensor.place is not None and tensor.place.op == blamed_op
+    is_of_its_sort = (Op.PRODUCT in tensor.kind) == blames_a_product
+    return not is_the_blamed_op, Op.REARRANGES in tensor.kind, not is_of_its_sort

@@ -23,14 +23,15 @@ def module_of_node(shadow: Shadow, node: str) -> str | None:
     for tensor in shadow.catalog.items:
         if tensor.node == node and tensor.place:
             ties = [(theirs, ours) for ours, theirs in _tied_modules(shadow)]
-            return _counterpart(tensor.place.modules[0], ties)
+            is_unfinished = shadow.catalog.trace.failed is not None
+            return _counterpart(tensor.place.modules[0], ties, has_more_layers=is_unfinished)
     return None
 
 
 def in_the_candidate(shadow: Shadow, module: str) -> str:
     """Return the candidate's module for one of the model's, or for the nearest parent that has one."""
     ties = list(_tied_modules(shadow))
-    while (found := _counterpart(module, ties)) is None:
+    while (found := _counterpart(module, ties, has_more_layers=True)) is None:
         module = module.rpartition(".")[0]
     return found
 
@@ -46,16 +47,19 @@ def _tied_modules(shadow: Shadow) -> Iterator[tuple[str, str]]:
             yield value.step.site.module, place.modules[0]
 
 
-def _counterpart(module: str, ties: list[tuple[str, str]]) -> str | None:
-    """Return the other side's module; None if no row lies in this one."""
+def _counterpart(module: str, ties: list[tuple[str, str]], *, has_more_layers: bool) -> str | None:
+    """Return the other side's module; None if no row lies in this one.
+
+    A module whose rows all lie in one child is that child's work, unless it `has_more_layers` without rows.
+    """
     if not module:
         return ""
     inside = [(own, other) for own, other in ties if _holds(module, own)]
     if not inside:
         return None
     counterpart = _smallest_holder(other for _, other in inside)
-    only_wraps_a_child = _smallest_holder(own for own, _ in inside) != module
-    return counterpart.rpartition(".")[0] if only_wraps_a_child else counterpart
+    lie_in_one_child = _smallest_holder(own for own, _ in inside) != module
+    return counterpart.rpartition(".")[0] if lie_in_one_child and has_more_layers else counterpart
 
 
 def _smallest_holder(modules: Iterable[str]) -> str:

@@ -77,11 +77,11 @@ def cause_of(shadow: Shadow, row: Row) -> Cause:
 
 def _find_culprit(shadow: Shadow, row: Row, value: Value, partner: Partner) -> _Culprit:
     """Return where the fault is, given the pair at which the two sides part: the row's, or an operand's."""
+    misread = _misread_operand(shadow, row)
+    if misread:
+        return _wrong_reader(shadow, row, *misread)
     operand_was_right = row.operand is not None and value in shadow.rows
     if operand_was_right:
-        taken = _tensor_taken_instead(shadow, row, value, partner)
-        if taken:
-            return _wrong_reader(shadow, row, value, taken)
         return _changed_on_the_way(shadow, row, value)
 
     steps = suspects_of(shadow, row)
@@ -97,17 +97,26 @@ def _culprit_among(steps: list[Step], detail: str | None = None) -> _Culprit:
     return _Culprit(modules_of(steps), [step.site for step in steps], steps[0].op, detail)
 
 
-def _tensor_taken_instead(shadow: Shadow, row: Row, operand: Value, partner: Partner) -> str | None:
-    """Name the tensor that the candidate took for an operand, if it is the partner of another value.
+def _misread_operand(shadow: Shadow, row: Row) -> tuple[Value, str] | None:
+    """Return a right operand, and the name of another value's partner that the candidate took for it.
 
     What the reference computes from the operand only after this row does not count: that was done too early.
     """
+    if row.operand is None:
+        return None
+    operand, partner = row.operand
+    while operand not in shadow.rows:
+        step = operand.step
+        if step is None or not (step.moves and step.inputs) or step.inputs[0].size != operand.size:
+            return None
+        operand = step.inputs[0]
+
     catalog = shadow.catalog
     family = catalog.family[partner.index]
     holders = catalog.claims.get(family, ())
     computed_later = {value for value in descendants(operand) if value.index >= row.value.index}
     if holders and {operand, *computed_later}.isdisjoint(holders):
-        return catalog.items[family].name
+        return operand, catalog.items[family].name
     return None
 
 
@@ -173,12 +182,7 @@ def _blamed_nodes(shadow: Shadow, row: Row, value: Value, partner: Partner) -> l
     catalog = shadow.catalog
     if lacks_a_node(shadow, row):
         return []
-    is_misread = (
-        row.operand is not None
-        and value in shadow.rows
-        and _tensor_taken_instead(shadow, row, value, partner)
-    )
-    if is_misread or is_claimed_earlier(shadow, value, partner):
+    if _misread_operand(shadow, row) or is_claimed_earlier(shadow, value, partner):
         nodes = nodes_of(shadow, row.partner)  # the nodes that made `partner` belong to another row
     else:
         nodes = nodes_of(shadow, partner)

@@ -68,9 +68,11 @@ def _site_of_extra_nodes(shadow: Shadow, value: Value, row: Row, returns: list[R
     noted = _module_of_extra_nodes(shadow, value, row)
     if noted is None:
         return None
+    is_written_anew = shadow.catalog.trace.has_source
     sites = []
     for entry in itertools.chain(returns, *shadow.tape.returns.values()):
-        may_add_nodes = entry.custom or not entry.module  # torch's own modules add nothing
+        # torch's own modules add nothing to an export, but a port has written them anew.
+        may_add_nodes = entry.custom or not entry.module or is_written_anew
         if may_add_nodes and f".{noted}".endswith(f".{entry.module}"):
             sites.append(entry.site)
     return max(sites, key=lambda site: len(site.module), default=None)

@@ -20,6 +20,8 @@ from graphcheck.reference.tape import Site, Step, Value
 from graphcheck.tensors.metrics import difference
 from graphcheck.tensors.trace import Op
 
+_LOOKUPS = frozenset({"embedding", "index", "index_select", "gather"})
+
 
 def busy_steps(shadow: Shadow, value: Value) -> list[Step]:
     """Return the steps of a value's span that compute something or, if none does, its views."""
@@ -107,15 +109,16 @@ def _unchecked_steps(shadow: Shadow, value: Value, *, sure: bool) -> list[Step]:
 
 
 def _with_other_tables(shadow: Shadow, steps: list[Step], partner: Partner) -> list[Step]:
-    """Return the steps that read a table without the input, where the candidate has that table otherwise."""
+    """Return the steps that look up fixed rows in a table which the candidate has with other values."""
     catalog = shadow.catalog
     constants = [catalog.items[index] for index in catalog.span(partner.index).starts]
     constants = [constant for constant in constants if constant.role == "constant"]
 
     wrong = []
     for step in steps:
-        tables = [] if step.outputs[0].dynamic else leaves_of(step)
-        for table in tables:
+        if step.outputs[0].dynamic or step.name not in _LOOKUPS:
+            continue
+        for table in leaves_of(step):
             expected = sampling.plain(table.data)
             copies = [constant.read() for constant in constants if constant.shape == expected.shape]
             is_telling = expected.size >= SMALLEST_TELLING and bool(copies)

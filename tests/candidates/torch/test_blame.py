@@ -113,7 +113,7 @@ class Layer(nn.Module):
         q, k, v = (layer(normed)[:, None] for layer in (self.q, self.k, self.v))
         bias = self.table(torch.arange(9))
         if self.is_port:
-            causal = torch.ones(9, 9, dtype=torch.bool).tril(self.fault == "mask")
+            causal = torch.ones(9, 9, dtype=torch.bool).tril(1 if self.fault == "mask" else 0)
             mask = bias.masked_fill(~(keep & causal), -torch.inf)
             mixed = functional.scaled_dot_product_attention(q, k, v, mask)
         else:
@@ -151,6 +151,7 @@ def test_a_gross_fault_is_not_blamed_on_the_sound_layer_next_to_it(fault, blamed
     if fault == "table":
         port[0].table.weight.data = port[0].table.weight.roll(1, 0)
     sample = torch.randn(2, 9, WIDTH), torch.arange(9) < torch.tensor([[9], [6]])
+    assert port(*sample).allclose(model(*sample), atol=1e-4) == (fault is None)
     assert places(model, sample, port) == ([(blamed, blamed)] if fault else [])
 
 
