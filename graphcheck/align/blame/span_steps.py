@@ -76,7 +76,10 @@ def suspects_of(shadow: Shadow, row: Row) -> list[Step]:
         steps.sort(key=lambda step: step not in shown_wrong)
 
     if row.operand and value not in shadow.rows and value.step is not None:
-        steps.insert(0, value.step)  # the operand is a view, which the candidate takes in another way
+        # A view of a right result is taken in another way. One of an unchecked product only shows that.
+        has_unchecked_product = value.step.moves and kinds.count_products(shadow.span(value)) > 0
+        if not has_unchecked_product:
+            steps.insert(0, value.step)
     return steps
 
 
