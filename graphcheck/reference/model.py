@@ -8,14 +8,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from graphcheck import progress
 from graphcheck.errors import GraphcheckError, InputError, first_line
-from graphcheck.graph.file import Graph
 from graphcheck.graph.ops import kind_of
 from graphcheck.loading import failures, trees
 from graphcheck.loading.subject import Sample, Subject
@@ -26,6 +25,9 @@ from graphcheck.reference.tape import Tape
 from graphcheck.results import Gap
 from graphcheck.tensors.convert import to_torch
 from graphcheck.tensors.trace import Op
+
+if TYPE_CHECKING:
+    from graphcheck.graph.file import Graph
 
 # So many samples are all examined layer by layer, which costs several plain runs each; more of them stream.
 SHORT_LIST = 16
@@ -92,7 +94,11 @@ class Reference:
 
     @functools.cached_property
     def graph(self) -> Graph | None:
-        return Graph(self.subject.onnx, self._scratch) if self.subject.onnx else None
+        if not self.subject.onnx:
+            return None
+        from graphcheck.graph.file import Graph  # imports onnx
+
+        return Graph(self.subject.onnx, self._scratch)
 
     @functools.cached_property
     def cases(self) -> list[Case]:

@@ -9,39 +9,20 @@ import math
 import re
 import string
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
 import numpy as np
-import onnx
-from onnx import helper
 
 from graphcheck import files
 from graphcheck.errors import InputError
-from graphcheck.runtime.client import Worker
-from graphcheck.tensors.metrics import as_real
+from graphcheck.reproducer.example import Example, storable
 from graphcheck.versions import environment, of_onnx
 
-_INLINE_BYTES = 1 << 30  # half of protobuf's limit
 _NO_TORCH = '    sys.exit("This part of the model cannot be written as torch calls; run without --torch.")'
 _BY_VALUE = "difference(expected, np.asarray(run()[0]))"
 _IMPORTS_OF_OURS = re.compile(r"^from (__future__|graphcheck)\b\S* import .*\n", re.MULTILINE)
-
-
-@dataclass
-class Example:
-    """Something to run, and what PyTorch makes of the same inputs."""
-
-    expected: np.ndarray
-    limit: float
-    model: onnx.ModelProto | None = None
-    inputs: dict[str, np.ndarray] = field(default_factory=dict)
-    actual: np.ndarray | None = None  # a dump's own result
-    opt_level: str = "none"
-    output: int | None = 0  # the position of the one that shows it; None where a `Judge` reads them all
-    worker: Worker | None = None  # whose provider runs the graph; None for recorded values
-    dynamo: bool = False  # the version of onnxscript matters
 
 
 @dataclass(frozen=True)
@@ -72,7 +53,9 @@ def write(
     if home.parent.is_file() or (home.exists() and any(home.iterdir()) and not (home / "repro.py").is_file()):
         raise InputError(f"{home} exists, and graphcheck did not write it.", "give --repro another folder.")
     if example.model is not None:
-        widen_ports(example)
+        from graphcheck.reproducer import graph_file  # imports onnx, which other candidates do without
+
+        graph_file.widen_ports(example)
     body, operands = in_torch or (_NO_TORCH, {})
     arrays = {f"input_{i}": array for i, array in enumerate(example.inputs.values())}
     arrays |= {"expected": example.expected, **operands}
@@ -82,50 +65,8 @@ def write(
     files.write_atomically(home / "repro.py", script)  # first: it is what marks the folder as ours
     files.write_atomically(home / "data.npz", data.getvalue(), lambda _: True)
     if example.model is not None:
-        save_graph(example.model, home)
+        graph_file.save_graph(example.model, home)
     return home / "repro.py"
-
-
-def storable(array: np.ndarray) -> np.ndarray:
-    """Return an array that numpy alone can load: bfloat16 and the like become float32."""
-    return array if array.dtype.isbuiltin == 1 else as_real(array)
-
-
-def widen_ports(example: Example) -> None:
-    """numpy has no bfloat16 or float8, so such inputs and outputs cross as float32, through a Cast."""
-    assert example.model is not None
-    graph = example.model.graph
-    for port in graph.input:
-        if port.name in example.inputs and example.inputs[port.name].dtype.isbuiltin != 1:
-            narrow, name = port.type.tensor_type.elem_type, port.name
-            port.name, port.type.tensor_type.elem_type = f"{name}_float32", onnx.TensorProto.FLOAT
-            graph.node.insert(0, helper.make_node("Cast", [port.name], [name], to=narrow))
-            example.inputs[port.name] = example.inputs.pop(name)
-    expected, port = storable(example.expected), graph.output[example.output or 0]
-    if example.expected.dtype.isbuiltin != 1:
-        name, port.name, example.expected = port.name, f"{port.name}_float32", expected
-        graph.node.append(helper.make_node("Cast", [name], [port.name], to=onnx.TensorProto.FLOAT))
-    # A bug report's file should pass onnx.checker, which wants a type for each output.
-    if example.model.ByteSize() < _INLINE_BYTES:
-        try:
-            inferred = onnx.shape_inference.infer_shapes(example.model).graph
-        except onnx.shape_inference.InferenceError:  # a shape that the graph declares wrongly may be the bug
-            inferred = graph
-        types = (v.type.tensor_type for v in (*inferred.output, *inferred.value_info) if v.name == port.name)
-        if known := next((each for each in types if each.elem_type), None):
-            rank = len(known.shape.dim) if known.HasField("shape") else expected.ndim
-            port.CopyFrom(helper.make_tensor_value_info(port.name, known.elem_type, [None] * rank))
-
-
-def save_graph(model: onnx.ModelProto, home: Path) -> None:
-    """Write `model.onnx`, with large weights in a file beside it."""
-    if model.ByteSize() < _INLINE_BYTES:
-        files.write_atomically(home / "model.onnx", model.SerializeToString(), lambda _: True)
-        return
-    (home / "model.data").unlink(missing_ok=True)
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    onnx.save_model(copy, home / "model.onnx", save_as_external_data=True, location="model.data")
 
 
 def _script(example: Example, finding: str, body: str, judge: Judge) -> str:

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import warnings
 
-import ml_dtypes
 import numpy as np
 import torch
 
-_NARROW = ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
-_TO_NUMPY = {getattr(torch, name): np.dtype(getattr(ml_dtypes, name)) for name in _NARROW}
-_TO_TORCH = {numpy: dtype for dtype, numpy in _TO_NUMPY.items()}
+_NARROW_NAMES = ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+_NARROW = {name: getattr(torch, name) for name in _NARROW_NAMES}
 _BITS = {1: torch.int8, 2: torch.int16}
 
 
@@ -20,9 +18,11 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
         tensor = tensor.dequantize()
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
-    if tensor.dtype in _TO_NUMPY:
+    if tensor.dtype in _NARROW.values():
+        import ml_dtypes  # slow to import, and float32 does without
+
         bits = tensor.detach().cpu().view(_BITS[tensor.dtype.itemsize])
-        return bits.numpy().view(_TO_NUMPY[tensor.dtype])
+        return bits.numpy().view(getattr(ml_dtypes, dtype_name(tensor.dtype)))
     return tensor.numpy(force=True)
 
 
@@ -32,8 +32,9 @@ def to_torch(array: np.ndarray) -> torch.Tensor:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        if array.dtype in _TO_TORCH:
-            return torch.from_numpy(array.view(f"i{array.dtype.itemsize}")).view(_TO_TORCH[array.dtype])
+        narrow = _NARROW.get(array.dtype.type.__name__)
+        if narrow is not None:
+            return torch.from_numpy(array.view(f"i{array.dtype.itemsize}")).view(narrow)
         return torch.from_numpy(array)
 
 

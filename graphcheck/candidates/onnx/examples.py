@@ -19,6 +19,7 @@ from graphcheck.explain.explainer import TorchExample
 from graphcheck.reference import sampling
 from graphcheck.reference.replay import Given, own_value
 from graphcheck.reference.tape import descendants, span
+from graphcheck.reproducer import graph_file
 from graphcheck.runtime.client import TensorFile
 from graphcheck.tensors.metrics import difference, is_exact
 
@@ -138,9 +139,9 @@ def _shows_a_fault(example: TorchExample, seen: Seen) -> bool:
     """Run an example as its script will, and say whether the fault is still there."""
     assert example.model is not None
     loaded = seen.candidate.loaded
-    reproducer.widen_ports(example)
+    graph_file.widen_ports(example)
     folder = Path(tempfile.mkdtemp(dir=loaded.scratch))
-    reproducer.save_graph(example.model, folder)
+    graph_file.save_graph(example.model, folder)
     feeds = {name: reproducer.storable(array) for name, array in example.inputs.items()}
     try:
         with loaded.worker.open(

@@ -90,3 +90,13 @@ def test_a_zoo_holds_ports_and_runtimes(run):
         ("wrong", "torch:cpu"): "mismatch",
         ("half", "torch:cpu"): "pass",
     }
+
+
+def test_a_check_in_torch_loads_nothing_of_onnx():
+    script = (
+        "import sys, torch, graphcheck\n"
+        "report = graphcheck.compare(torch.nn.Linear(4, 4).eval(), torch.ones(2, 4), runtime='torch')\n"
+        "print(report.verdict, sorted({'onnx', 'onnxruntime', 'ml_dtypes'} & set(sys.modules)))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "pass []\n", done.stderr
