@@ -13,6 +13,7 @@ The usual way from a row to a cause, whose names this package exports:
     culprits        describes a failing row, from the pieces below
     span_steps      orders the steps of a span, the likeliest first
     side_results    tells a wrong norm from the product that its weights were folded into
+    tables          tells a wrong table from the layer that reads its rows
     extra_nodes     finds the module in which the candidate does something that the reference does not
     counterparts    says which module of a port stands for which of the model
     findings        fills in a finding's modules, source line and nodes

@@ -10,17 +10,14 @@ something to say, and leaves their order alone elsewhere.
 from __future__ import annotations
 
 from graphcheck.align.blame.side_results import convicted
-from graphcheck.align.match.choosing import SMALLEST_TELLING
+from graphcheck.align.blame.tables import wrong_lookups
 from graphcheck.align.match.partner import Partner
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
 from graphcheck.align.search.weights import leaves_of
-from graphcheck.reference import kinds, sampling
+from graphcheck.reference import kinds
 from graphcheck.reference.tape import Site, Step, Value
-from graphcheck.tensors.metrics import difference
 from graphcheck.tensors.trace import Op
-
-_LOOKUPS = frozenset({"embedding", "index", "index_select", "gather"})
 
 
 def busy_steps(shadow: Shadow, value: Value) -> list[Step]:
@@ -72,7 +69,7 @@ def suspects_of(shadow: Shadow, row: Row) -> list[Step]:
         steps.sort(key=lambda step: step.site not in aligned_before)
 
     if len(steps) > 1:
-        shown_wrong = convicted(shadow, steps, partner) + _with_other_tables(shadow, steps, partner)
+        shown_wrong = convicted(shadow, steps, partner) + wrong_lookups(shadow, steps, partner)
         steps.sort(key=lambda step: step not in shown_wrong)
 
     if row.operand and value not in shadow.rows and value.step is not None:
@@ -109,25 +106,6 @@ def _unchecked_steps(shadow: Shadow, value: Value, *, sure: bool) -> list[Step]:
     steps = likeliest_first(steps, sure=sure)
     steps.sort(key=lambda step: step in checked and not step.outputs[0].dynamic)  # checked constants go last
     return steps
-
-
-def _with_other_tables(shadow: Shadow, steps: list[Step], partner: Partner) -> list[Step]:
-    """Return the steps that look up fixed rows in a table which the candidate has with other values."""
-    catalog = shadow.catalog
-    constants = [catalog.items[index] for index in catalog.span(partner.index).starts]
-    constants = [constant for constant in constants if constant.role == "constant"]
-
-    wrong = []
-    for step in steps:
-        if step.outputs[0].dynamic or step.name not in _LOOKUPS:
-            continue
-        for table in leaves_of(step):
-            expected = sampling.plain(table.data)
-            copies = [constant.read() for constant in constants if constant.shape == expected.shape]
-            is_telling = expected.size >= SMALLEST_TELLING and bool(copies)
-            if is_telling and all(difference(expected, copy).error > shadow.gate for copy in copies):
-                wrong.append(step)
-    return wrong
 
 
 def _earliest_first(steps: list[Step]) -> list[Step]:

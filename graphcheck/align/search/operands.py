@@ -6,7 +6,6 @@ If the row then agrees, its step is right: the candidate only gave it something 
 
 from __future__ import annotations
 
-import itertools
 import math
 
 import numpy as np
@@ -25,7 +24,6 @@ from graphcheck.tensors.trace import Op
 _MOST_VIEWS = 24
 _MOST_OPERANDS = 12
 _MOST_PARTNERS = 12  # for one view or operand
-_MOST_FOR_A_FACTOR = 6  # the partners of two factors are tried in every combination
 _MOST_NARROWED = 8  # products, or two blocks; each step back replays all that lies before it
 
 
@@ -56,7 +54,7 @@ def _mending_pair(shadow: Shadow, row: Row, *, agreeing: bool) -> ProposedPair |
     operand_ceiling = shadow.gate if agreeing else 0.0
     row_ceiling = math.inf if agreeing else shadow.gate
     steps, starts = span([row.value], shadow.given)
-    pool = _tensors_on_the_way(shadow.catalog, row, steps)
+    pool = tensors_on_the_way(shadow.catalog, row, steps)
     for operand in _replaceable_values(shadow, row, steps, starts, pool):
         if operand.opaque:
             continue
@@ -70,81 +68,12 @@ def _mending_pair(shadow: Shadow, row: Row, *, agreeing: bool) -> ProposedPair |
             if verdict.passed != agreeing:
                 continue
             pair = ProposedPair(operand, partner)
-            if _agrees_supposing(shadow, row, pair, calibrate_below=row_ceiling):
+            if agrees_supposing(shadow, row, pair, calibrate_below=row_ceiling):
                 return _traced_back(shadow, pair)
     return None
 
 
-def first_of_two_wrong_factors(shadow: Shadow, row: Row) -> ProposedPair | None:
-    """Return one factor of a product, if the row agrees once both are replaced.
-
-    A wrong rotation spoils queries and keys alike, so neither is borne out alone.
-    """
-    catalog = shadow.catalog
-    factors = _two_lone_factors(shadow, row) if catalog.has_graph else None
-    if factors is None:
-        return None
-    pool = _tensors_on_the_way(catalog, row, shadow.span(row.value))
-    read_by_products = [index for index in pool if _feeds_a_product(catalog, index)]
-    firsts, seconds = (_differing_pairs(shadow, factor, read_by_products) for factor in factors)
-    for first, second in itertools.product(firsts, seconds):
-        if catalog.family[first.partner.index] == catalog.family[second.partner.index]:
-            continue
-        with shadow.supposing(second.value, second.partner):
-            if _agrees_supposing(shadow, row, first, calibrate_below=shadow.gate):
-                return first
-    return None
-
-
-def _two_lone_factors(shadow: Shadow, row: Row) -> list[Value] | None:
-    """Return the results that a span's first product of two such reads, seen through their views."""
-    for step in shadow.span(row.value):
-        if not kinds.is_product(step):
-            continue
-        factors = []
-        for operand in step.inputs:
-            while operand not in shadow.rows and operand.step and operand.step.moves and operand.step.inputs:
-                operand = operand.step.inputs[0]
-            if operand.dynamic and shadow.seeks_partner(operand) and operand not in factors:
-                factors.append(operand)
-        if len(factors) >= 2:
-            return factors[:2]
-    return None
-
-
-def _feeds_a_product(catalog: Catalog, index: int) -> bool:
-    """Say whether a product reads a tensor, as it is or after it is scaled, repeated or moved."""
-    for child in catalog.children[index]:
-        kind = catalog.items[child].kind
-        if kind & (Op.PRODUCT | Op.ATTENDS):
-            return True
-        only_passes_it_on = bool(kind & (Op.REARRANGES | Op.EXPANDS | Op.AFFINE))
-        if only_passes_it_on and _varying_parents(catalog, child) == 1 and _feeds_a_product(catalog, child):
-            return True
-    return False
-
-
-def _varying_parents(catalog: Catalog, index: int) -> int:
-    return sum(catalog.trace.varies(catalog.items[parent]) for parent in catalog.parents[index])
-
-
-def _differing_pairs(shadow: Shadow, value: Value, pool: list[int]) -> list[ProposedPair]:
-    """Return a value with each of the last few tensors that have its very shape and other elements."""
-    tensor = Replay(shadow.given).get(value)
-    if tensor is None:
-        return []
-    array = sampling.plain(tensor)
-    pairs = []
-    for index in pool:
-        if shadow.catalog.items[index].shape != array.shape or not shadow.catalog.fits(index, array.shape):
-            continue
-        partner = Partner(index, array.shape)
-        if not shadow.judge(value, array, partner).passed:
-            pairs.append(ProposedPair(value, partner))
-    return pairs[-_MOST_FOR_A_FACTOR:]
-
-
-def _tensors_on_the_way(catalog: Catalog, row: Row, steps: list[Step]) -> list[int]:
+def tensors_on_the_way(catalog: Catalog, row: Row, steps: list[Step]) -> list[int]:
     """Return what the nodes of a row's span made and read, constants aside.
 
     The partner's own family is left out too, unless the reference only moved elements in this span.
@@ -204,7 +133,7 @@ def _replacements(
     return tried
 
 
-def _agrees_supposing(shadow: Shadow, row: Row, pair: ProposedPair, *, calibrate_below: float) -> bool:
+def agrees_supposing(shadow: Shadow, row: Row, pair: ProposedPair, *, calibrate_below: float) -> bool:
     """Say whether a row agrees when one value of its span is replaced."""
     with shadow.supposing(pair.value, pair.partner):
         array = own_value(shadow.given, row.value)

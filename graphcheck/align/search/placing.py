@@ -18,7 +18,7 @@ from graphcheck.align.match.lookalikes import ABOUT_EQUAL
 from graphcheck.align.match.partner import Partner, ProposedPair
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
-from graphcheck.align.search import operands, weights
+from graphcheck.align.search import factors, operands, weights
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Replay, own_value
 from graphcheck.reference.tape import Value
@@ -68,7 +68,7 @@ class FaultPlacer:
         operand = operands.wrong_operand(shadow, row)
         if operand is not None and _was_passed_over(shadow, operand):
             return self._placed_at(operand)
-        operand = operand or operands.first_of_two_wrong_factors(shadow, row)
+        operand = operand or factors.first_of_two_wrong(shadow, row)
         if operand is not None:
             return self._operand_paired_anew(operand) or dataclasses.replace(row, operand=operand)
         if same_shape:
