@@ -58,8 +58,6 @@ class ModuleExecutor:
         self._setup = setup = placement.setup
         self._seeds = itertools.count(placement.seed + 1)  # each run makes its own random draws
         self._device = _working_device(setup.device)
-        with self._as_provider_errors("run autograd"), torch.inference_mode(False), torch.enable_grad():
-            torch.ones(1, requires_grad=True).backward()  # a fork may not, and is then passed over
         with self._as_provider_errors("take the module"):
             self._module = module.to(self._device, setup.dtype)
             with contextlib.suppress(NotImplementedError):  # an exported program has one mode

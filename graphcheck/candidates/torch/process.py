@@ -18,6 +18,8 @@ import warnings
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+import torch
+
 from graphcheck.candidates.torch.executor import ModuleExecutor, Placement
 from graphcheck.errors import GraphcheckError, KernelCrash, ProviderCrash, ProviderError, RunError, first_line
 from graphcheck.runtime.process import describe_exit, is_own_fault
@@ -128,6 +130,8 @@ def _be_the_child(placement: Placement, connection: Connection) -> NoReturn:
 
 def _serve(placement: Placement, connection: Connection) -> None:
     """Send one reply when the executor stands, and then one for each request, until the other end closes."""
+    # This renews torch's thread pool after the fork. Left to autograd's threads, they race to, and abort.
+    torch.set_num_threads(torch.get_num_threads())
     executor = _outcome(placement.executor, placement.module)
     connection.send_bytes(pickle.dumps(executor if isinstance(executor, GraphcheckError) else None))
     while True:

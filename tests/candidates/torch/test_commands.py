@@ -100,3 +100,36 @@ def test_a_check_in_torch_loads_nothing_of_onnx():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "pass []\n", done.stderr
+
+
+FORCE = """
+import torch
+
+class Force(torch.nn.Module):
+    def forward(self, x):
+        with torch.enable_grad():
+            x = x.clone().requires_grad_()
+            return torch.autograd.grad(x.square().sum(), x)[0]
+
+def get_model():
+    return Force().eval()
+"""
+DOUBLE = """
+import torch
+
+def get_model():
+    return torch.fx.symbolic_trace(lambda x: 2 * x).eval()
+
+def get_inputs():
+    return torch.randn(8)
+"""
+
+
+def test_autograd_starts_in_the_forked_process_of_a_zoo(tmp_path):
+    (tmp_path / "force.py").write_text(FORCE)
+    (tmp_path / "double.py").write_text(DOUBLE)
+    entry = '[[models]]\nname = "{}"\nmodel = "double.py"\nagainst = "force.py"\n'
+    (tmp_path / "zoo.toml").write_text("".join(entry.format(name) for name in "abcd"))  # the abort is a race
+    command = [sys.executable, "-m", "graphcheck", "zoo", "zoo.toml"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

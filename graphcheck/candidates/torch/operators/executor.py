@@ -46,6 +46,8 @@ class OperatorExecutor(ModuleExecutor):
         self._setup = placement.setup
         self._first_error: Exception | None = None
         self._graphs = 0  # that inductor has compiled
+        with self._as_provider_errors("run autograd"), torch.enable_grad():
+            torch.ones(1, requires_grad=True).backward()  # a fork may not, and is then passed over
         if not self._setup.is_on_the_cpu:
             _keep_on(self._device, self._eager)
         if self._setup.compiled:
