@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 
 from graphcheck.errors import InputError
 from graphcheck.loading import trees
@@ -23,6 +23,7 @@ from graphcheck.reference.memory import Memory
 from graphcheck.reference.sampling import glimpse_of, plain
 from graphcheck.reference.sites import Sites
 from graphcheck.reference.tape import Return, Site, Step, Tape, Value, repeating
+from graphcheck.reference.watching import Watching
 from graphcheck.tensors import heap
 from graphcheck.tensors.convert import to_numpy
 
@@ -46,17 +47,7 @@ class Endless(InputError):
     """The model took more steps than its caller allowed."""
 
 
-class _Recorder(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports torch._dynamo, which takes seconds
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # torch.cond compiles its branches even in eager mode
-
+class _Recorder(Watching):
     def __init__(self, model: torch.nn.Module, prefix: str, most_steps: float) -> None:
         super().__init__()
         self.tape, self._most_steps = Tape(), most_steps

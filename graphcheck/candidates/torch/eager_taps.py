@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 
 from graphcheck.candidates.torch import op_kinds
 from graphcheck.candidates.torch.records import Tap, Taps, TensorStore
@@ -26,24 +26,11 @@ from graphcheck.reference.calls import tensors_in
 from graphcheck.reference.memory import Window
 from graphcheck.reference.sites import Sites
 from graphcheck.reference.tape import Site, is_dense
+from graphcheck.reference.watching import Watching
 from graphcheck.results import Place
 from graphcheck.tensors.trace import Op
 
 _LARGEST_CONSTANT = 1 << 20  # bytes; a larger result of weights alone, such as a cast, is not worth a copy
-
-
-class Watching(TorchDispatchMode):
-    """A mode that sees each op of an eager run."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports torch._dynamo, which takes seconds
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # a compiled part stays compiled
 
 
 @dataclass

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from graphcheck.candidates.torch import op_kinds
-from graphcheck.candidates.torch.eager_taps import Watching
 from graphcheck.graph.ops import kind_of
 from graphcheck.precision import FP8, FP32, INT4, INT8, POLICIES, PrecisionPolicy, coarsest, of_dtype
 from graphcheck.reference.calls import tensors_in
+from graphcheck.reference.watching import Watching
 from graphcheck.tensors.trace import Op
 
 _LARGEST_INT4 = 8  # torchao may keep 4-bit numbers in a byte each
