@@ -148,6 +148,8 @@ class Scored:
     sample: int
     name: str  # its file's, or else "sample 3"
     value: float
+    expected: str | None = None  # for `text` and `wer`, what the reference generated
+    actual: str | None = None
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,11 @@ def cases_of(comparison: Comparison) -> list[JunitCase]:
     for metric in comparison.metrics:
         name = f"{metric.name} of {metric.output} {wording.bound(metric)}".strip()
         name += f" on {metric.provider}" * bool(comparison.sweep)
-        details = ("worst", wording.worst(metric)), ("cost most", wording.costs(metric))
+        details = (
+            ("worst", wording.worst(metric)),
+            ("cost most", wording.costs(metric)),
+            *wording.both_texts(metric),
+        )
         lines = [wording.measured(metric), *(f"{label}: {text}" for label, text in details if text)]
         cases.append(JunitCase(name, "pass" if metric.passed else "mismatch", "\n".join(lines), model))
     return cases

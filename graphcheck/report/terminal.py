@@ -21,6 +21,7 @@ _FULL_FINDINGS = 3  # more would not fit one screen, so the rest get a line each
 _LISTED_FINDINGS = 6
 _LISTED_GAPS = 6
 _LISTED_METRICS = 8
+_LISTED_TEXTS = 4  # of a metric: both sides of its two worst samples
 _LISTED_CHANGES = 6
 _LISTED_ATTEMPTS = 6
 _LONGEST_LINE = 240  # of code
@@ -129,6 +130,7 @@ def _summary(comparison: Comparison) -> Iterator[tuple[str, str]]:
         yield metric.name, wording.measured(metric) + f" on {metric.provider}" * bool(comparison.sweep)
         details = ("worst", wording.worst(metric)), ("cost most", wording.costs(metric))
         yield from (("", f"{label}: {text}") for label, text in details if text)
+        yield from (("", f"{label}: {text}") for label, text in wording.both_texts(metric)[:_LISTED_TEXTS])
     if unlisted := comparison.metrics[_LISTED_METRICS:]:
         yield "metrics", f"{len(unlisted)} more; --json and --html list them all"
     if comparison.coverage.total:

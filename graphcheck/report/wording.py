@@ -422,6 +422,16 @@ def worst_samples(metric: Metric) -> list[str]:
     return [f"{scored.name} ({scored.value:.4g})" for scored in below_the_mean(metric)]
 
 
+def both_texts(metric: Metric) -> list[tuple[str, str]]:
+    """Return what the two sides generated from each of the worst prompts on which they part, with labels."""
+    rows = []
+    for scored in metric.worst:
+        if scored.expected != scored.actual:
+            rows.append((f"{scored.name}, reference", f'"{scored.expected}"'))
+            rows.append((f"{scored.name}, candidate", f'"{scored.actual}"'))
+    return rows
+
+
 def worst(metric: Metric) -> str:
     return ", ".join(worst_samples(metric))
 
