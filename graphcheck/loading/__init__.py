@@ -4,8 +4,9 @@
   `hubs` builds a `pretrained` one, which may be `unfilled`. `hub_files` and `external_data` find ONNX files.
 - Which weights? `checkpoints`, with `inert_pickle`.
 - Which inputs? `inputs` makes `samples`, or a `stream` of them, from `data_files`, from `iterables` and their
-  `batches`, or from `items`, which go through `media`, `shades` and `processors`. `onnx_inputs` and `prompts`
-  supply those that nobody gave. `trees` names the leaves of nested ones.
+  `batches`, or from `items`, which go through `media`, `shades` and `processors`. Texts may be `pairs` from
+  `tables`, for `tokenizing`. `onnx_inputs` and `prompts` supply those that nobody gave. `trees` names the
+  leaves of nested ones.
 - How is the user's code run? Under a `guard`, and `quiet`. `failures` words its exceptions, `sources` says
   whose a file is, and `reading` notes what it read.
 """

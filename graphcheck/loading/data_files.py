@@ -65,7 +65,8 @@ def read_inputs(file: StrPath) -> Any:
         return [named(read_safetensors(path).items())]
     raise InputError(
         f"{path} is no known kind of input file.",
-        "give .npz, .npy, .pt, .safetensors, Polygraphy's .json, an image, .wav, .txt or a folder; "
+        "give .npz, .npy, .pt, .safetensors, Polygraphy's .json, an image, .wav, .txt, .tsv, .csv, "
+        ".jsonl or a folder; "
         "for another kind, define preprocess(item) in a model file.",
     )
 

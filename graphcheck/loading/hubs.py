@@ -120,7 +120,7 @@ def _transformers(transformers: Any, name: str, arg: Mapping[str, Any]) -> Subje
     for module in model.modules():
         if getattr(getattr(module, "config", None), "use_cache", False):
             module.config.use_cache = False
-    subject = Subject(name, [], model, unfilled=unfilled, arg=dict(arg))
+    subject = Subject(name, [], model, unfilled=unfilled, arg=dict(arg), tokenizer_home=name)
     subject.processor = functools.partial(processors.of_transformers, name=name)
     if inputs := _transformers_inputs(subject):
         subject.samples = [Sample((), inputs)]

@@ -19,14 +19,17 @@ from graphcheck.loading import (
     guard,
     items,
     iterables,
+    pairs,
     processors,
     samples,
     stream,
+    tables,
 )
 from graphcheck.loading.hooks import Hooks
 from graphcheck.loading.subject import Preprocess, Sample, Subject
 from graphcheck.options import Options
 from graphcheck.results import Gap
+from graphcheck.tensors import asked
 
 Check = Callable[[Sample, str], None]  # refuses a sample, of this origin, that an ONNX reference cannot take
 
@@ -77,6 +80,11 @@ class _Supplier:
 
     def from_objects(self, found: Any, again: Callable[[], Any] | None) -> None:
         pattern, origin = self._pattern, self._origin
+        if isinstance(found, tuple) and found and self._takes_texts:
+            if pairs.as_pair(found):
+                found = [found]
+            elif all(map(pairs.as_pair, found)):
+                found = list(found)
         if iterables.is_stream(found):
             self._attach(iterables.source(found, again, self._reader(found), origin))
         elif isinstance(found, list) and found and all(map(self._is_raw, found)):
@@ -91,12 +99,54 @@ class _Supplier:
             self._subject.samples = listed
 
     def from_path(self, path: Path) -> None:
+        table = self._table(path)
+        if table is not None:
+            self._attach_listing(table)
+            return
         kind = items.kind_of(path)
         raw = kind in (items.IMAGE, items.SOUND, items.TEXT) or self._own_preprocess is not None
         if data_files.holds_tensors(path) or not (raw or path.is_dir()):
             self._subject.samples = self._fitted(data_files.read_inputs(path))
             return
-        listing = items.listing(path, any_kind=self._own_preprocess is not None)
+        self._attach_listing(items.listing(path, any_kind=self._own_preprocess is not None))
+
+    def _table(self, path: Path) -> items.Listing | None:
+        """Return the texts of a file that is a table of them; None for any other."""
+        suffix = path.suffix.lower()
+        if not path.is_file():
+            return None
+        if suffix == ".txt":  # its lines are texts, tabs and all, unless the model is known to take pairs
+            is_of_pairs = self._ranks and self._own_preprocess is None and pairs.is_tabbed(path)
+            return pairs.listing(path) if is_of_pairs else None
+        if suffix not in tables.SUFFIXES or (suffix == ".json" and not self._takes_texts):
+            return None
+
+        data_files.check_file(path)
+        listing = pairs.listing(path)
+        if self._own_preprocess is not None:  # which gets the path of any other table
+            return listing if listing and listing.kind == items.PAIR else None
+        if listing is None and suffix != ".json":
+            unreadable = next((record for record in tables.records(path) if isinstance(record, Gap)), None)
+            why = f" {unreadable.what}: {unreadable.why}" if unreadable else ""
+            raise InputError(
+                f"{path} holds no texts.{why}",
+                "give a query and a passage in each row; for other tables, define preprocess(item).",
+            )
+        return listing
+
+    @property
+    def _takes_texts(self) -> bool:
+        return bool(self._own_preprocess or self._pattern.tokenizer_home)
+
+    @property
+    def _ranks(self) -> bool:
+        """Whether the model is a reranker: it gives one score, or the user asks for its order."""
+        gives_one_score = getattr(getattr(self._pattern.module, "config", None), "num_labels", None) == 1
+        is_classifier = type(self._pattern.module).__name__.endswith("SequenceClassification")
+        asks_for_rank = any(each.name == "rank" for each in asked.parse(self._options.metric))
+        return (gives_one_score and is_classifier) or asks_for_rank
+
+    def _attach_listing(self, listing: items.Listing) -> None:
         if listing.notice:
             self._subject.notices.append(listing.notice)
         make = self._maker(listing.kind)
@@ -127,8 +177,9 @@ class _Supplier:
         return self._fitted(sample.args or sample.kwargs)[0] if self._pattern.module is None else sample
 
     def _is_raw(self, item: Any) -> bool:
-        """A path or a text is for `preprocess`, where there is one."""
-        return isinstance(item, str | os.PathLike) and bool(self._own_preprocess or self._pattern.processor)
+        """A path, a text or a pair of texts is for `preprocess`, where there is one."""
+        is_raw = isinstance(item, str | os.PathLike) or pairs.as_pair(item) is not None
+        return is_raw and (self._takes_texts or self._pattern.processor is not None)
 
     def _reader(self, found: Any) -> Callable[[Any], Sample]:
         single = iterables.holds_single_items(found)
@@ -140,6 +191,8 @@ class _Supplier:
                 return self._settled(reader(item))
             if isinstance(item, str):
                 return self._maker(items.TEXT)(item)
+            if pair := pairs.as_pair(item):
+                return _named(self._maker(items.PAIR), "", pair)
             return _named(self._maker(items.kind_of(Path(item))), os.fspath(item), Path(item))
 
         return read
@@ -160,6 +213,8 @@ class _Supplier:
         pattern = self._pattern
         if kind == items.IMAGE and not (pattern.processor or pattern.samples):
             pattern.samples = processors.likely_image(pattern.module, self._options.onnx)
+        if kind in (items.TEXT, items.PAIR) and pattern.tokenizer_home and not pattern.processor:
+            return processors.of_transformers(pattern, kind, pattern.tokenizer_home)
         return (pattern.processor or processors.plain)(pattern, kind)
 
     def _processed(self, preprocess: Preprocess, reader: batches.Reader, item: Any) -> Sample:
@@ -174,4 +229,5 @@ class _Supplier:
 
 
 def _named(make: Callable[[Any], Sample], name: str, item: Any) -> Sample:
-    return dataclasses.replace(make(item), name=name)
+    query = item[0] if isinstance(item, tuple) else None
+    return dataclasses.replace(make(item), name=name, query=query)

@@ -13,7 +13,7 @@ from graphcheck.errors import InputError
 from graphcheck.loading import data_files, media
 from graphcheck.results import Gap
 
-IMAGE, SOUND, ARRAY, TEXT = "image", "sound", "array", "text"
+IMAGE, SOUND, ARRAY, TEXT, PAIR = "image", "sound", "array", "text", "pair"
 
 _KINDS = {
     **dict.fromkeys(media.IMAGE_SUFFIXES, IMAGE),
@@ -25,14 +25,14 @@ _KINDS = {
 _BESIDE = (TEXT, ".json", ".jsonl", ".csv", ".tsv", ".xml", ".yaml", ".yml", ".md", "")
 _LITTER = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
 
-Entry = tuple[str, Path | str] | Gap  # a name, with a file or a line
+Entry = tuple[str, Path | str | tuple[str, str]] | Gap  # a name, with a file, a line or a pair of texts
 
 
 @dataclass(frozen=True)
 class Listing:
     """Items of one kind, in order."""
 
-    kind: str  # one of the four above, or else the files' suffix
+    kind: str  # one of the five above, or else the files' suffix
     entries: Callable[[], Iterator[Entry]]
     total: int
     notice: str | None = None

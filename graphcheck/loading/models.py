@@ -22,8 +22,10 @@ from graphcheck.loading import (
     guard,
     hooks,
     hubs,
+    processors,
     script,
     specs,
+    tokenizing,
     trees,
     unfilled,
 )
@@ -156,6 +158,7 @@ def _finish_onnx(subject: Subject, path: Path, inputs: Any, options: Options, gi
     model = onnx_inputs.read_model(path)
     subject.to_onnx_inputs = given.to_onnx_inputs
     subject.state = given.state
+    subject.tokenizer_home = tokenizing.home_beside(path, options.onnx)
     if inputs is None and options.inputs is None:
         subject.samples, subject.made_up = [onnx_inputs.make_up(model, path)], True
         made = failures.describe(subject, subject.samples[0])
@@ -163,6 +166,7 @@ def _finish_onnx(subject: Subject, path: Path, inputs: Any, options: Options, gi
         return subject
     declared = onnx_inputs.interface(model, path)
     subject.samples = [onnx_inputs.placeholder(model, path)]
+    subject.processor = functools.partial(processors.of_onnx, length=onnx_inputs.fixed_length(declared))
     supply(subject, inputs, given, options, functools.partial(onnx_inputs.check_fit, declared, path))
     return subject
 
@@ -171,6 +175,8 @@ def _finish(subject: Subject, inputs: Any, options: Options, own: Hooks) -> Subj
     _unwrap(subject)
     subject.export_options, subject.state = dict(own.export_options), own.state
     subject.to_onnx_inputs, subject.arg = own.to_onnx_inputs, dict(options.arg)
+    if subject.tokenizer_home is None:  # a transformers model knows where it was loaded from
+        subject.tokenizer_home = getattr(subject.module, "name_or_path", None) or None
     supply(subject, inputs, own, options)
     if not subject.samples:
         if own.origin and inputs is None and options.inputs is None:

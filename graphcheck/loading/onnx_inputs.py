@@ -62,6 +62,15 @@ def placeholder(model: onnx.ModelProto, path: Path) -> Sample:
     return Sample((), {v.name: to_torch(np.zeros((), _dtype(v))).expand(shapes[v.name]) for v in inputs})
 
 
+def fixed_length(inputs: list[onnx.ValueInfoProto]) -> int | None:
+    """Return how many tokens a graph takes, if that is one number."""
+    for value in inputs:
+        dims = _declared(value)
+        if value.name == "input_ids" and dims and isinstance(dims[-1], int):
+            return dims[-1]
+    return None
+
+
 def check_fit(inputs: list[onnx.ValueInfoProto], path: Path, sample: Sample, origin: str) -> None:
     """Refuse inputs of a dtype or size that the graph does not declare."""
     for value in inputs:

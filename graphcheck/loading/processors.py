@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphcheck.errors import InputError, RunError, first_line
+from graphcheck.errors import GraphcheckError, InputError, RunError, first_line
 from graphcheck.files import StrPath
-from graphcheck.loading import hub_files, items, media, pretrained, prompts, samples, trees
+from graphcheck.loading import hub_files, items, media, pretrained, prompts, samples, tokenizing, trees
 from graphcheck.loading.quiet import quiet
 from graphcheck.loading.subject import Preprocess, Sample, Subject
+from graphcheck.loading.tokenizing import OWN_WAY
 
 _USUAL_SIDE = 224  # ImageNet's, which nearly every convolutional network takes
-_OWN_WAY = "define preprocess(item) in a model file, or pass preprocess= from Python."
 
 
 def in_dtype_of(model: torch.nn.Module, inputs: Any) -> Any:
@@ -38,6 +38,8 @@ def of_transformers(subject: Subject, kind: str, name: str) -> Preprocess:
     try:
         with quiet():
             process = load(subject, name)
+    except GraphcheckError:
+        raise
     except ImportError as error:
         raise RunError(
             f"{kind.capitalize()} for {subject.name} needs a package: {first_line(error)}",
@@ -45,7 +47,7 @@ def of_transformers(subject: Subject, kind: str, name: str) -> Preprocess:
         ) from error
     except Exception as error:
         raise InputError(
-            f"Cannot load the {kind} processor of {subject.name}: {first_line(error)}", _OWN_WAY
+            f"Cannot load the {kind} processor of {subject.name}: {first_line(error)}", OWN_WAY
         ) from error
     own = subject.samples[0].kwargs if subject.samples else {}
 
@@ -54,7 +56,7 @@ def of_transformers(subject: Subject, kind: str, name: str) -> Preprocess:
         made = {k: v for k, v in process(item).items() if k in own or (k in takes and not k.endswith("mask"))}
         if "token_type_ids" in own and "input_ids" in made:
             made.setdefault("token_type_ids", torch.zeros_like(made["input_ids"]))
-        if "decoder_input_ids" in own:
+        if "decoder_input_ids" in own or (not own and "decoder_input_ids" in takes and model.can_generate()):
             made["decoder_input_ids"] = torch.tensor([prompts.decoder_start(model)])
         if kept := [key for key in own if key not in made]:
             samples.note(subject, f"Every sample has the made-up {', '.join(kept)} beside its {kind}.")
@@ -64,26 +66,7 @@ def of_transformers(subject: Subject, kind: str, name: str) -> Preprocess:
 
 
 def _tokenizer(subject: Subject, name: str) -> Preprocess:
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(
-        name, trust_remote_code=False, **pretrained.location(subject.arg)
-    )
-    if len(tokenizer) <= len(set(tokenizer.all_special_ids)):  # transformers makes one up where there is none
-        raise FileNotFoundError("it has no vocabulary")
-    positions = getattr(subject.module.config.get_text_config(), "max_position_embeddings", None) or 0
-    limit = min(n for n in (positions, tokenizer.model_max_length) if n > 0)
-
-    def tokenize(text: str) -> Any:
-        tokens = tokenizer(text, return_tensors="pt", verbose=False)
-        if not tokens["input_ids"].numel():
-            raise InputError("The tokenizer makes no token of it.")
-        if tokens["input_ids"].shape[1] <= limit:
-            return tokens
-        samples.note(subject, f"Texts were cut to {limit} tokens, which is all that the model takes.")
-        return tokenizer(text, return_tensors="pt", truncation=True, max_length=limit)
-
-    return tokenize
+    return tokenizing.tokenize_for(subject)
 
 
 def _image_processor(subject: Subject, name: str) -> Preprocess:
@@ -116,9 +99,41 @@ def _feature_extractor(subject: Subject, name: str) -> Preprocess:
 
 _TRANSFORMERS: dict[str, tuple[tuple[str, ...], Callable[[Subject, str], Preprocess] | None]] = {
     items.TEXT: (("input_ids",), _tokenizer),
+    items.PAIR: (("input_ids",), _tokenizer),
     items.IMAGE: (("pixel_values",), _image_processor),
     items.SOUND: (("input_features", "input_values"), _feature_extractor),
 }
+
+
+def of_onnx(subject: Subject, kind: str, length: int | None) -> Preprocess:
+    """Return the tokenizer that came with an ONNX reference, whose texts may have a fixed `length`."""
+    if kind not in (items.TEXT, items.PAIR):
+        return plain(subject, kind)
+    ports = subject.samples[0].kwargs
+    if "input_ids" not in ports:
+        raise _cannot(subject, kind)
+    if not subject.tokenizer_home:
+        raise InputError(
+            f"No tokenizer lies beside {subject.name}, so nothing makes tokens of a text.",
+            "save the model's tokenizer in that folder, name the model as hf:ID, or pass preprocess= from "
+            "Python.",
+        )
+    tokenize = tokenizing.tokenize_for(
+        subject, length=length, return_attention_mask=True, return_token_type_ids="token_type_ids" in ports
+    )
+    samples.note(subject, f"Texts went through the tokenizer of {subject.tokenizer_home}.")
+
+    def preprocess(item: Any) -> dict[str, Any]:
+        made = dict(tokenize(item))
+        made["position_ids"] = (made["attention_mask"].cumsum(-1) - 1).clamp(min=0)
+        for name, like in ports.items():
+            if name.startswith("past") and like.ndim > 2:  # a prompt has no cache yet
+                made[name] = like[:1, ..., :0, :].clone()
+            elif name not in made:
+                raise InputError(f"The tokenizer gives nothing for the input {name}.", OWN_WAY)
+        return {name: made[name].to(like.dtype) for name, like in ports.items()}
+
+    return preprocess
 
 
 def of_timm(subject: Subject, kind: str) -> Preprocess:
@@ -198,7 +213,11 @@ def _image(subject: Subject, path: Path, channels: int = 3) -> Any:
 
 
 def _cannot(subject: Subject, kind: str) -> InputError:
-    what = {items.IMAGE: "an image", items.SOUND: "a .wav file", items.TEXT: "a text"}.get(
-        kind, f"a {kind} file"
-    )
-    return InputError(f"Nothing says how {what} becomes the inputs of {subject.name}.", _OWN_WAY)
+    known = {
+        items.IMAGE: "an image",
+        items.SOUND: "a .wav file",
+        items.TEXT: "a text",
+        items.PAIR: "a pair of texts",
+    }
+    what = known.get(kind, f"a {kind} file")
+    return InputError(f"Nothing says how {what} becomes the inputs of {subject.name}.", OWN_WAY)

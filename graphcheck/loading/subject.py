@@ -9,7 +9,7 @@ from typing import Any
 
 from graphcheck.results import Gap
 
-Preprocess = Callable[[Any], Any]  # from a file's path or a line of text, to a sample
+Preprocess = Callable[[Any], Any]  # from a file's path a line of text or a pair of texts, to a sample
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Sample:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     name: str = field(default="", compare=False)  # of the file, or the line, that it was made from
+    query: str | None = field(default=None, compare=False)  # the first text, if it was made from a pair
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Subject:
     gaps: list[Gap] = field(default_factory=list)  # unreadable items before the last of `samples`
     unlike: list[Sample] = field(default_factory=list)  # of `more`, some with other shapes, for the export
     processor: Callable[[Subject, str], Preprocess] | None = None  # a hub model's own, for a kind of item
+    tokenizer_home: str | None = None  # the repository or folder that may hold its tokenizer
     arg: dict[str, Any] = field(default_factory=dict)  # what its constructor was given
     to_onnx_inputs: Callable[..., Any] | None = None
     state: dict[str, str] = field(default_factory=dict)  # the graph's output -> its input at the next step

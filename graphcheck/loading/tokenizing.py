@@ -1,0 +1,89 @@
+"""Finds a model's tokenizer, and makes tokens of a text or of a pair of texts."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from graphcheck.errors import InputError, RunError, first_line
+from graphcheck.files import StrPath
+from graphcheck.loading import pretrained, samples, specs
+from graphcheck.loading.quiet import quiet
+from graphcheck.loading.subject import Subject
+
+OWN_WAY = "define preprocess(item) in a model file, or pass preprocess= from Python."
+_FILES = ("tokenizer.json", "tokenizer_config.json")
+_USUAL_FOLDER = "onnx"  # where a repository keeps its graphs, below its tokenizer
+
+
+def home_beside(*graphs: StrPath | None) -> str | None:
+    """Return the folder or repository of the first of these ONNX files that came with a tokenizer."""
+    for graph in filter(None, graphs):
+        if specs.on_hub(graph):
+            return "/".join(os.fspath(graph).removeprefix("hf:").strip("/").split("/")[:2])
+        path = Path(graph).absolute()
+        folder = path if path.is_dir() else path.parent
+        places = [folder, folder.parent] if folder.name.lower() == _USUAL_FOLDER else [folder]
+        for place in places:
+            if any((place / name).is_file() for name in _FILES):
+                return str(place)
+    return None
+
+
+def tokenizer_of(subject: Subject) -> Any:
+    """Return the model's tokenizer, or raise an error that says why it has none."""
+    if not subject.tokenizer_home:
+        raise InputError(f"No tokenizer came with {subject.name}.", OWN_WAY)
+    try:
+        with quiet():
+            from transformers import AutoTokenizer
+
+            tokenizer = AutoTokenizer.from_pretrained(
+                subject.tokenizer_home, trust_remote_code=False, **pretrained.location(subject.arg)
+            )
+        if len(tokenizer) <= len(set(tokenizer.all_special_ids)):  # transformers makes one up for want of any
+            raise FileNotFoundError("it has no vocabulary")
+    except ImportError as error:
+        raise RunError(
+            f"Text for {subject.name} needs a package: {first_line(error)}",
+            'run `pip install ".[hub]"` in the clone.',
+        ) from error
+    except Exception as error:
+        cause = f"Cannot load the text processor of {subject.name}: {first_line(error)}"
+        raise InputError(cause, OWN_WAY) from error
+    return tokenizer
+
+
+def tokenize_for(subject: Subject, *, length: int | None = None, **keywords: Any) -> Callable[[Any], Any]:
+    """Return what makes a batch of one of a text or a pair; of a fixed `length`, if the model has one."""
+    tokenizer = tokenizer_of(subject)
+    limit = length or min(n for n in (_positions(subject), tokenizer.model_max_length) if n > 0)
+    keywords["return_tensors"] = "pt"
+    if length:
+        keywords |= {"padding": "max_length", "max_length": length}
+
+    def tokenize(item: str | tuple[str, str]) -> Any:
+        texts = (item,) if isinstance(item, str) else item
+        tokens = tokenizer(*texts, verbose=False, truncation=False, **keywords)
+        if not tokens["input_ids"].numel():
+            raise InputError("The tokenizer makes no token of it.")
+        if tokens["input_ids"].shape[1] <= limit:
+            return tokens
+        samples.note(subject, f"Texts were cut to {limit} tokens, which is all that the model takes.")
+        return tokenizer(*texts, **keywords | {"truncation": True, "max_length": limit})
+
+    return tokenize
+
+
+def _positions(subject: Subject) -> int:
+    """Return the most tokens that the model's configuration allows; 0 if it does not say."""
+    config = getattr(subject.module, "config", None)
+    if config is not None and hasattr(config, "get_text_config"):
+        return getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+    file = Path(subject.tokenizer_home or "") / "config.json"
+    if not file.is_file():
+        return 0
+    return json.loads(file.read_bytes()).get("max_position_embeddings") or 0  # the tokenizer has read it too
