@@ -58,14 +58,16 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
     "inputs": click.option(
         "--inputs",
         metavar="PATH",
-        help="A file of arrays, an image, a .wav, a .txt with one text a line, or a folder of such files.",
+        help="A file of arrays, an image, a .wav, a .txt with one text a line, or a folder of such files; "
+        "or pairs of texts, as .tsv, .csv or .jsonl.",
     ),
     "samples": click.option("--samples", type=int, metavar="N", help="Use at most N samples."),
     "metric": click.option(
         "--metric",
         metavar="NAME[>=X]",
         multiple=True,
-        help="Agreement over all samples: top1, top5, cosine, kl, snr, iou or boxes. Quote a bound.",
+        help="Agreement over all samples: top1, top5, kl, cosine, snr, iou, boxes (also of a raw head), "
+        "rank (a reranker's order), text or wer (what each side generates). Quote a bound.",
     ),
     "arg": click.option(
         "--arg", metavar="KEY=VALUE", multiple=True, help="An argument for the model's constructor."

@@ -15,6 +15,7 @@ CACHES = ("cache", "past_key_values")  # as newer and older versions of transfor
 ENCODED = "encoder_outputs"
 # What transformers' own generation hands to the prompt alone, since the cache then holds its effect.
 _OF_THE_PROMPT = ("labels", "pixel_values", "token_type_ids", "cache_position")
+_PLACES = ("position_ids", "cache_position")
 _OF_THE_DECODER = ("attention_mask", "use_cache")
 
 
@@ -61,20 +62,27 @@ def length_of_text(sample: Sample) -> int:
 
 
 def prompts(subject: Subject, sample: Sample, *, cached: bool, positioned: bool) -> Iterator[Sample]:
-    """Yield a sample as generation starts from it.
-
-    A graph that is not `positioned` by an input cannot go on after padding, and none can after padding on the
-    right, so such a batch runs row by row.
-    """
+    """Yield a sample as generation starts from it; in parts, if it has padding."""
     given: dict[str, Any] = dict(trees.arguments(subject.module, sample), use_cache=cached)
     given.pop("labels", None)
     if "input_ids" in given and _takes(
         subject, "attention_mask"
     ):  # it counts the tokens that a window forgets
         given.setdefault("attention_mask", torch.ones_like(given["input_ids"]))
-    mask: Any = None if has_encoder(subject) else given.get("attention_mask")
+    yield from unpadded(subject, Sample((), given, sample.name), positioned=positioned)
+
+
+def unpadded(subject: Subject, sample: Sample, *, positioned: bool) -> Iterator[Sample]:
+    """Yield a sample in parts that further tokens can follow.
+
+    A graph that is not `positioned` by an input cannot go on after padding, and none can after padding on the
+    right, so such a batch runs row by row.
+    """
+    given: dict[str, Any] = dict(trees.arguments(subject.module, sample))
+    is_the_encoders = has_encoder(subject) or "decoder_input_ids" in given
+    mask: Any = None if is_the_encoders else given.get("attention_mask")
     if mask is None or mask.dim() != 2 or mask.all():
-        yield Sample((), given, sample.name)
+        yield sample
     elif positioned and mask[:, -1].all() and _takes(subject, "position_ids"):
         positions = (mask.long().cumsum(-1) - 1).clamp(min=0)
         yield Sample((), {"position_ids": positions} | given, sample.name)
@@ -105,24 +113,30 @@ def with_cache(sample: Sample, output: Any) -> Sample:
     return Sample((), given | {name: value for name, value in output.items() if name in CACHES}, sample.name)
 
 
-def advanced(subject: Subject, sample: Sample, results: Mapping[str, Any], *, cached: bool) -> Sample:
-    """Return the sample for the likeliest next token; without a cache, the whole text with it.
+def advanced(
+    subject: Subject,
+    sample: Sample,
+    results: Mapping[str, Any],
+    *,
+    cached: bool,
+    tokens: torch.Tensor | None = None,
+) -> Sample:
+    """Return the sample for the next `tokens`, or else the likeliest; without a cache, the whole text too.
 
     A model that takes no tokens gets the same input again, at the positions that follow.
     """
-    inputs = {
-        path: leaf for path, leaf in trees.named_inputs(subject, sample) if isinstance(leaf, torch.Tensor)
-    }
-    side = "decoder_" * any("decoder_input_ids" in path for path in inputs)
+    inputs = _tensors_of(subject, sample)
+    side = _side_of(inputs)
     roles = {path: path.rpartition(".")[2] for path in inputs}
     masks = [path for path in inputs if roles[path] == f"{side}attention_mask" and inputs[path].dim() == 2]
-    places = [path for path in inputs if roles[path] in ("position_ids", "cache_position")]
+    places = [path for path in inputs if roles[path] in _PLACES]
     data = [path for path in inputs if path not in (*masks, *places) and inputs[path].dim() > 1]
-    whole = [path for path in data if inputs[path].dim() == 2 and not inputs[path].is_floating_point()]
-    ids = next((path for path in whole if roles[path] == f"{side}input_ids"), next(iter(whole), None))
+    whole = [path for path in data if _may_be_tokens(inputs[path])]
+    ids = _path_of_tokens(inputs)
     new, count = {}, inputs[data[0]].shape[1] if data else 1
     if ids:
-        new[ids], count = _next_token(inputs[ids], results), 1
+        new[ids] = _next_token(inputs[ids], results) if tokens is None else tokens.to(inputs[ids])
+        count = 1
     for path in places:
         new[path] = inputs[path][..., -1:] + torch.arange(1, count + 1).to(inputs[path])
     new |= {path: inputs[path][:, -1:] for path in whole if ids and roles[path] == "token_type_ids"}
@@ -143,15 +157,53 @@ def replaced(subject: Subject, sample: Sample, new: Mapping[str, Any]) -> Sample
     )
 
 
+def tokens_of(subject: Subject, sample: Sample) -> torch.Tensor | None:
+    """Return the tokens that a decoder reads in this call; None if it takes none."""
+    inputs = _tensors_of(subject, sample)
+    path = _path_of_tokens(inputs)
+    return None if path is None else inputs[path]
+
+
+def name_of_logits(ids: torch.Tensor, results: Mapping[str, Any]) -> str | None:
+    """Return the output that names the token after `ids`, if there is one."""
+    floats = {name: t for name, t in results.items() if isinstance(t, torch.Tensor) and t.is_floating_point()}
+    name = next((name for name in floats if name.endswith("logits")), "output 0")
+    logits = floats.get(name)
+    if logits is None or logits.dim() not in (2, 3) or len(logits) != len(ids):
+        return None
+    return name if logits.shape[-1] > ids.max() else None
+
+
+def last_logits(logits: torch.Tensor) -> torch.Tensor:
+    """Return each row's logits for its next token."""
+    return logits.reshape(len(logits), -1, logits.shape[-1])[:, -1]
+
+
+def _tensors_of(subject: Subject, sample: Sample) -> dict[str, torch.Tensor]:
+    named = trees.named_inputs(subject, sample)
+    return {path: leaf for path, leaf in named if isinstance(leaf, torch.Tensor)}
+
+
+def _side_of(inputs: Mapping[str, torch.Tensor]) -> str:
+    """Return the prefix of the decoder's inputs."""
+    return "decoder_" if any("decoder_input_ids" in path for path in inputs) else ""
+
+
+def _may_be_tokens(tensor: torch.Tensor) -> bool:
+    return tensor.dim() == 2 and not tensor.is_floating_point()
+
+
+def _path_of_tokens(inputs: Mapping[str, torch.Tensor]) -> str | None:
+    side = _side_of(inputs)
+    roles = {path: path.rpartition(".")[2] for path in inputs if _may_be_tokens(inputs[path])}
+    named = [path for path, role in roles.items() if role == f"{side}input_ids"]
+    others = [path for path, role in roles.items() if role not in (f"{side}attention_mask", *_PLACES)]
+    return next(iter(named or others), None)
+
+
 def _next_token(ids: torch.Tensor, results: Mapping[str, Any]) -> torch.Tensor:
     """Only logits name a token. A model that gives none reads its last one again."""
-    floats = {name: t for name, t in results.items() if isinstance(t, torch.Tensor) and t.is_floating_point()}
-    logits = next((floats[name] for name in floats if name.endswith("logits")), floats.get("output 0"))
-    if (
-        logits is None
-        or logits.dim() not in (2, 3)
-        or len(logits) != len(ids)
-        or logits.shape[-1] <= ids.max()
-    ):
+    name = name_of_logits(ids, results)
+    if name is None:
         return ids[:, -1:]
-    return logits.reshape(len(ids), -1, logits.shape[-1])[:, -1:].argmax(-1).to(ids)
+    return last_logits(results[name]).argmax(-1, keepdim=True).to(ids)

@@ -2,7 +2,8 @@
 
 - What does a candidate show? A `trace`, `lazy` outputs, and a `port` for each input.
 - How far apart are two tensors? `metrics`; `ties` for indices, and `distributions` for random draws.
-- What does `--metric` measure? `asked` reads it, and `agreement` computes it, with `boxes`.
+- What does `--metric` measure? `asked` reads it, and `agreement` computes it, with `sequences` for ranks and
+  texts, and with the `boxes` that `heads` finds in a detector's outputs.
 
 `convert` goes between torch and numpy, `picture` shrinks a pair for the page, and `heap` gives memory back.
 """

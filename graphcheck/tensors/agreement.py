@@ -1,4 +1,8 @@
-"""The measures of `--metric`. Each gives one number for each row of a batch, or each position of a row."""
+"""The measures of `--metric`, and the outputs that each says something of.
+
+Most give one number for each row of a batch, or each position of a row. Boxes, ranks and texts add up in
+their own ways, which `outputs/tallies.py` has.
+"""
 
 from __future__ import annotations
 
@@ -6,29 +10,33 @@ import enum
 import functools
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from graphcheck.tensors import boxes
+from graphcheck.tensors import heads
 from graphcheck.tensors.metrics import MASKED, as_real, is_exact
 
 _SCORES = re.compile("logit|prob|class|pred(?!_box)", re.IGNORECASE)
+_RELEVANCE = re.compile("logit|score|relevance|similarit", re.IGNORECASE)
 _CACHE = re.compile("past|present|cache", re.IGNORECASE)
 _SUM_OF_PROBABILITIES = 0.02  # bfloat16 moves a sum of one by up to this
 _LEAST_PROBABILITY = 1e-12  # a probability that was rounded to zero must not make the mean infinite
 _MOST_DECIBELS = 200.0  # beyond float32, and stands for equal rows, so that the mean stays finite
 _IMAGE_RANK = 4  # from here on the classes are on axis 1
+_TOP = 5  # the classes of `top5`
+_BYTES_OF_AN_INDEX = 4  # narrower integers may be pixels or sound; these are labels, tokens or counts
 
 
 class Fit(enum.IntEnum):
     """How well a measure suits an output. It is applied to those that it suits best."""
 
     NO = 0
-    POSSIBLE = 1
-    LIKELY = 2
-    NAMED = 3
+    ON_REQUEST = 1  # only where a glob names the output
+    POSSIBLE = 2
+    LIKELY = 3
+    NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -38,18 +46,19 @@ class Pair:
     expected: np.ndarray
     actual: np.ndarray
     counted: np.ndarray  # False at padded positions
-    beside: tuple[tuple[np.ndarray, np.ndarray], ...] = ()  # the model's other outputs
+    beside: Mapping[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)  # the other outputs
 
 
 @dataclass(frozen=True)
 class Measure:
     """One way to say how well two outputs agree."""
 
-    rows: Callable[[Pair], np.ndarray]
+    rows: Callable[[Pair], np.ndarray] | None  # None where it has a tally of its own
     fit: Callable[[str, np.ndarray], Fit]
     needs: str  # the outputs that it fits, in words
     rising: bool = True  # more is better
     largest: float = 1.0  # that it can be
+    blank: str = "no output had values to measure"  # why it may end with no row
 
 
 def _by_class(
@@ -129,10 +138,11 @@ def _snr(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
 
 
 def _iou(pair: Pair) -> np.ndarray:
-    """Of masks, the mean over the classes that either side shows; of two classes, the foreground's."""
+    """Return for each mask the mean over the classes that either side shows; of two, the foreground's.
+
+    A mask that is empty on both sides has no value.
+    """
     ours, theirs = pair.expected, pair.actual
-    if boxes.are_boxes(ours):
-        return boxes.overlaps(ours, theirs, pair.beside)
     if ours.shape != theirs.shape:
         return np.zeros(1)
     rank, binary = ours.ndim, ours.max(initial=0) <= 1
@@ -143,50 +153,152 @@ def _iou(pair: Pair) -> np.ndarray:
         ours, theirs, binary = ours > threshold, theirs > threshold, True
     values = []
     for left, right in zip(ours, theirs, strict=True) if rank > 2 else [(ours, theirs)]:
-        sides = ((left == label, right == label) for label in np.union1d(left, right) if label or not binary)
-        values.append(np.mean([(a & b).sum() / (a | b).sum() for a, b in sides] or [1.0]))
+        sides = [(left == label, right == label) for label in np.union1d(left, right) if label or not binary]
+        if sides:
+            values.append(np.mean([(a & b).sum() / (a | b).sum() for a, b in sides]))
     return np.array(values)
 
 
-def _fits_scores(name: str, array: np.ndarray) -> Fit:
-    if is_exact(array.dtype) or not array.ndim or array.shape[1 if array.ndim >= _IMAGE_RANK else -1] < 2:
+def lists_of_scores(output: np.ndarray) -> np.ndarray:
+    """Return a matrix in which each row holds scores that are ranked against each other."""
+    output = np.atleast_1d(output)
+    width = math.prod(output.shape[1:])
+    table = output.reshape(len(output), width)
+    if width == 1:
+        return table.T
+    if width == 2:  # the classes "irrelevant" and "relevant"
+        return (table[:, 1] - table[:, 0])[None]
+    return table
+
+
+def is_of_boxes(name: str, array: np.ndarray) -> bool:
+    """Say whether `iou` takes an output for boxes. A mask's probabilities may look like a raw head too."""
+    if "mask" in name.lower() or not _fits_boxes(name, array):
+        return False
+    layout = heads.layout_of(array)
+    return (layout is not None and not layout.is_raw) or heads.has_scores_beside_pixels(array)
+
+
+def _fits_classes(fewest: int, name: str, array: np.ndarray) -> Fit:
+    if is_exact(array.dtype) or not array.ndim or heads.has_scores_beside_pixels(array):
         return Fit.NO
-    return Fit.NAMED if _SCORES.search(name) else _fits_floats(name, array)
+    if array.shape[1 if array.ndim >= _IMAGE_RANK else -1] < fewest:
+        return Fit.NO
+    if _SCORES.search(name):
+        return Fit.NAMED
+    return Fit.ON_REQUEST if heads.FEATURES.search(name) or _CACHE.search(name) else Fit.LIKELY
 
 
 def _fits_labels(name: str, array: np.ndarray) -> Fit:
-    return Fit.POSSIBLE if is_exact(array.dtype) else _fits_scores(name, array)
+    return Fit.POSSIBLE if is_exact(array.dtype) else _fits_classes(2, name, array)
 
 
-def _fits_floats(name: str, array: np.ndarray) -> Fit:
-    return Fit.POSSIBLE if is_exact(array.dtype) or _CACHE.search(name) else Fit.LIKELY
+def _fits_numbers(name: str, array: np.ndarray) -> Fit:
+    if heads.has_scores_beside_pixels(array):  # its scores could all be lost, and not move the figure
+        return Fit.ON_REQUEST
+    if is_exact(array.dtype):
+        return Fit.POSSIBLE if array.dtype.itemsize < _BYTES_OF_AN_INDEX else Fit.ON_REQUEST
+    return Fit.POSSIBLE if _CACHE.search(name) else Fit.LIKELY
+
+
+def _fits_vectors(name: str, array: np.ndarray) -> Fit:
+    """The cosine of one number is only its sign."""
+    length = math.prod(array.shape[1:]) if array.ndim > 1 else array.size
+    return Fit.NO if length == 1 else _fits_numbers(name, array)
 
 
 def _fits_boxes(name: str, array: np.ndarray) -> Fit:
-    return Fit.NO if not boxes.are_boxes(array) else Fit.NAMED if "box" in name.lower() else Fit.LIKELY
+    layout = heads.layout_of(array)
+    if layout is None:
+        return Fit.NO
+    if "box" in name.lower():
+        return Fit.NAMED
+    if "logit" in name.lower() or heads.FEATURES.search(name):
+        return Fit.ON_REQUEST
+    # Class scores that are an output of their own look like a head whose boxes are shares of the picture.
+    is_plain = not layout.is_raw or bool((as_real(array) > 1).any())
+    return Fit.LIKELY if is_plain else Fit.POSSIBLE
 
 
 def _fits_regions(name: str, array: np.ndarray) -> Fit:
-    if boxes.are_boxes(array) or array.ndim < 2:
+    if is_of_boxes(name, array):
         return _fits_boxes(name, array)
+    if array.ndim < 2:
+        return Fit.NO
     if "mask" in name.lower():
         return Fit.NAMED
-    if array.ndim >= _IMAGE_RANK or is_exact(array.dtype):
+    if is_exact(array.dtype):
         return Fit.LIKELY if array.ndim > 2 else Fit.POSSIBLE
-    return Fit.POSSIBLE if array.ndim > 2 else Fit.NO
+    if array.ndim == 2:
+        return Fit.NO
+    if heads.FEATURES.search(name) or _CACHE.search(name):
+        return Fit.ON_REQUEST
+    return Fit.LIKELY if array.ndim >= _IMAGE_RANK else Fit.POSSIBLE
+
+
+def _fits_ranks(name: str, array: np.ndarray) -> Fit:
+    if is_exact(array.dtype) or math.prod(array.shape[2:]) != 1 or not array.size:
+        return Fit.NO
+    if _RELEVANCE.search(name):
+        return Fit.NAMED
+    if heads.FEATURES.search(name):
+        return Fit.ON_REQUEST
+    return Fit.LIKELY if math.prod(array.shape[1:]) <= 2 else Fit.POSSIBLE
+
+
+def _fits_no_single_call(name: str, array: np.ndarray) -> Fit:
+    return Fit.NO
 
 
 _CLASSES = "scores of two classes or more"
+_GENERATION = "a model that generates tokens, and a candidate that can be run on its own"
+_NO_TEXT = "no text could be generated"
 MEASURES = {
     "top1": Measure(_by_class(functools.partial(_top, 1), 0.0), _fits_labels, f"{_CLASSES}, or labels"),
-    "top5": Measure(_by_class(functools.partial(_top, 5), 0.0), _fits_scores, _CLASSES),
-    "cosine": Measure(_by_row(_cosine, 0.0), _fits_floats, "numbers"),
-    "kl": Measure(_by_class(_kl, math.inf), _fits_scores, _CLASSES, rising=False, largest=math.inf),
-    "snr": Measure(_by_row(_snr, -_MOST_DECIBELS), _fits_floats, "numbers", largest=_MOST_DECIBELS),
-    "iou": Measure(_iou, _fits_regions, "masks, or boxes"),
+    "top5": Measure(
+        _by_class(functools.partial(_top, _TOP), 0.0),
+        functools.partial(_fits_classes, _TOP + 1),
+        "scores of more than five classes, or any file would have them all among its first five",
+    ),
+    "cosine": Measure(
+        _by_row(_cosine, 0.0),
+        _fits_vectors,
+        "two numbers or more for each item, which are no labels and no mix of boxes and scores",
+    ),
+    "kl": Measure(
+        _by_class(_kl, math.inf),
+        functools.partial(_fits_classes, 2),
+        _CLASSES,
+        rising=False,
+        largest=math.inf,
+    ),
+    "snr": Measure(
+        _by_row(_snr, -_MOST_DECIBELS),
+        _fits_numbers,
+        "numbers that are no labels and no mix of boxes and scores",
+        largest=_MOST_DECIBELS,
+    ),
+    "iou": Measure(_iou, _fits_regions, "masks, or boxes", blank="neither side shows anything on any sample"),
     "boxes": Measure(
-        lambda pair: boxes.matched(pair.expected, pair.actual, pair.beside),
+        None,
         _fits_boxes,
-        "boxes, as [..., 4] or with a score and a class after each",
+        "decoded boxes, as corners or as a centre and a size, alone or before scores from 0 to 1",
+        blank="neither side has a box on any sample",
+    ),
+    "rank": Measure(
+        None,
+        _fits_ranks,
+        "a score for each item, as a reranker gives, or a row of scores for each query",
+        blank="an order needs two items or more, whose scores differ",
+    ),
+    "text": Measure(None, _fits_no_single_call, _GENERATION, blank=_NO_TEXT),
+    "wer": Measure(
+        None,
+        _fits_no_single_call,
+        _GENERATION,
+        rising=False,
+        largest=math.inf,
+        blank="neither side generated a word",
     ),
 }
+OF_TEXTS = ("text", "wer")

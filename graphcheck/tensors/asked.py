@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from graphcheck.errors import InputError
-from graphcheck.tensors.agreement import MEASURES, Fit, Measure, Pair
+from graphcheck.tensors.agreement import MEASURES, OF_TEXTS, Fit, Measure, Pair
 
 _SPELLING = re.compile(r"\s*(?P<name>\w*)\s*(?::(?P<output>[^<>=]+?))?\s*(?:(?P<sign>[<>]=)(?P<bound>.*))?")
 _HOW = f"write NAME, 'NAME>=X' or 'NAME<=X', with one of {', '.join(MEASURES)}."
@@ -28,6 +28,10 @@ class AskedMetric:
     bound: float | None = None
     at_most: bool = False
     own: bool = False  # the user's function, of which nothing is known
+
+    @property
+    def is_of_texts(self) -> bool:
+        return self.name in OF_TEXTS and not self.own
 
     def is_met(self, value: float) -> bool:
         return self.bound is None or (value <= self.bound if self.at_most else value >= self.bound)

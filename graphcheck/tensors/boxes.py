@@ -1,85 +1,134 @@
-"""Matches the boxes of two detectors, which may differ in their order and their number."""
+"""Matches the detections of two sides in one image, which may differ in their order and their number."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from graphcheck.tensors.metrics import as_real, is_exact
+from graphcheck.tensors.heads import Proposals
 
-_SAME_OBJECT = 0.5  # the overlap from which PASCAL VOC and COCO count a detection
-_SAME_BOX = 0.9  # two boxes at the same index that overlap so far need no search, which is quadratic
-_CORNERS, _WITH_CLASS = 4, 6  # columns: x1, y1, x2, y2, and then perhaps a score and a class
+# What Ultralytics predicts with, unless told otherwise.
+USUAL_SCORE = 0.25
+_SUPPRESSING = 0.7
+_MOST_DETECTIONS = 300
 
-Beside = Sequence[tuple[np.ndarray, np.ndarray]]  # other outputs, one of which may hold the classes
+SAME_OBJECT = 0.5  # the overlap from which PASCAL VOC and COCO count a detection
+_SAME_BOX = 0.9  # two boxes that overlap so far differ by rounding
+_TIE = 0.02  # scores that differ by this share are level; at the usual score it is about one step of 8 bits
 
 
-def are_boxes(array: np.ndarray) -> bool:
-    return not is_exact(array.dtype) and array.ndim in (2, 3) and _CORNERS <= array.shape[-1] <= _WITH_CLASS
+class Overlaps(NamedTuple):
+    """For each detection of either side, its overlap with its partner, or 0 if it has none."""
+
+    ours: np.ndarray
+    theirs: np.ndarray
+
+    @property
+    def share_matched(self) -> float:
+        return float((np.concatenate(self) > 0).mean())
+
+    @property
+    def mean(self) -> float:
+        """Of the side that has more detections."""
+        return float(max(self, key=len).mean())
 
 
-def matched(expected: np.ndarray, actual: np.ndarray, beside: Beside = ()) -> np.ndarray:
-    """Return for each image the share of both sides' boxes that have a partner of their class."""
-    images = _images(expected, actual, beside, _SAME_OBJECT)
-    return np.array(
-        [2 * len(found) / (ours + theirs) if ours + theirs else 1.0 for found, ours, theirs in images]
+def best_score(proposals: Proposals) -> float:
+    """Return the highest score of a box that has an area."""
+    return float(proposals.best[_area(proposals.corners) != 0].max(initial=0))
+
+
+def are_all_level(ours: Proposals, theirs: Proposals) -> bool:
+    """Say whether both sides have several boxes, and one score for all of them."""
+    scores = np.concatenate([ours.best, theirs.best])
+    return len(ours.best) == len(theirs.best) > 1 and bool(scores.min() >= (1 - _TIE) * scores.max())
+
+
+def overlaps(ours: Proposals, theirs: Proposals, *, score: float, least: float, raw: bool) -> Overlaps:
+    """Return how the detections from this `score` on meet. Partners share a class, and overlap by `least`."""
+    our_found, their_found = detections(ours, score, raw=raw), detections(theirs, score, raw=raw)
+    pairs = _partners(ours, our_found, theirs, their_found, least)
+    of_ours = {own: overlap for own, _, overlap in pairs}
+    of_theirs = {other: overlap for _, other, overlap in pairs}
+    # A finished detection that repeats another is a fault. Of a raw head, suppression has left no such.
+    our_taken, their_taken = ([], []) if raw else (list(of_ours), list(of_theirs))
+    return Overlaps(
+        _with_ties(ours, our_found, of_ours, theirs, their_taken),
+        _with_ties(theirs, their_found, of_theirs, ours, our_taken),
     )
 
 
-def overlaps(expected: np.ndarray, actual: np.ndarray, beside: Beside = ()) -> np.ndarray:
-    """Return for each image the mean overlap of partners, where a box without one counts as zero."""
-    images = _images(expected, actual, beside, 0.0)
-    return np.array([sum(found) / max(counts) if any(counts) else 1.0 for found, *counts in images])
+def detections(proposals: Proposals, score: float, *, raw: bool) -> np.ndarray:
+    """Return the indices of the boxes that reach a score, best first. Of a `raw` head, one an object."""
+    best, labels, corners = proposals.best, proposals.labels, proposals.corners
+    left = np.flatnonzero((best >= score) & (_area(corners) != 0))  # an empty box pads a fixed number
+    left = left[np.argsort(-best[left], kind="stable")]
+    if not raw:
+        return left
+    kept: list[int] = []
+    while left.size and len(kept) < _MOST_DETECTIONS:
+        first, left = left[0], left[1:]
+        kept.append(first)
+        is_suppressed = labels[left] == labels[first]
+        is_suppressed[is_suppressed] = _overlap(corners[first], corners[left[is_suppressed]]) > _SUPPRESSING
+        left = left[~is_suppressed]
+    return np.array(kept, int)
 
 
-def _images(
-    expected: np.ndarray, actual: np.ndarray, beside: Beside, least: float
-) -> Iterator[tuple[list[float], int, int]]:
-    """Yield the overlaps of the partners in each image, and the number of boxes on either side."""
-    if (expected.shape[:-2], expected.shape[-1], expected.ndim) != (
-        actual.shape[:-2],
-        actual.shape[-1],
-        actual.ndim,
-    ):
-        yield [], 1, 1
-        return
-    sides = [as_real(expected).astype(np.float64), as_real(actual).astype(np.float64)]
-    shapes = expected.shape[:-1], actual.shape[:-1]
-    own = [x[..., -1] if x.shape[-1] == _WITH_CLASS else np.zeros(x.shape[:-1]) for x in sides]
-    given = (two for two in beside if two[0].dtype.kind in "iu" and (two[0].shape, two[1].shape) == shapes)
-    classes = next(given, own)
-    if (sides[0][..., 2:4] < sides[0][..., :2]).any():  # these are no corners, but a centre and a size
-        sides = [
-            np.concatenate([x[..., :2] - x[..., 2:4] / 2, x[..., :2] + x[..., 2:4] / 2], -1) for x in sides
-        ]
-    for image in np.ndindex(expected.shape[:-2]):
-        tables = [
-            np.column_stack([x[image][:, :_CORNERS], c[image]]) for x, c in zip(sides, classes, strict=True)
-        ]
-        ours, theirs = (table[_area(table) != 0] for table in tables)  # an empty box pads a fixed number
-        yield _partners(ours, theirs, least), len(ours), len(theirs)
+def _partners(
+    ours: Proposals, our_found: np.ndarray, theirs: Proposals, their_found: np.ndarray, least: float
+) -> list[tuple[int, int, float]]:
+    """Return the index of each pair on either side, and its overlap."""
+    our_labels, their_labels = ours.labels, theirs.labels
+    # Most partners have the same index, and need no search, which is quadratic.
+    shared = np.intersect1d(our_found, their_found)
+    in_place = _overlap(ours.corners[shared], theirs.corners[shared])
+    is_settled = (in_place >= _SAME_BOX) & (our_labels[shared] == their_labels[shared])
+    settled = shared[is_settled]
+    pairs = list(zip(settled.tolist(), settled.tolist(), in_place[is_settled].tolist(), strict=True))
+
+    free = their_found[~np.isin(their_found, settled)]
+    for own in our_found[~np.isin(our_found, settled)]:
+        alike = free[their_labels[free] == our_labels[own]]
+        overlap = _overlap(ours.corners[own], theirs.corners[alike])
+        best = float(overlap.max(initial=0))
+        if best and best >= least:
+            other = alike[overlap.argmax()]
+            pairs.append((int(own), int(other), best))
+            free = free[free != other]
+    return pairs
 
 
-def _partners(ours: np.ndarray, theirs: np.ndarray, least: float) -> list[float]:
-    shared = min(len(ours), len(theirs))
-    in_place = _overlap(ours[:shared], theirs[:shared])
-    settled = np.flatnonzero(in_place >= _SAME_BOX)
-    found, theirs = in_place[settled].tolist(), np.delete(theirs, settled, 0)
-    for box in np.delete(ours, settled, 0):
-        overlap = _overlap(box[None], theirs)
-        if (best := overlap.max(initial=0)) and best >= least:
-            found.append(float(best))
-            theirs = np.delete(theirs, overlap.argmax(), 0)
-    return found
+def _with_ties(
+    side: Proposals, found: np.ndarray, matched: dict[int, float], other: Proposals, taken: list[int]
+) -> np.ndarray:
+    """Return the overlap of each detection with its partner, or else with a box that only lost a tie.
+
+    That is the same box with the same score on the other side, where it fell just short of the threshold, of
+    a neighbour or of another class. Rounding decides those, and with random weights nearly all are such.
+    """
+    scores, labels, best_of_other = side.best, side.labels, other.best
+    is_free = np.ones(len(best_of_other), bool)
+    is_free[taken] = False
+    values = []
+    for index in found.tolist():
+        if index in matched:
+            values.append(matched[index])
+            continue
+        for_class = other.scores_for(labels[index])
+        is_level = np.abs(for_class - scores[index]) <= _TIE * scores[index]
+        level = np.flatnonzero(is_free & is_level & (for_class >= (1 - _TIE) * best_of_other))
+        overlap = _overlap(side.corners[index], other.corners[level]).max(initial=0)
+        values.append(overlap if overlap >= _SAME_BOX else 0.0)
+    return np.array(values)
 
 
-def _area(table: np.ndarray) -> np.ndarray:
-    return (table[:, 2:4] - table[:, :2]).clip(0).prod(-1)
+def _area(corners: np.ndarray) -> np.ndarray:
+    return (corners[..., 2:] - corners[..., :2]).clip(0).prod(-1)
 
 
 def _overlap(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    both = _area(
-        np.hstack([np.maximum(ours[:, :2], theirs[:, :2]), np.minimum(ours[:, 2:4], theirs[:, 2:4])])
-    )
-    return np.nan_to_num(both / (_area(ours) + _area(theirs) - both)) * (ours[:, -1] == theirs[:, -1])
+    near, far = np.maximum(ours[..., :2], theirs[..., :2]), np.minimum(ours[..., 2:], theirs[..., 2:])
+    both = (far - near).clip(0).prod(-1)
+    return np.nan_to_num(both / (_area(ours) + _area(theirs) - both))

@@ -9,12 +9,10 @@ from graphcheck.tensors.agreement import MEASURES, Pair
 
 LOGITS = np.arange(24, dtype=np.float32).reshape(3, 8) % 7
 
-BOXES = np.array([[0, 0, 10, 10], [20, 20, 30, 30], [50, 50, 60, 70]], np.float32)
 
-
-def rows(name, expected, actual, *beside):
+def rows(name, expected, actual):
     with np.errstate(all="ignore"):
-        return MEASURES[name].rows(Pair(expected, actual, np.ones(expected.shape, bool), beside)).tolist()
+        return MEASURES[name].rows(Pair(expected, actual, np.ones(expected.shape, bool))).tolist()
 
 
 def test_top_classes():
@@ -40,17 +38,10 @@ def test_cosine_and_snr_leave_masks_out():
     assert rows("snr", expected, expected * 1.1) == pytest.approx([20, 200])
 
 
-def test_iou_of_masks():
+def test_iou_of_masks_leaves_out_those_that_are_empty_on_both_sides():
     mask = np.array([[[1, 1], [0, 0]], [[0, 0], [0, 0]]], bool)
     other = mask & np.array([True, False])
-    assert rows("iou", mask, other) == [0.5, 1]
+    assert rows("iou", mask, other) == [0.5]
     logits = [np.stack([~m, m], 1).astype("f4") for m in (mask, other)]
-    assert rows("iou", *logits) == [0.5, 1]
-
-
-def test_boxes_may_differ_in_order_and_number():
-    actual = BOXES[[1, 0]] + np.float32([0, 0, 0, 10])
-    assert rows("boxes", BOXES, actual) == [0.8]
-    assert rows("iou", BOXES, actual) == pytest.approx([1 / 3])
-    assert rows("boxes", BOXES, actual, (np.array([1, 2, 3]), np.array([2, 9]))) == [0.4]
-    assert rows("boxes", BOXES[:0], BOXES[:0]) + rows("boxes", BOXES[:0], BOXES) == [1, 0]
+    assert rows("iou", *logits) == [0.5]
+    assert rows("iou", mask[1:], mask[:1]) == [0]

@@ -7,7 +7,16 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from graphcheck.check.schedules.step_call import USUAL_STEPS, Chunk, Slots, StepCall, SteppedPart, run_plainly
+from graphcheck.check.schedules.step_call import (
+    USUAL_STEPS,
+    Chosen,
+    Chunk,
+    Slots,
+    StepCall,
+    SteppedPart,
+    likeliest,
+    run_plainly,
+)
 from graphcheck.errors import InputError
 from graphcheck.interface import assignments, decoder, state_links
 from graphcheck.interface.assignments import Inputs
@@ -39,7 +48,7 @@ class Generation:
             for prompt in generation.prompts(subject, sample, cached=self.cached, positioned=positioned):
                 yield [(index, prompt)] * self.steps
 
-    def calls(self, run: list[Chunk]) -> Iterator[StepCall]:
+    def calls(self, run: list[Chunk], chosen: Chosen = likeliest) -> Iterator[StepCall]:
         reference = self.prompt.reference
         index, sample = run[0]
         state: Slots = {}
@@ -61,7 +70,9 @@ class Generation:
                     return
                 output, named = call.output, call.named
                 state = call.next_state()
-            sample = generation.advanced(reference.subject, sample, named, cached=self.cached)
+            sample = generation.advanced(
+                reference.subject, sample, named, cached=self.cached, tokens=chosen()
+            )
             if self.cached:
                 sample = generation.with_cache(sample, output)
 

@@ -8,7 +8,7 @@ from graphcheck.check.schedules import generating, recurrence
 from graphcheck.check.schedules.samples import Samples
 from graphcheck.check.schedules.schedule import Check, Schedule
 from graphcheck.check.schedules.steps import Steps
-from graphcheck.check.totals.metrics import Metrics
+from graphcheck.check.totals.metrics import Excusing, Metrics
 from graphcheck.errors import InputError
 from graphcheck.interface import assignments
 from graphcheck.interface.candidate import Runnable
@@ -39,7 +39,7 @@ def schedules_for(check: Check, deployment: Deployment[Runnable]) -> list[Schedu
         links = recurrence.declared_links(interface, subject.state)
     elif interface.state.loops and options.steps != 1:
         links = interface.state
-    elif (options.steps or 1) > 1:
+    elif (options.steps or 1) > 1 and not check.metrics.wants_texts:  # there it is the length of a text
         raise InputError(
             "--steps needs a cache or state, and nothing says which outputs feed which inputs."
             + interface.listing(),
@@ -67,6 +67,9 @@ def _for_generation(check: Check, deployment: Deployment[Runnable]) -> list[Sche
         return [Steps(check, script)]
 
     # Generation takes the padding and the labels out of a sample. Such a candidate can run it as it is too.
+    if check.metrics.wants_texts:  # the steps go first, so that a fault in a sample does not cost the texts
+        excusing = dataclasses.replace(check, metrics=Excusing(check.metrics))
+        return [Steps(check, script, probes=False), Samples(excusing, deployment.step)]
     # The metrics count each sample once: by its steps, if those were asked for.
     unmeasured = dataclasses.replace(check, metrics=Metrics(()))
     for_samples, for_steps = (unmeasured, check) if check.options.steps else (check, unmeasured)

@@ -11,7 +11,15 @@ from graphcheck.align.blame import Cause
 from graphcheck.check.call.observing import observe
 from graphcheck.check.schedules import opening
 from graphcheck.check.schedules.schedule import Ending
-from graphcheck.check.schedules.step_call import USUAL_STEPS, Chunk, Slots, StepCall, SteppedPart
+from graphcheck.check.schedules.step_call import (
+    USUAL_STEPS,
+    Chosen,
+    Chunk,
+    Slots,
+    StepCall,
+    SteppedPart,
+    likeliest,
+)
 from graphcheck.errors import InputError
 from graphcheck.interface import assignments, binding, carrying, crossed_state, hidden_state, names
 from graphcheck.interface.binding import Bound
@@ -52,7 +60,7 @@ class Recurrence:
             (path, array.shape) for path, array in inputs.items() if path not in self.later.paths.values()
         ]
 
-    def calls(self, run: list[Chunk]) -> Iterator[StepCall]:
+    def calls(self, run: list[Chunk], chosen: Chosen = likeliest) -> Iterator[StepCall]:
         part = self.later
         subject = part.reference.subject
         _, sample = run[0]
@@ -73,7 +81,7 @@ class Recurrence:
             if self.has_state_inside:
                 earlier.append(sample)
             if not subject.state:  # the names of a KV cache made it a recurrence, so its sample is a prompt
-                sample = generation.advanced(subject, sample, call.named, cached=True)
+                sample = generation.advanced(subject, sample, call.named, cached=True, tokens=chosen())
 
 
 def declared_links(interface: Interface, state: Mapping[str, str]) -> StateLinks:

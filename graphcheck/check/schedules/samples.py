@@ -24,11 +24,14 @@ from graphcheck.check.probes.probing import ProbeStart
 from graphcheck.check.schedules import opening
 from graphcheck.check.schedules.schedule import Check, Ending, Turn
 from graphcheck.check.schedules.screen import Screen
+from graphcheck.check.schedules.step_call import SteppedPart
+from graphcheck.check.schedules.texts import OwnTexts, Rereading
 from graphcheck.check.totals.ledger import badness
 from graphcheck.errors import InputError, ProviderCrash, first_line
 from graphcheck.interface import hidden_state
 from graphcheck.interface.assignments import Inputs
 from graphcheck.interface.candidate import Runnable
+from graphcheck.interface.state_links import StateLinks
 from graphcheck.loading.subject import Sample
 from graphcheck.reference.model import SHORT_LIST, Case, Item, label_of
 from graphcheck.results import Gap, Output
@@ -79,11 +82,15 @@ class Samples:
         self.listed = [self._first]  # observed, and waiting for their layers
         self.screens: list[Screen] = []  # the first sample's, and the last taped one's, which may be nearer
         self._held: dict[int, _Held] = {}
+        self._rereading = Rereading(SteppedPart(check.reference, self.candidate, StateLinks()))
+        self._own_texts = OwnTexts(check, self._rereading)
 
     def turns(self) -> Iterator[Turn]:
         """Yield each sample after the first, and compare the layers of the listed ones after their turns."""
+        self._compare_texts(self._first.case.index, self._first.case.sample)
         for case in self.check.reference.cases[1:]:
             yield _SampleTurn(self, case.index, case.sample, case)
+            self._compare_texts(case.index, case.sample)
         if self.is_short:
             yield from self._turns_of(self._ahead)
             self._examine_listed()
@@ -103,6 +110,14 @@ class Samples:
                 self.check.log.ledger.lack(item)
             else:
                 yield _SampleTurn(self, *item)
+                self._compare_texts(*item)
+
+    def _compare_texts(self, index: int, sample: Sample) -> None:
+        if not self.check.metrics.wants_texts:
+            return
+        for (prompt,) in self._rereading.runs([(index, sample)]):
+            self._own_texts.prepare(prompt)
+            self._own_texts.compare(prompt)
 
     def _unlisted(self) -> Iterator[Item]:
         """Yield the rest of a long series, and hold on to none of it."""
@@ -166,6 +181,7 @@ class Samples:
         self._held = {number: kept for number, kept in held.items() if number in wanted}
 
     def finish(self) -> Ending:
+        self._own_texts.finish()
         if not self.is_short:
             self._finish_stream()
         reference = self.check.reference
@@ -262,7 +278,7 @@ class _SampleTurn:
             return False
 
         named = {value.name: result for value, result in zip(values, results, strict=True)}
-        metrics.add_like(like, self._index, self.sample.name, named, deployed, self.inputs)
+        metrics.add_like(like, self._index, self.sample.name, named, deployed, self.inputs, self.sample.query)
         counts.undrawn += bool(undrawn)
         states = [State.of(row) for row in rows] or [State.IN_DISTRIBUTION]
         self._samples.enter(self._index, self.sample, rows, states)

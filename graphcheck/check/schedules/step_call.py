@@ -1,12 +1,13 @@
 """One call of a model that carries a cache or state.
 
-Both sides get the reference's tokens. The reference feeds its own cache, and so does the candidate.
+Both sides get the same tokens, as a rule the reference's. The reference feeds its own cache, and so does the
+candidate.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 
 from graphcheck.interface import carrying
-from graphcheck.interface.candidate import Observation, Runnable
+from graphcheck.interface.candidate import Observation, Refusal, Runnable
 from graphcheck.interface.feeding import Misfit
 from graphcheck.interface.state_links import StateLinks
 from graphcheck.loading import failures, trees
@@ -29,6 +30,7 @@ USUAL_STEPS = 8
 
 Chunk = tuple[int, Sample]  # what one step reads, with its number among the samples
 Slots = Mapping[str, np.ndarray]  # a candidate's state
+Chosen = Callable[[], torch.Tensor | None]  # the tokens that follow the last call; None for the likeliest
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +95,14 @@ class StepCall:
         return observation
 
     @property
+    def refusal(self) -> Refusal | None:
+        return self._observation.refusal
+
+    def discard(self) -> None:
+        """Free the candidate's outputs, where no step follows."""
+        self._observation.discard()
+
+    @property
     def deployed(self) -> Outputs:
         """The candidate's outputs; none if it refused the step, which its examination then shows."""
         return self._observation.outputs
@@ -142,6 +152,10 @@ class StepCall:
         return dataclasses.replace(case, step=self.step, file=self.part.file)
 
 
+def likeliest() -> None:
+    """Leave the next tokens to the reference."""
+
+
 class Script(Protocol):
     """How a model goes from one step to the next."""
 
@@ -152,7 +166,7 @@ class Script(Protocol):
     def runs(self, chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
         """Yield the chunks of each run of steps, which starts from a fresh state."""
 
-    def calls(self, run: list[Chunk]) -> Iterator[StepCall]:
+    def calls(self, run: list[Chunk], chosen: Chosen = likeliest) -> Iterator[StepCall]:
         """Yield the calls of a run, up to one that the candidate refuses."""
 
 

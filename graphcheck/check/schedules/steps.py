@@ -24,6 +24,7 @@ from graphcheck.check.schedules.recurrence import Recurrence
 from graphcheck.check.schedules.schedule import Check, Ending, Turn
 from graphcheck.check.schedules.screen import Screen
 from graphcheck.check.schedules.step_call import Chunk, Script, StepCall, SteppedPart
+from graphcheck.check.schedules.texts import OwnTexts
 from graphcheck.errors import InputError
 from graphcheck.interface.candidate import Runnable
 from graphcheck.options import Options
@@ -57,14 +58,18 @@ class Steps:
 
     def turns(self) -> Iterator[Turn]:
         progress.step(f"running the steps on {self.script.later.candidate.provider}")
+        own_texts = OwnTexts(self.check, self.script)
         with progress.counting(self.check.reference.subject.total) as advance:
             for number, chunks in enumerate(self.script.runs(self._chunks())):
+                own_texts.prepare(chunks[0])
                 run = _Run(self, chunks, examines_its_end=number < _EXAMINED_RUNS)
                 for turn in run.turns():
                     self._calls += 1
                     yield turn
+                own_texts.compare(chunks[0])
                 for _ in {index for index, _ in chunks}:
                     advance()
+        own_texts.finish()
 
     def _chunks(self) -> Iterator[Chunk]:
         subject = self.check.reference.subject

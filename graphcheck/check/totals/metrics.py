@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -17,7 +17,8 @@ from graphcheck.check.totals.costs import CostlyRow
 from graphcheck.check.totals.logbook import Logbook
 from graphcheck.interface.assignments import Inputs
 from graphcheck.outputs.metrics import Sides, Tallies
-from graphcheck.results import Gap, Metric
+from graphcheck.precision import Tolerance
+from graphcheck.results import Gap, Metric, Output
 from graphcheck.tensors.lazy import Outputs
 from graphcheck.verdict import Evidence, State
 
@@ -30,7 +31,8 @@ class Metrics(Tallies):
         case = seen.case
         names = [value.name for value in case.tape.outputs]
         results = dict(zip(names, case.tape.results, strict=True))
-        self.add_like(seen, case.index, case.sample.name, results, seen.deployed, case.inputs)
+        sample = case.sample
+        self.add_like(seen, case.index, sample.name, results, seen.deployed, case.inputs, sample.query)
 
     def add_like(
         self,
@@ -40,6 +42,7 @@ class Metrics(Tallies):
         results: Mapping[str, np.ndarray],
         deployed: Outputs,
         inputs: Inputs,
+        query: str | None = None,
     ) -> None:
         """Measure any call's `results`, by their names, with the pairing of one that is like it."""
         if not self:
@@ -50,7 +53,7 @@ class Metrics(Tallies):
             if own in results and theirs in deployed and position not in like.cached:
                 counted = functools.partial(_counted, like, position, inputs)
                 outputs[own] = Sides(results[own], deployed[theirs].read(), counted)
-        self.add(index, name, outputs)
+        self.add(index, name, outputs, query)
 
     def in_place_of_budgets(self, seen: Examination[C]) -> Examination[C]:
         """Return a call with each output excused from its default budget that a metric's bound speaks for."""
@@ -80,9 +83,9 @@ class Metrics(Tallies):
             if not metric.passed and first_unmet is None:
                 first_unmet = seen, rows
 
-        for asked in self.unmeasured:
-            gaps.append(Gap(f"the metric {asked.name}", "no output had values to measure"))
-            states.append(State.WAIVED if asked.bound is None else State.UNPROVED)
+        for state, gap in self._without_values(log):
+            states.append(state)
+            gaps.append(gap)
 
         if first_unmet:
             seen, rows = first_unmet
@@ -90,6 +93,32 @@ class Metrics(Tallies):
             log.examined[log.examined.index(seen)] = seen.led_by(_cause(unmet, seen, rows))
         log.of_metrics.append(Evidence(tuple(states), (), tuple(gaps), secondary=True))
         log.notices += self.notices
+
+    def _without_values(self, log: Logbook) -> Iterator[tuple[State, Gap]]:
+        """Yield what had nothing to measure. Raises if that is a whole metric, and would hide no fault."""
+        unmeasured = self.unmeasured
+        for asked in unmeasured:
+            why, remedy = self.obstacle(asked)
+            if not log.is_faulty and all(metric.passed for metric in log.metrics):
+                cause = f"The metric {asked.name} has nothing to measure: {why}."
+                raise self.refusal(asked, cause, remedy)
+            state = State.WAIVED if asked.bound is None else State.UNPROVED
+            yield state, Gap(f"the metric {asked.name}", why)
+        for asked, output, has_yielded in self.blanks:
+            if asked not in unmeasured:
+                state = State.UNPROVED if has_yielded else State.WAIVED
+                yield state, Gap(f"the metric {asked.name} of {output}", self.obstacle(asked).why)
+
+
+class Excusing(Metrics):
+    """For a second pass over samples that have been measured: the bounds hold, and nothing counts twice."""
+
+    def __init__(self, measured: Metrics) -> None:
+        super().__init__(())
+        self._measured = measured
+
+    def excused(self, output: Output, tolerance: Tolerance) -> Output:
+        return self._measured.excused(output, tolerance)
 
 
 def _counted(like: Examination, position: int, inputs: Inputs, shape: tuple[int, ...]) -> np.ndarray:
