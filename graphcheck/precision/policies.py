@@ -79,8 +79,13 @@ class PrecisionPolicy:
         """A further limit, for an error that is plainly no wrong scale."""
         return 0.0
 
-    def round(self, tensor: Any, signs: Any, *, weight: bool = False, unit: bool = False) -> Any:
-        """Lose what a healthy runtime would. `signs()` gives random ones; a `unit` tensor lies in 0 to 1."""
+    def round(
+        self, tensor: Any, signs: Any, *, weight: bool = False, unit: bool = False, coarser: float = 1.0
+    ) -> Any:
+        """Lose what a healthy runtime would. `signs()` gives random ones; a `unit` tensor lies in 0 to 1.
+
+        A calibrated grid is so many times `coarser` than this tensor needs.
+        """
         return tensor
 
 
@@ -99,7 +104,9 @@ class NarrowFloat(PrecisionPolicy):
             max(found.error, metrics.channel_gain(expected, actual)) if 0 < found.error < 1 else found.error
         )
 
-    def round(self, tensor: Any, signs: Any, *, weight: bool = False, unit: bool = False) -> Any:
+    def round(
+        self, tensor: Any, signs: Any, *, weight: bool = False, unit: bool = False, coarser: float = 1.0
+    ) -> Any:
         moved = tensor + tensor * signs() * (self.epsilon / 4)  # the mean size of a rounding error
         if self.largest < math.inf:  # underflow is healthy, overflow is not
             moved = moved.half().to(moved.dtype).where(moved.abs() < _FP16_SUBNORMAL, moved)
@@ -138,13 +145,15 @@ class IntegerGrid(PrecisionPolicy):
             unscaled = abs(ours @ theirs / (ours @ ours) - 1) < _GRID_CEILING / 2
         return min(_OVER_MANY * noise, self.gate) if unscaled else 0.0
 
-    def round(self, tensor: Any, signs: Any, *, weight: bool = False, unit: bool = False) -> Any:
+    def round(
+        self, tensor: Any, signs: Any, *, weight: bool = False, unit: bool = False, coarser: float = 1.0
+    ) -> Any:
         if not tensor.numel() or (weight and tensor.dim() < 2):  # a bias stays float or int32
             return tensor
         ordinary = tensor.abs() < metrics.HUGE
         kept = tensor.where(ordinary, 0)
         low, high = min(float(kept.min()), 0.0), max(float(kept.max()), 0.0)
-        step = (1.0 if unit else 2 * max(high, -low) if weight else high - low) / self.levels
+        step = (1.0 if unit else 2 * max(high, -low) if weight else coarser * (high - low)) / self.levels
         return ((kept / step).round() * step).where(ordinary, tensor) if step else tensor
 
 
@@ -157,7 +166,9 @@ class ScaledFloat(IntegerGrid):
     def limit(self, floor: float, noise: float, rough: bool = False) -> float:
         return min(floor + _OVER_MANY * noise, _GRID_CEILING)
 
-    def round(self, tensor: Any, signs: Any, *, weight: bool = False, unit: bool = False) -> Any:
+    def round(
+        self, tensor: Any, signs: Any, *, weight: bool = False, unit: bool = False, coarser: float = 1.0
+    ) -> Any:
         moved = tensor + tensor * signs() * (self.epsilon / 4)
         return tensor if weight and tensor.dim() < 2 else moved.where(tensor.abs() < metrics.HUGE, tensor)
 
@@ -176,7 +187,9 @@ class WeightGrid(PrecisionPolicy):
     def limit(self, floor: float, noise: float, rough: bool = False) -> float:
         return min(floor + _OVER_MANY * noise, _GRID_CEILING)
 
-    def round(self, tensor: Any, signs: Any, *, weight: bool = False, unit: bool = False) -> Any:
+    def round(
+        self, tensor: Any, signs: Any, *, weight: bool = False, unit: bool = False, coarser: float = 1.0
+    ) -> Any:
         if not tensor.numel() or tensor.dim() < 1 + weight:
             return tensor
         ordinary = tensor.abs() < metrics.HUGE

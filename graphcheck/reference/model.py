@@ -58,6 +58,7 @@ class Case:
     degenerate: bool = False  # healthy runtimes differ on such inputs, so a finding is only a warning
     step: int | None = None  # of a model that carries a cache or state
     file: str | None = None  # that holds this part of it
+    listed: Callable[[], Sequence[Case]] = tuple  # the reference's `cases`, which may include this one
 
     @property
     def label(self) -> str:
@@ -185,7 +186,7 @@ class Reference:
         rerun = functools.partial(self.plain_on, sample)
         filled = functools.cache(functools.partial(placing_weights, tape))  # most runs never ask
         counted = functools.partial(self._padding.counted, run=rerun, filled=filled)
-        case = Case(index, sample, inputs, tape, repeat, counted, gaps)
+        case = Case(index, sample, inputs, tape, repeat, counted, gaps, listed=lambda: self.cases)
         if not case.tape.outputs:
             raise InputError(f"{subject.name} returns no tensor, so nothing can be compared.", "return one.")
         random_sizes.mark_outputs(case.tape, case.repeat)

@@ -86,7 +86,8 @@ class Lossy(ReplayMode):
     def enter(self, value: Value, tensor: Any) -> Any:
         if value in self._stored:
             return tensor
-        return self._round(tensor, weight=not value.dynamic, unit=kinds.is_unit(value.step))
+        unit = kinds.is_unit(value.step)
+        return self._round(tensor, weight=not value.dynamic, unit=unit, coarser=value.quietness)
 
     def run(self, step: Step, tensors: list[Any]) -> list[Any]:
         results = step.run(tensors, False)
@@ -96,9 +97,10 @@ class Lossy(ReplayMode):
             results = [self._attend(step, tensors).to(results[0].dtype), *results[1:]]
         if step.name == "euclidean_dist" or (step.name == "cdist_forward" and step.call.argument("p") == 2):
             results = [self._distances(*tensors).to(results[0].dtype)]
-        return [self._round(result, unit=kinds.is_unit(step)) for result in results]
+        coarser = max((value.quietness for value in step.outputs), default=1.0)
+        return [self._round(result, unit=kinds.is_unit(step), coarser=coarser) for result in results]
 
-    def _round(self, tensor: Any, **facts: bool) -> Any:
+    def _round(self, tensor: Any, **facts: Any) -> Any:
         if not _is_float(tensor):
             return tensor
         return self._policy.round(tensor, lambda: _signs(tensor, self._generator), **facts)

@@ -57,6 +57,7 @@ class Value:
     opaque: bool = False  # sparse or not a tensor: replayed, never paired
     grid: tuple[float, int] | None = None  # the scale and zero point of a quantized tensor
     glimpse: np.ndarray | None = None  # a sample of its elements in the plain run
+    quietness: float = 1.0  # how much coarser a grid may be that also fits the other samples; see `ranges`
     users: list[Step] = field(default_factory=list)
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -57,6 +58,7 @@ class Traced:
     kind: Op = Op.OTHER
     replaceable: bool = False  # `Trace.run_on` takes other values for it
     place: Place | None = None  # of its op, in a candidate that has source code
+    handed_on: Callable[[np.ndarray], np.ndarray] | None = None  # makes its values those that its readers get
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +95,12 @@ class Trace:
         """Return the model's outputs, as far as they were computed."""
         by_name = {item.name: item for item in self.tensors}
         return {name: by_name[name] for name in self.outputs if name in by_name}
+
+    def with_tensors(self, tensors: list[Traced]) -> Trace:
+        """Return the same run, with other descriptions of its tensors."""
+        trace = copy.copy(self)
+        trace.tensors = tensors
+        return trace
 
     def varies(self, tensor: Traced) -> bool:
         """Say whether a tensor is one of the candidate's own, and depends on an input or a random draw."""

@@ -125,7 +125,8 @@ class Catalog:
 
     def tensor(self, partner: Partner, value: Value) -> torch.Tensor:
         """Return the partner as a stand-in for `value`: on its device, and as a rule in its dtype."""
-        tensor = to_torch(self.read(partner))
+        array, handed_on = self.read(partner), self.items[partner.index].handed_on
+        tensor = to_torch(handed_on(array) if handed_on else array)
         if value.grid:
             return torch.quantize_per_tensor(tensor.float(), *value.grid, value.dtype)
         if value.dtype.is_complex and tensor.shape[-1:] == (2,):

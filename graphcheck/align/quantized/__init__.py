@@ -9,5 +9,7 @@ In int8, an activation is rounded to a *grid*: evenly spaced numbers, which a sc
     copies     measures a quantized copy against the result that it stands for
     grid_rows  says which rows of the alignment a grid belongs to
     grids      reads the grids out of a trace
+    handing_on lets the reference go on from an activation as a fitting grid rounds it
+    rightly    tells a row that is only rounded and clipped from one that is computed wrongly
     overflow   finds an fp16 overflow that no later layer shows
 """

@@ -54,7 +54,7 @@ def measure(shadow: Shadow, row: Row, partner: Partner) -> MeasuredCopy:
 
     # A softmax or a sigmoid has the range from 0 to 1, however little of that its values use.
     step = 0.0 if kinds.is_unit(row.value.step) else _step_shown_by(quantized)
-    return MeasuredCopy(row, partner, error, limit, coarseness_of(step, unrounded))
+    return MeasuredCopy(row, partner, error, limit, coarseness_of(step / row.value.quietness, unrounded))
 
 
 def _step_shown_by(quantized: np.ndarray) -> float:
@@ -90,7 +90,8 @@ def spoils_plain_run(grid: Grid, row: Row) -> bool:
         return False
     plain = sampling.plain(tensor)
     error = difference(plain, grid.rounded(plain), masks=True).l2
-    is_too_coarse = coarseness_of(grid.step, plain) > TOO_COARSE and not kinds.is_unit(row.value.step)
+    coarseness = coarseness_of(grid.step / row.value.quietness, plain)
+    is_too_coarse = coarseness > TOO_COARSE and not kinds.is_unit(row.value.step)
     if is_too_coarse and error > FLOOR:
         return True
     return error > limit_for(row, tensor)

@@ -113,7 +113,8 @@ def _measure_within_rows(shadow: Shadow, all_grids: list[Grid]) -> Iterator[Meas
             if grid is None or not grid.loss.whole:
                 continue
             error = grid.loss.lost / grid.loss.whole
-            coarseness = copies.coarseness_of(grid.step, grid.operand())
+            quietness = max(value.quietness for value in (row.value, *shadow.operands(row.value)))
+            coarseness = copies.coarseness_of(grid.step / quietness, grid.operand())
             yield MeasuredCopy(row, row.partner, error, limit=math.inf, coarseness=coarseness)
 
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 from graphcheck.align.alignment import Alignment, align
+from graphcheck.align.quantized import handing_on
 from graphcheck.check.call.acceptance import Acceptance
 from graphcheck.check.call.examination import Examination
 from graphcheck.interface.candidate import Runnable
 from graphcheck.interface.ports import Origin
+from graphcheck.reference import ranges
 from graphcheck.tensors.trace import Trace
 
 
@@ -17,13 +20,27 @@ def aligned(seen: Examination[Runnable], trace: Trace, *, as_written: bool) -> A
     tolerance = seen.tolerance
     if not as_written and not tolerance.declared.bits:  # an optimizer drops the casts that showed it
         tolerance = dataclasses.replace(tolerance, everywhere=tolerance.policy)
-    return align(
+    has_grids = tolerance.declared.grid and handing_on.has_calibrated_grids(trace)
+    if has_grids and seen.case.probe is None and seen.case.step is None:
+        others = [case.tape for case in seen.case.listed() if case is not seen.case]
+        ranges.mark_quiet_values(seen.case.tape, others)
+
+    align_with = functools.partial(
+        align,
         seen.case.tape,
-        trace,
-        tolerance,
-        seen.pairs,
+        tolerance=tolerance,
+        outputs=seen.pairs,
         lossy=seen.candidate.arithmetic.computed.lossy,
         foreign=as_written and seen.candidate.interface.origin is Origin.FOREIGN,
         meant=Acceptance.of(seen.options, tolerance).covers,
         outputs_agree=bool(seen.outputs) and not seen.failing and not tolerance.budgeted,
     )
+    alignment = align_with(trace)
+
+    # A row may fail only because a sound grid has taken much of its operand.
+    may_be_rounding = has_grids and alignment.causes and not tolerance.fixed
+    rounded = handing_on.with_rounding(alignment.shadow) if may_be_rounding else None
+    if rounded is None:
+        return alignment
+    again = align_with(rounded)
+    return again if len(again.causes) < len(alignment.causes) else alignment
