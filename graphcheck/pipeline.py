@@ -19,10 +19,11 @@ from graphcheck.check.call.examination import Examination
 from graphcheck.check.schedules import outputs_only
 from graphcheck.check.schedules.schedule import Check
 from graphcheck.check.totals import summary, sweep
+from graphcheck.check.totals.costs import Costs
 from graphcheck.check.totals.logbook import Logbook
 from graphcheck.check.totals.metrics import Metrics
 from graphcheck.errors import ProviderError
-from graphcheck.explain import diagnosis
+from graphcheck.explain import diagnosis, harm
 from graphcheck.explain.keeping import Kept
 from graphcheck.interface.deployment import Deployment
 from graphcheck.loading import models
@@ -127,12 +128,15 @@ class Job(Setting):
         evidence = log.evidence(second)  # all that follows only explains it
 
         explainer = self.kind.explainer(self, searches=searches)
-        causes = diagnosis.explained([*second, *log.examined], explainer, self.options)
+        shown = harm.measured([*second, *log.examined], log.costs, thorough=searches)
+        causes = diagnosis.explained(shown, explainer, self.options)
         log.examined[0] = log.examined[0].adding(notices=explainer.notices)
         if deployment.others:
             log.notices.append(f"The folder's other files were not checked: {', '.join(deployment.others)}.")
 
         comparison = summary.summarize(self.reference.subject, log, evidence, causes, self.options)
+        if searches:
+            comparison = dataclasses.replace(comparison, costs=harm.costs_of(log.examined, causes, log.costs))
         if deployment.name:
             comparison = dataclasses.replace(comparison, against=deployment.name)
         if self.kept:
@@ -154,7 +158,8 @@ class Job(Setting):
                 stack.callback(part.close)
             if self.depth == "outputs":
                 return outputs_only.observed(self.reference, deployment.step, options)
-            check = Check(self.reference, options, Metrics(options.metric), beside=beside)
+            log = Logbook(costs=Costs(thorough=self.depth == "stages"))
+            check = Check(self.reference, options, Metrics(options.metric), log, beside)
             return driver.drive(check, self.kind.schedules(check, deployment))
 
     def _second_run(self, deployment: Deployment[Any], log: Logbook) -> list[Examination]:

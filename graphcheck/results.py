@@ -116,6 +116,7 @@ class Finding:
     sample_name: str | None = None  # of the file, or the line, that the sample was made from
     leniency: str | None = None  # why it is only a warning
     against: Place | None = None  # the same place on the other side
+    effect: float | None = None  # the error of an output's worst part, if nothing else were wrong or rounded
 
 
 @dataclass(frozen=True)
@@ -154,12 +155,15 @@ class Scored:
 
 @dataclass(frozen=True)
 class Cost:
-    """What one layer's own error does to an output."""
+    """What one layer's own error, with the rounding of its weights and its result, does to an output."""
 
     modules: list[str]
     nodes: list[str]
     error: float  # its own
-    effect: float  # the output's relative error, if no other layer lost anything
+    effect: float  # the relative error of the output's worst part, if no other layer lost anything
+    without: float | None = None  # the same if only this layer lost nothing; an estimate
+    file: str | None = None  # of a folder
+    op: str | None = None
 
 
 @dataclass(frozen=True)
@@ -330,6 +334,7 @@ class Comparison:
     sizes: list[Sizes] = field(default_factory=list)  # of each dynamic axis, if probes ran
     frozen: dict[str, float] = field(default_factory=dict)  # Python numbers that the graph has no input for
     runtime: RuntimeVersion | None = None  # None for a dump
+    costs: list[Cost] = field(default_factory=list)  # the layers whose low precision costs the outputs most
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as strict JSON data."""

@@ -8,17 +8,17 @@ from pathlib import Path
 
 from graphcheck.align.blame import MOST_MODULES, Cause
 from graphcheck.check.call.examination import Examination
-from graphcheck.check.call.merging import merged
+from graphcheck.check.call.merging import Shown
 from graphcheck.explain import hints, other_side, repro
 from graphcheck.explain.explainer import Explainer, Staged
 from graphcheck.options import Options
 from graphcheck.results import Finding
 
 
-def explained(examined: Iterable[Examination], explainer: Explainer, options: Options) -> list[Cause]:
-    """Return one cause for each fault of the examined calls, with all that can be said about it."""
+def explained(shown: Iterable[Shown], explainer: Explainer, options: Options) -> list[Cause]:
+    """Return one cause for each fault, with all that can be said about it."""
     repeats: dict[Cause, list[Finding]] = {}  # of each cause's kernel, in other layers
-    for cause, seen in merged(examined):
+    for cause, seen in shown:
         cause = _described(cause, seen, explainer)
         same_kernel = [known for known in repeats if explainer.is_one_kernel(cause.finding, known.finding)]
         if same_kernel:
@@ -57,4 +57,5 @@ def _with_repeats(cause: Cause, repeats: list[Finding]) -> Cause:
         modules.append("...")
     is_an_error = any(finding.severity == "error" for finding in (cause.finding, *repeats))
     cause = cause.adding(f"the same kernel errs in {', '.join(modules)}")
-    return cause.but(severity="error" if is_an_error else "warning")
+    effects = [finding.effect for finding in (cause.finding, *repeats) if finding.effect is not None]
+    return cause.but(severity="error" if is_an_error else "warning", effect=max(effects, default=None))

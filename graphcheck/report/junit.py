@@ -147,6 +147,7 @@ def _describe(finding: Finding) -> str:
         "probe": finding.probe,
         "on": wording.occasion(dataclasses.replace(finding, probe=None)),
         "detail": finding.detail,
+        "effect": None if finding.effect is None else wording.effect(finding.effect),
         "only a warning": finding.leniency,
         "hint": finding.hint,
         "workaround": finding.workaround,

@@ -37,11 +37,22 @@ def as_text(comparison: Comparison) -> str:
 
 def show(comparison: Comparison, console: Console) -> None:
     """Print a comparison."""
-    findings = comparison.findings
     console.print(_headline(comparison), soft_wrap=True)
-    # Errors get the room first.
-    full = sorted(range(len(findings)), key=lambda i: findings[i].severity != "error")[:_FULL_FINDINGS]
-    listed = [i for i in range(len(findings)) if i in full or i < _LISTED_FINDINGS]
+    _show_findings(comparison, console)
+    console.print()
+    _grid(console, list(_summary(comparison)), indent=0)
+    if comparison.repair:
+        _show_repair(comparison, comparison.repair, console)
+
+
+def _show_findings(comparison: Comparison, console: Console) -> None:
+    findings = comparison.findings
+    harmless = wording.harmless(comparison)
+    others = [index for index in range(len(findings)) if index not in harmless]
+    # Errors get the room first, and the largest effect has a line wherever it stands.
+    full = sorted(others, key=lambda index: findings[index].severity != "error")[:_FULL_FINDINGS]
+    largest = max(others, key=lambda index: findings[index].effect or 0.0, default=None)
+    listed = [index for index in others if index in (*full, *others[:_LISTED_FINDINGS], largest)]
     for index in listed:
         finding = findings[index]
         if index in full or index - 1 in full:
@@ -49,12 +60,12 @@ def show(comparison: Comparison, console: Console) -> None:
         console.print(_title(index + 1, finding, brief=index not in full), soft_wrap=True)
         if index in full:
             _grid(console, list(_facts(finding, comparison)), indent=3)
-    if len(listed) < len(findings):
-        console.print(f"... and {len(findings) - len(listed)} more; --json and --html list them all.")
-    console.print()
-    _grid(console, list(_summary(comparison)), indent=0)
-    if comparison.repair:
-        _show_repair(comparison, comparison.repair, console)
+    if len(listed) < len(others):
+        console.print(f"... and {len(others) - len(listed)} more; --json and --html list them all.")
+    if harmless:
+        folded = wording.folded([findings[index] for index in harmless])
+        console.print()
+        console.print(Text(printable(f"... and {folded}; --json and --html list them all.")), soft_wrap=True)
 
 
 def _show_repair(comparison: Comparison, repair: Repair, console: Console) -> None:
@@ -110,6 +121,8 @@ def _title(number: int, finding: Finding, *, brief: bool) -> Text:
         rest += f"  {finding.op}"
     if brief:
         rest += f"  {finding.source or ''}  {wording.error(finding)}"
+        if finding.effect is not None:
+            rest += f"  effect {wording.scientific(finding.effect)}"
     label = "warning: " if finding.severity == "warning" else ""
     return Text.assemble(
         f"{number}. ", (printable(label + first), _STYLES[finding.severity]), printable(rest)
@@ -141,6 +154,8 @@ def _summary(comparison: Comparison) -> Iterator[tuple[str, str]]:
         yield "nodes", wording.placement(comparison)
     for rank, (_, text) in enumerate(wording.losing(comparison)):
         yield "" if rank else wording.layer_error(comparison), text
+    for rank, text in enumerate(wording.costly_layers(comparison)):
+        yield "" if rank else "cost most", text
     if budget := wording.budget(comparison):
         yield "budget", budget
     for gap in comparison.gaps[:_LISTED_GAPS]:

@@ -30,6 +30,8 @@ STAGES = {
     "runtime-optimizer": "onnxruntime's graph optimizer broke it",
     "kernel": "the graph is right, and the provider computes it wrongly",
     "export": "the file itself is wrong",
+    "quantization": "a loss of quantization; the rounding is done rightly, and costs too much",
+    "calibration": "a loss of quantization; the file computes rightly, with a scale that does not fit here",
     "inputs": "to_onnx_inputs computes the file's input otherwise than the model",
     "port": "the other module's own code or weights differ, in plain torch on the CPU too",
     "compiler": "the module is right when it runs eagerly, and compiling it breaks it",
@@ -42,6 +44,7 @@ _RANKED_LAYERS = 3
 _LISTED_SIZES = 12
 _LISTED_AXES = 4
 _LISTED_OUTPUTS = 4
+_HARMLESS_SHARE = 0.1  # of the largest effect; errors add up in their squares, so it adds half a percent
 
 
 class Figure(NamedTuple):
@@ -167,6 +170,8 @@ def facts(finding: Finding, report: Comparison, most_nodes: int) -> Iterator[tup
         ran = f"  (on {finding.provider})" if finding.provider and len(report.providers) > 1 else ""
         yield "nodes", some(finding.nodes, most_nodes) + ran
     yield size(finding, report)
+    if finding.effect is not None:
+        yield "effect", effect(finding.effect)
     if finding.worst:
         yield "worst", element(finding.worst)
     if finding.stage:
@@ -175,6 +180,36 @@ def facts(finding: Finding, report: Comparison, most_nodes: int) -> Iterator[tup
     yield from ((label, text) for label, text in advice.items() if text)
     if finding.severity == "warning":
         yield "severity", f"{finding.leniency or 'no output shows it'}; --strict makes it fail"
+
+
+def effect(error: float) -> str:
+    """Say what a finding alone does to the outputs."""
+    if not math.isfinite(error):
+        return "this alone gives an output another shape, or values that are not finite"
+    return f"{scientific(error)} in the worst part of an output, from this alone"
+
+
+def harmless(report: Comparison) -> list[int]:
+    """Return the positions of the findings that do little beside the gravest, and are within the budget."""
+    if not POLICIES[report.precision].lossy or report.budget is None:
+        return []
+    errors = [finding for finding in report.findings if finding.severity == "error"]
+    largest = max((finding.effect or 0.0 for finding in errors or report.findings), default=0.0)
+    most = min(_HARMLESS_SHARE * largest, report.budget)
+    positions = []
+    for position, finding in enumerate(report.findings):
+        # An exceeded budget or bound is harm that was seen, however many layers share it.
+        is_a_layers_fault = finding.kind not in ("budget", "precision")
+        if is_a_layers_fault and finding.effect is not None and finding.effect < most:
+            positions.append(position)
+    return positions
+
+
+def folded(findings: Sequence[Finding]) -> str:
+    """Say in one line which findings are harmless."""
+    names = some(list(dict.fromkeys(culprits(finding)[0] for finding in findings)), _RANKED_LAYERS)
+    most = scientific(max(finding.effect or 0.0 for finding in findings))
+    return f"{len(findings)} more with little effect on the outputs ({most} at most), in {names}"
 
 
 def place(of: Place) -> str:
@@ -285,9 +320,10 @@ def layer_error(report: Comparison) -> str:
 
 
 def losing(report: Comparison) -> list[tuple[int, str]]:
-    """Return the position and text of the layers that lose most, unless a fault or a metric names some."""
+    """Return the position and text of the layers that lose most, unless a fault or their costs name some."""
     faulty = any(finding.severity == "error" for finding in report.findings)
-    if not POLICIES[report.precision].lossy or faulty or any(metric.layers for metric in report.metrics):
+    has_costs = report.costs or any(metric.layers for metric in report.metrics)
+    if not POLICIES[report.precision].lossy or faulty or has_costs:
         return []
     # The row of a random draw holds a test statistic, and no loss.
     drawn = any(output.kind == "distribution" for output in report.outputs)
@@ -436,17 +472,37 @@ def worst(metric: Metric) -> str:
     return ", ".join(worst_samples(metric))
 
 
-def _layer(cost: Cost) -> str:
-    return ", ".join(modules(cost.modules)) or ", ".join(cost.nodes)
+def _costly(layers: Sequence[Cost]) -> list[str]:
+    """Name some layers, each with what it costs; by its op too where one module has several of them."""
+    texts = []
+    for cost in layers:
+        name = ", ".join(modules(cost.modules)) or ", ".join(cost.nodes)
+        if cost.op and sum(other.modules == cost.modules for other in layers) > 1:
+            name += f" {cost.op}"
+        if cost.file:
+            name += f" in {cost.file}"
+        texts.append(f"{name} ({_effect(cost)})")
+    return texts
 
 
 def _effect(cost: Cost) -> str:
-    return f"{cost.effect:.1e}" if math.isfinite(cost.effect) else "another shape, or not finite"
+    if not math.isfinite(cost.effect):
+        return "another shape, or not finite"
+    if cost.without is None:
+        return f"{cost.effect:.1e}"
+    return f"{cost.effect:.1e} alone, {cost.without:.2e} without it"
 
 
 def costliest(metric: Metric) -> list[str]:
     """Name the layers that cost most, each with the output's error that it alone makes."""
-    return [f"{_layer(cost)} ({_effect(cost)})" for cost in metric.layers]
+    return _costly(metric.layers)
+
+
+def costly_layers(report: Comparison) -> list[str]:
+    """Name the layers that cost the outputs most, unless a metric names some."""
+    if any(metric.layers for metric in report.metrics):
+        return []
+    return _costly(report.costs)
 
 
 def costs(metric: Metric) -> str:

@@ -6,8 +6,9 @@
     runtime-optimizer   the graph as onnxruntime optimizes it
     kernel              the graph means the right thing, by the specification or on the CPU
 
-A file that was made elsewhere has `export` in place of the first three. A workaround is named only if a run
-showed it to work.
+A file that was made elsewhere has `export` in place of the first three. Rounding that is done rightly is on
+no rung: it is `quantization` where it adds up, and `calibration` where one grid does not fit its values. A
+workaround is named only if a run showed it to work.
 
 The rungs are not tried in that order. `_climb` first rules out the last two, which need no further export,
 and `_in_the_export` then tells the first three apart.
@@ -21,6 +22,7 @@ import functools
 
 from graphcheck import progress
 from graphcheck.align.blame import Cause
+from graphcheck.align.quantized import rightly
 from graphcheck.candidates.kind import Setting
 from graphcheck.candidates.onnx import captured, examples, optimizers, specification
 from graphcheck.candidates.onnx.candidate import OnnxCandidate, Source
@@ -29,6 +31,7 @@ from graphcheck.check.call.layers import examine
 from graphcheck.check.call.merging import same_fault
 from graphcheck.check.call.observing import observe
 from graphcheck.errors import GraphcheckError
+from graphcheck.explain import shared_scale
 from graphcheck.explain.explainer import Explainer, Staged, TorchExample, Workaround
 from graphcheck.results import Finding
 from graphcheck.runtime import providers
@@ -93,6 +96,8 @@ class OnnxExplainer(Explainer):
         if seen.candidate.provider != providers.CPU:
             return self._beside_the_cpu(cause, seen)
         if cause.value is None:  # a fault of the whole model, which no span can be tried for
+            if cause.over_budget is not None and seen.tolerance.policy.lossy:
+                return Staged("quantization")
             is_a_loss = cause.finding.kind in ("precision", "budget")
             return Staged(None if source.exported or is_a_loss else "export")
 
@@ -100,6 +105,10 @@ class OnnxExplainer(Explainer):
         shows_in_draws_alone = cause.partner is None and cause.finding.kind == "distribution"
         if shows_in_draws_alone and self._cures(source, cause, seen, opt_level="none"):
             return Staged("runtime-optimizer", Workaround("--opt-level none"))
+        if hint := shared_scale.of_masked_scores(cause):
+            return Staged("quantization", hint=hint)
+        if rightly.is_only_rounded(cause):
+            return Staged("calibration")
         if specification.clears_graph(cause, seen):
             return Staged("kernel")
         if cause.maybe_supplied:
@@ -120,6 +129,8 @@ class OnnxExplainer(Explainer):
         for other in on_cpu.causes:
             if same_fault(other, cause, loosely=True):
                 return self._climb(other, on_cpu)
+        if cause.over_budget in [on_cpu.outputs[position].name for position in on_cpu.failing]:
+            return self._climb(cause, on_cpu)  # a loss that faults hide has no cause in a call of its own
 
         lower_level = optimizers.workaround(seen) if seen.failing else None
         if lower_level and not seen.candidate.compiles:

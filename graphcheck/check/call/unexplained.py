@@ -5,8 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 
-import numpy as np
-
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause, hidden
 from graphcheck.align.match.shadow import Shadow
@@ -16,8 +14,6 @@ from graphcheck.check.call.examination import C, Examination
 from graphcheck.reference.tape import Step, Value, span
 from graphcheck.results import Detail
 from graphcheck.verdict import excuses
-
-_SUDDEN = 1 / 3  # a layer that takes an error from this share of its last size to twice that is its source
 
 
 def explained(seen: Examination[C]) -> Examination[C]:
@@ -75,7 +71,7 @@ def _cause(seen: Examination, shadow: Shadow, position: int) -> Cause:
 
         has_a_budget = seen.tolerance.budgeted or output.limit == seen.tolerance.max_error
         if has_a_budget and output.kind == "value" and output.error > (output.limit or 0.0):
-            return _over_budget(seen, shadow, position)
+            return over_budget(seen, shadow, position)
 
         row = hidden.spoiling_row(
             shadow, value, lambda actual: not seen.gauge.measure(position, actual).passed
@@ -109,22 +105,14 @@ def _at_the_draw(shadow: Shadow, output: Value, detail: str) -> Cause:
     return Cause(finding, shadow, drawing[0].outputs[0], row=row).but(nodes=nodes)
 
 
-def _over_budget(seen: Examination, shadow: Shadow, position: int) -> Cause:
-    """Return the layer where most of the error enters or, if it gathers slowly, the one that loses most."""
+def over_budget(seen: Examination, shadow: Shadow, position: int) -> Cause:
+    """Return the cause of an output that loses more than its budget, at the row with the largest own error.
+
+    Which layer costs it most takes many replays to tell, so `explain/losses.py` finds that once for a report.
+    """
     output = seen.outputs[position]
-
-    def first_row_past(share: float) -> Row | None:
-        def is_spoiled(actual: np.ndarray) -> bool:
-            return seen.gauge.measure(position, actual, calibrate=False).error > share * output.error
-
-        return hidden.spoiling_row(shadow, seen.case.tape.outputs[position], is_spoiled)
-
-    row = first_row_past(_SUDDEN)
-    where = "most of that enters here"
-    if row is None or row is not first_row_past(2 * _SUDDEN):
-        computed = [other for other in shadow.rows.values() if other.value.step]
-        row = max(computed, key=lambda other: other.verdict.error, default=None)
-        where = "no layer is at fault, and this one loses most"
+    computed = [other for other in shadow.rows.values() if other.value.step]
+    row = max(computed, key=lambda other: other.verdict.error, default=None)
 
     if seen.tolerance.max_error is None:
         kind, bound = "budget", f"the default budget of {seen.tolerance.policy.name}"
@@ -137,8 +125,8 @@ def _over_budget(seen: Examination, shadow: Shadow, position: int) -> Cause:
 
     steps = blame.likeliest_first(_makers(shadow, row)) if row else []
     nodes = blame.nodes_of(shadow, row.partner) if row else []
-    finding = blame.finding_at(steps, kind, output.error, output.limit or 0.0, detail.adding(where))
-    return Cause(finding, shadow, row=row).but(nodes=nodes)
+    finding = blame.finding_at(steps, kind, output.error, output.limit or 0.0, detail)
+    return Cause(finding, shadow, row=row, over_budget=output.name).but(nodes=nodes)
 
 
 def _makers(shadow: Shadow, row: Row) -> list[Step]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from graphcheck.align.blame import Cause
 from graphcheck.check.call.examination import Examination
 from graphcheck.check.call.merging import shows_more
+from graphcheck.check.totals.costs import Costs
 from graphcheck.check.totals.ledger import Ledger
 from graphcheck.results import Metric, Output, Sizes
 from graphcheck.verdict import Evidence
@@ -23,6 +24,7 @@ class Logbook:
     sizes: list[Sizes] = field(default_factory=list)  # at which the probes ran
     metrics: list[Metric] = field(default_factory=list)
     of_metrics: list[Evidence] = field(default_factory=list)
+    costs: Costs = field(default_factory=Costs)
 
     @property
     def is_faulty(self) -> bool:

@@ -13,7 +13,7 @@ from graphcheck.align import blame
 from graphcheck.align.blame import Cause
 from graphcheck.check.call.examination import C, Examination
 from graphcheck.check.totals import costs
-from graphcheck.check.totals.costs import CostlyRow
+from graphcheck.check.totals.costs import Costly
 from graphcheck.check.totals.logbook import Logbook
 from graphcheck.interface.assignments import Inputs
 from graphcheck.outputs.metrics import Sides, Tallies
@@ -71,12 +71,12 @@ class Metrics(Tallies):
             return
         self.require_fit()
         log.examined = [self.in_place_of_budgets(seen) for seen in log.examined]
-        costliest = functools.cache(costs.costliest)
         states, gaps = [], []
         first_unmet = None
         for metric in self.metrics():
             seen = _worst_with_layers(log.examined, metric)
-            rows = costliest(seen, metric.output) if seen.tolerance.policy.lossy or not metric.passed else []
+            has_losses = seen.tolerance.policy.lossy or not metric.passed
+            rows = log.costs.costliest(seen, metric.output, log.examined) if has_losses else []
             layers = [row.cost for row in rows]
             log.metrics.append(dataclasses.replace(metric, layers=layers, provider=seen.candidate.provider))
             states.append(State.MATCHED if metric.passed else State.WRONG)
@@ -136,7 +136,7 @@ def _worst_with_layers(examined: list[Examination], metric: Metric) -> Examinati
     return min(with_layers, key=lambda seen: rank_of.get(seen.case.index, math.inf), default=examined[0])
 
 
-def _cause(unmet: list[Metric], seen: Examination, costly: list[CostlyRow]) -> Cause:
+def _cause(unmet: list[Metric], seen: Examination, costly: list[Costly]) -> Cause:
     """Return one cause for all unmet bounds, at the layers that cost the first of them most."""
     phrases = []
     for metric in unmet:
@@ -145,14 +145,13 @@ def _cause(unmet: list[Metric], seen: Examination, costly: list[CostlyRow]) -> C
     if costly:
         phrases.append("these layers cost most")
 
-    shadow = seen.alignment.shadow if seen.alignment else None
-    row = costly[0].row if costly else None
-    steps = blame.likeliest_first(blame.busy_steps(shadow, row.value)) if shadow and row else []
-    finding = blame.finding_at(steps, "budget", unmet[0].value, unmet[0].bound or 0.0, "; ".join(phrases))
+    finding = blame.finding_at([], "budget", unmet[0].value, unmet[0].bound or 0.0, "; ".join(phrases))
+    cause = Cause(finding, seen.alignment.shadow if seen.alignment else None, over_budget=unmet[0].output)
+    if costly:
+        cause = costs.placed(cause, costly[0])
     modules = [layer.cost.modules[0] for layer in costly if layer.cost.modules]
-    return Cause(finding, shadow, row=row).but(
+    return cause.but(
         modules=list(dict.fromkeys(modules)) or [""],
-        nodes=costly[0].cost.nodes if costly else [],
         sample=seen.case.index,
         sample_name=seen.case.sample.name or None,
         provider=seen.candidate.provider,

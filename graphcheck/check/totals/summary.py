@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 
 from graphcheck.align.blame import Cause
@@ -16,7 +17,7 @@ from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
 from graphcheck.precision import PrecisionPolicy, coarsest
 from graphcheck.reference import kinds
-from graphcheck.results import Binding, Comparison, Coverage, Output
+from graphcheck.results import Binding, Comparison, Coverage, Finding, Output
 from graphcheck.verdict import Evidence, nothing_compared, verdict
 from graphcheck.versions import environment
 
@@ -44,6 +45,10 @@ def summarize(
     only_provider = candidate.provider if len(placement) == 1 else None
     layers, findings = layer_table.table(shown, causes, pictures=options.pictures, provider=only_provider)
 
+    precision = coarsest(*map(_precision, shown))
+    if precision.lossy:
+        findings.sort(key=_rank)
+
     bindings: list[Binding] = []
     for calls in _by_file(samples):
         bindings += _bindings(calls[0])
@@ -57,7 +62,7 @@ def summarize(
         environment=environment() | dict(description.versions),
         cached=description.cached,
         providers=dict(placement),
-        precision=coarsest(*map(_precision, shown)).name,
+        precision=precision.name,
         budget=_widest_budget(shown),
         findings=findings,
         layers=layers,
@@ -71,6 +76,17 @@ def summarize(
         gaps=list(dict.fromkeys(gap for piece in evidence for gap in piece.gaps)),
         notices=_notices(subject, log, coverage, options),
     )
+
+
+def _rank(finding: Finding) -> tuple[bool, float]:
+    """Return a finding's place at low precision: errors first, and among them the largest effect.
+
+    One whose effect is unknown may be the gravest, unless it only says that a budget or a bound is exceeded.
+    """
+    effect = finding.effect
+    if effect is None:
+        effect = -math.inf if finding.kind == "budget" else math.inf
+    return finding.severity != "error", -effect
 
 
 def shown_of(examined: Sequence[Examination]) -> list[Examination]:

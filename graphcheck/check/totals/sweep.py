@@ -10,7 +10,7 @@ from graphcheck.precision import POLICIES, coarsest
 from graphcheck.results import Comparison, Finding, Layer
 
 _BEST_TO_WORST = ("pass", "mismatch", "error")
-_STAGES_OF_ONE_PROVIDER = ("kernel", "runtime-optimizer", None)  # a fault of any other is in the file itself
+_STAGES_OF_ONE_PROVIDER = ("kernel", "runtime-optimizer", "quantization", None)  # any other is in the file
 
 
 def joined(results: dict[str, Comparison]) -> Comparison:
