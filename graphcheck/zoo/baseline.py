@@ -111,7 +111,10 @@ def _signature(finding: Mapping[str, Any]) -> str:
     """Take the text of the source line, since its number moves with every edit above it."""
     code = " ".join((finding["code"] or "").partition("#")[0].split())
     what = finding["op"] or _gist(finding["detail"] or "")
-    return " | ".join(filter(None, (what, finding["stage"], code)))
+    # Whether a layer's error is put down to its grids or to the file is no change of that file.
+    is_of_a_grid = finding["kind"] == "value" and finding["stage"] in ("calibration", "quantization")
+    stage = "export" if is_of_a_grid else finding["stage"]
+    return " | ".join(filter(None, (what, stage, code)))
 
 
 def _gist(message: str) -> str:

@@ -196,7 +196,11 @@ def _pair(
     pairs = []
     for finding, current in zip(summary["findings"], now.findings, strict=True):
         named = (k for module in finding["modules"] or [""] for k in left if k.module == module)
-        if known := next((k for k in named if _stands_for(k, current)), None):
+        alike = [k for k in named if _stands_for(k, current)]
+        is_a_loss = finding["stage"] == "quantization" and current.kind != "value"
+        if is_a_loss:  # which is the same, whichever layer costs most this time
+            alike += [k for k in left if k.kind == current.kind]
+        if known := next(iter(alike), None):
             left.remove(known)
         pairs.append((finding, known))
     return pairs, left

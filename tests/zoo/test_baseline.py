@@ -63,6 +63,22 @@ def judged(before, now, job=JOB):
         pytest.param(
             result(fault(severity="warning")), result(fault()), "regressed", True, "a warning", id="worse"
         ),
+        pytest.param(
+            result(dataclasses.replace(fault(), kind="budget")),
+            result(dataclasses.replace(fault("head"), kind="budget", stage="quantization")),
+            "same",
+            False,
+            "head",
+            id="a-known-loss-at-another-layer",
+        ),
+        pytest.param(
+            result(dataclasses.replace(fault(), stage="export")),
+            result(dataclasses.replace(fault(), stage="calibration")),
+            "same",
+            False,
+            "block.act",
+            id="a-known-scale-in-other-words",
+        ),
         pytest.param(result(fault()), result(), "fixed", False, "block.act", id="fixed"),
         pytest.param(None, result(), "new", False, "", id="new"),
         pytest.param(None, result(fault()), "new", True, "block.act", id="new-and-wrong"),
