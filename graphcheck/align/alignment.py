@@ -19,6 +19,7 @@ from graphcheck.align.causes import causes_of
 from graphcheck.align.coverage import coverage_of
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
+from graphcheck.align.quantized import equalized
 from graphcheck.align.report_rows import rows_worth_showing
 from graphcheck.align.search import resync, steering
 from graphcheck.precision import Tolerance
@@ -86,6 +87,8 @@ def align(
         return _alignment_past_sizes(followed)
 
     is_finished = shadow.searched or resync.align(shadow, meant=meant, outputs_agree=outputs_agree)
+    if tolerance.declared.grid and not tolerance.fixed:
+        equalized.unpair_scaled(shadow)
     gaps = _unreplayed_steps(shadow) if is_finished else (resync.STOPPED,)
     return Alignment(shadow, causes_of(shadow), gaps)
 

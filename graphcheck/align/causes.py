@@ -3,7 +3,7 @@
 The idea: one fault can fail many rows. A wrong module fails at each of its calls, a tied weight in each of
 its readers, and a NaN in everything after it. So each failing row's cause gets *marks* that say where it
 comes from, and causes with a mark in common are one. The faults that fail no row are added after that: wrong
-stored weights, overflows that are clamped away, and wrong scales.
+stored weights, overflows that are clamped away, wrong scales, and small gains.
 
 The invariant: a cause that is joined to an earlier one stays with it as a twin, so that it is still known
 which outputs the fault reaches.
@@ -20,34 +20,54 @@ from graphcheck.align import blame
 from graphcheck.align.blame import Cause, repeats, supplied
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
-from graphcheck.align.quantized import chance, overflow, scales
+from graphcheck.align.quantized import chance, gains, overflow, retrial, rightly, scales
 from graphcheck.align.search import weights
-from graphcheck.reference.tape import Step, Value
+from graphcheck.reference.tape import Step, Value, descendants
 from graphcheck.tensors.metrics import as_real
 
 
 def causes_of(shadow: Shadow) -> tuple[Cause, ...]:
     """Return one cause for each fault, in execution order."""
     tolerance = shadow.tolerance
-    of_rows = _causes_of_failing_rows(shadow)
+    is_on_grids = tolerance.declared.grid and not tolerance.fixed
+    drifted = retrial.drifted_rows(shadow) if is_on_grids and not tolerance.uncalibrated else set()
+    of_rows = _causes_of_failing_rows(shadow, [row for row in shadow.faults if row not in drifted])
     causes = repeats.once(_joined_by_origin(shadow, of_rows) + _wrong_stored_weights(shadow))
 
     can_overflow = tolerance.declared.largest < math.inf
     if can_overflow and not any(cause.finding.kind == "nonfinite" for cause in of_rows):
         causes += repeats.once(list(overflow.latent(shadow)))
 
-    if tolerance.declared.grid and not tolerance.fixed:
+    if is_on_grids:
         if not tolerance.uncalibrated:  # a derived input may rightly leave the calibrated ranges
             causes = scales.with_scales(shadow, causes)
         causes = chance.without_chance(shadow, causes)
+        causes = _with_gains(shadow, causes)
     return tuple(sorted(causes, key=lambda cause: cause.position))
 
 
-def _causes_of_failing_rows(shadow: Shadow) -> list[Cause]:
+def _with_gains(shadow: Shadow, causes: list[Cause]) -> list[Cause]:
+    """Return the causes with one more for each weight that is a few percent off, and has none yet."""
+    blamed = {module for cause in causes for module in cause.finding.modules[:1]}
+    new = [cause for cause in gains.wrong_gains(shadow) if cause.finding.modules[0] not in blamed]
+
+    # The later grids were calibrated with that gain, and so on other values than the plain run has. Whether
+    # they are sound can be told only once it is mended.
+    after_a_gain: set[Value] = set()
+    for cause in new:
+        assert cause.value is not None
+        after_a_gain |= descendants(cause.value)
+    kept = [
+        cause for cause in causes if cause.value not in after_a_gain or not rightly.is_only_rounded(cause)
+    ]
+    return kept + _joined_by_origin(shadow, new)
+
+
+def _causes_of_failing_rows(shadow: Shadow, rows: list[Row]) -> list[Cause]:
     """Return a cause for each failing row, except for those that only read an earlier fault's NaN."""
     causes = []
     has_met_nonfinite = False
-    for row in shadow.faults:
+    for row in rows:
         if has_met_nonfinite and _reads_nonfinite(shadow, row):
             continue
         cause = supplied.attributed(blame.cause_of(shadow, row))

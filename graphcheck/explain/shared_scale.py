@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphcheck.align.blame import Cause
+from graphcheck.align.match import grids
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
-from graphcheck.align.quantized import grid_rows, grids, handing_on
+from graphcheck.align.quantized import grid_rows, handing_on
 from graphcheck.check.totals.costs import Costly
 from graphcheck.check.totals.effects import Loss
 from graphcheck.check.totals.lossy_layers import LossyLayer
@@ -90,7 +91,7 @@ def _on_one_grid(layer: LossyLayer) -> Iterator[tuple[Value, str]]:
             yield value, "its result"
 
     # An input has no layer of its own, and a dynamic quantizer rounds an operand for each product anew.
-    calibrated = handing_on.grids_of_all_readers(catalog)
+    calibrated = handing_on.grids_of_all_readers(shadow)
     for operand in shadow.operands(layer.rows[0].value):
         row = shadow.rows.get(operand)
         if row is None or not (operand.dynamic and operand.dtype.is_floating_point):

@@ -149,7 +149,7 @@ def _best(
     if len(running) < 2:
         return (running or honest)[0]
 
-    def agreement(assignment: Assignment) -> int:
+    def agreement(assignment: Assignment) -> tuple[int, int]:
         return _agreeing_layers(candidate.fed(Feeding(assignment)), case, tolerance)
 
     return max(running[:_MOST_ALIGNED], key=agreement)
@@ -178,10 +178,17 @@ def _output_error(candidate: Runnable, case: Case) -> float:
     return min(max(errors, default=1.0), 1.0)
 
 
-def _agreeing_layers(candidate: Runnable, case: Case, tolerance: Tolerance) -> int:
+def _agreeing_layers(candidate: Runnable, case: Case, tolerance: Tolerance) -> tuple[int, int]:
+    """Return how many layers agree before the first fault, and then how well all of them do.
+
+    A wrong assignment fails in the first layers that read the inputs. A ruined file may have more faults
+    with the right one, as more of it is then compared, but they begin later.
+    """
     trace = candidate.trace(case)
     if trace is None:
-        return 0
+        return 0, 0
     shadow = Shadow(case.tape, trace, tolerance, {})
     resync.align(shadow, patient=False)
-    return sum(1 if row.verdict.passed else -_FAULT_WEIGHT for row in shadow.rows.values())
+    first_fault = min((row.value.index for row in shadow.faults), default=math.inf)
+    before = sum(value.dynamic and value.index < first_fault for value in shadow.rows)
+    return before, sum(1 if row.verdict.passed else -_FAULT_WEIGHT for row in shadow.rows.values())

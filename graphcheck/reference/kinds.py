@@ -11,7 +11,7 @@ import torch
 
 from graphcheck.graph.ops import kind_of
 from graphcheck.precision import PrecisionPolicy, coarsest, of_dtype
-from graphcheck.reference.tape import Step
+from graphcheck.reference.tape import Step, Value
 from graphcheck.tensors.trace import Op
 
 _SUM = re.compile(
@@ -90,7 +90,7 @@ def approximated(step: Step) -> bool:
 
 def is_unit(step: Step | None) -> bool:
     """An op whose results lie between 0 and 1, which is then their scale however small they are."""
-    return step is not None and step.name in ("softmax", "sigmoid")
+    return step is not None and step.name in ("softmax", "safe_softmax", "sigmoid")
 
 
 def is_discrete(step: Step) -> bool:
@@ -139,6 +139,24 @@ def takes_whole_steps(step: Step) -> bool:
 def quantizes(step: Step) -> bool:
     """An op that rounds to a grid, where a healthy runtime may land on the next step."""
     return "quantize" in step.name or any(value.grid for value in step.outputs)
+
+
+def step_of_grid(value: Value) -> float | None:
+    """Return the step between the numbers that a value can hold, if the model itself rounded it to a grid."""
+    if value.grid:
+        return value.grid[0]
+    step = value.step
+    while step is not None and step.moves and step.inputs:
+        step = step.inputs[0].step
+    if step is None or not step.name.startswith(("dequantize_per_tensor", "fake_quantize_per_tensor")):
+        return None
+    if step.call is None or not value.dtype.is_floating_point:
+        return None
+    scale = step.call.argument("scale")
+    if isinstance(scale, float):
+        return scale
+    stored = step.inputs[1].data if len(step.inputs) > 1 else None
+    return None if stored is None else float(stored)
 
 
 def chooses_exactly(step: Step) -> bool:

@@ -15,6 +15,12 @@ from graphcheck.reference.tape import Step, Value
 _TYPICAL = 6  # a step's floor is its worst error, and about so many times its usual one
 _LARGEST_COUNT = 2**15  # a larger float32 is a whole number too often by chance
 _SIGNS = 8191  # a prime, so that the pattern does not line up with an axis
+# ONNX has no such op, and what lies between its two nodes is near 1, where rounding costs it digits.
+_TWO_NODES: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "log_sigmoid_forward": (torch.sigmoid, torch.log),
+    "log1p": (lambda x: x + 1, torch.log),
+    "expm1": (torch.exp, lambda x: x - 1),
+}
 
 
 def _is_float(tensor: Any) -> bool:
@@ -95,6 +101,8 @@ class Lossy(ReplayMode):
             return results
         if "scaled_dot_product" in step.name:
             results = [self._attend(step, tensors).to(results[0].dtype), *results[1:]]
+        if step.name in _TWO_NODES:
+            results = [self._in_two_nodes(step, tensors[0], results[0]), *results[1:]]
         if step.name == "euclidean_dist" or (step.name == "cdist_forward" and step.call.argument("p") == 2):
             results = [self._distances(*tensors).to(results[0].dtype)]
         coarser = max((value.quietness for value in step.outputs), default=1.0)
@@ -104,6 +112,12 @@ class Lossy(ReplayMode):
         if not _is_float(tensor):
             return tensor
         return self._policy.round(tensor, lambda: _signs(tensor, self._generator), **facts)
+
+    def _in_two_nodes(self, step: Step, operand: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+        """A result whose intermediate was rounded too. That it underflows is no healthy loss."""
+        first, second = _TWO_NODES[step.name]
+        result = second(self._round(first(operand)))
+        return result.where(result.isfinite(), exact)
 
     def _distances(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         """Distances as a graph has them: from norms and a product, whose rounding does not cancel."""

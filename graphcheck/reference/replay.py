@@ -120,6 +120,25 @@ class Replay:
         return [None] * len(step.outputs)
 
 
+class PlainWalk:
+    """The recorded run's values, computed again on request. In execution order, all cost one run."""
+
+    def __init__(self, steps: list[Step]) -> None:
+        self._replay = Replay()
+        self._pending = collections.deque(steps)
+
+    def get_all(self, values: list[Value]) -> list[Any]:
+        """Return some values, walking on as far as the last of them."""
+        last = max((value.step.index for value in values if value.step), default=-1)
+        while self._pending and self._pending[0].index <= last:
+            self._replay.advance(self._pending.popleft())
+        return self._replay.get_all(values)
+
+    def get(self, value: Value) -> Any:
+        """Return one value."""
+        return self.get_all([value])[0]
+
+
 def own_value(given: Given, value: Value, *, adopted: bool = False) -> np.ndarray | None:
     """Return what the reference computes for a value from its adopted operands."""
     replay = Replay(given)

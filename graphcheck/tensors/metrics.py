@@ -142,8 +142,15 @@ def channel_gain(expected: np.ndarray, actual: np.ndarray) -> float:
                 & (xy * xy > 0.9 * xx * yy)
                 & (xx > 1e-3 * scale * count[:, 0])
             )
+            # A repeated value has the same rounding error each time, and any two lie on a line.
+            sure[sure] = _count_distinct(b[sure]) >= _GAIN_ELEMENTS
             worst = max(worst, float(np.abs(xy / xx)[sure].max(initial=0)))
     return worst
+
+
+def _count_distinct(rows: np.ndarray) -> np.ndarray:
+    """Count the different values in each row."""
+    return 1 + np.count_nonzero(np.diff(np.sort(rows, axis=1), axis=1), axis=1)
 
 
 def clipped_like(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:

@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
+from graphcheck.align.match.grids import Grid
 from graphcheck.align.quantized import chance
-from graphcheck.align.quantized.grids import Grid
 
 LIMIT = 0.05
 SPREAD = np.linspace(-3, 3, 64)
 
 
 def grid(step):
-    return Grid(None, 0, 0, (), step, -128 * step, 127 * step)
+    return Grid(None, 0, 0, (), step=step, low=-128 * step, high=127 * step)
 
 
 def is_chance(expected, step, actual=None):

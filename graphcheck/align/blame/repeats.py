@@ -113,6 +113,7 @@ def _joined_by_setting(causes: list[Cause]) -> list[Cause]:
         if _is_weightless(cause):
             failures.update(_OpOnLine.of(step) for step in _wrong_steps(cause))
 
+    joined: list[Cause] = []
     for line, count in failures.items():
         if count < 2:
             continue
@@ -120,8 +121,11 @@ def _joined_by_setting(causes: list[Cause]) -> list[Cause]:
         if len(modules) < 2:
             continue
         group = [cause for cause in causes if not _faulty_modules(cause).isdisjoint(modules)]
+        if len(group) == 1 and group[0] in joined:  # another of their lines has joined them already
+            continue
         causes = [cause for cause in causes if cause not in group]
-        causes.append(_cause_of_setting(group, modules))
+        joined.append(_cause_of_setting(group, modules))
+        causes.append(joined[-1])
     return causes
 
 

@@ -4,7 +4,8 @@ Start with `shadow`, which walks the tape. The other modules each answer one of 
 
 - What has been paired so far? `state`.
 - Which tensors does the candidate have? `catalog`, with `partner` and `lookalikes`.
-- Which of them is this result? `choosing`, with `ranking`, `folding` and, for `sort` and `topk`, `sorts`.
+- Which of them is this result? `choosing`, with `ranking`, `wiring`, `folding` and `sorts`.
 - Do the two agree? `judging`, with `limits`, `span` and `near_ties`.
+- Has a value only left the range of a sound int8 grid? `drift`, with `grids`, `span_grids`, `grid_limits`.
 - Which weights does the candidate keep in a few bits, and are they right? `few_bits`.
 """

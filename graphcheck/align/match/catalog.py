@@ -53,6 +53,7 @@ class Catalog:
         for index, family in enumerate(self.family):
             self.members[family].append(index)
 
+        self.from_inputs = self._which_come_from_inputs()
         self.claims: dict[int, list[Value]] = {}  # by family
         self._samples = SampleIndex(self.items)
 
@@ -64,6 +65,13 @@ class Catalog:
         if item.kind & (Op.REARRANGES | Op.EXPANDS):
             names = names[:1]
         return [self.position[name] for name in names if name in self.position]
+
+    def _which_come_from_inputs(self) -> list[bool]:
+        """Return for each tensor whether an input's elements go into it."""
+        from_inputs = [item.role == "input" for item in self.items]
+        for index, parents in enumerate(self.parents):
+            from_inputs[index] = from_inputs[index] or any(from_inputs[parent] for parent in parents)
+        return from_inputs
 
     def _families_by_wiring(self) -> list[int]:
         """Return each tensor's family, where the graph says which nodes only rearrange their operand."""

@@ -57,7 +57,7 @@ def agreeing_row(state: ShadowState, value: Value, tensor: Any, *, peek: bool = 
     if value in state.outputs:
         return _output_row(state, value, array)
     fewest_elements = 1 if value.dynamic else SMALLEST_TELLING
-    if array.size < fewest_elements:
+    if array.size < fewest_elements or folding.is_folded_with_its_norm(state, value):
         return None
     row = sorts.row_despite_ties(state, value, array)
     if row is not None:

@@ -10,14 +10,37 @@ from typing import Any
 
 import numpy as np
 
+from graphcheck.align.match.catalog import Catalog
 from graphcheck.align.match.lookalikes import ABOUT_EQUAL
 from graphcheck.align.match.partner import Partner
 from graphcheck.align.match.state import ShadowState
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Step, Value
+from graphcheck.tensors.trace import Op
 
 _PEEK_STEPS = 3  # a bias, a norm and an activation are folded into the product before them
+
+
+def is_folded_with_its_norm(state: ShadowState, value: Value) -> bool:
+    """Say whether a value is a product that only a batch norm reads, in a graph that folded such norms.
+
+    In float32 values tell as well, and also find a norm that was written out as a product and a sum.
+    """
+    return state.tolerance.policy.grid and has_lost_its_norm(state.catalog, value, state.roots(value))
+
+
+def has_lost_its_norm(catalog: Catalog, value: Value, roots: frozenset[int]) -> bool:
+    """Say whether a value is a product that only a batch norm reads, where the graph has no such norm."""
+    if not catalog.has_graph or value.step is None or len(value.users) != 1:
+        return False
+    reader = value.users[0]
+    if not kinds.is_product(value.step) or "batch_norm" not in reader.name or reader.inputs[0] is not value:
+        return False
+    for index, depth in catalog.depths(roots).items():
+        if depth == 1 and Op.NORM in catalog.items[index].kind:
+            return False
+    return True
 
 
 def belongs_to_next(state: ShadowState, value: Value, tensor: Any, partner: Partner, gap: float) -> bool:

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from graphcheck.align.match import limits
+from graphcheck.align.match import drift, limits
 from graphcheck.align.match.limits import Judgement
 from graphcheck.align.match.partner import Partner
 from graphcheck.align.match.span import Span
@@ -35,16 +35,24 @@ def judge_pair(
     if state.tolerance.fixed:
         return limits.judge_fixed(expected, actual, state.tolerance, masks=True)
 
-    steps = state.span(value)
-    policy = _arithmetic_of(state, steps, partner)
+    span = span_of(state, value, partner)
+    policy = span.policy
     if policy.grid and _may_leave_calibrated_range(state, value):
         expected = clipped_like(expected, actual)
     if policy.grid and math.isinf(calibrate_below) and _only_feeds_relu(value):
         # What a ReLU will cut off may be gone already, as is a bias that a dead channel's scale cannot hold.
         is_cut_off = np.abs(actual) < -expected * policy.epsilon
         expected = np.where(is_cut_off, actual, expected)
-    span = Span(value, steps, state.given, policy, state.tolerance)
-    return limits.judge_span(span, expected, actual, calibrate_below=calibrate_below)
+    verdict = limits.judge_span(span, expected, actual, calibrate_below=calibrate_below)
+    if policy.grid and not verdict.passed and verdict.error < calibrate_below:
+        return drift.judge_on_own_grids(state, span, partner, expected, actual) or verdict
+    return verdict
+
+
+def span_of(state: ShadowState, value: Value, partner: Partner) -> Span:
+    """Return the steps that lead to a value from adopted ones, with the arithmetic that they are held to."""
+    steps = state.span(value)
+    return Span(value, steps, state.given, _arithmetic_of(state, steps, partner), state.tolerance)
 
 
 def _only_the_candidate_drops(state: ShadowState, value: Value, partner: Partner) -> bool:

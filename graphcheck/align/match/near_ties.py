@@ -34,11 +34,12 @@ class FlippedElements(NamedTuple):
 def is_requantized(span: Span, expected: np.ndarray, actual: np.ndarray) -> bool:
     """Say whether a few elements of a quantized result are one step off, and none is further.
 
-    An integer kernel and its float twin round the same sum to neighbouring steps now and then.
+    An integer kernel and its float twin round the same sum to neighbouring steps now and then, the more
+    often as the kernel rounds its bias too.
     """
-    if not span.value.grid or not any(map(_computes_on_a_grid, span.steps)):
+    scale = kinds.step_of_grid(span.value)
+    if not scale or not any(map(_computes_on_a_grid, span.steps)):
         return False
-    scale, _ = span.value.grid
     steps_off = np.abs(actual - expected) / scale
     whole_steps = steps_off.round()
     is_on_the_grid = np.abs(steps_off - whole_steps).max() < FP32.gate
@@ -47,7 +48,7 @@ def is_requantized(span: Span, expected: np.ndarray, actual: np.ndarray) -> bool
 
 def _computes_on_a_grid(step: Step) -> bool:
     """Say whether a step computes something from a quantized operand."""
-    return not step.moves and any(operand.grid for operand in step.inputs)
+    return not step.moves and any(map(kinds.step_of_grid, step.inputs))
 
 
 def is_tie(span: Span, expected: np.ndarray, actual: np.ndarray) -> bool:

@@ -14,10 +14,12 @@ from typing import Any
 
 from graphcheck.align.match.catalog import Catalog
 from graphcheck.align.match.few_bits import adopting
+from graphcheck.align.match.grids import Grid, grids_of
 from graphcheck.align.match.limits import Judgement
 from graphcheck.align.match.partner import Partner
 from graphcheck.precision import FP32, INT8, Tolerance, coarsest
 from graphcheck.reference import kinds
+from graphcheck.reference.replay import PlainWalk
 from graphcheck.reference.tape import Step, Tape, Value, span
 from graphcheck.tensors.metrics import MASKED
 from graphcheck.tensors.trace import Op, Trace
@@ -51,6 +53,7 @@ class ShadowState:
         rows: The row of each paired value.
         given: What a replay takes in place of each paired value, and of each of those weights.
         pinned: The paired values at which both sides go on from the reference's own.
+        plain_run: The reference's own values, with nothing adopted.
         watches_dropout: Whether a partner that comes from a dropout in training mode must fail.
     """
 
@@ -78,8 +81,9 @@ class ShadowState:
         self.gate = self._widest_healthy_gap()
         self.weights = adopting.rounded_weights(self.steps, trace.stored)
         self.rows: dict[Value, Row] = {}
-        self.given: dict[Value, Callable[[], Any]] = adopting.stand_ins(self.weights)
+        self.given: dict[Value, Callable[[], Any]] = adopting.stand_ins(self.weights, self.catalog)
         self.pinned: set[Value] = set()
+        self.plain_run = PlainWalk(self.steps)
         self.watches_dropout = any(item.kind == ACTIVE_DROPOUT for item in trace.tensors)
         # Kept by step, so that a long run without a pair is not walked again and again.
         self._roots: dict[Step, frozenset[int]] = {}
@@ -92,6 +96,11 @@ class ShadowState:
         for_fixed_tolerance = _OVER_FIXED * max(self.tolerance.rtol or 0, self.tolerance.atol or 0)
         gate = max(coarsest(*policies).gate, for_fixed_tolerance)
         return min(gate, INT8.gate)
+
+    @functools.cached_property
+    def grids(self) -> dict[int, Grid]:
+        """The grids of the candidate's activations, each by the index of its integers."""
+        return {grid.quantized: grid for grid in grids_of(self.catalog)}
 
     @property
     def has_wide_gate(self) -> bool:

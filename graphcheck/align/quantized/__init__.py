@@ -1,15 +1,21 @@
-"""Checks what only a low precision can get wrong: scales, grids and overflow.
+"""Checks what only a low precision can get wrong: scales, small gains and overflow.
 
 In int8, an activation is rounded to a *grid*: evenly spaced numbers, which a scale and a zero point fix. Its
-*quantized copy* is what the next layer reads.
+*quantized copy* is what the next layer reads. `match.grids` reads the grids out of a trace.
 
-    scales     finds the wrong scales, which may fail no row
-    aftermath  recognizes the rows that fail only because of an earlier fault
-    chance     recognizes what a sound grid loses by chance on a small tensor
-    copies     measures a quantized copy against the result that it stands for
-    grid_rows  says which rows of the alignment a grid belongs to
-    grids      reads the grids out of a trace
-    handing_on lets the reference go on from an activation as a fitting grid rounds it
-    rightly    tells a row that is only rounded and clipped from one that is computed wrongly
-    overflow   finds an fp16 overflow that no later layer shows
+The faults that may fail no row:
+
+    scales     a wrong scale, with `copies`, which measures a quantized copy, and `grid_rows`
+    gains      weights that are a few percent off, which rounding noise hides
+    overflow   an fp16 overflow that no later layer shows
+
+The rows that fail, and have no fault:
+
+    equalized  their channels are scaled on purpose
+    handing_on a fitting grid has taken the part of an operand that they need
+    retrial    earlier rounding has moved their values out of a grid inside them
+    aftermath  an earlier fault has
+    chance     a sound grid loses much of a small tensor
+
+`rightly` tells a failing row that is only rounded and clipped from one that is computed wrongly.
 """

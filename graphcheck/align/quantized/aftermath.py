@@ -13,16 +13,17 @@ from __future__ import annotations
 import numpy as np
 
 from graphcheck.align.blame import Cause
+from graphcheck.align.match.grid_limits import FLOOR
+from graphcheck.align.match.grids import Grid
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.quantized import copies, grid_rows
-from graphcheck.align.quantized.grids import Grid
 from graphcheck.align.search.resemblance import NEAR
 from graphcheck.reference.replay import own_value
 from graphcheck.reference.tape import Value, descendants
 from graphcheck.tensors.metrics import as_real, clipped_like, difference
 from graphcheck.tensors.trace import Op
 
-_LEAST_LIMIT = 2 * copies.FLOOR  # for a cause whose own limit is tighter, as a guessed pair's may be
+_LEAST_LIMIT = 2 * FLOOR  # for a cause whose own limit is tighter, as a guessed pair's may be
 _OVER_LOST = 2  # what clipping takes is not noise, so its effects add up more than those of noise do
 
 
@@ -67,7 +68,9 @@ def _is_only_off_range(shadow: Shadow, cause: Cause, causes: list[Cause], grids:
     blamed_elsewhere = {other.value for other in causes if other is not cause}
     for grid in own_grids:
         row = grid_rows.row_rounded_by(shadow, grid)
-        if row is not None and row.value not in blamed_elsewhere and copies.spoils_plain_run(grid, row):
+        if row is None or row.value in blamed_elsewhere:
+            continue
+        if copies.spoils_plain_run(shadow, grid, row):
             return False
 
     for grid in grids:
@@ -80,7 +83,7 @@ def _is_only_off_range(shadow: Shadow, cause: Cause, causes: list[Cause], grids:
     if error_within_range <= limit:
         return True
     lost = _share_lost(own_grids, expected)
-    return lost > copies.FLOOR and error_within_range <= limit + _OVER_LOST * lost
+    return lost > FLOOR and error_within_range <= limit + _OVER_LOST * lost
 
 
 def _share_lost(grids: list[Grid], result: np.ndarray) -> float:

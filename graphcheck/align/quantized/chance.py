@@ -12,13 +12,12 @@ from __future__ import annotations
 import numpy as np
 
 from graphcheck.align.blame import Cause
+from graphcheck.align.match.grid_limits import LEAST_TELLING
+from graphcheck.align.match.grids import Grid
 from graphcheck.align.match.shadow import Shadow
-from graphcheck.align.quantized import grids
 from graphcheck.align.quantized.grid_rows import grids_of_span
-from graphcheck.align.quantized.grids import Grid
 from graphcheck.tensors.metrics import difference
 
-LEAST_TELLING = 256  # fewer elements do not show their range
 _FEW = 8  # fewer elements all lie near zero, where half a step is a large error, on over 1 sample in 200
 _TAIL_SHARE = 0.02  # of the elements, or one: a calibration set of a few samples leaves no more outside
 _TAIL_REACH = 1 / 8  # of the range: one standard deviation or so, and a halved scale clips by up to a half
@@ -28,7 +27,7 @@ def without_chance(shadow: Shadow, causes: list[Cause]) -> list[Cause]:
     """Return the causes without those that a sound grid makes on a small tensor."""
     if not causes:
         return []
-    sound_grids = [grid for grid in grids.of(shadow.catalog) if not grid.misread]
+    sound_grids = [grid for grid in shadow.grids.values() if not grid.misread]
     return [cause for cause in causes if not _is_chance(shadow, cause, sound_grids)]
 
 

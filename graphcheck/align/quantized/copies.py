@@ -1,33 +1,18 @@
-"""Measures an activation's quantized copy against the result that it stands for.
-
-Two things are measured. The error shows a grid that clips or is shifted. The *coarseness* shows one that
-wastes its bits: it is the grid's step, over the step that the values' own range needs. Both yardsticks come
-from the values and not from the candidate's scales, which would excuse themselves.
-"""
+"""Measures an activation's quantized copy against the result that it stands for."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
+from graphcheck.align.match.grid_limits import coarseness_of, limit_for, spoils
+from graphcheck.align.match.grids import Grid, step_shown_by
 from graphcheck.align.match.partner import Partner
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
-from graphcheck.align.quantized.chance import LEAST_TELLING
 from graphcheck.align.quantized.grid_rows import is_clipped_next
-from graphcheck.align.quantized.grids import Grid
-from graphcheck.precision import INT8
-from graphcheck.reference import kinds, noise, sampling
-from graphcheck.reference.replay import Replay
+from graphcheck.reference import kinds, sampling
 from graphcheck.tensors.metrics import difference
-
-FLOOR = INT8.floor(steps=1, terms=1)  # the error that any int8 tensor may have
-TOO_COARSE = 6  # a grid that many times too coarse has lost over two of its eight bits
-# A calibration set has a wider range than any one sample, so a healthy grid is somewhat coarser than needed.
-_OVER_OWN_RANGE = 2
-_ENOUGH_FOR_LEVELS = LEAST_TELLING**2  # so many elements show two neighbouring levels of an 8-bit grid
 
 
 class MeasuredCopy(NamedTuple):
@@ -38,6 +23,8 @@ class MeasuredCopy(NamedTuple):
     error: float
     limit: float  # infinite where only the coarseness is judged
     coarseness: float  # 0 if it is not known
+    of_result: bool = False  # it is a copy of the row's result itself
+    step: float = 0.0  # of its grid, as its values show it, less what louder samples need
 
 
 def measure(shadow: Shadow, row: Row, partner: Partner) -> MeasuredCopy:
@@ -50,48 +37,45 @@ def measure(shadow: Shadow, row: Row, partner: Partner) -> MeasuredCopy:
         limit = math.inf
     else:
         error = difference(unrounded, quantized, masks=True).l2
-        limit = limit_for(row, tensor)
+        limit = limit_for(row.value, tensor)
 
     # A softmax or a sigmoid has the range from 0 to 1, however little of that its values use.
-    step = 0.0 if kinds.is_unit(row.value.step) else _step_shown_by(quantized)
-    return MeasuredCopy(row, partner, error, limit, coarseness_of(step / row.value.quietness, unrounded))
+    step = 0.0 if kinds.is_unit(row.value.step) else step_shown_by(quantized) / row.value.quietness
+    return MeasuredCopy(row, partner, error, limit, coarseness_of(step, unrounded), of_result=True, step=step)
 
 
-def _step_shown_by(quantized: np.ndarray) -> float:
-    """Return the least distance between a tensor's values, or 0 if they show no 8-bit grid."""
-    stride = (quantized.size // _ENOUGH_FOR_LEVELS) | 1  # odd, so that it does not keep to a few channels
-    levels = np.unique(quantized.ravel()[::stride])
-    if not 1 < levels.size <= INT8.levels + 1:
-        return 0.0
-    return float(np.diff(levels).min())
+def on_plain_run(shadow: Shadow, copy: MeasuredCopy) -> MeasuredCopy:
+    """Return what a copy's grid does to the plain run's values, for which it was calibrated.
+
+    A copy stays as it was measured where that cannot be worked out.
+    """
+    row = copy.row
+    tensor = shadow.plain_run.get(row.value) if copy.of_result else None
+    if tensor is None:
+        return copy
+    plain = sampling.plain(tensor)
+    coarseness = coarseness_of(copy.step, plain)
+    grid = _grid_holding(shadow, copy.partner)
+    if grid is None:
+        return copy._replace(coarseness=coarseness)
+    if grid.misread:
+        return copy
+    error = difference(plain, grid.rounded(plain), masks=True).l2
+    limit = copy.limit if math.isinf(copy.limit) else limit_for(row.value, tensor)
+    return copy._replace(error=error, limit=limit, coarseness=coarseness)
 
 
-def limit_for(row: Row, tensor: Any) -> float:
-    """Return the error that a quantized copy of a row's result may have, given that result."""
-    on_ideal_grid = sampling.plain(noise.Lossy(INT8).enter(row.value, tensor))
-    least_noise = INT8.noise(sampling.plain(tensor), on_ideal_grid)
-    return INT8.limit(FLOOR, _OVER_OWN_RANGE * least_noise)
+def _grid_holding(shadow: Shadow, partner: Partner) -> Grid | None:
+    """Return the grid whose integers a tensor is, or is made of."""
+    for index in (partner.index, *shadow.catalog.parents[partner.index][:1]):
+        if index in shadow.grids:
+            return shadow.grids[index]
+    return None
 
 
-def coarseness_of(step: float, array: np.ndarray) -> float:
-    """Return how many times wider a step is than these values need, or 0 if they do not show their range."""
-    width = float(array.max(initial=0)) - float(array.min(initial=0))
-    if array.size < LEAST_TELLING or not 0 < width < math.inf:
-        return 0.0
-    return step * INT8.levels / width
-
-
-def spoils_plain_run(grid: Grid, row: Row) -> bool:
+def spoils_plain_run(shadow: Shadow, grid: Grid, row: Row) -> bool:
     """Say whether a grid would also spoil a row's result in the plain run, where no fault has moved it."""
     if is_clipped_next(row):
         return False
-    tensor = Replay().get(row.value)
-    if tensor is None:
-        return False
-    plain = sampling.plain(tensor)
-    error = difference(plain, grid.rounded(plain), masks=True).l2
-    coarseness = coarseness_of(grid.step / row.value.quietness, plain)
-    is_too_coarse = coarseness > TOO_COARSE and not kinds.is_unit(row.value.step)
-    if is_too_coarse and error > FLOOR:
-        return True
-    return error > limit_for(row, tensor)
+    tensor = shadow.plain_run.get(row.value)
+    return tensor is not None and spoils(grid, row.value, tensor)

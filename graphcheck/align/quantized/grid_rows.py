@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from graphcheck.align.blame import Cause
+from graphcheck.align.match.grids import Grid
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
-from graphcheck.align.quantized.grids import Grid
 from graphcheck.reference import kinds
 
 

@@ -17,12 +17,10 @@ from typing import Any
 
 import numpy as np
 
-from graphcheck.align.match.catalog import Catalog
+from graphcheck.align.match.grid_limits import TOO_COARSE
+from graphcheck.align.match.grids import Grid
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
-from graphcheck.align.quantized import grids
-from graphcheck.align.quantized.copies import FLOOR, TOO_COARSE
-from graphcheck.align.quantized.grids import Grid
 from graphcheck.precision import INT8
 from graphcheck.reference import sampling
 from graphcheck.reference.replay import Given, own_value
@@ -36,9 +34,10 @@ Rounding = Callable[[np.ndarray], np.ndarray]
 _OF_THE_LIMIT = 0.5  # usual rounding moves a row by a quarter of its limit, and is no reason for it to fail
 
 
-def grids_of_all_readers(catalog: Catalog) -> dict[int, Grid]:
+def grids_of_all_readers(shadow: Shadow) -> dict[int, Grid]:
     """Return, by their families, the grid of each tensor that is read only through that grid."""
-    by_integers = {grid.quantized: grid for grid in grids.of(catalog) if not grid.misread}
+    catalog = shadow.catalog
+    by_integers = {index: grid for index, grid in shadow.grids.items() if not grid.misread}
     outputs = set(catalog.trace.outputs)
     by_family = {}
     for grid in by_integers.values():
@@ -65,7 +64,7 @@ def with_rounding(shadow: Shadow) -> Trace | None:
     catalog = shadow.catalog
     if not shadow.faults:
         return None
-    steps = {family: grid.step for family, grid in grids_of_all_readers(catalog).items() if _fits(grid)}
+    steps = {family: grid.step for family, grid in grids_of_all_readers(shadow).items() if _fits(grid)}
     # A result of which nothing is left looks like no partner, so that its pair is a guess.
     has_a_guess = any(not row.sure or row.kind != "value" for row in shadow.faults)
     may_mend = has_a_guess or any(_is_moved_by_rounding(shadow, row, steps) for row in shadow.faults)
@@ -82,17 +81,17 @@ def with_rounding(shadow: Shadow) -> Trace | None:
 
 def _is_moved_by_rounding(shadow: Shadow, row: Row, steps: dict[int, float]) -> bool:
     """Say whether a row computes clearly other values from operands that are rounded to these steps."""
-    rounded = rounded_operands(
+    rounded = _rounded_operands(
         shadow, row.value, {family: functools.partial(to_steps, step=step) for family, step in steps.items()}
     )
     before, after = own_value(shadow.given, row.value), own_value(rounded, row.value)
     if before is None or after is None or before.shape != after.shape:
         return False
     moved = INT8.error(before, after, difference(before, after, masks=True))
-    return moved > max(FLOOR, _OF_THE_LIMIT * row.verdict.limit)
+    return moved > _OF_THE_LIMIT * row.verdict.limit
 
 
-def rounded_operands(shadow: Shadow, value: Value, roundings: Mapping[int, Rounding]) -> Given:
+def _rounded_operands(shadow: Shadow, value: Value, roundings: Mapping[int, Rounding]) -> Given:
     """Return the adopted values, with each operand of a span rounded as is given for its partner's family."""
     given = dict(shadow.given)
     for operand in shadow.operands(value):

@@ -18,12 +18,13 @@ from collections.abc import Iterator
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause
 from graphcheck.align.match.catalog import Catalog
+from graphcheck.align.match.grid_limits import FLOOR, TOO_COARSE, coarseness_of, limit_for
+from graphcheck.align.match.grids import Grid, dequantized_copies
 from graphcheck.align.match.limits import Judgement
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
-from graphcheck.align.quantized import aftermath, copies, grid_rows, grids
-from graphcheck.align.quantized.copies import FLOOR, TOO_COARSE, MeasuredCopy
-from graphcheck.align.quantized.grids import Grid
+from graphcheck.align.quantized import aftermath, copies, grid_rows
+from graphcheck.align.quantized.copies import MeasuredCopy
 from graphcheck.tensors.trace import Op
 
 _OVER_OTHER_LAYERS = 4  # a quiet sample needs less range in every layer, so only an outlier is a fault
@@ -32,7 +33,7 @@ _STEPS_FROM_ONE = 2  # a grid that is meant to end at 1 may miss that by its own
 
 def with_scales(shadow: Shadow, causes: list[Cause]) -> list[Cause]:
     """Return the causes with the wrong scales added, and without those that only follow from another."""
-    all_grids = list(grids.of(shadow.catalog))
+    all_grids = list(shadow.grids.values())
     blamed = {cause.value for cause in causes}
     wrong_scales = [cause for cause in _wrong_scales(shadow, all_grids) if cause.value not in blamed]
     independent = [cause for cause in causes if not aftermath.follows_from_scale(cause, wrong_scales)]
@@ -57,15 +58,21 @@ def _wrong_scales(shadow: Shadow, all_grids: list[Grid]) -> Iterator[Cause]:
     for copy in measured:
         if copy.row.value in blamed:
             continue
-        if copy.coarseness > most_coarseness and copy.error > FLOOR:
-            error_of_finer_grid = copy.error * TOO_COARSE / copy.coarseness
-            limit = min(copy.limit, error_of_finer_grid)
-        elif copy.error > copy.limit:
-            limit = copy.limit
-        else:
+        limit = _broken_limit(copy, most_coarseness)
+        if limit is None:
             continue
-        blamed.add(copy.row.value)
-        yield _cause_of_copy(shadow, copy, limit)
+        has_only_drifted = _broken_limit(copies.on_plain_run(shadow, copy), most_coarseness) is None
+        if not has_only_drifted:
+            blamed.add(copy.row.value)
+            yield _cause_of_copy(shadow, copy, limit)
+
+
+def _broken_limit(copy: MeasuredCopy, most_coarseness: float) -> float | None:
+    """Return the limit that a copy's error is over; None for a sound copy."""
+    if copy.coarseness > most_coarseness and copy.error > FLOOR:
+        error_of_finer_grid = copy.error * TOO_COARSE / copy.coarseness
+        return min(copy.limit, error_of_finer_grid)
+    return copy.limit if copy.error > copy.limit else None
 
 
 def _measure_results(shadow: Shadow) -> Iterator[MeasuredCopy]:
@@ -87,7 +94,7 @@ def _unclaimed_copies(catalog: Catalog, source: int) -> Iterator[int]:
     for quantized in catalog.children[source]:
         if Op.QUANTIZES not in catalog.items[quantized].kind:
             continue
-        forms = [*grids.dequantized_copies(catalog, quantized), quantized]
+        forms = [*dequantized_copies(catalog, quantized), quantized]
         if any(catalog.claimed(index) for index in forms):
             continue
         for index in forms:
@@ -114,7 +121,7 @@ def _measure_within_rows(shadow: Shadow, all_grids: list[Grid]) -> Iterator[Meas
                 continue
             error = grid.loss.lost / grid.loss.whole
             quietness = max(value.quietness for value in (row.value, *shadow.operands(row.value)))
-            coarseness = copies.coarseness_of(grid.step / quietness, grid.operand())
+            coarseness = coarseness_of(grid.step / quietness, grid.operand())
             yield MeasuredCopy(row, row.partner, error, limit=math.inf, coarseness=coarseness)
 
 
@@ -146,8 +153,8 @@ def _measure_forgiven(shadow: Shadow, all_grids: list[Grid]) -> Iterator[Measure
             continue
         lost, whole = grid.loss
         if lost > FLOOR * whole:
-            limit = copies.limit_for(row, shadow.given[row.value]())
-            if lost > limit * whole and copies.spoils_plain_run(grid, row):
+            limit = limit_for(row.value, shadow.given[row.value]())
+            if lost > limit * whole and copies.spoils_plain_run(shadow, grid, row):
                 yield MeasuredCopy(row, row.partner, error=lost / whole, limit=limit, coarseness=0.0)
 
 

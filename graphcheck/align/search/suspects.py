@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphcheck.align.match import folding
 from graphcheck.align.match.catalog import Catalog
 from graphcheck.align.match.choosing import SMALLEST_TELLING
 from graphcheck.align.match.partner import Partner, Shape
@@ -29,7 +30,6 @@ from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Step, Value, descendants
 from graphcheck.tensors.metrics import is_exact
-from graphcheck.tensors.trace import Op
 
 # Each suspect costs a trial. These bound the suspects of one sort, and the far ones where there is a graph.
 _FEW = 4
@@ -99,19 +99,9 @@ def _open_frontier(shadow: Shadow, value: Value, steps: list[Step]) -> list[int]
         return None  # the value lies inside a fused attention
     if any(step.draws for step in steps):
         reachable = [*random_partners.sources(catalog), *reachable]
-    if catalog.has_graph and _is_folded_with_its_norm(catalog, value, reachable[:_FEW]):
+    if folding.has_lost_its_norm(catalog, value, roots):
         return None
     return reachable
-
-
-def _is_folded_with_its_norm(catalog: Catalog, value: Value, next_tensors: list[int]) -> bool:
-    """Say whether a value is a product that only a batch norm reads, where the graph has no such norm."""
-    if value.step is None or not kinds.is_product(value.step) or len(value.users) != 1:
-        return False
-    reader = value.users[0]
-    if "batch_norm" not in reader.name or reader.inputs[0] is not value:
-        return False
-    return not any(Op.NORM in catalog.items[index].kind for index in next_tensors)
 
 
 def _is_worth_computing(catalog: Catalog, value: Value, frontier: list[int], *, unsettled: bool) -> bool:

@@ -12,10 +12,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from graphcheck.align import blame
+from graphcheck.align.match.grids import Grid
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
 from graphcheck.align.quantized import grid_rows, handing_on
-from graphcheck.align.quantized.grids import Grid
 from graphcheck.align.search import weights
 from graphcheck.check.call.examination import Examination
 from graphcheck.check.totals.effects import Loss, exact_weights
@@ -100,7 +100,7 @@ def layers_of(seen: Examination, steps: list[Step]) -> list[LossyLayer]:
 
 def _grids_of_results(shadow: Shadow) -> dict[Value, Grid]:
     """Return the grid of each result that its readers get only in rounded form."""
-    by_family = handing_on.grids_of_all_readers(shadow.catalog)
+    by_family = handing_on.grids_of_all_readers(shadow)
     grids = {}
     for value, row in shadow.rows.items():
         grid = by_family.get(shadow.catalog.family[row.partner.index])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -10,11 +11,13 @@ from typing import Any
 
 import torch
 
+from graphcheck.align.match.catalog import Catalog
 from graphcheck.align.match.few_bits.locating import RoundedCopy, WeightKey, key_of, locate_copies
-from graphcheck.reference import kinds
+from graphcheck.precision import FP16
+from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Step, Value
-from graphcheck.tensors.trace import Stored
+from graphcheck.tensors.trace import Op, Stored
 
 # Every sample and step meets the same weights, and measuring them all takes seconds. A graph is known here
 # by its first stored matrix; None stands for a weight that has no copy in it. No value may refer to a
@@ -69,8 +72,18 @@ def rounded_weights(steps: list[Step], stored: Sequence[Stored]) -> list[Weight]
     return weights
 
 
-def stand_ins(weights: list[Weight]) -> dict[Value, Callable[[], Any]]:
-    """Return what a replay takes for those operands; a tied weight's other readers keep the exact one."""
+def stand_ins(weights: list[Weight], catalog: Catalog) -> dict[Value, Callable[[], Any]]:
+    """Return what a replay takes for those operands; a tied weight's other readers keep the exact one.
+
+    A module that is called twice may have one product quantized and one not. Nothing says which, so its
+    layers are judged by their results alone.
+    """
+    readers = collections.Counter((weight.stored, weight.match.rows.start) for weight in weights)
+    weights = [
+        weight
+        for weight in weights
+        if readers[weight.stored, weight.match.rows.start] == 1 or not _is_also_exact(weight, catalog)
+    ]
     given: dict[Value, Callable[[], Any]] = {}
     for weight in weights:
         for reader in weight.operand.users:
@@ -80,6 +93,19 @@ def stand_ins(weights: list[Weight]) -> dict[Value, Callable[[], Any]]:
     for weight in weights:  # last, since such a view may have a rounded copy of its own
         given[weight.operand] = weight.tensor
     return given
+
+
+def _is_also_exact(weight: Weight, catalog: Catalog) -> bool:
+    """Say whether some product of the candidate reads a weight in floats."""
+    exact = sampling.plain(Replay().get(weight.operand))
+    for arranged in (exact, exact.T):
+        for _, partner in catalog.lookalikes(arranged, FP16.epsilon, constants=True):
+            is_stored = catalog.items[partner.index].role == "constant"
+            members = catalog.members[catalog.family[partner.index]]
+            readers = [child for member in members for child in catalog.children[member]]
+            if is_stored and any(Op.PRODUCT in catalog.items[reader].kind for reader in readers):
+                return True
+    return False
 
 
 def _weight_operands(steps: list[Step]) -> Iterator[tuple[Step, Value]]:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphcheck.align.match.catalog import Catalog
+from graphcheck.precision import INT8
 from graphcheck.tensors.metrics import HUGE
 from graphcheck.tensors.trace import Op
 
 _DEFAULT_ZERO_POINT = np.zeros((), np.uint8)  # as ONNX specifies for a node that is given none
+_ENOUGH_FOR_LEVELS = 256**2  # so many elements show two neighbouring levels of an 8-bit grid
 
 
 class GridLoss(NamedTuple):
@@ -31,24 +34,43 @@ class _ScaleAndZero(NamedTuple):
     dtype: np.dtype  # of the integers
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Levels:
+    """Evenly spaced numbers, of which zero is one."""
+
+    step: float  # between two neighbouring numbers
+    low: float  # the least number
+    high: float  # and the greatest
+
+    def rounded(self, array: Any) -> Any:
+        """Return the elements of an array or a tensor rounded to its steps, and clipped to its range."""
+        return ((array / self.step).round() * self.step).clip(self.low, self.high)
+
+
+def step_shown_by(quantized: np.ndarray) -> float:
+    """Return the least distance between a tensor's values, or 0 if they show no 8-bit grid."""
+    stride = (quantized.size // _ENOUGH_FOR_LEVELS) | 1  # odd, so that it does not keep to a few channels
+    levels = np.unique(quantized.ravel()[::stride])
+    if not 1 < levels.size <= INT8.levels + 1:
+        return 0.0
+    return float(np.diff(levels).min())
+
+
 @dataclass(frozen=True, eq=False)
-class Grid:
+class Grid(Levels):
     """One activation's way to 8 or 16 bits and back. Tensors are known by their place in the trace."""
 
     catalog: Catalog
     source: int  # the float tensor that is quantized
     quantized: int  # its integers
     copies: tuple[int, ...]  # the floats that its DequantizeLinear nodes made of those
-    step: float  # between two neighbouring numbers
-    low: float  # the least number that it holds
-    high: float  # and the greatest
 
     @property
     def scale(self) -> int:
         """The constant that holds its step, which the results of a Reshape or a MaxPool share."""
         return self.catalog.parents[self.quantized][1]
 
-    @property
+    @functools.cached_property
     def misread(self) -> list[int]:
         """The copies that are made with another scale or zero point than the integers were."""
         written = _scale_and_zero(self.catalog, self.quantized)
@@ -61,6 +83,15 @@ class Grid:
                 misread.append(copy)
         return misread
 
+    @property
+    def size(self) -> int:
+        """How many elements it rounds."""
+        return math.prod(self.catalog.items[self.source].shape)
+
+    def sorted_source(self) -> np.ndarray:
+        """Return the elements that it was given, in ascending order."""
+        return np.sort(self.catalog.items[self.source].read(), axis=None)
+
     def operand(self) -> np.ndarray:
         """Return the values that it was given, as finite numbers.
 
@@ -70,10 +101,6 @@ class Grid:
         least = 0 if self.low == 0 else -HUGE
         return array.clip(least, HUGE)
 
-    def rounded(self, array: np.ndarray) -> np.ndarray:
-        """Return these values rounded to its steps, and clipped to its range."""
-        return (np.round(array / self.step) * self.step).clip(self.low, self.high)
-
     @functools.cached_property
     def loss(self) -> GridLoss:
         """What its rounding and clipping took from this run."""
@@ -81,8 +108,15 @@ class Grid:
         lost = np.linalg.norm(self.rounded(operand) - operand)
         return GridLoss(lost=float(lost), whole=float(np.linalg.norm(operand)))
 
+    @property
+    def shrinkage(self) -> float:
+        """The share by which it made this run's values smaller, by clipping them or rounding them to zero."""
+        operand = self.operand().astype(np.float64).ravel()
+        squares = float(operand @ operand)
+        return max(1 - float(self.rounded(operand) @ operand) / squares, 0.0) if squares else 0.0
 
-def of(catalog: Catalog) -> Iterator[Grid]:
+
+def grids_of(catalog: Catalog) -> Iterator[Grid]:
     """Yield the grids of a trace that have one constant scale, and an activation that was tapped."""
     for index, item in enumerate(catalog.items):
         if Op.QUANTIZES not in item.kind:

@@ -1,0 +1,97 @@
+"""Replays a span of the reference with the rounding that the candidate's own grids do in it.
+
+Such a replay says whether the candidate computes rightly, given its scales. It says nothing of those scales,
+which would excuse themselves: whoever uses it must judge them in another way.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from graphcheck.align.match.grids import Grid, Levels, step_shown_by
+from graphcheck.align.match.partner import Partner
+from graphcheck.align.match.span import Span
+from graphcheck.align.match.state import ShadowState
+from graphcheck.reference import sampling
+from graphcheck.reference.replay import Replay, ReplayMode
+from graphcheck.reference.tape import Step, Value
+from graphcheck.tensors.metrics import difference
+from graphcheck.tensors.trace import Op
+
+_ALIKE = 0.05  # between the sorted elements of two tensors: a few roundings, and far from another tensor's
+
+
+class SpanGrids(ReplayMode):
+    """The candidate's grids in one span. A replay in this mode rounds each value that has one.
+
+    Attributes:
+        of_values: The grid of each operand, view or result that has one.
+        inner: The grids of what the reference has no tensor for, such as a product before its bias.
+        is_misread: Whether some integers are read with another scale than they were written with.
+    """
+
+    def __init__(self, state: ShadowState, span: Span, partner: Partner) -> None:
+        catalog = state.catalog
+        family = catalog.family[partner.index]
+        self.of_values: dict[Value, Levels] = {}
+        self.inner: list[Grid] = []
+        self.is_misread = False
+
+        inside, _ = catalog.span(partner.index)
+        for grid in filter(None, map(state.grids.get, inside)):
+            self.is_misread |= not set(grid.misread).isdisjoint(inside)
+            holders = catalog.claims.get(catalog.family[grid.source], ())
+            operands = [holder for holder in holders if holder in span.given]
+            if family in (grid.quantized, *grid.copies):
+                self.of_values[span.value] = grid
+            elif operands:
+                self.of_values |= dict.fromkeys(operands, grid)
+            else:
+                self.inner.append(grid)
+        self._place_inner_grids(span)
+
+        # An integer kernel has no Q node to read its grid from, but its values show the part that they use.
+        if Op.QUANTIZED in catalog.items[family].kind and span.value not in self.of_values:
+            actual = catalog.read(partner)
+            step = step_shown_by(actual)
+            if step:
+                self.of_values[span.value] = Levels(
+                    step=step, low=float(actual.min()), high=float(actual.max())
+                )
+
+    def _place_inner_grids(self, span: Span) -> None:
+        """Give each inner grid to the first value of the span that has the elements which the grid rounds."""
+        if not self.inner:
+            return
+        sizes = {grid.size for grid in self.inner}
+        replay = Replay(span.given, self)
+        for step in span.steps:
+            for value in step.outputs:
+                is_activation = value.dynamic and value.dtype.is_floating_point and not value.opaque
+                if value is span.value or not is_activation or value.size not in sizes:
+                    continue
+                grid = self._inner_grid_of(replay.get(value))
+                if grid is not None:
+                    self.inner.remove(grid)
+                    self.of_values[value] = grid
+
+    def _inner_grid_of(self, tensor: Any) -> Grid | None:
+        """Return the inner grid that rounds a tensor's elements, in whatever order."""
+        grids = [grid for grid in self.inner if tensor is not None and grid.size == tensor.numel()]
+        if not grids:
+            return None
+        elements = np.sort(sampling.plain(tensor), axis=None)
+        gaps = [difference(elements, grid.sorted_source(), masks=True).error for grid in grids]
+        return grids[int(np.argmin(gaps))] if min(gaps) <= _ALIKE else None
+
+    def enter(self, value: Value, tensor: Any) -> Any:
+        grid = self.of_values.get(value)
+        if grid is None or not tensor.is_floating_point():
+            return tensor
+        return grid.rounded(tensor)
+
+    def run(self, step: Step, tensors: list[Any]) -> list[Any]:
+        results = super().run(step, tensors)
+        return [self.enter(value, result) for value, result in zip(step.outputs, results, strict=True)]
