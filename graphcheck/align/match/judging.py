@@ -44,7 +44,7 @@ def judge_pair(
         is_cut_off = np.abs(actual) < -expected * policy.epsilon
         expected = np.where(is_cut_off, actual, expected)
     verdict = limits.judge_span(span, expected, actual, calibrate_below=calibrate_below)
-    if policy.grid and not verdict.passed and verdict.error < calibrate_below:
+    if policy.grid and not verdict.passed and verdict.error <= calibrate_below:
         return drift.judge_on_own_grids(state, span, partner, expected, actual) or verdict
     return verdict
 
