@@ -158,6 +158,8 @@ def clipped_like(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
     if not actual.size or is_exact(expected.dtype):
         return expected
     values = as_real(actual)
+    if not np.any((values > values.min()) & (values < values.max())):
+        return expected  # with nothing between its ends, anything would agree with it once clipped
     low, high = (end if np.count_nonzero(values == end) > 2 else None for end in (values.min(), values.max()))
     return expected if low is None and high is None else np.clip(as_real(expected), low, high)
 
