@@ -20,7 +20,7 @@ from graphcheck.align import blame
 from graphcheck.align.blame import Cause, repeats, supplied
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
-from graphcheck.align.quantized import chance, gains, overflow, retrial, rightly, scales
+from graphcheck.align.quantized import aftermath, chance, gains, overflow, retrial, rightly, scales
 from graphcheck.align.search import weights
 from graphcheck.reference.tape import Step, Value, descendants
 from graphcheck.tensors.metrics import as_real
@@ -39,7 +39,9 @@ def causes_of(shadow: Shadow) -> tuple[Cause, ...]:
         causes += repeats.once(list(overflow.latent(shadow)))
 
     if is_on_grids:
-        if not tolerance.uncalibrated:  # a derived input may rightly leave the calibrated ranges
+        if tolerance.uncalibrated:  # a derived input may rightly leave the calibrated ranges
+            causes = aftermath.without_off_range(shadow, causes, list(shadow.grids.values()))
+        else:
             causes = scales.with_scales(shadow, causes)
         causes = chance.without_chance(shadow, causes)
         causes = _with_gains(shadow, causes)

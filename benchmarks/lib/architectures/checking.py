@@ -19,7 +19,7 @@ import plain
 import torch
 
 import graphcheck
-from architectures import building, drawing, exporting, gains, isolation, lowering
+from architectures import building, defects, drawing, exporting, gains, isolation, lowering
 from architectures.exporting import Export
 from architectures.outcomes import INT8_KINDS, File, Finding, Outcome, Settings
 from architectures.running import in_brief
@@ -116,6 +116,8 @@ def _steps_of_files(outcome: Outcome, export: Export, folder: Path) -> Iterator[
         outcome.step = f"check {name}"
         yield outcome
         _check(file, export, path, settings.probes)
+        if file.layer_findings:
+            file.defect = defects.defect_of(export.path, path, file.kind, export.feeds)
 
 
 def _with_gain(export: Export, path: Path, dice: random.Random) -> File:

@@ -57,6 +57,7 @@ class File:
     error: str | None = None
     findings: list[Finding] = field(default_factory=list)
     seconds: float = 0.0
+    defect: str | None = None  # of the tool, as a plain run confirms it; looked for where a layer is blamed
 
     @property
     def crashed(self) -> bool:
@@ -69,11 +70,14 @@ class File:
 
     @property
     def is_judged_rightly(self) -> bool:
-        """Whether a healthy file has no layer blamed, and a gain is a mismatch at its module alone."""
+        """Whether a healthy file has no layer blamed, and a gain is a mismatch at its module alone.
+
+        A file that its tool has broken is not healthy, and may have findings for that.
+        """
         if self.crashed:
             return False
         if self.gain is None:
-            return not self.layer_findings
+            return not self.layer_findings or self.defect is not None
         if self.verdict != "mismatch" or len(self.layer_findings) != 1:
             return False
         return any(module in self.gain.modules for module in self.layer_findings[0].modules)

@@ -35,6 +35,8 @@ def judge_on_own_grids(
     verdict = judge_rounded(span, grids, expected, actual, calibrate_below=state.gate)
     if not verdict.passed:
         return None
+    if state.tolerance.uncalibrated:  # a derived input says nothing of a grid; the samples have judged it
+        return verdict
 
     values = list(grids.of_values)
     for value, tensor in zip(values, state.plain_run.get_all(values), strict=True):

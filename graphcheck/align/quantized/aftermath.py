@@ -41,7 +41,10 @@ def follows_from_scale(cause: Cause, wrong_scales: list[Cause]) -> bool:
 
 
 def without_off_range(shadow: Shadow, causes: list[Cause], grids: list[Grid]) -> list[Cause]:
-    """Return the causes without those that lie after another, and are only out of their grids' ranges."""
+    """Return the causes without those that are only out of their grids' ranges, for a known reason.
+
+    That is an earlier fault, or a derived input for which nothing was calibrated.
+    """
     after_a_fault: set[Value] = set()
     for cause in causes:
         if cause.value is not None:
@@ -49,7 +52,8 @@ def without_off_range(shadow: Shadow, causes: list[Cause], grids: list[Grid]) ->
 
     kept = []
     for cause in causes:
-        if cause.value in after_a_fault and _is_only_off_range(shadow, cause, causes, grids):
+        may_be_off_range = cause.value in after_a_fault or shadow.tolerance.uncalibrated
+        if may_be_off_range and _is_only_off_range(shadow, cause, causes, grids):
             continue
         kept.append(cause)
     return kept
@@ -68,7 +72,7 @@ def _is_only_off_range(shadow: Shadow, cause: Cause, causes: list[Cause], grids:
     blamed_elsewhere = {other.value for other in causes if other is not cause}
     for grid in own_grids:
         row = grid_rows.row_rounded_by(shadow, grid)
-        if row is None or row.value in blamed_elsewhere:
+        if row is None or row.value in blamed_elsewhere or shadow.tolerance.uncalibrated:
             continue
         if copies.spoils_plain_run(shadow, grid, row):
             return False
