@@ -32,7 +32,8 @@ def each(part):
 
 
 def test_every_release_is_stored():
-    assert {release for release, _ in REPORTS} == {"0.1.0-b92ed7d", "0.1.0-6aa6f87", "0.2.0-a0a35cb"}
+    releases = {"0.1.0-b92ed7d", "0.1.0-6aa6f87", "0.2.0-a0a35cb", "0.3.0-596547f"}
+    assert {release for release, _ in REPORTS} == releases
 
 
 @pytest.mark.parametrize(("release", "command"), each("commands"))
