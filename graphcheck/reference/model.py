@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -58,7 +58,7 @@ class Case:
     degenerate: bool = False  # healthy runtimes differ on such inputs, so a finding is only a warning
     step: int | None = None  # of a model that carries a cache or state
     file: str | None = None  # that holds this part of it
-    listed: Callable[[], Sequence[Case]] = tuple  # the reference's `cases`, which may include this one
+    peers: Callable[[], Sequence[Case]] = tuple  # those of `Reference.peers`, which may include this one
 
     @property
     def label(self) -> str:
@@ -80,6 +80,11 @@ class Case:
         return any(Op.QUANTIZED in kind_of(step.op) for step in self.tape.steps)
 
 
+class _Loudest(NamedTuple):
+    size: float  # the spread of its float inputs
+    case: Callable[[], Case]  # recorded only if it is asked for
+
+
 class Reference:
     """The torch model, or the ONNX file that stands in for one."""
 
@@ -87,6 +92,7 @@ class Reference:
         self.subject, self.seed, self._scratch = subject, seed, scratch
         self._padding = Padding()
         self._way = 0  # of recording, that worked last
+        self._loudest: _Loudest | None = None  # of the samples that have no case
         self._unrecorded: Gap | None = None  # why the ways before it did not
 
     def of(self, part: Subject) -> Reference:
@@ -108,6 +114,23 @@ class Reference:
         samples = self.subject.samples
         taped = samples if len(samples) <= SHORT_LIST else samples[:1]
         return [self.run(sample, index) for index, sample in enumerate(taped)]
+
+    def meet(self, index: int, sample: Sample) -> None:
+        """Note a sample that has no case, and hold on to it if its inputs are the largest so far."""
+        floats = [array for array in self.inputs(sample).values() if array.dtype.kind == "f" and array.size]
+        with np.errstate(all="ignore"):
+            size = sum(float(array.std(dtype=np.float32)) for array in floats)
+        if 0 < size < math.inf and (self._loudest is None or size > self._loudest.size):
+            self._loudest = _Loudest(size, functools.cache(functools.partial(self.run, sample, index)))
+
+    def peers(self) -> list[Case]:
+        """Return the cases that show what range the user's samples need: all of a list, or the loudest."""
+        if self._loudest is None:
+            return self.cases
+        try:
+            return [*self.cases, self._loudest.case()]
+        except InputError:  # that sample's own turn reports it
+            return self.cases
 
     def others(self) -> Iterator[Item]:
         """Start a pass over the samples that have no case, with their numbers."""
@@ -186,7 +209,7 @@ class Reference:
         rerun = functools.partial(self.plain_on, sample)
         filled = functools.cache(functools.partial(placing_weights, tape))  # most runs never ask
         counted = functools.partial(self._padding.counted, run=rerun, filled=filled)
-        case = Case(index, sample, inputs, tape, repeat, counted, gaps, listed=lambda: self.cases)
+        case = Case(index, sample, inputs, tape, repeat, counted, gaps, peers=self.peers)
         if not case.tape.outputs:
             raise InputError(f"{subject.name} returns no tensor, so nothing can be compared.", "return one.")
         random_sizes.mark_outputs(case.tape, case.repeat)

@@ -148,6 +148,7 @@ def test_a_quiet_sample_is_no_fault_of_scales_that_fit_a_loud_one(check, lowered
     model, loud, quiet = Head(mixed), (IMAGE[0] * 4,), (IMAGE[0] / 3,)
     _, target = lowered(model, loud, quiet)
     assert check(model, [loud, quiet], target).findings == []
+    assert check(model, [quiet, *[loud, quiet] * 10], target).findings == []  # so many are streamed
 
     alone = check(model, quiet, target)  # nothing shows that these scales fit any input
     assert {finding.stage for finding in alone.findings} == {"calibration"}

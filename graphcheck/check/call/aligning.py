@@ -22,7 +22,7 @@ def aligned(seen: Examination[Runnable], trace: Trace, *, as_written: bool) -> A
         tolerance = dataclasses.replace(tolerance, everywhere=tolerance.policy)
     has_grids = tolerance.declared.grid and handing_on.has_calibrated_grids(trace)
     if has_grids and seen.case.probe is None and seen.case.step is None:
-        others = [case.tape for case in seen.case.listed() if case is not seen.case]
+        others = [case.tape for case in seen.case.peers() if case is not seen.case]
         ranges.mark_quiet_values(seen.case.tape, others)
 
     align_with = functools.partial(

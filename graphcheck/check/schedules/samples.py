@@ -75,6 +75,10 @@ class Samples:
         self._ahead = list(itertools.islice(self._others, SHORT_LIST))
         self.is_short = len(check.reference.cases) + len(self._ahead) <= SHORT_LIST
 
+        for item in self._ahead:
+            if not isinstance(item, Gap):
+                check.reference.meet(*item)
+
         self._opening = opening.opened(check.reference, candidate, check.options, self._ahead)
         self._first = self._opening.first
         self.candidate = self._first.candidate
@@ -247,6 +251,7 @@ class _SampleTurn:
         except Exception as error:
             raise InputError(f"the model raised {first_line(error)}") from error
         self.inputs = self._check.reference.inputs(self.sample)
+        self._check.reference.meet(self._index, self.sample)
 
         observation = self._samples.candidate.observe(self)
         if observation.refusal and isinstance(observation.refusal.error, ProviderCrash):
