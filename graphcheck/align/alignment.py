@@ -59,6 +59,7 @@ def align(
     foreign: bool = False,
     meant: resync.Meant | None = None,
     outputs_agree: bool = False,
+    unscaled: bool = False,
 ) -> Alignment:
     """Align a run of the reference with a run of the candidate, and return the causes of their differences.
 
@@ -71,9 +72,12 @@ def align(
         foreign: The candidate may have been made from other weights.
         meant: Says which faults are intended. Those do not count towards the most that are looked for.
         outputs_agree: The outputs are known to agree but for rounding.
+        unscaled: The reference takes weights in a few bits without the factors that their channels show.
     """
     output_names = {tape.outputs[position]: name for position, name in outputs.items()}
     shadow = Shadow(tape, trace, tolerance, output_names)
+    if unscaled:
+        shadow.unscale_weights()
     resync.align(shadow, patient=False, meant=meant, outputs_agree=outputs_agree)
 
     widespread = wholesale.explained(shadow, lossy=lossy, foreign=foreign)

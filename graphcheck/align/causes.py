@@ -20,7 +20,7 @@ from graphcheck.align import blame
 from graphcheck.align.blame import Cause, repeats, supplied
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
-from graphcheck.align.quantized import aftermath, chance, gains, overflow, retrial, rightly, scales
+from graphcheck.align.quantized import aftermath, chance, equalized, gains, overflow, retrial, rightly, scales
 from graphcheck.align.search import weights
 from graphcheck.reference.tape import Step, Value, descendants
 from graphcheck.tensors.metrics import as_real
@@ -157,6 +157,8 @@ def _wrong_stored_weights(shadow: Shadow) -> list[Cause]:
 
     causes = []
     for weight in wrong:
+        if equalized.is_undone(shadow, weight, row_of_step.get(weight.step)):
+            continue
         verdict = weight.match.verdict
         finding = blame.finding_at([weight.step], "value", verdict.error, verdict.limit, weight.match.detail)
         cause = Cause(finding, shadow, weight.step.outputs[0], row=row_of_step.get(weight.step))

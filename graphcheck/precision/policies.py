@@ -23,6 +23,7 @@ _BLOCK_TERMS, _MOST_SUM_EPSILONS = 256, 8
 _FP16_SUBNORMAL = 2.0**-14
 _GRID_FLOOR = 0.02  # rounding a bell-shaped tensor to 255 steps costs 0.01, and a layer rounds twice
 _GRID_CEILING = 0.45  # a halved scale errs by 0.5, and must never pass
+_FILL_OVER_SCORES = 16  # a tensor that also holds values nearer to the size of a fill is just large
 _OVER_OTHER_CHANNELS = 4  # the worst of a thousand healthy channels errs by up to this times their mean
 
 
@@ -151,6 +152,9 @@ class IntegerGrid(PrecisionPolicy):
         if not tensor.numel() or (weight and tensor.dim() < 2):  # a bias stays float or int32
             return tensor
         ordinary = tensor.abs() < metrics.HUGE
+        # A mask's fill is no part of a sound grid. With it, the noise would pass anything.
+        if float(tensor.where(ordinary, 0).max()) < -metrics.MASKED / _FILL_OVER_SCORES:
+            ordinary &= tensor > metrics.MASKED
         kept = tensor.where(ordinary, 0)
         low, high = min(float(kept.min()), 0.0), max(float(kept.max()), 0.0)
         step = (1.0 if unit else 2 * max(high, -low) if weight else coarser * (high - low)) / self.levels

@@ -22,6 +22,7 @@ from graphcheck.results import (
     Place,
     Scored,
 )
+from graphcheck.verdict import excuses
 
 STAGES = {
     "capture": "torch captured another program than the one that runs eagerly",
@@ -185,7 +186,7 @@ def facts(finding: Finding, report: Comparison, most_nodes: int) -> Iterator[tup
 def effect(error: float) -> str:
     """Say what a finding alone does to the outputs."""
     if not math.isfinite(error):
-        return "this alone gives an output another shape, or values that are not finite"
+        return "with this alone, the model's own outputs get another shape or are not finite"
     return f"{scientific(error)} in the worst part of an output, from this alone"
 
 
@@ -253,6 +254,8 @@ def _output_size(output: Output) -> str:
 
 
 def excuse(of: Excuse) -> str:
+    if of.reason == excuses.METRIC:  # whether that bound is met is known only at the end
+        return "left to the bound of --metric"
     return f"excused as {grounds(of)}"
 
 

@@ -1,9 +1,13 @@
 """Weights in 4 or 8 bits are held to their grid, and fp8 to its own limits."""
 
+import copy
+from collections import OrderedDict
+
 import numpy as np
 import onnxruntime
 import pytest
 import quantizing
+import torch
 from onnxruntime.quantization import QuantFormat
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from small_models import ROWS, SEQUENCE, blamed, change, encoder, sandwich
@@ -52,3 +56,23 @@ def test_a_relu_that_onnxruntime_drops_before_fp8_is_put_down_to_its_optimizer(c
     assert check(model, ROWS, graph, opt_level="basic").verdict == "pass"
     (finding,) = check(model, ROWS, graph).findings
     assert (finding.stage, "1" in finding.modules) == ("runtime-optimizer", True)
+
+
+@pytest.mark.parametrize("scaled", ["up", "norm"])
+@pytest.mark.parametrize("is_undone", [True, False])
+def test_channels_may_be_scaled_if_the_next_weight_undoes_it(check, exported, scaled, is_undone):
+    layers = {"first": nn.Linear(64, 64), "norm": nn.LayerNorm(64), "up": nn.Linear(64, 128)}
+    model = nn.Sequential(OrderedDict(**layers, act=nn.ReLU(), down=nn.Linear(128, 64))).requires_grad_(False)
+    x = torch.randn(2, 8, 64)
+    changed = copy.deepcopy(model)
+    maker, reader = (changed.up, changed.down) if scaled == "up" else (changed.norm, changed.up)
+    factors = torch.empty(len(maker.weight)).uniform_(0.7, 1.5)
+    reader.weight /= factors
+    if is_undone:
+        maker.weight *= factors.view(-1, *[1] * (maker.weight.dim() - 1))
+        maker.bias *= factors
+    quantizer = MatMulNBitsQuantizer(exported(changed, x, opset_version=20), block_size=32, bits=8)
+    quantizer.process()
+
+    report = check(model, x, quantizer.model.model, depth="layers")
+    assert blamed(report) == ([] if is_undone else ["down" if scaled == "up" else "up"])

@@ -107,3 +107,14 @@ def test_opposite_gains_round_a_norm_undo_nothing(compared, kind):
         model[2].weight.div_(1.05)
 
     assert sorted(finding.modules[0] for finding in compared(mlp, kind, change).findings) == ["0", "2"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_dropped_bias_before_a_folded_relu_is_found(compared, kind):
+    def build():
+        model, shape = cnn()
+        model[2][1].bias.data.uniform_(0.2, 0.4)
+        return model, shape
+
+    report = compared(build, kind, lambda model: model[2][1].bias.zero_())
+    assert [finding.modules[0] for finding in report.findings if finding.kind == "value"] == ["2.0"]

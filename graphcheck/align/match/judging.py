@@ -14,7 +14,7 @@ from graphcheck.align.match.state import ACTIVE_DROPOUT, ShadowState
 from graphcheck.precision import PrecisionPolicy, coarsest, of_dtype
 from graphcheck.reference import kinds
 from graphcheck.reference.tape import Step, Value
-from graphcheck.tensors.metrics import clipped_like, difference
+from graphcheck.tensors.metrics import clipped_like, difference, is_exact
 from graphcheck.tensors.trace import Op
 
 
@@ -37,16 +37,33 @@ def judge_pair(
 
     span = span_of(state, value, partner)
     policy = span.policy
-    if policy.grid and _may_leave_calibrated_range(state, value):
-        expected = clipped_like(expected, actual)
-    if policy.grid and math.isinf(calibrate_below) and _only_feeds_relu(value):
-        # What a ReLU will cut off may be gone already, as is a bias that a dead channel's scale cannot hold.
-        is_cut_off = np.abs(actual) < -expected * policy.epsilon
-        expected = np.where(is_cut_off, actual, expected)
-    verdict = limits.judge_span(span, expected, actual, calibrate_below=calibrate_below)
+    excused = _without_clipping(state, span, expected, actual, calibrate_below) if policy.grid else actual
+    verdict = limits.judge_span(span, expected, excused, calibrate_below=calibrate_below)
     if policy.grid and not verdict.passed and verdict.error <= calibrate_below:
         return drift.judge_on_own_grids(state, span, partner, expected, actual) or verdict
     return verdict
+
+
+def _without_clipping(
+    state: ShadowState, span: Span, expected: np.ndarray, actual: np.ndarray, calibrate_below: float
+) -> np.ndarray:
+    """Return a partner's values with the reference's in place of those that a grid may rightly have cut off.
+
+    The reference's values stay as they are, since a replay's distance from them makes the limit.
+    """
+    if is_exact(expected.dtype):
+        return actual
+    kept = expected
+    if _may_leave_calibrated_range(state, span.value):
+        kept = clipped_like(expected, actual)
+    if math.isinf(calibrate_below) and _only_feeds_relu(span.value):
+        # What a ReLU will cut off may be gone already, as is a bias that a dead channel's scale cannot hold.
+        is_cut_off = np.abs(actual) < -kept * span.policy.epsilon
+        kept = np.where(is_cut_off, actual, kept)
+    if kept is expected:
+        return actual
+    with np.errstate(invalid="ignore"):
+        return np.where(kept == expected, actual, expected + (actual - kept))
 
 
 def span_of(state: ShadowState, value: Value, partner: Partner) -> Span:

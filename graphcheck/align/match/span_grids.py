@@ -37,11 +37,10 @@ class SpanGrids(ReplayMode):
         family = catalog.family[partner.index]
         self.of_values: dict[Value, Levels] = {}
         self.inner: list[Grid] = []
-        self.is_misread = False
 
         inside, _ = catalog.span(partner.index)
+        self.is_misread = any(index in _misread_copies(state, index) for index in inside)
         for grid in filter(None, map(state.grids.get, inside)):
-            self.is_misread |= not set(grid.misread).isdisjoint(inside)
             holders = catalog.claims.get(catalog.family[grid.source], ())
             operands = [holder for holder in holders if holder in span.given]
             if family in (grid.quantized, *grid.copies):
@@ -95,3 +94,10 @@ class SpanGrids(ReplayMode):
     def run(self, step: Step, tensors: list[Any]) -> list[Any]:
         results = super().run(step, tensors)
         return [self.enter(value, result) for value, result in zip(step.outputs, results, strict=True)]
+
+
+def _misread_copies(state: ShadowState, index: int) -> list[int]:
+    """Return the copies that are read with a wrong scale, of the integers that a tensor is made of."""
+    parents = state.catalog.parents[index]
+    grid = state.grids.get(parents[0]) if parents else None
+    return grid.misread if grid else []

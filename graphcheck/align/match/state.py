@@ -113,6 +113,11 @@ class ShadowState:
         failing = [row for row in self.rows.values() if not row.verdict.passed]
         return sorted(failing, key=lambda row: row.value.index)
 
+    def unscale_weights(self) -> None:
+        """Take the factors off each copy that is wrong only by those, before anything is computed with it."""
+        self.weights = [adopting.unscaled(weight) for weight in self.weights]
+        self.given.update(adopting.stand_ins(self.weights, self.catalog))
+
     def adopt(self, row: Row) -> None:
         """Keep a row, and go on from its partner in place of its value."""
         self._roots.clear()

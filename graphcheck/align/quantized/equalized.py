@@ -10,8 +10,10 @@ better without it. After a real fault, such a layer agrees worse.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
+from graphcheck.align.match.few_bits.adopting import Weight
 from graphcheck.align.match.lookalikes import ABOUT_EQUAL
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
@@ -32,6 +34,17 @@ def unpair_scaled(shadow: Shadow) -> None:
         for start in [row, *_weighted_rows_before(shadow, value)]:
             if _Unpairing(shadow).attempt(start, must_mend=value):
                 break
+
+
+def is_undone(shadow: Shadow, weight: Weight, row: Row | None) -> bool:
+    """Say whether the row that holds a scaled weight agrees clearly better without that weight's factors."""
+    if weight.factors is None or row is None or not row.verdict.passed:
+        return False
+    with_factors = {**shadow.given, weight.operand: dataclasses.replace(weight, factors=None).tensor}
+    array = own_value(with_factors, row.value)
+    if array is None or array.shape != row.partner.shape:
+        return False
+    return shadow.judge(row.value, array, row.partner).error > ABOUT_EQUAL * row.verdict.error
 
 
 def _looks_wrong(shadow: Shadow, row: Row) -> bool:

@@ -116,6 +116,16 @@ def _projected_heads(operands: _ByPosition, attributes: _Attributes) -> Iterator
         yield _InnerResult(label, used, functools.partial(_project, columns), shape, kind_of("MatMul"))
 
 
+def _quantized_heads(operands: _ByPosition, attributes: _Attributes) -> Iterator[_InnerResult]:
+    """Yield the query, key and value of a `QAttention`, whose input and weight are integers."""
+    present = [position for position in (0, 1, 3, 4, 6, 7, 2) if position in operands]  # the bias is a float
+    used = [operands[position] for position in present]
+    for label, columns in _query_key_value([operands[1].shape[1] // 3] * 3).items():
+        shape = _with_width(operands[0].shape, columns)
+        project = functools.partial(_project_integers, columns, present)
+        yield _InnerResult(label, used, project, shape, kind_of("MatMulInteger"))
+
+
 def _biased_input(operands: _ByPosition, attributes: _Attributes) -> Iterator[_InnerResult]:
     """Yield what a fused GELU is applied to: its input plus its bias."""
     if 1 in operands:
@@ -168,6 +178,14 @@ def _project(
     return product if bias is None else product + bias[columns]
 
 
+def _project_integers(columns: slice, positions: list[int], *arrays: np.ndarray) -> np.ndarray:
+    """Return some columns of a `QAttention`'s product, given its operands and their positions."""
+    given = {position: array.astype(np.float32) for position, array in zip(positions, arrays, strict=True)}
+    hidden = (given[0] - given.get(6, 0)) * given[3]
+    weight = (given[1] - given.get(7, 0)) * given[4]
+    return _project(columns, hidden, weight, given[2])
+
+
 def _look_up(ids: np.ndarray, table: np.ndarray) -> np.ndarray:
     return table[ids]
 
@@ -176,6 +194,7 @@ _INNER_RESULTS: dict[str, Callable[[_ByPosition, _Attributes], Iterator[_InnerRe
     "GroupQueryAttention": _unpacked_heads,
     "MultiHeadAttention": _biased_heads,
     "Attention": _projected_heads,
+    "QAttention": _quantized_heads,
     "BiasGelu": _biased_input,
     "FastGelu": _biased_input,
     "SkipLayerNormalization": functools.partial(_biased_summand, bias_at=4),

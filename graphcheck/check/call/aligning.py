@@ -6,6 +6,7 @@ import dataclasses
 import functools
 
 from graphcheck.align.alignment import Alignment, align
+from graphcheck.align.match.few_bits import adopting
 from graphcheck.align.quantized import handing_on
 from graphcheck.check.call.acceptance import Acceptance
 from graphcheck.check.call.examination import Examination
@@ -37,6 +38,11 @@ def aligned(seen: Examination[Runnable], trace: Trace, *, as_written: bool) -> A
     )
     alignment = align_with(trace)
 
+    # A weight in a few bits may be wrong only because its channels were scaled on purpose.
+    if any(adopting.unscaled(weight).factors for weight in alignment.shadow.weights):
+        again = align_with(trace, unscaled=True)
+        return again if _count_faults(again) < _count_faults(alignment) else alignment
+
     # A row may fail only because a sound grid has taken much of its operand.
     may_be_rounding = has_grids and alignment.causes and not tolerance.fixed
     rounded = handing_on.with_rounding(alignment.shadow) if may_be_rounding else None
@@ -44,3 +50,8 @@ def aligned(seen: Examination[Runnable], trace: Trace, *, as_written: bool) -> A
         return alignment
     again = align_with(rounded)
     return again if len(again.causes) < len(alignment.causes) else alignment
+
+
+def _count_faults(alignment: Alignment) -> int:
+    """Count the failing rows and the causes. One cause may stand for many rows, or for none."""
+    return len(alignment.shadow.faults) + len(alignment.causes)

@@ -1,7 +1,9 @@
 """The contrib ops that onnxruntime's transformers optimizer writes align with the modules they replace."""
 
+import onnx
 import pytest
 import torch
+from onnxruntime.quantization import QuantType, quantize_dynamic
 from onnxruntime.transformers import optimizer
 from onnxruntime.transformers.fusion_options import FusionOptions
 from small_models import blamed
@@ -61,3 +63,21 @@ def test_a_wrong_weight_in_a_fused_node_is_blamed_on_its_owner(check, exported, 
         if fault
         else report.verdict == "pass"
     )
+
+
+@pytest.mark.parametrize("fault", [None, "query", "value"])
+def test_a_small_gain_in_a_quantized_attention_is_blamed_on_its_owner(check, exported, tmp_path, fault):
+    model, other, inputs = Bert().eval(), Bert().eval(), (IDS, (IDS != 6).long())
+    other.load_state_dict(model.state_dict())
+    if fault:
+        other.get_parameter(f"blocks.1.{fault}.weight").data *= 1.05
+    graph = optimizer.optimize_model(exported(other, *inputs, opset_version=17), "bert", 4, 32, opt_level=0)
+    quantize_dynamic(
+        graph.model,
+        tmp_path / "int8.onnx",
+        weight_type=QuantType.QUInt8,
+        extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
+    )
+    assert "QAttention" in {node.op_type for node in onnx.load(tmp_path / "int8.onnx").graph.node}
+    report = check(model, inputs, tmp_path / "int8.onnx", depth="layers")
+    assert blamed(report) == ([f"blocks.1.{fault}"] if fault else [])

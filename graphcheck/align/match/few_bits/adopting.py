@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,8 @@ from typing import Any
 import torch
 
 from graphcheck.align.match.catalog import Catalog
-from graphcheck.align.match.few_bits.locating import RoundedCopy, WeightKey, key_of, locate_copies
+from graphcheck.align.match.few_bits.locating import RoundedCopy, WeightKey, as_rows, key_of, locate_copies
+from graphcheck.align.match.few_bits.scaling import Factors, factors_of
 from graphcheck.precision import FP16
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Replay
@@ -25,6 +27,8 @@ from graphcheck.tensors.trace import Op, Stored
 _COPIES_BY_GRAPH: weakref.WeakKeyDictionary[Stored, dict[WeightKey, RoundedCopy | None]] = (
     weakref.WeakKeyDictionary()
 )
+# Likewise, by the first row of each wrong copy.
+_FACTORS: weakref.WeakKeyDictionary[Stored, dict[int, Factors | None]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -35,10 +39,13 @@ class Weight:
     operand: Value
     match: RoundedCopy
     stored: Stored  # the matrix that holds the copy
+    factors: Factors | None = None  # by which the copy was scaled, and which its stand-in is without
 
     def tensor(self) -> torch.Tensor:
         """Return the copy as a stand-in for the operand."""
         rows = torch.from_numpy(self.stored.read(self.match.rows))
+        if self.factors:
+            rows = self.factors.taken_from(rows)
         arranged = rows.T if self.match.transposed else rows.reshape(self.operand.shape)
         return arranged.to(self.operand.device, self.operand.dtype)
 
@@ -70,6 +77,18 @@ def rounded_weights(steps: list[Step], stored: Sequence[Stored]) -> list[Weight]
         if copy.verdict.passed or not _is_scaled_next(step):
             weights.append(Weight(step, operand, copy, stored[copy.matrix]))
     return weights
+
+
+def unscaled(weight: Weight) -> Weight:
+    """Return a wrong copy without its factors, if those are all that is wrong with it."""
+    if weight.match.verdict.passed:
+        return weight
+    known = _FACTORS.setdefault(weight.stored, {})
+    start = weight.match.rows.start
+    if start not in known:
+        exact = as_rows(Replay().get(weight.operand).detach(), transposed=weight.match.transposed)
+        known[start] = factors_of(exact, weight.stored, weight.match.rows)
+    return dataclasses.replace(weight, factors=known[start])
 
 
 def stand_ins(weights: list[Weight], catalog: Catalog) -> dict[Value, Callable[[], Any]]:

@@ -78,7 +78,7 @@ def locate_copies(
     for key, places in _possible_copies(weights, stored).items():
         places.sort(key=lambda place: -place.cosine)
         for place in places[:_MOST_PLACES]:
-            exact = _as_rows(weights[key], transposed=place.transposed)
+            exact = as_rows(weights[key], transposed=place.transposed)
             measured = measure_copy(exact, place.stored, place.rows)
             if measured is not None:
                 matrix = stored.index(place.stored)
@@ -114,7 +114,7 @@ def _sketch_all(weights: dict[WeightKey, torch.Tensor]) -> dict[tuple[int, bool]
     for key, tensor in weights.items():
         orientations = [False, True] if tensor.dim() == 2 else [False]
         for transposed in orientations:
-            rows = _as_rows(tensor, transposed=transposed)
+            rows = as_rows(tensor, transposed=transposed)
             corner = rows[:_SKETCHED_ROWS, :_SKETCH_COLUMNS].float().cpu().numpy()
             largest = int(np.abs(corner).sum(1).argmax())
             sketch = _Sketch(key, transposed, largest, len(rows), _unit_rows(corner)[largest])
@@ -135,7 +135,7 @@ def _best_place(matrix: Stored, sketch: _Sketch, cosine_by_row: np.ndarray) -> _
     return None
 
 
-def _as_rows(tensor: torch.Tensor, *, transposed: bool) -> torch.Tensor:
+def as_rows(tensor: torch.Tensor, *, transposed: bool) -> torch.Tensor:
     """Return a weight as the matrix that a graph would store."""
     return tensor.T if transposed else tensor.flatten(1)
 
