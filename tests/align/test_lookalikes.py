@@ -6,6 +6,7 @@ import pytest
 import stock_files
 import torch
 import transformers
+from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from situations import qdq_relu_folded
@@ -90,3 +91,34 @@ def test_log_sigmoid_in_fp16_may_round_and_not_underflow(check, exported, shift,
     model[0].bias.data += shift
     graph = convert_float_to_float16(exported(model, x, opset_version=18), keep_io_types=True)
     assert check(model, x, graph, depth="layers").verdict == verdict
+
+
+class Experts(nn.Module):
+    """Python reads each expert's count of tokens, which a flipped choice of the router changes."""
+
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Linear(32, 4, bias=False)
+        self.router.weight.data = self.router.weight.data[:1] + 0.02 * self.router.weight.data
+        self.experts = nn.ModuleList(nn.Linear(32, 32) for _ in range(4))
+
+    def forward(self, x):
+        chosen = self.router(x).argmax(-1)
+        order = (chosen * len(x) + torch.arange(len(x))).argsort()
+        counts = (chosen[:, None] == torch.arange(4)).sum(0).tolist()
+        groups = x[order].split(counts)
+        return torch.cat([expert(group) for expert, group in zip(self.experts, groups, strict=True)]).mean(0)
+
+
+@pytest.mark.parametrize("wrong", [[], ["experts.2"]])
+def test_experts_are_compared_although_rounding_routes_tokens_otherwise(check, tmp_path, wrong):
+    model, x = Experts().eval(), torch.randn(64, 32)
+    exported = copy.deepcopy(model)
+    for name in wrong:
+        exported.get_submodule(name).weight.data *= 1.5
+    graph = torch.onnx.export(exported, (x,), dynamo=True, verbose=False).model_proto
+    del graph.graph.value_info[:]
+    quantize_dynamic(graph, tmp_path / "int8.onnx", weight_type=stock_files.UNSIGNED)
+
+    report = check(model, x, tmp_path / "int8.onnx", depth="layers")
+    assert [finding.modules[0] for finding in report.findings if finding.kind != "budget"] == wrong

@@ -1,9 +1,10 @@
 """Follows a model whose values decide a size, as a speech model's durations decide its length.
 
-A size is a plain number on the tape. After a fault or a random draw the candidate arrives at another one,
-and every later layer differs, right or not. Adopting cannot mend that, so here the roles turn round: the
-value at which the two sides first part is *pinned*, that is, the candidate runs on from the reference's.
-Both then have the recorded sizes, and later layers are compared as ever. The pinned row keeps its verdict.
+A size is a plain number on the tape. After a fault, a random draw or a flipped choice, the candidate arrives
+at another one, and every later layer differs, right or not. Adopting cannot mend that, so here the roles turn
+round: the value at which the two sides first part is *pinned*, that is, the candidate runs on from the
+reference's. Both then have the recorded sizes, and later layers are compared as ever. The pinned row keeps
+its verdict.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
@@ -60,7 +62,9 @@ def follow(first: Shadow, meant: resync.Meant | None = None) -> Followed | None:
         upstream = _values_leading_to(sizing)
         follows_fault = any(fault.value in upstream for fault in shadow.faults)
         follows_draw = any(operand.random for operand in sizing.inputs)
-        if not (follows_fault or follows_draw):
+        # A low precision flips some choices, and the layers after their sizes must not be blamed for that.
+        spoils_layers = shadow.tolerance.policy.lossy and bool(shadow.faults)
+        if not (follows_fault or follows_draw or spoils_layers):
             break  # a near tie, which is judged with the outputs
         deciding |= upstream
         pinned = _realigned_with_pins(shadow, sizing, upstream, meant)
@@ -104,14 +108,23 @@ def _troubled_values(shadow: Shadow) -> dict[Value, float]:
     return errors
 
 
-def _reads_dynamic_number(step: Step) -> bool:
-    """Say whether Python takes a number out of a tensor that depends on the input."""
-    return kinds.reads_number(step) and step.inputs[0].dynamic
+def _number_read_at(step: Step) -> Value | None:
+    """Return the tensor that Python takes numbers out of at a step, if it depends on the input.
+
+    `.tolist()` is no op, and shows only as integers that no op reads, such as each expert's count of tokens.
+    """
+    if kinds.reads_number(step):
+        return step.inputs[0] if step.inputs[0].dynamic else None
+    if len(step.outputs) != 1 or step.op == "output":
+        return None
+    (result,) = step.outputs
+    is_unread = result.dynamic and not result.users and not result.opaque
+    return result if is_unread and result.dtype in (torch.int32, torch.int64) else None
 
 
 def _with_read_numbers(shadow: Shadow, meant: resync.Meant | None) -> Shadow:
     """Return an alignment that also has the layers which lead only to a number that Python reads."""
-    numbers = [step.inputs[0] for step in shadow.tape.steps if _reads_dynamic_number(step)]
+    numbers = list(filter(None, map(_number_read_at, shadow.tape.steps)))
     if shadow.live.issuperset(numbers):
         return shadow
     wider = shadow.anew(shadow.catalog.trace, numbers)
@@ -135,8 +148,9 @@ def _first_step_with_other_size(shadow: Shadow) -> Step | None:
     adopted = Replay(shadow.given)
     live_steps = set(shadow.steps)
     for step in shadow.tape.steps[: last_troubled + 1]:
-        if _reads_dynamic_number(step):
-            if _reads_other_number(shadow, step, adopted):
+        number = _number_read_at(step)
+        if number is not None:
+            if _is_other_number(shadow, number, adopted):
                 return step
         elif step in live_steps and kinds.sized_by_values(step) and _gives_other_shape(step, adopted):
             return step
@@ -145,9 +159,8 @@ def _first_step_with_other_size(shadow: Shadow) -> Step | None:
     return None
 
 
-def _reads_other_number(shadow: Shadow, step: Step, adopted: Replay) -> bool:
-    """Say whether the number that a step reads is another when computed from the candidate's values."""
-    number = step.inputs[0]
+def _is_other_number(shadow: Shadow, number: Value, adopted: Replay) -> bool:
+    """Say whether a number that Python reads is another when computed from the candidate's values."""
     recorded = Replay().get(number)
     replayed = adopted.get(number)
     if recorded is None or replayed is None:

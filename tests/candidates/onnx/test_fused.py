@@ -72,6 +72,7 @@ def test_a_small_gain_in_a_quantized_attention_is_blamed_on_its_owner(check, exp
     if fault:
         other.get_parameter(f"blocks.1.{fault}.weight").data *= 1.05
     graph = optimizer.optimize_model(exported(other, *inputs, opset_version=17), "bert", 4, 32, opt_level=0)
+    graph.model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     quantize_dynamic(
         graph.model,
         tmp_path / "int8.onnx",
