@@ -22,12 +22,16 @@ from graphcheck.align.match.span_grids import SpanGrids
 from graphcheck.align.match.state import ShadowState
 from graphcheck.tensors.metrics import as_real, is_exact
 
+_MOST_STEPS = 24  # more than a fused block holds; a longer span is a search gone astray, and costs much
+
 
 def judge_on_own_grids(
     state: ShadowState, span: Span, partner: Partner, expected: np.ndarray, actual: np.ndarray
 ) -> Judgement | None:
     """Return the verdict of a pair that only sound grids put over its limit; None for any other."""
     if is_exact(expected.dtype) or not expected.size or not state.catalog.has_graph:
+        return None
+    if len(span.steps) > _MOST_STEPS:
         return None
     grids = SpanGrids(state, span, partner)
     if not grids.of_values or grids.is_misread:

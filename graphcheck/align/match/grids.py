@@ -16,6 +16,7 @@ from graphcheck.tensors.metrics import HUGE
 from graphcheck.tensors.trace import Op
 
 _DEFAULT_ZERO_POINT = np.zeros((), np.uint8)  # as ONNX specifies for a node that is given none
+_QUANTILES = 33  # enough to tell apart the few tensors of one span
 _ENOUGH_FOR_LEVELS = 256**2  # so many elements show two neighbouring levels of an 8-bit grid
 
 
@@ -45,6 +46,12 @@ class Levels:
     def rounded(self, array: Any) -> Any:
         """Return the elements of an array or a tensor rounded to its steps, and clipped to its range."""
         return ((array / self.step).round() * self.step).clip(self.low, self.high)
+
+
+def quantiles_of(array: np.ndarray) -> np.ndarray:
+    """Return evenly spaced ones of an array's sorted elements, which no order of its axes changes."""
+    places = np.linspace(0, array.size - 1, _QUANTILES).astype(int)
+    return np.sort(array, axis=None)[places].astype(np.float64).clip(-HUGE, HUGE)
 
 
 def step_shown_by(quantized: np.ndarray) -> float:
@@ -83,14 +90,15 @@ class Grid(Levels):
                 misread.append(copy)
         return misread
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """How many elements it rounds."""
         return math.prod(self.catalog.items[self.source].shape)
 
-    def sorted_source(self) -> np.ndarray:
-        """Return the elements that it was given, in ascending order."""
-        return np.sort(self.catalog.items[self.source].read(), axis=None)
+    @functools.cached_property
+    def quantiles(self) -> np.ndarray:
+        """Those of the elements that it was given."""
+        return quantiles_of(self.catalog.items[self.source].read())
 
     def operand(self) -> np.ndarray:
         """Return the values that it was given, as finite numbers.

@@ -10,17 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from graphcheck.align.match.grids import Grid, Levels, step_shown_by
+from graphcheck.align.match.grids import Grid, Levels, quantiles_of, step_shown_by
 from graphcheck.align.match.partner import Partner
 from graphcheck.align.match.span import Span
 from graphcheck.align.match.state import ShadowState
 from graphcheck.reference import sampling
 from graphcheck.reference.replay import Replay, ReplayMode
 from graphcheck.reference.tape import Step, Value
-from graphcheck.tensors.metrics import difference
 from graphcheck.tensors.trace import Op
 
-_ALIKE = 0.05  # between the sorted elements of two tensors: a few roundings, and far from another tensor's
+_ALIKE = 0.05  # between the quantiles of two tensors: a few roundings, and far from another tensor's
 
 
 class SpanGrids(ReplayMode):
@@ -62,28 +61,28 @@ class SpanGrids(ReplayMode):
 
     def _place_inner_grids(self, span: Span) -> None:
         """Give each inner grid to the first value of the span that has the elements which the grid rounds."""
-        if not self.inner:
-            return
-        sizes = {grid.size for grid in self.inner}
         replay = Replay(span.given, self)
-        for step in span.steps:
-            for value in step.outputs:
+        for step in span.steps[:-1]:
+            if not self.inner:
+                return
+            for value, tensor in zip(step.outputs, replay.advance(step), strict=True):
                 is_activation = value.dynamic and value.dtype.is_floating_point and not value.opaque
-                if value is span.value or not is_activation or value.size not in sizes:
-                    continue
-                grid = self._inner_grid_of(replay.get(value))
+                grid = self._inner_grid_of(tensor) if is_activation and tensor is not None else None
                 if grid is not None:
                     self.inner.remove(grid)
                     self.of_values[value] = grid
+                    replay.held[value] = grid.rounded(tensor)
 
     def _inner_grid_of(self, tensor: Any) -> Grid | None:
         """Return the inner grid that rounds a tensor's elements, in whatever order."""
-        grids = [grid for grid in self.inner if tensor is not None and grid.size == tensor.numel()]
+        grids = [grid for grid in self.inner if grid.size == tensor.numel() > 0]
         if not grids:
             return None
-        elements = np.sort(sampling.plain(tensor), axis=None)
-        gaps = [difference(elements, grid.sorted_source(), masks=True).error for grid in grids]
-        return grids[int(np.argmin(gaps))] if min(gaps) <= _ALIKE else None
+        own = quantiles_of(sampling.plain(tensor))
+        with np.errstate(all="ignore"):
+            gaps = np.abs(np.array([grid.quantiles for grid in grids]) - own).max(1) / np.abs(own).max()
+        nearest = int(np.nan_to_num(gaps, nan=np.inf).argmin())
+        return grids[nearest] if gaps[nearest] <= _ALIKE else None
 
     def enter(self, value: Value, tensor: Any) -> Any:
         grid = self.of_values.get(value)
