@@ -14,7 +14,7 @@ import numpy as np
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause
 from graphcheck.align.match.shadow import Shadow
-from graphcheck.align.search import resync
+from graphcheck.align.search import resync, trial
 from graphcheck.errors import InputError, ProviderCrash, ProviderError
 from graphcheck.interface import assignments, converting, pairing
 from graphcheck.interface.assignments import Assignment
@@ -30,6 +30,7 @@ from graphcheck.tensors.metrics import difference
 from graphcheck.verdict.excuses import TIGHT
 
 _MOST_ALIGNED = 6  # assignments: every order of three inputs; each costs a shadow run
+_CLEARLY_LATER = 2  # times as many agreeing results, which no chance pairing gives
 _FAULT_WEIGHT = 4  # a wrong assignment spoils the few layers that read the inputs, and the rest still agree
 
 
@@ -149,10 +150,9 @@ def _best(
     if len(running) < 2:
         return (running or honest)[0]
 
-    def agreement(assignment: Assignment) -> tuple[int, int]:
-        return _agreeing_layers(candidate.fed(Feeding(assignment)), case, tolerance)
-
-    return max(running[:_MOST_ALIGNED], key=agreement)
+    traces = [candidate.fed(Feeding(assignment)).trace(case) for assignment in running[:_MOST_ALIGNED]]
+    shadows = [None if trace is None else Shadow(case.tape, trace, tolerance, {}) for trace in traces]
+    return running[_best_aligned(shadows)]
 
 
 def _output_error(candidate: Runnable, case: Case) -> float:
@@ -178,17 +178,33 @@ def _output_error(candidate: Runnable, case: Case) -> float:
     return min(max(errors, default=1.0), 1.0)
 
 
-def _agreeing_layers(candidate: Runnable, case: Case, tolerance: Tolerance) -> tuple[int, int]:
-    """Return how many layers agree before the first fault, and then how well all of them do.
+def _best_aligned(shadows: list[Shadow | None]) -> int:
+    """Return the position of the alignment in which most layers agree; the first wins a tie.
 
     A wrong assignment fails in the first layers that read the inputs. A ruined file may have more faults
-    with the right one, as more of it is then compared, but they begin later.
+    with the right one, as more of it is then compared, but they begin later. So faults are searched for
+    only where the first break comes about as late as in the best.
     """
-    trace = candidate.trace(case)
-    if trace is None:
-        return 0, 0
-    shadow = Shadow(case.tape, trace, tolerance, {})
-    resync.align(shadow, patient=False)
-    first_fault = min((row.value.index for row in shadow.faults), default=math.inf)
-    before = sum(value.dynamic and value.index < first_fault for value in shadow.rows)
-    return before, sum(1 if row.verdict.passed else -_FAULT_WEIGHT for row in shadow.rows.values())
+    early = [_count_before_first_break(shadow) if shadow else 0 for shadow in shadows]
+    rivals = {
+        position: shadow
+        for position, shadow in enumerate(shadows)
+        if shadow and early[position] * _CLEARLY_LATER >= max(early)
+    }
+    if len(rivals) < 2:
+        return min(rivals, default=0)
+
+    def agreement(position: int) -> int:
+        shadow = rivals[position]
+        resync.align(shadow, patient=False)
+        return sum(1 if row.verdict.passed else -_FAULT_WEIGHT for row in shadow.rows.values())
+
+    return max(rivals, key=agreement)
+
+
+def _count_before_first_break(shadow: Shadow) -> int:
+    """Pair what agrees until the matching stalls, and count those of the results that depend on an input."""
+    for progress in shadow.sweep(0):
+        if progress.missed > trial.STALL:
+            break
+    return sum(value.dynamic and value.step is not None for value in shadow.rows)
