@@ -37,6 +37,8 @@ def shown_by(shadow: Shadow, row: Row) -> Approximation | None:
     """Return the known approximation that makes a faulty row agree."""
     if row.verdict.passed or row.kind != "value" or row.operand:
         return None
+    if shadow.rows.get(row.value, row).verdict.passed:
+        return None  # the row agrees as it is, and its fault was measured in another way, as a gain is
     for step in shadow.span(row.value):
         approximation = _known_approximation(step)
         if approximation is not None and _agrees_with(shadow, row, approximation):

@@ -87,6 +87,9 @@ def _best_fit(shadow: Shadow, row: Row) -> Gain | None:
     if not span.policy.grid or has_other_products or not 0 < len(weighted) <= _MOST_WEIGHTS:
         return None
 
+    if shadow.catalog.count_products(row.partner.index) < kinds.count_products(steps):
+        return None  # the partner was not made by these weights, and only looks alike
+
     grids = SpanGrids(shadow, span, row.partner)
     is_dynamic = not grids.of_values
     is_rounded = grids.of_values.pop(value, None) is not None  # a trial gain would be lost in its steps
