@@ -188,6 +188,7 @@ def fix(
     *,
     out: StrPath,
     time_limit: float = request.SECONDS,
+    max_size: float | None = None,
     **options: Any,
 ) -> Report:
     """Write an ONNX file to `out` that passes `compare`, and return its report with the `changes`.
@@ -195,7 +196,9 @@ def fix(
     With no repair nothing is written, and the report is the first file's, with the verdict "mismatch".
 
     Args:
+        out: The file to write; if `onnx` is a folder, the folder.
         time_limit: Seconds for the search.
+        max_size: The most megabytes that the result may take.
         The others are those of `compare`.
 
     Raises:
@@ -203,14 +206,16 @@ def fix(
     """
     bound = inspect.signature(compare).bind(model, inputs, onnx, ep, **options)
     bound.apply_defaults()
-    request.check(model, settings := _options(bound.arguments), Path(out), time_limit)
+    settings = _options(bound.arguments)
+    asked = request.FixRequest(Path(out), time_limit, max_size)
+    asked.check(model, settings)
 
     from graphcheck.repair import run
 
     return _run(
         bound.arguments,
         settings,
-        lambda subject, kind: run.fix(subject, settings, Path(out), time_limit, kind.workers),
+        lambda subject, kind: run.fix(subject, settings, asked, kind.workers),
     )
 
 

@@ -301,6 +301,7 @@ class Repair:
     after: Figures | None = None
     in_float: list[str] = field(default_factory=list)  # the products that are not in low precision
     held_out: int = 0  # samples that the search did not see
+    script_error: float | None = None  # of the worst output, with every `code` of the changes and no more
     first_findings: list[Finding] = field(default_factory=list)  # of the file as it was, if one was written
     first_outputs: list[Output] = field(default_factory=list, repr=False)  # likewise
 

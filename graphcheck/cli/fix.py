@@ -18,7 +18,8 @@ from graphcheck.repair import request
 
 @click.command("fix")
 @click.argument("model")
-@click.option("--out", metavar="FILE", required=True, help="Where the repaired ONNX file goes.")
+@click.option("--out", metavar="PATH", required=True, help="The ONNX file to write; for a folder, a folder.")
+@click.option("--max-size", type=float, metavar="MB", help="The most that the result may take.")
 @click.option(
     "--time-limit",
     type=float,
@@ -26,15 +27,21 @@ from graphcheck.repair import request
     metavar="SECONDS",
     help=f"For the search (default {request.SECONDS}).",
 )
-@click.option("--against", metavar="PATH", help="Repair this ONNX file, as with --onnx.")
+@click.option("--against", metavar="PATH", help="Repair this ONNX file or folder, as with --onnx.")
 @flags(*(name for name in FLAGS if name not in ("against", "dump", "runtime", "device")))
 @reporting
 def command(
-    model: str, out: str, time_limit: float, html: str | None, junit: str | None, **arguments: Any
+    model: str,
+    out: str,
+    max_size: float | None,
+    time_limit: float,
+    html: str | None,
+    junit: str | None,
+    **arguments: Any,
 ) -> Outcome:
     """Write an ONNX file of MODEL that passes compare.
 
-    It repairs a conversion bug, or brings an int8 or fp16 file within --max-error or a --metric bound.
+    It repairs a conversion bug, or brings an int8, int4 or fp16 file within --max-error or a --metric bound.
     MODEL and the other options are those of compare. With no repair, nothing is written and the status is 1.
     """
     from graphcheck import preflight
@@ -42,7 +49,8 @@ def command(
     from graphcheck.runtime.client import Workers
 
     options = dataclasses.replace(to_options(arguments), pictures=html is not None)
-    request.check(model, options, Path(out), time_limit)
+    asked = request.FixRequest(Path(out), time_limit, max_size)
+    asked.check(model, options)
     with Workers() as workers:
         preflight.begin(model, options, workers)
         with collector.seldom():
@@ -51,7 +59,7 @@ def command(
 
             subject = models.load(model, options)
             supervise.keep_loaded()
-        comparison = run.fix(subject, options, Path(out), time_limit, workers)
+        comparison = run.fix(subject, options, asked, workers)
     saving.save(comparison, html, junit)
     return Outcome(
         comparison.to_dict(), functools.partial(terminal.show, comparison), EXIT_STATUS[comparison.verdict]

@@ -1,9 +1,10 @@
-"""Refuses a call of `fix` that cannot succeed, before torch is imported."""
+"""What a call of `fix` asks for. One that cannot succeed is refused before torch is imported."""
 
 from __future__ import annotations
 
 import math
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 from graphcheck.errors import InputError
@@ -12,27 +13,46 @@ from graphcheck.options import ONNXRUNTIME, Options
 from graphcheck.repair import writing
 
 SECONDS = 600  # the time limit of a search, unless the user gives another
+MEGABYTE = 10**6
 
 
-def check(model: object, options: Options, out: Path, seconds: float) -> None:
-    """Raise an `InputError` if there is no graph to repair, no time for it, or no place for the result."""
-    if options.dump is not None:
-        raise InputError(
-            "A dump holds no graph to repair.", "give the ONNX file that it was made from with --onnx."
-        )
-    # `Options` moves an ONNX file from `against` to `onnx`, so what is left there is another model.
-    if options.runtime != ONNXRUNTIME or options.against is not None:
-        raise InputError("fix repairs ONNX files alone.", "run compare, which names the line to change.")
-    if not 0 < seconds < math.inf:
-        raise InputError(f"time_limit cannot be {seconds}.", "give a number of seconds, more than zero.")
+@dataclass(frozen=True)
+class FixRequest:
+    """The options that `fix` has beside those of `compare`."""
 
-    reference = _onnx_file_of(model)
-    # A file on the hub, or one in a folder, is checked later, when its path is known.
-    if options.onnx is None or Path(options.onnx).is_file():
-        given = Path(options.onnx) if options.onnx else reference
-        writing.check_destination(out, given)
-    if reference and reference.is_file():
-        writing.check_weights_survive(out, reference)
+    out: Path
+    seconds: float = SECONDS
+    max_size: float | None = None  # in megabytes, of all that is written
+
+    def check(self, model: object, options: Options) -> None:
+        """Raise an `InputError` if there is no graph to repair, or no time, room or place for the result."""
+        if options.dump is not None:
+            raise InputError(
+                "A dump holds no graph to repair.", "give the ONNX file that it was made from with --onnx."
+            )
+        # `Options` moves an ONNX file from `against` to `onnx`, so what is left there is another model.
+        if options.runtime != ONNXRUNTIME or options.against is not None:
+            raise InputError("fix repairs ONNX files alone.", "run compare, which names the line to change.")
+        if not 0 < self.seconds < math.inf:
+            raise InputError(
+                f"time_limit cannot be {self.seconds}.", "give a number of seconds, more than zero."
+            )
+        if self.max_size is not None and not 0 < self.max_size < math.inf:
+            raise InputError(
+                f"max_size cannot be {self.max_size}.", "give a number of megabytes, more than zero."
+            )
+
+        reference = _onnx_file_of(model)
+        # A file on the hub, or one in a folder, is checked later, when its path is known.
+        if options.onnx is None or Path(options.onnx).is_file():
+            given = Path(options.onnx) if options.onnx else reference
+            writing.check_destination(self.out, given)
+        if reference and reference.is_file():
+            writing.check_weights_survive(self.out, reference)
+            if self.out.resolve() in reference.resolve().parents:
+                raise InputError(
+                    f"{self.out} holds {reference}, an input of this call.", "choose another name."
+                )
 
 
 def _onnx_file_of(model: object) -> Path | None:

@@ -1,7 +1,7 @@
 """`fix`, from the model to the written file: compare, search, prove, write.
 
-A file that passes is written as it is. An int8 or fp16 file that fails is lowered anew from the float graph,
-and any other has its bugs repaired one by one.
+A file that passes is written as it is. A low-precision one that fails is rounded better, and any other has
+its bugs repaired one by one. A model in several files is repaired and written as a whole.
 
 The invariant: only a `Repaired` is written, and each of those has passed its proof. Without one, nothing is
 written and the verdict is never a pass.
@@ -15,35 +15,47 @@ import time
 from pathlib import Path
 
 from graphcheck import progress
-from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.candidates.onnx.export.patches import exporter_tables_kept
 from graphcheck.candidates.onnx.kind import OnnxKind
-from graphcheck.errors import InputError
-from graphcheck.graph import arithmetic
-from graphcheck.interface.deployment import Deployment
 from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
-from graphcheck.pipeline import Diagnosis, Job, scratch_folder
-from graphcheck.repair import writing
+from graphcheck.pipeline import Job, scratch_folder
+from graphcheck.repair import fusions, next_step
 from graphcheck.repair.bugs import advice
 from graphcheck.repair.bugs.search import BugSearch
+from graphcheck.repair.destinations import Room, destination_of
 from graphcheck.repair.lowering import search as lowering_search
 from graphcheck.repair.lowering.search import LoweringSearch
 from graphcheck.repair.proof import Flaw, Proof
-from graphcheck.repair.workshop import OutOfTime, Repaired, Workshop
+from graphcheck.repair.remembering import RememberingReference
+from graphcheck.repair.request import FixRequest
+from graphcheck.repair.workshop import (
+    Checked,
+    Files,
+    OutOfTime,
+    Repaired,
+    Workshop,
+    checked,
+    graphs_of,
+    paths_of,
+)
 from graphcheck.results import Comparison, Repair
 from graphcheck.runtime.client import Workers
 
 
-def fix(subject: Subject, options: Options, out: Path, seconds: float, workers: Workers) -> Comparison:
-    """Write a file that passes, and return its report; or return the first file's, with what was tried."""
+def fix(subject: Subject, options: Options, request: FixRequest, workers: Workers) -> Comparison:
+    """Write files that pass, and return their report; or return the first ones', with what was tried."""
     with scratch_folder() as scratch, exporter_tables_kept():
         job = Job.of(subject, options, OnnxKind(options, workers), scratch, "stages")
+        reference = RememberingReference(job.reference.subject, options.seed, scratch)
+        job = dataclasses.replace(job, reference=reference)
         first_file = _FirstFile(job)
-        writing.check_destination(out, first_file.given_path)
+        destination = destination_of(request, options.onnx, first_file.given_paths)
+        destination.check()
 
         opening = first_file.opening_diagnosis()
-        shop = Workshop(job, opening, deadline=time.monotonic() + seconds, name=out.name)
+        deadline = time.monotonic() + request.seconds
+        shop = Workshop(job, opening, deadline, Room(destination, request.max_size))
         lowering = LoweringSearch(shop) if lowering_search.applies_to(shop) else None
         if lowering is None or not _opening_is_enough(shop):
             with shop.clock_stopped():
@@ -53,54 +65,49 @@ def fix(subject: Subject, options: Options, out: Path, seconds: float, workers: 
         try:
             repaired = _search(shop, lowering)
         except OutOfTime:
-            shop.advice.append(f"The search was stopped after {seconds:g} s; --time-limit gives it longer.")
+            shop.remedies.append(
+                f"The search was stopped after {request.seconds:g} s; --time-limit gives it longer."
+            )
 
         repair = lowering.report() if lowering else Repair(written=None)
-        repair = dataclasses.replace(repair, tried=shop.tried, advice=list(dict.fromkeys(shop.advice)))
+        repair = dataclasses.replace(repair, tried=shop.tried)
         if repaired is None:
             return _report_of_failure(first_file, shop, repair)
-        progress.step(f"writing {out}")
-        writing.write(repaired.path, out, first_file.given_path)
-        return _report_of_success(repaired, shop, repair, out)
+        progress.step(f"writing {request.out}")
+        size = destination.write(paths_of(repaired.files))
+        return _report_of_success(repaired, shop, repair, request.out, size)
 
 
 class _FirstFile:
-    """The file to repair, as it was given or exported, on each provider that the user named."""
+    """The files to repair, as they were given or exported, on each provider that the user named."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._deployments: list[Deployment[OnnxCandidate]] = list(job.kind.open(job).values())
-        parts = self._deployments[0].parts
-        if len(parts) > 1:
-            raise InputError(
-                f"{job.options.onnx} holds a model in {len(parts)} files, and fix writes one.",
-                "name the file of the finding with --onnx, and with --module the submodule that it holds.",
-            )
-        self._source = parts[0].source
+        self._deployments: list[Files] = list(job.kind.open(job).values())
+        self._sources = [part.source for part in self._deployments[0].parts]
 
     @property
-    def given_path(self) -> Path | None:
-        """Where the user keeps it; None if it was exported here."""
-        return None if self._source.exported else self._source.graph.path
+    def given_paths(self) -> list[Path]:
+        """Where the user keeps them; none if the model was exported here."""
+        return [source.graph.path for source in self._sources if not source.exported]
 
     @functools.cached_property
-    def whole_diagnosis(self) -> Diagnosis:
-        """Its comparison on all samples: on the first provider on which it fails, or else on the last."""
-        for deployment in self._deployments:
-            diagnosis = self._job.against(deployment)
+    def whole_diagnosis(self) -> Checked:
+        """Their comparison on all samples: on the first provider on which they fail, or else on the last."""
+        for files in self._deployments:
+            diagnosis = checked(self._job, files)
             if diagnosis.comparison.verdict != "pass":
                 break
         return diagnosis
 
-    def opening_diagnosis(self) -> Diagnosis:
+    def opening_diagnosis(self) -> Checked:
         """Return the comparison to begin with.
 
         A low-precision file is compared on one sample at first, which mostly shows that it fails.
         """
         job = self._job
-        graph = self._source.graph
-        is_low_precision = arithmetic.rounds_to_integers(graph) or arithmetic.float_policy(graph).lossy
-        if not (is_low_precision and self._source.foreign and len(job.options.ep) == 1):
+        is_low_precision = any(source.quantized or source.floats.lossy for source in self._sources)
+        if not (is_low_precision and self._sources[0].foreign and len(job.options.ep) == 1):
             return self.whole_diagnosis
 
         subject = job.reference.subject
@@ -108,7 +115,7 @@ class _FirstFile:
         # The quick probes are left out. If this passes, the whole comparison follows, with them.
         options = dataclasses.replace(job.options, probe=bool(job.options.probe))
         short_job = dataclasses.replace(job, reference=job.reference.of(one_sample), options=options)
-        return short_job.against(self._deployments[0])
+        return checked(short_job, self._deployments[0])
 
 
 def _opening_is_enough(shop: Workshop) -> bool:
@@ -128,6 +135,13 @@ def _search(shop: Workshop, lowering: LoweringSearch | None) -> Repaired | None:
     repaired = _proved_unchanged(shop, proof)
     if repaired is None and shop.first.comparison.verdict != "error":  # after an error, nothing can be proved
         repaired = _proved_with_changes(shop, proof, lowering)
+    excess = repaired and shop.room.objection_to(paths_of(repaired.files))
+    if excess:
+        shop.note("the file that passes", excess)
+        shop.remedies.append(
+            f"The file passes, but {excess}, and fix makes none smaller. Allow it more, or quantize further."
+        )
+        return None
     if repaired and not repaired.changes:
         shop.advice += advice.for_frozen_numbers(shop.first_sample.candidate.frozen)
     return repaired
@@ -140,10 +154,10 @@ def _proved_unchanged(shop: Workshop, proof: Proof) -> Repaired | None:
     """
     if shop.first.comparison.verdict != "pass":
         return None
-    candidate = shop.first_sample.candidate
-    if candidate.source.exported:
+    files = shop.first.files
+    if files.step.source.exported:
         # Whoever gets the file has no exporter's word on which input and output is which.
-        as_a_file = shop.diagnose(candidate)
+        as_a_file = shop.diagnose(files)
         if as_a_file.comparison.verdict != "pass":
             shop.note("the export as it is", "it does not pass compare as a file of its own")
             shop.first = as_a_file
@@ -152,9 +166,9 @@ def _proved_unchanged(shop: Workshop, proof: Proof) -> Repaired | None:
     outcome = proof.on_every_provider(shop.first)
     if isinstance(outcome, Flaw):
         shop.note("the file as it is", outcome.why)
-        shop.first = proof.at_defaults(candidate) or shop.first
+        shop.first = proof.at_defaults(files) or shop.first
         return None
-    return Repaired(candidate.source.graph.path, outcome, changes=[])
+    return Repaired(files, outcome, changes=[])
 
 
 def _proved_with_changes(shop: Workshop, proof: Proof, lowering: LoweringSearch | None) -> Repaired | None:
@@ -166,7 +180,7 @@ def _proved_with_changes(shop: Workshop, proof: Proof, lowering: LoweringSearch 
     def without_bugs() -> Repaired | None:
         repaired = bugs.run()
         if repaired:
-            lowering.measure_result(repaired.path)
+            lowering.measure_result(repaired.files)
         return repaired
 
     # Lowering a file anew mends its bugs too, except for wrong names and the runtime's own bugs.
@@ -186,19 +200,28 @@ def _report_of_failure(first_file: _FirstFile, shop: Workshop, repair: Repair) -
     comparison = first_file.whole_diagnosis.comparison
     if comparison.verdict == "pass":
         comparison = shop.first.comparison  # which may show what the proof found
+    remedies = shop.remedies or next_step.after_failure(shop, comparison)
+    repair = dataclasses.replace(repair, advice=list(dict.fromkeys([*remedies, *shop.advice])))
     verdict = "mismatch" if comparison.verdict == "pass" else comparison.verdict
     return dataclasses.replace(comparison, verdict=verdict, repair=repair)
 
 
-def _report_of_success(repaired: Repaired, shop: Workshop, repair: Repair, out: Path) -> Comparison:
+def _report_of_success(
+    repaired: Repaired, shop: Workshop, repair: Repair, out: Path, size: int
+) -> Comparison:
     """Return the written file's report, with what was wrong with the first file."""
-    after = repair.after
-    if after:
-        after = dataclasses.replace(after, bytes=writing.size_of(out))
+    after = repair.after and dataclasses.replace(repair.after, bytes=size)
+    lost_fusions = fusions.remarks_on(graphs_of(shop.first.files), graphs_of(repaired.files))
+    advice = list(dict.fromkeys([*shop.advice, *lost_fusions, *shop.room.destination.remarks]))
     first = shop.first.comparison
     # A finding's `layer` is a position among the first file's layers, which this report does not hold.
     first_findings = [dataclasses.replace(finding, layer=None) for finding in first.findings]
     repair = dataclasses.replace(
-        repair, written=str(out), after=after, first_findings=first_findings, first_outputs=first.outputs
+        repair,
+        written=str(out),
+        advice=advice,
+        after=after,
+        first_findings=first_findings,
+        first_outputs=first.outputs,
     )
     return dataclasses.replace(repaired.comparison, against=str(out), changes=repaired.changes, repair=repair)

@@ -38,6 +38,11 @@ def load(graph: Graph) -> ir.Model:
     return model
 
 
+def load_with_weights(graph: Graph) -> ir.Model:
+    """Return the same with its weights in memory, for a caller that keeps arrays of them."""
+    return ir.external_data.load_to_model(load(graph))
+
+
 def as_proto(model: ir.Model) -> onnx.ModelProto:
     """Return a model with its weights inside, as onnxruntime's tools take it."""
     return ir.to_proto(ir.external_data.load_to_model(model))
@@ -50,6 +55,23 @@ def prune(model: ir.Model) -> None:
     except ValueError as error:
         raise Unfit("the graph would have a cycle") from error
     passes.RemoveUnusedNodesPass()(model)
+
+
+def prune_with_weights(model: ir.Model) -> None:
+    """Prune a model, and drop the unread weights that branches keep, or that are listed as inputs too."""
+    prune(model)
+    for graph in model.graphs():
+        for weight in list(graph.initializers.values()):
+            if not (weight.uses() or weight.is_graph_output()):
+                if weight.is_graph_input():
+                    graph.inputs.remove(weight)
+                del graph.initializers[weight.name]
+
+
+def constants_of(model: ir.Model) -> Iterator[ir.Value]:
+    """Yield the initializers of a model and of its branches."""
+    for graph in model.graphs():
+        yield from graph.initializers.values()
 
 
 def save_in_new_folder(model: ir.Model, scratch: Path, name: str = "model.onnx") -> Path:
@@ -67,6 +89,11 @@ def save_in_new_folder(model: ir.Model, scratch: Path, name: str = "model.onnx")
 def dtype_of(dtype: Any) -> ir.DataType:
     """Return ONNX's type for one of numpy's."""
     return ir.DataType.from_numpy(np.dtype(dtype))
+
+
+def with_inferred_types(model: ir.Model) -> ir.Model:
+    """Return the model with the type and the shape of each value, as far as ONNX can tell them."""
+    return passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model).model
 
 
 def declare_outputs(model: ir.Model, results: Mapping[str, np.ndarray]) -> ir.Model:
@@ -179,10 +206,12 @@ class Editor:
         inputs: Sequence[ir.Value | None],
         like: str | None,
         results: int = 1,
+        domain: str = "",
         **attributes: Any,
     ) -> ir.Value:
         """Append a node that is named after `like`, and return its first result."""
-        node = ir.node(op, inputs, attributes, num_outputs=results, name=self.fresh_name(f"{like}_{op}"))
+        name = self.fresh_name(f"{like}_{op}")
+        node = ir.node(op, inputs, attributes, domain=domain, num_outputs=results, name=name)
         for value in node.outputs:
             value.name = self.fresh_name(f"{node.name}_output")
         self._destination.append(node)
@@ -196,6 +225,13 @@ class Editor:
         self._destination = nodes
         yield nodes
         self._destination = destination_before
+
+    @contextlib.contextmanager
+    def beside(self, node: ir.Node) -> Iterator[None]:
+        """Put the nodes that the block adds in the graph or branch of another. `prune` orders them."""
+        with self.apart() as nodes:
+            yield
+        node.graph.insert_before(node, nodes)
 
     def constant(self, array: np.ndarray, name: str) -> ir.Value:
         """Add an initializer, and return it."""

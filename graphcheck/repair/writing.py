@@ -47,7 +47,11 @@ def check_destination(out: Path, given: Path | None) -> None:
     files.check_writable(_data_file_of(out), may_replace_data)
     if given and given.is_file():
         check_weights_survive(out, given)
+    check_parent_is_writable(out)
 
+
+def check_parent_is_writable(out: Path) -> None:
+    """Refuse a destination that lies in no folder which exists, or can be made, and may be written."""
     folder = out.resolve().parent
     while not folder.exists() and folder != folder.parent:  # the missing ones will be made
         folder = folder.parent
@@ -84,7 +88,7 @@ def write(source: Path, out: Path, given: Path | None) -> None:
         # Only a rename within one file system is atomic, so the file is made beside its target.
         with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=target.parent) as folder:
             partial = Path(folder, target.name)
-            _save(source, partial, given)
+            save(source, partial, given, _data_file_of(partial).name)
             _move_into_place(partial, target)
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.", "choose another place.") from error
@@ -96,7 +100,7 @@ def size_of(path: Path) -> int:
     return sum(file.stat().st_size for file in (path, *data_files))
 
 
-def _save(source: Path, partial: Path, given: Path | None) -> None:
+def save(source: Path, partial: Path, given: Path | None, data_name: str) -> None:
     """Save a graph and sign it. An unchanged file in one piece is copied instead, byte for byte."""
     import onnx_ir as ir
 
@@ -109,17 +113,17 @@ def _save(source: Path, partial: Path, given: Path | None) -> None:
     model = ir.load(source, format="protobuf")
     had_data_file = given is not None and bool(locations(given))
     if had_data_file or size_of(source) > LARGE_BYTES:
-        ir.save(model, partial, "protobuf", _data_file_of(partial).name, INLINE_BYTES)
+        ir.save(model, partial, "protobuf", data_name, INLINE_BYTES)
     else:
         ir.save(ir.external_data.load_to_model(model), partial, "protobuf")
-    signature = _signature(_digest(partial, partial.stat().st_size))
+    signature = _signature(digest(partial))
     with partial.open("ab") as file:
         file.write(signature)
 
 
 def _move_into_place(partial: Path, target: Path) -> None:
     """Replace a graph and its data. They are two files, so a signal waits until both are in place."""
-    with _signals_deferred():
+    with signals_deferred():
         if _data_file_of(partial).exists():
             _data_file_of(partial).replace(_data_file_of(target))
         else:
@@ -128,7 +132,7 @@ def _move_into_place(partial: Path, target: Path) -> None:
 
 
 @contextlib.contextmanager
-def _signals_deferred() -> Iterator[None]:
+def signals_deferred() -> Iterator[None]:
     """Hold back Ctrl-C and SIGTERM during the block, and then raise the first that came."""
     if threading.current_thread() is not threading.main_thread():  # which alone may handle signals
         yield
@@ -150,14 +154,14 @@ def _signals_deferred() -> Iterator[None]:
 # The signature.
 
 
-def _signature(digest: str) -> bytes:
+def _signature(sha256: str) -> bytes:
     """Return the bytes to append to a model with this digest.
 
     protobuf merges what is appended, so they become one more entry of the graph's metadata.
     """
     import onnx
 
-    entry = onnx.StringStringEntryProto(key=f"{files.MARK}_{digest[:16]}", value=digest)
+    entry = onnx.StringStringEntryProto(key=f"{files.MARK}_{sha256[:16]}", value=sha256)
     return onnx.ModelProto(graph=onnx.GraphProto(metadata_props=[entry])).SerializeToString()
 
 
@@ -170,11 +174,12 @@ def _is_signed(path: Path) -> bool:
         ending = file.read()
     if files.MARK.encode() not in ending:  # so a stranger's file need not be hashed
         return False
-    return ending == _signature(_digest(path, body_length))
+    return ending == _signature(digest(path, body_length))
 
 
-def _digest(path: Path, length: int) -> str:
-    """Return the SHA-256 of the first `length` bytes of a file."""
+def digest(path: Path, length: int | None = None) -> str:
+    """Return the SHA-256 of a file, or of its first `length` bytes."""
+    length = path.stat().st_size if length is None else length
     hasher = hashlib.sha256()
     with path.open("rb") as file:
         while chunk := file.read(min(_CHUNK_BYTES, length - file.tell())):

@@ -34,8 +34,9 @@ def exported(tmp_path):
 def fix(workers, out):
     """`fix` on a worker that is already running."""
 
-    def fix(model, samples=None, given=None, *, seconds=request.SECONDS, **options):
+    def fix(model, samples=None, given=None, *, seconds=request.SECONDS, max_size=None, to=out, **options):
         options = Options(cache=False, onnx=given, **options)
-        return run.fix(models.from_objects(model, samples, options), options, out, seconds, workers)
+        asked = request.FixRequest(to, seconds, max_size)
+        return run.fix(models.from_objects(model, samples, options), options, asked, workers)
 
     return fix

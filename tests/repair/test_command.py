@@ -71,6 +71,12 @@ def test_no_repair_is_status_1(folder):
     assert not (folder / "fixed.onnx").exists()
 
 
+def test_max_size_bounds_the_repair_of_a_bug_too(folder):
+    result = run("fix", "my model.py", "--onnx", "bad.onnx", "--out", "fixed.onnx", "--max-size", "0.0001")
+    assert result.exit_code == 1 and "A repair was found" in result.stdout
+    assert not (folder / "fixed.onnx").exists()
+
+
 @pytest.mark.parametrize(
     ("words", "said"),
     [
@@ -80,6 +86,7 @@ def test_no_repair_is_status_1(folder):
         (["--out", "good.onnx/fixed.onnx"], "no folder that may be written"),
         (["--out", "same.onnx", "--json", "same.onnx"], "both name"),
         (["--out", "fixed.onnx", "--time-limit", "0"], "time_limit"),
+        (["--out", "fixed.onnx", "--max-size", "0"], "max_size"),
     ],
 )
 def test_a_wrong_call_is_refused_and_loses_nothing(folder, words, said):

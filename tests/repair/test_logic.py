@@ -175,7 +175,7 @@ def test_ctrl_c_leaves_the_old_result_or_the_new_one(tmp_path, out, monkeypatch,
     writing.write(old, out, old)
     before, (owner, name) = (
         {*tmp_path.iterdir()},
-        (os, "replace") if when == "renaming" else (writing, "_digest"),
+        (os, "replace") if when == "renaming" else (writing, "digest"),
     )
     real = getattr(owner, name)
 

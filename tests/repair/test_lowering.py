@@ -141,7 +141,7 @@ def test_only_the_product_that_harms_most_goes_back_to_float(fix, lowered, out, 
     assert error < 0.03 and share == pytest.approx(report.repair.after.low_share) == 2048 / 2112
     assert (
         report.changes[-1].modules == ["phase"]
-        and "nodes_to_exclude=['/phase/Gemm'" in report.changes[-1].code
+        and "nodes_to_exclude=['/phase/Gemm" in report.changes[-1].code
     )
 
 
@@ -206,3 +206,19 @@ def test_a_budget_that_nothing_meets_says_how_near_it_came(fix, lowered, out):
     report = fix(model, [(torch.from_numpy(each["x"]),) for each in GIVEN[:4]], given, max_error=0.0)
     assert report.verdict == "mismatch" and not out.exists()
     assert 0 < min(each.error for each in report.repair.tried) < 1e-5
+
+
+def test_max_size_bounds_what_goes_back_to_float(fix, lowered, out):
+    source, given = lowered(Touchy())
+    report = fix(source, GIVEN, given, max_error=1e-4, max_size=1.3 * given.stat().st_size / 1e6)
+    assert report.verdict == "mismatch" and not out.exists() and "--max-size" in report.repair.advice[0]
+
+
+def test_the_line_for_a_static_script_says_what_it_reaches(fix, lowered, tmp_path):
+    source, given = lowered(Outliers())
+    report = fix(source, GIVEN, given, max_error=0.04)
+    static(source, scripted := tmp_path / "s.onnx", per_channel=True, extra_options={"WeightSymmetric": True})
+    expected, actual = (repair_oracle.outputs(path, GIVEN) for path in (source, scripted))
+    reached = repair_oracle.errors(expected, actual)[1].max()
+    assert report.repair.script_error == pytest.approx(reached, rel=0.1) and reached > 0.04
+    assert f"{report.repair.script_error:.3g}" in report.changes[0].code and "OVER" in report.changes[0].code

@@ -20,10 +20,6 @@ _FOR_STATE = (
     "The model keeps state between calls, which no graph can. Let forward take that state as an argument and "
     "return the new one, export again, and name the pair in STATE."
 )
-_FOR_A_BUDGET = (
-    "fix lowers a file anew only if that is in int8 or fp16 and runs in one call, and MODEL is in float32. "
-    "The finding names the layers that cost most."
-)
 
 
 def for_frozen_numbers(numbers: Mapping[str, np.ndarray]) -> list[str]:
@@ -60,7 +56,7 @@ def without_repair(fault: Fault, others: Sequence[Case]) -> list[str]:
     if finding.kind == "state":
         return [f"{finding.source}: {_FOR_STATE}" if finding.source else _FOR_STATE]
     if fault.is_over_budget and fault.seen.tolerance.budgeted:
-        return [_FOR_A_BUDGET]
+        return []  # no fault of a layer, and so none of its source
     if finding.stage == "inputs":
         return [f"Let to_onnx_inputs compute what {fault.module or 'the model'} does."]
     if finding.stage not in SOURCE_STAGES:

@@ -23,7 +23,7 @@ from graphcheck.repair import surgery
 from graphcheck.repair.bugs.fault import Fault, needs_repair
 from graphcheck.repair.bugs.moves.move import Edited, Move
 from graphcheck.repair.bugs.other_inputs import OtherInputs
-from graphcheck.repair.workshop import OutOfTime, Workshop, discard, quietly
+from graphcheck.repair.workshop import Files, OutOfTime, Workshop, discard, paths_of, quietly
 
 _FAULT_STAYS = "the fault stays"
 
@@ -44,11 +44,17 @@ class _FirstLook(NamedTuple):
 
 
 def try_move(
-    fault: Fault, move: Move, shop: Workshop, other_inputs: OtherInputs, repaired: Sequence[Cause]
+    fault: Fault,
+    move: Move,
+    files: Files,
+    shop: Workshop,
+    other_inputs: OtherInputs,
+    repaired: Sequence[Cause],
 ) -> HeldMove | None:
     """Return the result of a move if it holds, and else delete it. The workshop gets a note either way.
 
     Args:
+        files: The model's files as earlier moves have left them, of which this one changes the fault's.
         repaired: The causes that earlier moves have repaired, none of which may be back.
     """
     candidate = None
@@ -58,10 +64,15 @@ def try_move(
             edited = move.apply(surgery.load(fault.graph))
             model = surgery.declare_outputs(edited.model, fault.misshapen_outputs)
             candidate = shop.candidate(model, fault.seen.candidate)
-            seen, flaw = _first_look(fault, edited, candidate, shop)
+            moved = shop.replacing(files, [candidate])
+            seen, flaw = _first_look(fault, edited, moved, shop)
             worst_error = max((output.error for output in seen.outputs.values()), default=None)
             if not flaw:
                 flaw = other_inputs.flaw_of(seen, [*repaired, fault.cause])
+            excess = None if flaw else shop.room.objection_to(paths_of(moved))
+            if excess:
+                flaw = excess
+                shop.remedies.append(f"A repair was found, but {excess}. Allow it more.")
     except GraphcheckError as error:
         flaw = error.cause
     except OutOfTime:
@@ -78,13 +89,15 @@ def try_move(
     return HeldMove(move, edited, seen)
 
 
-def _first_look(fault: Fault, edited: Edited, candidate: OnnxCandidate, shop: Workshop) -> _FirstLook:
+def _first_look(fault: Fault, edited: Edited, moved: Files, shop: Workshop) -> _FirstLook:
     """Examine a move's result on the fault's sample, or on all samples where one cannot tell."""
+    part = shop.part_of(fault.seen.candidate)
     # Only a whole comparison shows a fault of the whole model, and feeds a new input.
     if fault.cause.value is None or fault.cause.frozen:
-        diagnosis = shop.diagnose(candidate)
-        return _FirstLook(diagnosis.examined[0], _flaw_on_all_samples(fault, diagnosis))
-    seen = examine(observe(fault.seen.case, candidate, shop.job.options))
+        diagnosis = shop.diagnose(moved)
+        of_its_file = [seen for seen in diagnosis.examined if shop.part_of(seen.candidate) == part]
+        return _FirstLook((of_its_file or diagnosis.examined)[0], _flaw_on_all_samples(fault, diagnosis))
+    seen = examine(observe(fault.seen.case, moved.parts[part], shop.job.options))
     return _FirstLook(seen, _flaw_on_its_sample(fault, edited, seen, shop))
 
 

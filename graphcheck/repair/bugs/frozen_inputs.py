@@ -48,7 +48,7 @@ def numbers_behind(fault: Fault, shop: Workshop, proof: Proof) -> tuple[str, ...
     paths = []
     with quietly():
         for path in fault.seen.candidate.frozen:
-            if _explains(fault, path, shop.job.reference, proof):
+            if _explains(fault, path, shop.reference_of(fault.seen.case), proof):
                 paths.append(path)
     return tuple(paths)
 

@@ -48,9 +48,11 @@ class OtherInputs:
         """Return the inputs that healthy runtimes agree on, from now on with those near this one too."""
         if seen.case not in self._nearby:
             self._nearby[seen.case] = self._cases_near(seen)
-        cases = [*self._samples, *self._proof.probes]
-        for nearby in self._nearby.values():
-            cases += nearby
+        part = self._shop.part_of(seen.candidate)
+        cases = [*self._samples, *self._proof.probes_for(seen.candidate)]
+        for origin, nearby in self._nearby.items():
+            if self._shop.part_named(origin.file) == part:
+                cases += nearby
         return [case for case in cases if not case.degenerate]
 
     def flaw_of(self, seen: Examination[OnnxCandidate], repaired: Sequence[Cause]) -> str | None:
@@ -58,7 +60,7 @@ class OtherInputs:
 
         What was right must stay so, and no input may still show one of the `repaired` faults.
         """
-        first_file_passes = self._samples | self._proof.probes
+        first_file_passes = self._samples | self._proof.probes_for(seen.candidate)
         right_before = [case for case, passes in first_file_passes.items() if passes]
         for case in sorted(right_before, key=_cost):
             self._shop.check_time()
@@ -135,7 +137,7 @@ class OtherInputs:
         def scale(tensor: torch.Tensor) -> torch.Tensor:
             return tensor * factor if tensor.is_floating_point() else tensor
 
-        scaled = self._shop.job.reference.run(trees.map_tensors(scale, case.sample), case.index)
+        scaled = self._shop.reference_of(case).run(trees.map_tensors(scale, case.sample), case.index)
         return dataclasses.replace(scaled, probe=case.probe)
 
 

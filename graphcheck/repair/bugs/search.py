@@ -21,7 +21,6 @@ from typing import NamedTuple
 from graphcheck.align.blame import Cause
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.check.call.examination import Examination
-from graphcheck.pipeline import Diagnosis
 from graphcheck.reference.model import Case
 from graphcheck.repair import surgery
 from graphcheck.repair.bugs import advice, attempts
@@ -32,9 +31,12 @@ from graphcheck.repair.bugs.moves.move import Move
 from graphcheck.repair.bugs.next_fault import FaultQueue
 from graphcheck.repair.bugs.other_inputs import OtherInputs
 from graphcheck.repair.proof import Flaw, Proof
-from graphcheck.repair.workshop import Repaired, Workshop, worst_error
+from graphcheck.repair.workshop import Checked, Repaired, Workshop, worst_error
 from graphcheck.report import wording
 from graphcheck.results import Change
+
+# A move mends one place of the file, and such a line changes the user's whole export.
+_NOT_MEASURED = "# What a whole export reaches with this was not measured: run compare on it."
 
 
 class _OpOnALine(NamedTuple):
@@ -70,6 +72,7 @@ class BugSearch:
         self._proof = proof
         self._faults = FaultQueue(shop, proof)
         self._other_inputs = OtherInputs(shop, proof)
+        self._files = shop.first.files  # as the moves so far have left them
         self._changes: list[Change] = []
         self._repaired: list[Cause] = []
         # A fault that is back after a move is not given the same move again.
@@ -82,17 +85,18 @@ class BugSearch:
         diagnosis = self._shop.first
         fault = self._faults.first_in(diagnosis)
         while fault:
-            seen = self._repair_sample(fault)
-            if seen is None:
+            if self._repair_sample(fault) is None:
                 return None
             self._shop.check_time("checking the result on all samples")
-            diagnosis = self._shop.diagnose(seen.candidate)
+            diagnosis = self._shop.diagnose(self._files)
             fault = self._faults.first_in(diagnosis)
 
         if self._changes:
             return self._proved(diagnosis)
         if self._shop.job.options.strict and diagnosis.comparison.gaps:
-            self._shop.advice.append("--strict accepts no gap, and no move closes these.")
+            self._shop.remedies.append(
+                "--strict accepts no gap, and no move closes these. Close them, or leave it out."
+            )
         return None
 
     def has_frozen_input(self) -> bool:
@@ -122,11 +126,11 @@ class BugSearch:
                 continue
             self._attempted.add(attempt)
             shop.check_time(f"attempt {len(shop.tried) + 1}: {move.what}")
-            held = attempts.try_move(fault, move, shop, self._other_inputs, self._repaired)
+            held = attempts.try_move(fault, move, self._files, shop, self._other_inputs, self._repaired)
             if held:
                 self._keep(fault, held, others)
                 return held.seen
-        shop.advice += advice.without_repair(fault, others)
+        shop.remedies += advice.without_repair(fault, others)
         return None
 
     def _moves_against(self, fault: Fault, others: Sequence[Case]) -> Iterator[Move]:
@@ -144,6 +148,7 @@ class BugSearch:
 
     def _keep(self, fault: Fault, held: HeldMove, others: Sequence[Case]) -> None:
         """Record a move that holds, for the report and for the rest of the search."""
+        self._files = self._shop.replacing(self._files, [held.seen.candidate])
         self._changes.append(_change_of(fault, held))
         self._repaired.append(fault.cause)
         self._kind_that_held[_OpOnALine.of(fault)] = held.move.kind
@@ -151,14 +156,14 @@ class BugSearch:
         if held.edited.advice:
             self._shop.advice.append(held.edited.advice)
 
-    def _proved(self, diagnosis: Diagnosis) -> Repaired | None:
+    def _proved(self, diagnosis: Checked) -> Repaired | None:
         """Return the file with all changes, if it passes the proof."""
         conclusion = self._proof.finish(diagnosis)
         if isinstance(conclusion, Flaw):
             error = worst_error(diagnosis.comparison)
             self._shop.note("the proof of all changes together", conclusion.why, error)
             return None
-        return Repaired(diagnosis.examined[0].candidate.source.graph.path, conclusion, self._changes)
+        return Repaired(diagnosis.files, conclusion, self._changes)
 
 
 def _change_of(fault: Fault, held: HeldMove) -> Change:
@@ -169,10 +174,11 @@ def _change_of(fault: Fault, held: HeldMove) -> Change:
     new_opset = surgery.opset_of(held.seen.candidate.source.graph.model)
     if old_opset != new_opset:
         what += f", which raised the file's opset from {old_opset} to {new_opset}"
+    code = edited.code or fault.cause.workaround_code  # where the move has no line of its own
     return Change(
         modules=edited.modules or fault.finding.modules,
         nodes=edited.nodes,
         what=what,
         why=wording.reason(fault.finding),
-        code=edited.code or fault.cause.workaround_code,  # where the move has no line of its own
+        code=code and f"{code}\n{_NOT_MEASURED}",
     )

@@ -14,27 +14,44 @@ from graphcheck.repair.lowering.ranking import NodeGroup, nodes_of
 from graphcheck.repair.lowering.recipes import OUTPUTS, Lowering, Recipe, RecipeStep
 from graphcheck.repair.workshop import Workshop
 from graphcheck.report.wording import counted, reason
-from graphcheck.results import Change, Finding
+from graphcheck.results import Change
 
 
 def list_changes(shop: Workshop, lowering: Lowering, recipe: Recipe, floats: list[NodeGroup]) -> list[Change]:
     """Return the recipe's steps, what went back to float, and the faults that left with the old nodes."""
-    if recipe.is_all_float(nodes_of(floats)):
-        steps = [RecipeStep("returned every node to float", "no low file passed", _real_nodes_of(floats))]
-    else:
-        steps = [*recipe.steps, *_steps_back_to_float(lowering, recipe, floats)]
-
+    steps = _steps_of(lowering, recipe, floats)
     opset_before = surgery.opset_of(shop.first_sample.candidate.source.graph.model)
     opset_after = surgery.opset_of(recipe.model)
     if opset_after != opset_before:
         why = "the float graph has that opset, or a scale for each channel needs it"
         steps.append(RecipeStep(f"raised the opset from {opset_before} to {opset_after}", why))
 
-    changes = [_change_of_step(step, recipe, shop) for step in steps]
+    return [*(_change_of_step(step, recipe, shop) for step in steps), *of_mended_faults(shop)]
+
+
+def nodes_in_code(shop: Workshop, lowering: Lowering, recipe: Recipe, floats: list[NodeGroup]) -> list[str]:
+    """Return the nodes that the lines of those changes leave in float."""
+    nodes: list[str] = []
+    for step in _steps_of(lowering, recipe, floats):
+        if _code_works(step, shop):
+            nodes += step.nodes_in_code
+    return nodes
+
+
+def of_mended_faults(shop: Workshop) -> list[Change]:
+    """Return a change for each layer of the first file that was wrong, and not only rounded."""
+    changes = []
     for finding in shop.first.comparison.findings:
         if finding.severity == "error" and finding.kind not in ("budget", "precision"):
-            changes.append(_change_of_fault(finding))
+            what = f"made {finding.modules[0] or 'its nodes'} anew"
+            changes.append(Change(finding.modules, finding.nodes, what, reason(finding)))
     return changes
+
+
+def _steps_of(lowering: Lowering, recipe: Recipe, floats: list[NodeGroup]) -> list[RecipeStep]:
+    if recipe.is_all_float(nodes_of(floats)):
+        return [RecipeStep("returned every node to float", "no low file passed", _real_nodes_of(floats))]
+    return [*recipe.steps, *_steps_back_to_float(lowering, recipe, floats)]
 
 
 def _real_nodes_of(groups: Sequence[NodeGroup]) -> list[str]:
@@ -67,7 +84,7 @@ def _step_back_to_float(
     culprit = ops[OUTPUTS] if worst.nodes[0] == OUTPUTS else worst.nodes[0]
     if len(worst.nodes) > 1:
         culprit += f" and {len(worst.nodes) - 1} like it"
-    why = f"they cost the outputs most for the work that they save: {worst.effect:.2g} for {culprit} alone"
+    why = f"they cost the outputs most for what they save: {worst.effect:.2g} for {culprit} alone"
 
     nodes = _real_nodes_of(groups)
     code = lowering.code_for_floats(nodes) if nodes else None
@@ -76,19 +93,16 @@ def _step_back_to_float(
 
 def _change_of_step(step: RecipeStep, recipe: Recipe, shop: Workshop) -> Change:
     """Return a step with its modules, and with its code only if that would work on the user's own graph."""
-    reference_graph = shop.job.reference.graph
-    modules = _modules_of(step.nodes, recipe.model, was_exported=reference_graph is None)
-
-    # The user's own graph may name its nodes otherwise, or not at all.
-    users_graph = reference_graph or shop.first_sample.candidate.source.graph
-    users_names = {node.name for node in users_graph.nodes if not users_graph.is_numbered(node)}
-    code = step.code if users_names.issuperset(step.nodes_in_code) else None
+    modules = _modules_of(step.nodes, recipe.model, was_exported=shop.job.reference.graph is None)
+    code = step.code if _code_works(step, shop) else None
     return Change(modules or [""], list(step.nodes), step.what, step.why, code)
 
 
-def _change_of_fault(finding: Finding) -> Change:
-    what = f"made {finding.modules[0] or 'its nodes'} anew"
-    return Change(finding.modules, finding.nodes, what, reason(finding))
+def _code_works(step: RecipeStep, shop: Workshop) -> bool:
+    """Say whether the user's own graph has the nodes that a step's code names. It may name them otherwise."""
+    users_graph = shop.job.reference.graph or shop.first_sample.candidate.source.graph
+    users_names = {node.name for node in users_graph.nodes if not users_graph.is_numbered(node)}
+    return users_names.issuperset(step.nodes_in_code)
 
 
 def _modules_of(names: Sequence[str], model: ir.Model, *, was_exported: bool) -> list[str]:

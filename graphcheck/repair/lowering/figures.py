@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import math
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,22 +13,24 @@ import numpy as np
 import onnx
 
 from graphcheck.candidates.onnx import taps
-from graphcheck.candidates.onnx.candidate import OnnxCandidate
+from graphcheck.graph import arithmetic, unrolling
 from graphcheck.graph.file import Graph
-from graphcheck.repair import writing
 from graphcheck.repair.lowering import products
-from graphcheck.repair.lowering.scoring import SplitScore
-from graphcheck.repair.workshop import Workshop, quietly
+from graphcheck.repair.lowering.calls import KeptCall, Play
+from graphcheck.repair.lowering.float_session import Arrays
+from graphcheck.repair.lowering.scoring import SplitScore, run_deployed
+from graphcheck.repair.lowering.trials import Trials
+from graphcheck.repair.workshop import Files, Workshop, graphs_of, paths_of, quietly
 from graphcheck.results import Figures
 from graphcheck.runtime import tensor_files
 from graphcheck.tensors.trace import Op
 
-_TIMED_RUNS = 9  # the least of several is the one that other programs disturbed least
-_ROUND_FIRST_OPERAND_INSIDE = ("DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
+_TIMED_RUNS = 5  # the least of several is the one that other programs disturbed least
+_ROUND_FIRST_OPERAND_INSIDE = ("DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "MatMulNBits")
 
 
-class MeasuredFile(NamedTuple):
-    """What the report says of one file."""
+class MeasuredFiles(NamedTuple):
+    """What the report says of a model's files."""
 
     figures: Figures
     products_in_float: list[str]
@@ -43,54 +47,77 @@ class _TensorForm(NamedTuple):
     dtype: np.dtype
 
 
-def measure(
-    candidate: OnnxCandidate, score: SplitScore, shop: Workshop, *, has_held_out: bool
-) -> MeasuredFile:
-    """Return the figures of a file that has been scored."""
+def measure(files: Files, score: SplitScore, trials: Trials) -> MeasuredFiles:
+    """Return the figures of files that have been scored."""
+    shop = trials.shop
+    sample = trials.scorer.searched[0]
+    # Where the given files round only their weights, that is all that a low product means.
+    by_weights = not any(map(arithmetic.rounds_to_integers, graphs_of(trials.given)))
+    by_weights = by_weights and any(file.source.quantized for file in trials.given.parts)
     with quietly():
-        counted = _count_products(candidate, shop)
+        seconds, first_feeds = _timed(files, sample, shop)
+        counted = []
+        for part, feeds in first_feeds.items():
+            counted += _count_products(files.parts[part].source.graph, feeds, shop, by_weights=by_weights)
+
     total_work = sum(product.multiply_adds for product in counted)
     low_work = sum(product.multiply_adds for product in counted if product.is_low)
     figures = Figures(
         error=score.searched.worst,
-        held_out=score.held_out.worst if has_held_out else None,
+        held_out=score.held_out.worst if trials.scorer.held_out else None,
         low_share=low_work / total_work if total_work else 0.0,
-        bytes=writing.size_of(candidate.source.graph.path),
-        seconds=_seconds_per_run(candidate, shop),
+        bytes=shop.room.destination.size(paths_of(files)),
+        seconds=seconds,
     )
-    return MeasuredFile(figures, [product.node for product in counted if not product.is_low])
+    return MeasuredFiles(figures, [product.node for product in counted if not product.is_low])
 
 
-def _seconds_per_run(candidate: OnnxCandidate, shop: Workshop) -> float:
-    """Time the first sample as the file is deployed, without the simulated rounding of fp16."""
-    feeds = candidate.feeds(shop.first_sample.case).arrays
-    options = dataclasses.replace(shop.job.options, opt_level=candidate.loaded.opt_level, round_fp16=False)
-    as_deployed = candidate.source.on(candidate.loaded.worker, options, shop.job.scratch)
-    times = []
-    for _ in range(_TIMED_RUNS):
+def _timed(files: Files, sample: Play, shop: Workshop) -> tuple[float, dict[int, Arrays]]:
+    """Return the seconds of a sample's calls, and the feeds of each file's first one.
+
+    The files run as they are deployed, without the simulated rounding of fp16.
+    """
+    options = dataclasses.replace(shop.job.options, opt_level=files.step.loaded.opt_level, round_fp16=False)
+    as_deployed = files.map(lambda file: file.source.on(file.loaded.worker, options, shop.job.scratch))
+    least_seconds: dict[KeptCall, float] = {}
+    first_feeds: dict[int, Arrays] = {}
+
+    def run(call: KeptCall, feeds: Arrays) -> Arrays:
+        first_feeds.setdefault(call.part, feeds)
         started = time.perf_counter()
-        outputs = as_deployed.loaded.run(feeds)
-        times.append(time.perf_counter() - started)
-        tensor_files.discard(outputs)
-    as_deployed.close()
-    return min(times)
+        outputs = run_deployed(as_deployed, call, feeds)
+        least_seconds[call] = min(time.perf_counter() - started, least_seconds.get(call, math.inf))
+        return outputs
+
+    for _ in range(_TIMED_RUNS):
+        collections.deque(sample.on(run), maxlen=0)
+    for file in as_deployed.parts:
+        file.close()
+    return sum(least_seconds.values()), first_feeds
 
 
-def _count_products(candidate: OnnxCandidate, shop: Workshop) -> list[_CountedProduct]:
-    """List the products of the main graph, with the work that they do on the first sample."""
-    graph = candidate.source.graph
+def _count_products(
+    nested: Graph, feeds: Arrays, shop: Workshop, *, by_weights: bool
+) -> list[_CountedProduct]:
+    """List the products of the branches that these feeds take, with the work that they do."""
+
+    def evaluate(graph: Graph, names: list[str]) -> dict[str, np.ndarray]:
+        values = taps.Tapping(graph, feeds, shop.cpu_worker(), shop.job.scratch).run(names)
+        return {name: value.read() for name, value in values.items()}
+
+    graph = unrolling.unrolled(nested, evaluate)
     nodes = [node for node in graph.nodes if products.is_product(node.op_type)]
     names = []
     for node in nodes:
         names += [*products.operands(node.op_type, node.input), _first_result(node)]
-    forms = _forms_of(list(dict.fromkeys(names)), candidate, shop)
+    forms = _forms_of(list(dict.fromkeys(names)), graph, feeds, shop)
 
     counted = []
     for node in nodes:
         operands = products.operands(node.op_type, node.input)
         shapes = [forms[name].shape for name in operands]
         multiply_adds = products.multiply_adds(node.op_type, shapes, forms[_first_result(node)].shape)
-        if node.op_type in _ROUND_FIRST_OPERAND_INSIDE:
+        if by_weights or node.op_type in _ROUND_FIRST_OPERAND_INSIDE:
             operands = operands[1:]
         is_low = all(_is_low(graph, name, forms[name].dtype) for name in operands)
         counted.append(_CountedProduct(node.name, multiply_adds, is_low))
@@ -102,11 +129,9 @@ def _first_result(node: onnx.NodeProto) -> str:
     return next(name for name in node.output if name)
 
 
-def _forms_of(names: Sequence[str], candidate: OnnxCandidate, shop: Workshop) -> dict[str, _TensorForm]:
-    """Return the shapes and types that some tensors have on the first sample."""
-    graph = candidate.source.graph
-    feeds = candidate.feeds(shop.first_sample.case).arrays
-    tapping = taps.Tapping(graph, feeds, shop.cpu_worker(), candidate.loaded.scratch)
+def _forms_of(names: Sequence[str], graph: Graph, feeds: Arrays, shop: Workshop) -> dict[str, _TensorForm]:
+    """Return the shapes and types that some tensors have on these feeds."""
+    tapping = taps.Tapping(graph, feeds, shop.cpu_worker(), shop.job.scratch)
     tensors: dict[str, Any] = dict(tapping.feeds)
 
     # A dequantized weight has the shape of its integers, which need no run.

@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
@@ -106,7 +105,7 @@ def _tidied(
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     passes.IdentityEliminationPass()(model)
     passes.NameFixPass()(model)
-    return ir.from_proto(onnx.shape_inference.infer_shapes(surgery.as_proto(model)))
+    return surgery.with_inferred_types(ir.external_data.load_to_model(model))
 
 
 def _check_ports(

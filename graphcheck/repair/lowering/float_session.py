@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -35,11 +35,12 @@ class FloatSession:
         except Exception as error:
             raise Unfit(f"the float graph does not load: {first_line(error)}") from error
 
-    def run(self, feeds: Arrays) -> dict[str, np.ndarray]:
-        """Return the inputs, in the types that this graph takes, and the outputs."""
+    def run(self, feeds: Arrays, names: Sequence[str] | None = None) -> dict[str, np.ndarray]:
+        """Return the inputs, in the types that this graph takes, and the outputs with these names, or all."""
+        names = self._output_names if names is None else list(names)
         inputs = {name: feeds[name].astype(dtype, copy=False) for name, dtype in self._input_dtypes.items()}
         try:
-            outputs = self._session.run(None, inputs)
+            outputs = self._session.run(names, inputs)
         except Exception as error:
             raise Unfit(f"the float graph does not run: {first_line(error)}") from error
-        return inputs | dict(zip(self._output_names, outputs, strict=True))
+        return inputs | dict(zip(names, outputs, strict=True))

@@ -40,6 +40,7 @@ class Fp16Lowering:
     """Every node in fp16, but for those whose values it cannot hold."""
 
     improvements: Sequence[Improvement] = ()
+    weight_bytes = 2
 
     def __init__(self, model: ir.Model, given: Graph, calibration: Calibration) -> None:
         self._model = model
@@ -52,8 +53,11 @@ class Fp16Lowering:
     def code_for_floats(self, in_float: Sequence[str]) -> str:
         return (
             f"convert_float_to_float16(model, node_block_list={as_python_list(in_float)})\n"
-            "# then remove each pair of casts between two of these nodes, where an overflow would survive"
+            "# It leaves a pair of casts between two of these nodes, where an overflow may survive."
         )
+
+    def as_scripted(self, in_float: Sequence[str]) -> ir.Model:
+        return self._by_the_converter(self._model, in_float)
 
     def recipe(self, improvements: Collection[Improvement]) -> Recipe | None:
         if improvements:
@@ -89,11 +93,11 @@ class Fp16Lowering:
         why = f"they read or write values over {_SAFE_PEAK:.0f}, and fp16 ends at {FP16.largest:g}"
         # The user's own graph has none of the nodes that scaling added, so there the products stay in float.
         original_names = {node.name for node in self._model.graph}
-        originals = [name for name in overflowing if name in original_names]
-        code = self.code_for_floats([*scaled, *originals])
-        return RecipeStep(what, why, overflowing, code, nodes_in_code=originals)
+        in_code = [*scaled, *(name for name in overflowing if name in original_names)]
+        code = self.code_for_floats(in_code)
+        return RecipeStep(what, why, overflowing, code, nodes_in_code=in_code)
 
-    def _converted(self, float_model: ir.Model, in_float: set[str]) -> ir.Model:
+    def _by_the_converter(self, float_model: ir.Model, in_float: Collection[str]) -> ir.Model:
         try:
             proto = float16.convert_float_to_float16(
                 surgery.as_proto(float_model.clone()),
@@ -102,8 +106,10 @@ class Fp16Lowering:
             )
         except Exception as error:
             raise Unfit(f"onnxruntime's converter raised {first_line(error)}") from error
+        return ir.from_proto(proto)
 
-        converted = _ConvertedGraph(ir.from_proto(proto), float_model)
+    def _converted(self, float_model: ir.Model, in_float: set[str]) -> ir.Model:
+        converted = _ConvertedGraph(self._by_the_converter(float_model, in_float), float_model)
         converted.restore_constants(in_float)
         converted.bypass_cast_pairs()
         return converted.model

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from graphcheck.candidates.onnx import saturation
-from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.precision import FP16, FP32
 from graphcheck.reference.model import Case
 from graphcheck.repair.lowering.calibration import Calibration, calibrate, float_tensors
@@ -18,10 +17,12 @@ from graphcheck.repair.lowering.float_graph import float_graphs
 from graphcheck.repair.lowering.fp16 import Fp16Lowering
 from graphcheck.repair.lowering.int8 import dynamic, static
 from graphcheck.repair.lowering.int8.weights import WeightFormat
+from graphcheck.repair.lowering.originals import Originals
 from graphcheck.repair.lowering.recipes import Lowering
-from graphcheck.repair.lowering.scoring import Scorer
+from graphcheck.repair.lowering.scoring import Score
+from graphcheck.repair.lowering.trials import Trials
+from graphcheck.repair.lowering.unrounding import unrounded
 from graphcheck.repair.surgery import Unfit
-from graphcheck.repair.workshop import Workshop
 from graphcheck.report.wording import counted
 from graphcheck.runtime import providers
 
@@ -33,15 +34,23 @@ class PreparedLowering(NamedTuple):
     calibration: Calibration
 
 
-def prepare(shop: Workshop, given: OnnxCandidate, scorer: Scorer, probes: Sequence[Case]) -> PreparedLowering:
-    """Return the lowering that makes files of the given one's kind, or raise `Unfit`."""
+def prepare(trials: Trials, probes: Sequence[Case], *, from_the_file: bool) -> PreparedLowering:
+    """Return the lowering that makes files of the given one's kind, or raise `Unfit`.
+
+    Its float graph is the reference's or, `from_the_file`, the given one without its rounding.
+    """
+    shop = trials.shop
+    given = shop.first_sample.candidate
     graph = given.source.graph
     is_fp16 = shop.first_sample.tolerance.declared is FP16
     is_static = not is_fp16 and not dynamic.is_dynamic(graph)
 
-    samples = [sample.case for sample in scorer.searched]
+    samples = [sample.case for sample in trials.scorer.searched if sample.case]
     least_opset = static.LEAST_OPSET if is_static else 0
-    model = _right_float_graph(shop, given, scorer, [*samples, *probes], least_opset)
+    if from_the_file:
+        model = _unrounded_graph(trials, least_opset)
+    else:
+        model = _right_float_graph(trials, [*samples, *probes], least_opset)
 
     shop.check_time(f"calibrating on {counted(len(samples), 'sample')}")
     sample_feeds = [given.feeds(sample).arrays for sample in samples]
@@ -64,24 +73,31 @@ def prepare(shop: Workshop, given: OnnxCandidate, scorer: Scorer, probes: Sequen
     return PreparedLowering(lowering, calibration)
 
 
-def _right_float_graph(
-    shop: Workshop, given: OnnxCandidate, scorer: Scorer, cases: Sequence[Case], least_opset: int
-) -> ir.Model:
+def _right_float_graph(trials: Trials, cases: Sequence[Case], least_opset: int) -> ir.Model:
+    shop = trials.shop
+    has_fp16_inputs = any(port.dtype == FP16.dtype for port in trials.given.step.source.graph.inputs)
+    limit = FP16.gate if has_fp16_inputs else FP32.gate
     for model in float_graphs(shop, cases, least_opset):
-        is_the_reference = shop.job.reference.graph is not None
-        if is_the_reference or _agrees_with_the_model(model, shop, given, scorer):
+        if shop.job.reference.graph is not None:
             return model
+        # An export may have a bug of its own, which no budget should hide.
+        score = _score_of(model, trials)
+        if score.worst <= limit:
+            return model
+        shop.note("a float export", "it differs from the model", score.worst)
     raise Unfit("there is no right float graph. Repair one with fix, and give that file as MODEL")
 
 
-def _agrees_with_the_model(export: ir.Model, shop: Workshop, given: OnnxCandidate, scorer: Scorer) -> bool:
-    """Say whether a float export is right. It may have a bug of its own, which no budget should hide."""
-    with shop.trying(declared_like(export.clone(), given.source.graph), given) as candidate:
-        score = scorer.score_searched(candidate)
+def _unrounded_graph(trials: Trials, least_opset: int) -> ir.Model:
+    """Return the given graph in float, which has the fused operators that no export would."""
+    model = unrounded(trials.given.step.source.graph, Originals(trials.shop.job.reference), least_opset)
+    score = _score_of(model, trials)
+    if not score.has_room:
+        raise Unfit(f"without its rounding, the file still errs by {score.worst:.2g}")
+    return model
 
-    has_fp16_inputs = any(port.dtype == FP16.dtype for port in candidate.source.graph.inputs)
-    limit = FP16.gate if has_fp16_inputs else FP32.gate
-    if score.worst <= limit:
-        return True
-    shop.note("a float export", "it differs from the model", score.worst)
-    return False
+
+def _score_of(float_model: ir.Model, trials: Trials) -> Score:
+    declared = declared_like(float_model.clone(), trials.given.step.source.graph)
+    with trials.trying({0: declared}) as files:
+        return trials.scorer.on_all(files).searched

@@ -41,6 +41,7 @@ _SIGNATURES = {
     "MatMulInteger": _Signature(_Form.MATMUL),
     "MatMulIntegerToFloat": _Signature(_Form.MATMUL),
     "DynamicQuantizeMatMul": _Signature(_Form.MATMUL),
+    "MatMulNBits": _Signature(_Form.MATMUL),
     "QLinearMatMul": _Signature(_Form.MATMUL, operands=(0, 3)),
     "LSTM": _Signature(_Form.RECURRENT, operands=(0, 1, 2)),
     "GRU": _Signature(_Form.RECURRENT, operands=(0, 1, 2)),

@@ -1,10 +1,10 @@
-"""Ranks nodes by what their rounding does to the outputs, for the work that it saves.
+"""Ranks nodes by what their rounding does to the outputs, for the work and the bytes that it saves.
 
 A node's own error is no guide: a norm may undo it, or a softmax magnify it. So each is rounded alone in the
 float graph, and the outputs are measured. A large graph has too many nodes for that. They are measured in
 groups first, and the group that harms most is halved, again and again.
 
-The invariant: each node that may be low is in exactly one group, and each group's effect was measured.
+The invariant: each node that is ranked is in exactly one group, and each group's effect was measured.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from graphcheck.repair.lowering.switches import SwitchedGraph
 # Each measurement runs the model on every sample, so their number is bounded.
 _MOST_PRODUCT_GROUPS = 128  # up to so many products, each is measured by itself
 _MOST_SPLITS = 32
+_MOST_SPLITS_BETWEEN_PRODUCTS = 4  # those nodes do next to no work, so a few too many in float cost little
 
 
 class NodeGroup(NamedTuple):
@@ -29,7 +30,8 @@ class NodeGroup(NamedTuple):
 
     nodes: tuple[str, ...]
     effect: float  # the outputs' relative error, if only these are low
-    work: int
+    added_bytes: int  # by their weights in float
+    cost: float  # their share of the low work, plus that of the weights' bytes which they add
 
     @property
     def harm(self) -> float:
@@ -45,46 +47,80 @@ def nodes_of(groups: Sequence[NodeGroup]) -> list[str]:
 
 
 def rank(
-    recipe: Recipe, samples: Sequence[Arrays], work: Mapping[str, int], check_time: Callable[[], None]
+    recipe: Recipe,
+    samples: Sequence[Arrays],
+    work: Mapping[str, int],
+    weight_bytes: int,
+    check_time: Callable[[], None],
+    *,
+    with_products: bool,
 ) -> list[NodeGroup]:
-    """Return all nodes that may be low, with those first that are least worth it.
+    """Return the nodes that may be low, with those first that are least worth it.
 
-    `work` is that of each node, and `check_time` is called before each measurement.
+    Args:
+        work: That of each node.
+        weight_bytes: What one element of a low weight takes.
+        check_time: Is called before each measurement.
+        with_products: Or else only the nodes between them are ranked, which is many times quicker.
     """
-    switched = SwitchedGraph(recipe, samples)
+    first_groups = [*(_groups_of_products(recipe) if with_products else ()), *_groups_by_op(recipe)]
+    most_splits = _MOST_SPLITS if with_products else _MOST_SPLITS_BETWEEN_PRODUCTS
+    switched = SwitchedGraph(recipe, samples, [name for group in first_groups for name in group])
     worst_first: list[tuple[float, NodeGroup]] = []  # a heap
+    added_bytes = _added_bytes(recipe, weight_bytes)
+    weights = recipe.model.graph.initializers.values()
+    all_bytes = weight_bytes * sum(weight.const_value.size for weight in weights) or 1
+    all_work = sum(work.get(name, 0) for name in recipe.roundings) or 1
 
     def measure(nodes: Sequence[str]) -> None:
         check_time()
         group_work = sum(work.get(name, 0) for name in nodes) or 1
-        group = NodeGroup(tuple(nodes), switched.effect(nodes), group_work)
+        group_bytes = sum(added_bytes.get(name, 0) for name in nodes)
+        cost = group_work / all_work + group_bytes / all_bytes
+        group = NodeGroup(tuple(nodes), switched.effect(nodes), group_bytes, cost)
         heapq.heappush(worst_first, (-group.effect, group))
 
-    for nodes in _first_groups(recipe):
+    for nodes in first_groups:
         measure(nodes)
 
     groups = []
     splits = 0
     while worst_first:
         _, group = heapq.heappop(worst_first)
-        if len(group.nodes) > 1 and group.effect and splits < _MOST_SPLITS:
+        if len(group.nodes) > 1 and group.effect and splits < most_splits:
             splits += 1
             middle = len(group.nodes) // 2
             measure(group.nodes[:middle])
             measure(group.nodes[middle:])
         else:
             groups.append(group)
-    return sorted(groups, key=lambda group: -group.harm / group.work)
+    return sorted(groups, key=lambda group: -group.harm / group.cost)
 
 
-def _first_groups(recipe: Recipe) -> list[list[str]]:
-    """Return the products singly or with their neighbours, and then the other nodes by their ops."""
+def _added_bytes(recipe: Recipe, weight_bytes: int) -> dict[str, int]:
+    """Return by how much the file grows with each node in float."""
+    added = dict.fromkeys(recipe.roundings, 0)
+    for node in recipe.model.graph:
+        for position in recipe.roundings.get(node.name, ()):
+            operand = node.inputs[position]
+            if operand.is_initializer():
+                keeps_its_low_copy = len(operand.uses()) > 1
+                saved = 0 if keeps_its_low_copy else weight_bytes * operand.const_value.size
+                added[node.name] += operand.const_value.nbytes - saved
+    return added
+
+
+def _groups_of_products(recipe: Recipe) -> list[list[str]]:
+    """Return the products singly, or with their neighbours."""
     products = recipe.products
     size = max(math.ceil(len(products) / _MOST_PRODUCT_GROUPS), 1)
-    groups = [products[start : start + size] for start in range(0, len(products), size)]
+    return [products[start : start + size] for start in range(0, len(products), size)]
 
+
+def _groups_by_op(recipe: Recipe) -> list[list[str]]:
+    """Return the nodes between products, by their ops."""
     ops = {node.name: node.op_type for node in recipe.model.graph}
-    others_by_op = collections.defaultdict(list)
+    by_op = collections.defaultdict(list)
     for name in recipe.between_products:
-        others_by_op[ops.get(name)].append(name)
-    return [*groups, *others_by_op.values()]
+        by_op[ops.get(name)].append(name)
+    return list(by_op.values())

@@ -40,7 +40,7 @@ class RecipeStep(NamedTuple):
     nodes_in_code: Sequence[str] = ()  # those of `nodes` that the code refers to by name
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Recipe:
     """A float graph, and how each of its nodes would be lowered."""
 
@@ -76,11 +76,18 @@ class Lowering(Protocol):
     def improvements(self) -> Sequence[Improvement]:
         """Those to try, in this order. Each may help or harm."""
 
+    @property
+    def weight_bytes(self) -> int:
+        """What one element of a low weight takes."""
+
     def recipe(self, improvements: Collection[Improvement]) -> Recipe | None:
         """Return the recipe with these improvements; None if one of them has nothing to change."""
 
     def code_for_floats(self, in_float: Sequence[str]) -> str:
         """Return the line that leaves these nodes in float, in the user's own script."""
+
+    def as_scripted(self, in_float: Sequence[str]) -> ir.Model:
+        """Return what that script makes, with that line and with those of the first recipe's steps."""
 
 
 def as_python_list(names: Collection[str]) -> str:

@@ -1,78 +1,131 @@
-"""Holds a low-precision file to the budget, on the samples of the search and on those held out of it."""
+"""Holds low-precision files to the budget, on the samples of the search and on those held out of it."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
+import collections
+import contextlib
 import itertools
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from graphcheck.candidates.onnx.candidate import OnnxCandidate
-from graphcheck.check.call.observing import observe
-from graphcheck.check.schedules.screen import Screen
 from graphcheck.check.totals.metrics import Metrics
 from graphcheck.errors import ProviderCrash, ProviderError
-from graphcheck.outputs.gauge import Gauge
-from graphcheck.reference.model import Case
-from graphcheck.repair.workshop import Workshop
-from graphcheck.results import Gap, Output
+from graphcheck.repair.lowering import calls
+from graphcheck.repair.lowering.calls import KeptCall, Play
+from graphcheck.repair.lowering.float_session import Arrays
+from graphcheck.repair.surgery import Unfit
+from graphcheck.repair.workshop import Files, Workshop
+from graphcheck.results import Output
 from graphcheck.runtime import tensor_files
-from graphcheck.tensors.lazy import Outputs
 
 _MOST_SAMPLES = 64  # ranges hardly move after so many; the proof takes all the others too
+_MOST_CALLS = 256  # of a model in steps, each of whose samples is several
 _HOLD_OUT_EVERY = 4  # one sample in so many is held out, which leaves most of them to set the ranges
+_FEW_SAMPLES = 6  # tell two roundings apart, as each output averages over many elements already
 # The share of a budget to aim at. The ranges fit the search's samples, and others err up to a third more.
-_AIM = 0.75
-
-
-class ScoredSample(NamedTuple):
-    """A sample with the reference's outputs for it. Its case may have the first sample's tape."""
-
-    case: Case
-    results: list[np.ndarray]
+AIM = 0.75
+_STANDARD_ERRORS = 2  # by which a gain on a few samples is doubted
 
 
 class Score(NamedTuple):
-    """How a file did on some samples."""
+    """How some files did on some samples."""
 
     passed: bool
-    has_room: bool  # it would pass a tighter budget too
-    worst: float  # of the outputs' errors
-    typical: float  # their root mean square, which tells two files apart more surely
+    outputs: Sequence[Output]
+    foreseen_load: float = 0.0  # on other inputs, where that was estimated
+
+    @property
+    def _errors(self) -> np.ndarray:
+        return np.array([output.error for output in self.outputs if output.kind != "distribution"] or [0.0])
+
+    @property
+    def worst(self) -> float:
+        """The largest of the outputs' errors."""
+        return float(self._errors.max())
+
+    @property
+    def typical(self) -> float:
+        """Their root mean square, which tells two files apart more surely."""
+        return math.sqrt(np.square(self._errors).mean())
+
+    @property
+    def measured_load(self) -> float:
+        """The largest share of its budget that an output takes."""
+        return max(map(_load_of, self.outputs), default=0.0)
+
+    @property
+    def load(self) -> float:
+        """That, or the share which is foreseen on other inputs."""
+        return max(self.measured_load, self.foreseen_load)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether it would pass a tighter budget too."""
+        return self.passed and self.load <= AIM
+
+    @property
+    def tight_outputs(self) -> set[str]:
+        """The model's outputs that have no such room."""
+        return {output.name for output in self.outputs if _load_of(output) > AIM}
+
+
+def _load_of(output: Output) -> float:
+    """Return the share of its budget that an output takes; zero if it has none to keep."""
+    if not output.limit or output.excuse:
+        return 0.0 if output.passed else math.inf
+    return output.error / output.limit
 
 
 class SplitScore(NamedTuple):
-    """How a file did on the samples of the search, and on those held out of it."""
+    """How some files did on the samples of the search, and on those held out of it."""
 
     searched: Score
     held_out: Score
 
     @property
-    def passed(self) -> bool:
-        return self.searched.passed and self.held_out.passed
+    def overall(self) -> Score:
+        passed = self.searched.passed and self.held_out.passed
+        return Score(passed, [*self.searched.outputs, *self.held_out.outputs])
 
-    @property
-    def worst(self) -> float:
-        return max(self.searched.worst, self.held_out.worst)
+    def foreseen_from(self, given: SplitScore) -> Score:
+        """Return the `overall` score, with the load to expect on other inputs, by that of the given files.
+
+        An error's worst case is a rare one, which any new rounding moves to other inputs. So the given files'
+        worst is taken to shrink only as much as their errors surely did, on the samples that were held out.
+        """
+        logarithms: dict[str, dict[int, list[float]]] = collections.defaultdict(dict)  # by output and sample
+        for before, after in zip(given.held_out.outputs, self.held_out.outputs, strict=False):
+            if before.name == after.name and 0 < before.error < math.inf and 0 < after.error < math.inf:
+                logarithms[before.name].setdefault(before.sample, []).append(
+                    math.log(after.error / before.error)
+                )
+
+        loads = [0.0]
+        for name, by_sample in logarithms.items():
+            worst = max(_load_of(output) for output in given.overall.outputs if output.name == name)
+            means = [statistics.fmean(steps) for steps in by_sample.values()]  # one text's steps err alike
+            if math.isfinite(worst) and len(means) > 1:
+                doubt = _STANDARD_ERRORS * statistics.stdev(means) / math.sqrt(len(means))
+                loads.append(worst * math.exp(statistics.fmean(means) + doubt))
+        return self.overall._replace(foreseen_load=max(loads))
 
 
 class Scorer:
-    """Judges as `compare` does, but by the outputs alone."""
+    """Judges as `compare` does, but by the outputs alone. Each method closes the files' sessions."""
 
     def __init__(self, shop: Workshop) -> None:
         self._metric_options = shop.job.options.metric
-        # The first file on the first sample. All other runs are paired and measured like it.
-        self._first = observe(shop.first_sample.case, shop.first_sample.candidate, shop.job.options)
-        self._screen = Screen(self._first)
-        self._recorded = functools.cache(lambda case: shop.job.reference.run(case.sample, case.index))
+        self._last_loads: dict[Play, float] = {}
+        samples = list(_first_plays(shop))
+        if not samples:
+            raise Unfit("the file takes none of the samples")
 
-        samples = list(itertools.islice(_usable_samples(shop), _MOST_SAMPLES))
-        self.searched: list[ScoredSample] = []
-        self.held_out: list[ScoredSample] = []
+        self.searched: list[Play] = []
+        self.held_out: list[Play] = []
         period = min(_HOLD_OUT_EVERY, len(samples))  # so the last of two or three is held out
         for number, sample in enumerate(samples, start=1):
             if len(samples) > 1 and number % period == 0:
@@ -80,85 +133,78 @@ class Scorer:
             else:
                 self.searched.append(sample)
 
-    def score_searched(self, candidate: OnnxCandidate) -> Score:
-        """Return a file's score on the samples of the search, and close its session."""
-        score = self._score(candidate, self.searched, Metrics(self._metric_options))
-        candidate.close()
-        return score
+    def on_a_few(self, files: Files) -> Score:
+        """Return the score on some samples of the search, which are the same each time."""
+        stride = math.ceil(len(self.searched) / _FEW_SAMPLES)
+        with _closing(files):
+            return self._score(files, self.searched[::stride], Metrics(self._metric_options), hasty=False)
 
-    def score_all(self, candidate: OnnxCandidate) -> SplitScore:
-        """Return a file's scores on both groups of samples, and close its session.
+    def on_all(self, files: Files, *, hasty: bool = False) -> SplitScore:
+        """Return the scores on both groups of samples. A `hasty` one ends with the first sample that fails.
 
         A metric's bound is for all samples, so those held out are measured together with the others.
         """
         metrics = Metrics(self._metric_options)
-        searched = self._score(candidate, self.searched, metrics)
-        held_out = self._score(candidate, self.held_out, metrics)
-        candidate.close()
-        return SplitScore(searched, held_out)
+        hasty = hasty and not metrics
+        with _closing(files):
+            searched = self._score(files, self.searched, metrics, hasty=hasty)
+            if hasty and not searched.passed:
+                return SplitScore(searched, Score(False, []))
+            return SplitScore(searched, self._score(files, self.held_out, metrics, hasty=False))
 
-    def _score(self, candidate: OnnxCandidate, samples: Sequence[ScoredSample], metrics: Metrics) -> Score:
-        outputs: list[Output] = []
+    def _score(self, files: Files, samples: Sequence[Play], metrics: Metrics, *, hasty: bool) -> Score:
+        if hasty:  # the sample that did worst with the last files is the likeliest to end it
+            samples = sorted(samples, key=lambda sample: -self._last_loads.get(sample, math.inf))
+        measured: list[tuple[KeptCall, Output]] = []
         for sample in samples:
-            outputs += self._run(candidate, sample, metrics)
+            of_sample = list(_measurements(files, sample, metrics))
+            self._last_loads[sample] = max((_load_of(output) for _, output in of_sample), default=0.0)
+            measured += of_sample
+            if hasty and not all(output.passed for _, output in of_sample):
+                break
         # A metric's bound may take the place of an output's default budget.
-        outputs = [metrics.excused(output, self._first.tolerance) for output in outputs]
-
-        passed = all(output.passed for output in outputs) and metrics.are_met
-        has_room = passed and all(_has_room(output) for output in outputs)
-        errors = np.array([output.error for output in outputs if output.kind != "distribution"] or [0.0])
-        return Score(passed, has_room, worst=float(errors.max()), typical=math.sqrt(np.square(errors).mean()))
-
-    def _run(self, candidate: OnnxCandidate, sample: ScoredSample, metrics: Metrics) -> list[Output]:
-        """Run a file on a sample, add that to the metrics, and return the measurements of its outputs."""
-        case = sample.case
-        try:
-            deployed = candidate.observe(case).required()
-        except ProviderCrash:
-            raise
-        except ProviderError as error:  # as a file raises whose export froze a size
-            return [Output("", case.index, math.inf, 0.0, passed=False, kind="shape", detail=error.cause)]
-
-        try:
-            measurements = self._measure(sample, deployed)
-            names = [value.name for value in self._first.case.tape.outputs]
-            results = dict(zip(names, sample.results, strict=False))
-            metrics.add_like(self._first, case.index, case.sample.name, results, deployed, case.inputs)
-        finally:
-            tensor_files.discard(deployed)
-        return list(measurements.values())
-
-    def _measure(self, sample: ScoredSample, deployed: Outputs) -> dict[int, Output]:
-        """Return the measurements of some outputs. A sample gets its own tape only if they need one."""
-        measurements = self._screen.measure(sample.results, deployed, sample.case.inputs, sample.case.index)
-        if measurements is not None:
-            return measurements
-        case = self._recorded(sample.case)
-        return self._first.but(case=case, gauge=Gauge.of(case, self._first.tolerance)).measured(deployed)
+        outputs = [metrics.excused(output, call.screen.like.tolerance) for call, output in measured]
+        return Score(all(output.passed for output in outputs) and metrics.are_met, outputs)
 
 
-def _has_room(output: Output) -> bool:
-    """Say whether an output is well within its budget, or has none to keep."""
-    if not output.limit or output.excuse:
-        return True
-    return output.error <= _AIM * output.limit
+def _first_plays(shop: Workshop) -> Iterator[Play]:
+    call_count = 0
+    for play in itertools.islice(calls.plays(shop), _MOST_SAMPLES):
+        yield play
+        call_count += len(play.calls)
+        if call_count >= _MOST_CALLS:
+            return
 
 
-def _usable_samples(shop: Workshop) -> Iterator[ScoredSample]:
-    """Yield the user's samples that both the model and the file take."""
-    reference = shop.job.reference
-    for case in reference.cases:
-        yield ScoredSample(case, case.tape.results)
+def _measurements(files: Files, sample: Play, metrics: Metrics) -> Iterator[tuple[KeptCall, Output]]:
+    """Run some files on a sample, add that to the metrics, and yield the measurement of each output."""
 
-    for item in reference.others():
-        if isinstance(item, Gap):
-            continue
-        index, sample = item
-        inputs = reference.inputs(sample)
-        case = dataclasses.replace(shop.first_sample.case, index=index, sample=sample, inputs=inputs)
-        try:
-            shop.first_sample.candidate.feeds(case)
-            results = reference.plain(sample)
-        except Exception:  # the proof goes through the same samples, and names this one as a gap
-            continue
-        yield ScoredSample(case, results)
+    def run(call: KeptCall, feeds: Arrays) -> Arrays:
+        return run_deployed(files, call, feeds)
+
+    try:
+        for call, outputs in sample.on(run):
+            for output in call.measure(outputs, metrics):
+                yield call, output
+    except ProviderCrash:
+        raise
+    except ProviderError as error:  # as a file raises whose export froze a size
+        first = sample.calls[0]
+        yield first, Output("", first.index, math.inf, 0.0, passed=False, kind="shape", detail=error.cause)
+
+
+def run_deployed(files: Files, call: KeptCall, feeds: Arrays) -> Arrays:
+    """Return the outputs of a call's file, on its provider."""
+    tensors = files.parts[call.part].loaded.run(feeds)
+    try:
+        return {name: tensor.read() for name, tensor in tensors.items()}
+    finally:
+        tensor_files.discard(tensors)
+
+
+@contextlib.contextmanager
+def _closing(files: Files) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for file in files.parts:
+            stack.callback(file.close)
+        yield

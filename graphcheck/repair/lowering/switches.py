@@ -10,7 +10,7 @@ by comes from the nodes that are switched on.
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -20,13 +20,13 @@ from graphcheck.repair.lowering.recipes import OUTPUTS, OperandRoundings, Recipe
 from graphcheck.repair.surgery import Editor
 from graphcheck.tensors.metrics import difference
 
-_RUINED = 4.0  # an error of this size, or one that is no number, says only that nothing is left
+RUINED = 4.0  # an error of this size, or one that is no number, says only that nothing is left
 
 
 class SwitchedGraph:
-    """A recipe's float graph, in which the rounding of each node can be switched on."""
+    """A recipe's float graph, in which the rounding of some nodes can be switched on."""
 
-    def __init__(self, recipe: Recipe, samples: Sequence[Arrays]) -> None:
+    def __init__(self, recipe: Recipe, samples: Sequence[Arrays], switched: Collection[str]) -> None:
         self._samples = samples
         self._feeds_for_off: dict[str, np.ndarray] = {}  # for every switch
         self._feeds_for_on: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)  # by node
@@ -34,7 +34,8 @@ class SwitchedGraph:
         model = recipe.model.clone()
         edit = Editor(model)
         nodes = {node.name: node for node in model.graph}
-        for name, roundings in recipe.roundings.items():
+        for name in switched:
+            roundings = recipe.roundings[name]
             if name == OUTPUTS:
                 for position, value in self._switched(edit, name, model.graph.outputs, roundings).items():
                     model.graph.outputs[position] = value
@@ -43,7 +44,7 @@ class SwitchedGraph:
                     nodes[name].replace_input_with(position, value)
 
         # Labels and indices seldom move, so the floats that they are chosen from count too.
-        behind_labels = _last_floats(model) - set(model.graph.outputs)
+        behind_labels = last_floats(model.graph.outputs) - set(model.graph.outputs)
         model.graph.outputs.extend(sorted(behind_labels, key=lambda value: value.name))
 
         self._output_names = [value.name for value in model.graph.outputs]
@@ -77,7 +78,7 @@ class SwitchedGraph:
                 unrounded = operand.const_value.numpy()
                 replacements[position] = self._add_switch(edit, node, off=unrounded, on=rounding)
             else:
-                replacements[position] = _rounded_if(edit, is_on, operand, rounding)
+                replacements[position] = rounded_if(edit, is_on, operand, rounding)
         return replacements
 
     def _add_switch(self, edit: Editor, node: str, *, off: np.ndarray, on: np.ndarray) -> ir.Value:
@@ -89,7 +90,7 @@ class SwitchedGraph:
         return switch
 
 
-def _rounded_if(edit: Editor, condition: ir.Value, value: ir.Value, rounder: Rounder) -> ir.Value:
+def rounded_if(edit: Editor, condition: ir.Value, value: ir.Value, rounder: Rounder) -> ir.Value:
     """Add an `If` that rounds a value or not. To round all tensors on each run would outlast the model."""
     rounding = _branch(edit, "then_branch", value, rounder)
     copying = _branch(edit, "else_branch", value, _add_copy)
@@ -109,11 +110,11 @@ def _add_copy(edit: Editor, value: ir.Value) -> ir.Value:
     return edit.add("Identity", [value], value.name)
 
 
-def _last_floats(model: ir.Model) -> set[ir.Value]:
-    """Return the float outputs, and the last floats that each other output is computed from."""
+def last_floats(outputs: Iterable[ir.Value]) -> set[ir.Value]:
+    """Return those of some outputs that are floats, and the last floats that each other is computed from."""
     floats = set()
     visited = set()
-    pending = list(model.graph.outputs)
+    pending = list(outputs)
     while pending:
         value = pending.pop()
         node = value.producer()
@@ -134,4 +135,4 @@ def _error(expected: np.ndarray, actual: np.ndarray) -> float:
     if expected.dtype.kind != "f":
         return float(np.mean(expected != actual)) if expected.size else 0.0
     measured = difference(expected, actual, masks=True)
-    return _RUINED if measured.nonfinite else min(measured.l2, _RUINED)
+    return RUINED if measured.nonfinite else min(measured.l2, RUINED)

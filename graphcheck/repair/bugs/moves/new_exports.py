@@ -100,12 +100,12 @@ class NewExports:
             noted = None if node is None else module_of(node)
             if noted:
                 names.append(noted)
-        whole_model = self._shop.job.reference.subject.prefix
+        whole_model = self._shop.reference_of(self._fault.seen.case).subject.prefix
         submodules = [name for name in dict.fromkeys(names) if name != whole_model]
         return submodules[:MOST_MODULES]
 
     def _enclosing_module(self) -> Scope | None:
-        whole_model = self._shop.job.reference.subject.prefix
+        whole_model = self._shop.reference_of(self._fault.seen.case).subject.prefix
         name = _parent_of(self._fault.module)
         while len(name) > len(whole_model):
             scope = self._module(name)
@@ -115,11 +115,13 @@ class NewExports:
         return None
 
     def _module(self, name: str) -> Scope | None:
-        reference = self._shop.job.reference
+        reference = self._shop.reference_of(self._fault.seen.case)
         return self._scope_or_note(name, lambda: scopes.of_module(self._fault, name, reference, self._others))
 
     def _whole_model(self) -> Scope | None:
-        cut_out = functools.partial(scopes.of_model, self._fault.seen, self._shop.job.reference, self._others)
+        cut_out = functools.partial(
+            scopes.of_model, self._fault.seen, self._shop.reference_of(self._fault.seen.case), self._others
+        )
         return self._scope_or_note("the whole model", cut_out)
 
     def _scope_or_note(self, label: str, cut_out: Callable[[], Scope]) -> Scope | None:

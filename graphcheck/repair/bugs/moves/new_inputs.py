@@ -28,7 +28,7 @@ from graphcheck.tensors.convert import to_numpy
 def moves(fault: Fault, shop: Workshop, others: Sequence[Case]) -> Iterator[Move]:
     """Yield a move for each way to export that may keep the frozen inputs."""
     paths = fault.cause.frozen
-    reference = shop.job.reference
+    reference = shop.reference_of(fault.seen.case)
     fault = Fault(fault.cause, fault.sound or fault.seen)  # on a sample that the file takes
     inputs = dict(trees.named_inputs(reference.subject, fault.seen.case.sample))
     has_a_number = any(isinstance(inputs.get(path), int | float) for path in paths)
@@ -75,7 +75,9 @@ def _export_with_inputs(
     """Return the graph with the frozen inputs added, and a new export in place of all its nodes."""
     editor = Editor(model)
     new_names = {path: editor.fresh_name(path) for path in fault.cause.frozen}
-    scope = scopes.of_model(fault.seen, shop.job.reference, others, new_names, as_numbers=as_numbers)
+    scope = scopes.of_model(
+        fault.seen, shop.reference_of(fault.seen.case), others, new_names, as_numbers=as_numbers
+    )
 
     tensors = dict(fault.tensors)
     for path, name in new_names.items():

@@ -47,6 +47,7 @@ class DynamicLowering:
     """Integer products, whose operands get their grids as they come."""
 
     improvements = (Improvement.MOVED_OUTLIERS,)
+    weight_bytes = 1
 
     def __init__(
         self, model: ir.Model, given: Graph, weights: WeightFormat, calibration: Calibration, scratch: Path
@@ -55,10 +56,13 @@ class DynamicLowering:
         self._weights = weights
         self._calibration = calibration
         self._ops = _float_ops_quantized_in(given)
-        self._path = scratch / "dynamic.onnx"  # the quantizer gives its result only as a file
+        self._scratch = scratch
 
     def code_for_floats(self, in_float: Sequence[str]) -> str:
         return f"quantize_dynamic(..., nodes_to_exclude={as_python_list(self._names_to_exclude(in_float))})"
+
+    def as_scripted(self, in_float: Sequence[str]) -> ir.Model:
+        return self._quantize(self._model, in_float)
 
     def recipe(self, improvements: Collection[Improvement]) -> Recipe | None:
         if Improvement.WIDER_RANGES in improvements:  # it has no fixed range
@@ -91,18 +95,32 @@ class DynamicLowering:
         return names
 
     def _quantize(self, model: ir.Model, in_float: Collection[str]) -> ir.Model:
-        with quantizing():
-            quantization.quantize_dynamic(
-                surgery.as_proto(model.clone()),
-                self._path,
-                op_types_to_quantize=sorted(self._ops),
-                per_channel=True,
-                reduce_range=self._weights.has_seven_bits,
-                weight_type=self._weights.quant_type,
-                nodes_to_exclude=self._names_to_exclude(in_float),
-                extra_options={"WeightSymmetric": True, "EnableSubgraph": True},
-            )
-        return ir.from_proto(onnx.load(self._path))
+        return quantized(model, self._ops, self._weights, self._names_to_exclude(in_float), self._scratch)
+
+
+def quantized(
+    model: ir.Model, ops: Collection[str], weights: WeightFormat, excluded: Collection[str], scratch: Path
+) -> ir.Model:
+    """Return what `quantize_dynamic` makes of these ops of a float graph, with a scale for each channel."""
+    path = scratch / "dynamic.onnx"  # the quantizer gives its result only as a file
+    # Shape inference does not see through onnxruntime's own ops, so the type of their results is given.
+    extra_options = {
+        "WeightSymmetric": True,
+        "EnableSubgraph": True,
+        "DefaultTensorType": onnx.TensorProto.FLOAT,
+    }
+    with quantizing():
+        quantization.quantize_dynamic(
+            surgery.as_proto(model.clone()),
+            path,
+            op_types_to_quantize=sorted(ops),
+            per_channel=True,
+            reduce_range=weights.has_seven_bits,
+            weight_type=weights.quant_type,
+            nodes_to_exclude=list(excluded),
+            extra_options=extra_options,
+        )
+    return ir.from_proto(onnx.load(path))
 
 
 def _float_ops_quantized_in(given: Graph) -> set[str]:
@@ -113,6 +131,8 @@ def _float_ops_quantized_in(given: Graph) -> set[str]:
             table = given.weights.get(node.input[0])
             if table is not None and table.data_type in QUANT_TYPES:
                 ops.add("Gather")
+        elif node.op_type == "QEmbedLayerNormalization":  # an export has its tables apart
+            ops.update(("EmbedLayerNormalization", "Gather"))
     return ops
 
 

@@ -51,14 +51,13 @@ class SmoothedGraph:
 
     @property
     def steps(self) -> list[RecipeStep]:
-        if not self.smoothings:
-            return []
-        products = list(self.smoothings)
-        what = (
-            f"moved outliers into the weights of {counted(len(products), 'product')}, with a Mul before each"
-        )
-        why = "a few large channels left the others only a few of the 256 steps"
-        return [RecipeStep(what, why, products)]
+        return [step_for(list(self.smoothings))] if self.smoothings else []
+
+
+def step_for(products: list[str]) -> RecipeStep:
+    """Return what the report says of these products, whose outliers were moved."""
+    what = f"moved outliers into the weights of {counted(len(products), 'product')}, with a Mul before each"
+    return RecipeStep(what, "a few large channels left the others only a few of the 256 steps", products)
 
 
 def copy_of(model: ir.Model, calibration: Calibration, *, move_outliers: bool) -> SmoothedGraph:
@@ -82,7 +81,7 @@ def _smooth(edit: Editor, product: ir.Node, channels: ChannelStatistics) -> Smoo
     operand, weight = product.inputs[:2]
     new_weight = weight.const_value.numpy().copy()
     by_channel = weight_by_channel(product, new_weight)
-    factors = _best_factors(by_channel, channels)
+    factors = best_factors(by_channel, channels)
     if factors is None:
         return None
     by_channel *= factors.reshape(len(by_channel), 1, -1, 1)  # a view, so this changes `new_weight`
@@ -108,7 +107,7 @@ def _smooth(edit: Editor, product: ir.Node, channels: ChannelStatistics) -> Smoo
     )
 
 
-def _best_factors(weight: np.ndarray, operand: ChannelStatistics) -> np.ndarray | None:
+def best_factors(weight: np.ndarray, operand: ChannelStatistics) -> np.ndarray | None:
     """Return a factor for each channel of the operand; None if none are worth it.
 
     The weight's axes are [group, result channel, operand channel, kernel position].

@@ -25,7 +25,7 @@ def grid_of(value: ir.Value | None) -> ir.Node | None:
     return None
 
 
-def _activation_before(grid: ir.Node) -> ir.Value | None:
+def activation_before(grid: ir.Node) -> ir.Value | None:
     """Return the activation that a grid rounds; None for a constant's grid."""
     node = grid.inputs[0].producer()
     if node is not None and node.op_type == "QuantizeLinear":
@@ -63,7 +63,7 @@ def _operand_roundings(operands: Iterable[ir.Value | None]) -> OperandRoundings:
         grid = grid_of(operand)
         if grid is None:
             continue
-        if _activation_before(grid) is None:
+        if activation_before(grid) is None:
             roundings[position] = dequantized(grid)
         else:
             scale, zero_point = (value.const_value.numpy() for value in grid.inputs[1:])
@@ -94,7 +94,7 @@ def return_to_float(quantized: ir.Model, float_model: ir.Model, names: Collectio
             grid = grid_of(operand)
             if grid is None:
                 continue
-            unrounded = _activation_before(grid)
+            unrounded = activation_before(grid)
             if unrounded is None:
                 unrounded = copy_of(originals[node.name].inputs[position])
             node.replace_input_with(position, unrounded)
@@ -108,6 +108,6 @@ def _return_outputs_to_float(edit: Editor) -> None:
     """Take the graph's outputs from before their grids. Nodes that read them still read the grids."""
     for output in list(edit.graph.outputs):
         grid = grid_of(output)
-        activation = None if grid is None else _activation_before(grid)
+        activation = None if grid is None else activation_before(grid)
         if activation is not None:
             edit.replace(output, edit.add("Identity", [activation], output.name), readers=())

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
-from onnxruntime.quantization import CalibrationMethod, calibrate, qdq_quantizer
+from onnxruntime.quantization import CalibrationMethod, calibrate, qdq_quantizer, quant_utils
 
 from graphcheck.graph.file import Graph
 from graphcheck.repair import surgery
@@ -47,7 +47,6 @@ _WIDENING = RecipeStep(
 _TIGHTENING = RecipeStep(
     "cut each activation's range to where its squared error is least",
     "a few extreme values made the steps coarse for all others",
-    code="quantize_static(..., calibrate_method=CalibrationMethod.Percentile)  # its nearest setting",
 )
 
 
@@ -55,6 +54,7 @@ class StaticLowering:
     """QDQ, with activations on fixed grids."""
 
     improvements = (Improvement.CORRECTED_BIASES, Improvement.MOVED_OUTLIERS, Improvement.TIGHTER_RANGES)
+    weight_bytes = 1
 
     def __init__(
         self,
@@ -74,6 +74,12 @@ class StaticLowering:
 
     def code_for_floats(self, in_float: Sequence[str]) -> str:
         return f"quantize_static(..., nodes_to_exclude={as_python_list(in_float)})"
+
+    def as_scripted(self, in_float: Sequence[str]) -> ir.Model:
+        """Its calibration would find the samples' extremes, which are known here already."""
+        return self._by_the_quantizer(
+            self._model.clone(), self._calibration.ranges, in_float, keeps_clamps=False
+        )
 
     def recipe(self, improvements: Collection[Improvement]) -> Recipe | None:
         move_outliers = Improvement.MOVED_OUTLIERS in improvements
@@ -132,26 +138,38 @@ class StaticLowering:
     # The quantizer.
 
     def _quantize(self, source: SmoothedGraph, tensor_ranges: Mapping[str, TensorRange]) -> ir.Model:
+        # The quantizer would delete a Relu that its grid enforces, which is then lost with that grid.
+        return self._by_the_quantizer(source.model, tensor_ranges, source.dividers, keeps_clamps=True)
+
+    def _by_the_quantizer(
+        self,
+        model: ir.Model,
+        tensor_ranges: Mapping[str, TensorRange],
+        excluded: Sequence[str],
+        *,
+        keeps_clamps: bool,
+    ) -> ir.Model:
         scheme = self._scheme
         extremes = {}
         for name, (low, high) in tensor_ranges.items():
             extremes[name] = (np.array(low, np.float32), np.array(high, np.float32))
         extra_options = {
-            # The quantizer would delete a Relu that its grid enforces, which is then lost with that grid.
-            "QDQKeepRemovableActivations": True,
+            "QDQKeepRemovableActivations": keeps_clamps,
             "WeightSymmetric": True,
             "ActivationSymmetric": scheme.has_symmetric_activations,
         }
+        proto = surgery.as_proto(model)
+        quant_utils.add_infer_metadata(proto)  # or the quantizer infers its types again, by way of the disk
         with quantizing():
             quantizer = qdq_quantizer.QDQQuantizer(
-                surgery.as_proto(source.model),
+                proto,
                 per_channel=True,
                 reduce_range=self._weights.has_seven_bits,
                 weight_qType=self._weights.quant_type,
                 activation_qType=scheme.activation_type,
                 tensors_range=calibrate.TensorsData(CalibrationMethod.MinMax, extremes),
                 nodes_to_quantize=[],
-                nodes_to_exclude=[*scheme.float_products, *source.dividers],
+                nodes_to_exclude=[*scheme.float_products, *excluded],
                 op_types_to_quantize=sorted(scheme.ops_to_quantize),
                 extra_options=extra_options,
             )

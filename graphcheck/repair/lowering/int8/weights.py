@@ -14,6 +14,7 @@ from graphcheck.repair.lowering import products
 from graphcheck.repair.lowering.recipes import RecipeStep
 
 QUANT_TYPES = {quant_type.tensor_type: quant_type for quant_type in QuantType}  # by ONNX's type
+WHY_PER_CHANNEL = "with one scale for a whole weight, its small channels keep few steps"
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,9 @@ class WeightFormat:
     def like(cls, given: Graph, *, cpu_saturates: bool, runs_on_cpu: bool) -> WeightFormat:
         """Return the format of most of a file's weights, unless this CPU computes wrongly with that."""
         counts = collections.Counter[int]()
+        tables = {node.input[0] for node in given.every_node() if node.op_type == "Gather"}  # always unsigned
         for tensor in given.weights.values():
-            if len(tensor.dims) > 1 and tensor.data_type in QUANT_TYPES:
+            if len(tensor.dims) > 1 and tensor.name not in tables and tensor.data_type in QUANT_TYPES:
                 counts[tensor.data_type] += 1
         quant_type = QUANT_TYPES[max(counts, key=counts.__getitem__, default=onnx.TensorProto.INT8)]
 
@@ -63,6 +65,5 @@ def per_channel_step(model: ir.Model, code: str, *, changes_to_qdq: bool = False
     if changes_to_qdq:
         what += " in the QDQ format"
     what += ", with a scale for each channel of a weight"
-    why = "with one scale for a whole weight, its small channels keep few steps"
     nodes = [node.name for node in model.graph if products.summed_axis(node) is not None]
-    return RecipeStep(what, why, nodes, code)
+    return RecipeStep(what, WHY_PER_CHANNEL, nodes, code)
