@@ -56,10 +56,9 @@ def command(model: str, html: str | None, junit: str | None, **arguments: Any) -
 
 
 def _fix_command(comparison: Comparison, options: Options) -> str | None:
-    """Return this call as one of `fix`, less its reports. It repairs only ONNX, and only one file."""
+    """Return this call as one of `fix`, less its reports. It repairs only ONNX."""
     is_onnx = options.runtime == ONNXRUNTIME and not options.dump
-    several = len({binding.file for binding in comparison.bindings}) > 1
-    if comparison.verdict != "mismatch" or not comparison.findings or not is_onnx or several:
+    if comparison.verdict != "mismatch" or not comparison.findings or not is_onnx:
         return None
     context, words = click.get_current_context(), ["graphcheck", "fix"]
     for parameter in context.command.params:
@@ -72,5 +71,7 @@ def _fix_command(comparison: Comparison, options: Options) -> str | None:
         flag = parameter.opts[:1] if isinstance(parameter, click.Option) else []
         for each in value if isinstance(value, tuple) else [value]:
             words += flag if each is True else [*flag, str(each)]
-    names = (f"fixed{number or ''}.onnx" for number in itertools.count())
+    several = len({binding.file for binding in comparison.bindings}) > 1
+    suffix = "" if several or os.path.isdir(options.onnx or "") else ".onnx"  # a folder for a folder
+    names = (f"fixed{number or ''}{suffix}" for number in itertools.count())
     return command_line([*words, "--out", next(name for name in names if not os.path.exists(name))])
