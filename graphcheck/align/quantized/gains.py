@@ -159,7 +159,9 @@ def _fits(
             continue
         excess = float((error * contribution).sum()) / squares
         noise = math.sqrt(float(np.square(error - excess * contribution).sum()) / squares)
-        limit = max(LEAST_GAIN, _SIGMAS * noise / math.sqrt(_count_channels(step, contribution)))
+        channels = _count_channels(step, contribution)
+        unseen_noise = LEAST_GAIN / channels  # the fit takes all of one channel's noise for a gain
+        limit = max(LEAST_GAIN, _SIGMAS * max(noise, unseen_noise) / math.sqrt(channels))
         if excess < 0 and -excess > limit:  # what is rounded to zero or clipped only ever shrinks a result
             limit += noise**2 + sum(grid.shrinkage for grid in grids.inner)
         yield Gain(step, excess, noise, limit)
