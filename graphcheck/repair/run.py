@@ -107,7 +107,9 @@ class _FirstFile:
         """
         job = self._job
         is_low_precision = any(source.quantized or source.floats.lossy for source in self._sources)
-        if not (is_low_precision and self._sources[0].foreign and len(job.options.ep) == 1):
+        needs_all_samples = bool(job.options.metric)  # one sample has no rank, and may have no box
+        is_one_given_file = self._sources[0].foreign and len(job.options.ep) == 1
+        if needs_all_samples or not (is_low_precision and is_one_given_file):
             return self.whole_diagnosis
 
         subject = job.reference.subject

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 import repair_oracle
+import stock_files
 import torch
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
@@ -150,6 +151,16 @@ def test_a_torch_model_is_exported_to_be_quantized_and_a_metric_is_a_budget(fix,
     report = fix(model, [(torch.from_numpy(each["x"]),) for each in GIVEN], given, metric=["snr>=30"])
     assert report.metrics[0].passed and measured(source, out)[0] < 10 ** (-30 / 20) * 1.15
     assert interface(out) == interface(given) and "stem" in report.changes[0].modules
+
+
+def test_a_metric_that_needs_several_samples_is_a_budget(fix, tmp_path):
+    model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 1)).eval()
+    model[0].weight.data[0] *= 300  # with one scale, little is left of the other channels
+    model[0].bias.data[0] = -1e4
+    samples = [(torch.randn(1, 16),) for _ in range(24)]
+    given = stock_files.quantized(model, samples[0][0], "dynamic", tmp_path)
+    report = fix(model, samples, given, metric=["rank>=0.98"])
+    assert report.changes and report.metrics[0].passed
 
 
 class Recurrent(nn.Module):

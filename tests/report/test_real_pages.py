@@ -21,6 +21,7 @@ from graphcheck.dumps.diff import diff
 from graphcheck.loading import models, script
 from graphcheck.options import Options
 from graphcheck.repair import run as repairing
+from graphcheck.repair.request import FixRequest
 
 TESTS = Path(__file__).parents[1]
 
@@ -254,7 +255,7 @@ def test_a_repair_shows_its_finding_before_and_its_layer_after(workers, export, 
     path = export(model, ROWS, edit=lambda graph: change_weight(graph, "/0/", lambda weight: weight * 1.1))
     options = Options(onnx=path, cache=False, pictures=True)
     report = repairing.fix(
-        models.from_objects(model, ROWS, options), options, tmp_path / "fixed.onnx", 60, workers
+        models.from_objects(model, ROWS, options), options, FixRequest(tmp_path / "fixed.onnx", 60), workers
     )
     page, (before,) = show(report), report.repair.first_findings
     assert looking.unsaid(page, report) == set()

@@ -11,6 +11,7 @@ model's result within that span's limit.
 from __future__ import annotations
 
 import functools
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -25,25 +26,45 @@ from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Value
 from graphcheck.tensors.trace import Trace
 
+_MOST_RUNS = 3  # a row that reads another's result needs another run, so a chain of any length takes two
+
+
+@dataclass
+class _Run:
+    """Some rows that one run of the candidate can try together."""
+
+    spans: dict[Row, Span] = field(default_factory=dict)
+    pins: dict[str, np.ndarray] = field(default_factory=dict)
+    computed: set[str] = field(default_factory=set)  # in those rows; a pinned tensor is not computed again
+
 
 def drifted_rows(shadow: Shadow) -> set[Row]:
     """Return the failing rows with inner grids that agree once they are given the plain run's operands."""
-    spans = {}
-    pins: dict[str, np.ndarray] = {}
+    catalog = shadow.catalog
+    runs = [_Run() for _ in range(_MOST_RUNS)]
     for row in shadow.faults:
         span = _span_with_inner_grids(shadow, row)
         if span is None:
             continue
         plain_span = _from_plain_operands(shadow, span)
-        own_pins = _pins_for(shadow, plain_span)
-        if own_pins:
-            spans[row] = plain_span
-            pins |= own_pins
+        pins = _pins_for(shadow, plain_span)
+        if not pins:
+            continue
+        computed = {catalog.items[index].name for index in catalog.span(row.partner.index).inside} - set(pins)
+        for run in runs:
+            if run.computed.isdisjoint(pins) and computed.isdisjoint(run.pins):
+                run.spans[row] = plain_span
+                run.pins |= pins
+                run.computed |= computed
+                break
 
-    trace = shadow.catalog.trace.run_on(pins) if pins else None
-    if trace is None:
-        return set()
-    return {row for row, span in spans.items() if _agrees(trace, span, row.partner, shadow.gate)}
+    drifted = set()
+    for run in runs:
+        trace = catalog.trace.run_on(run.pins) if run.pins else None
+        for row, span in run.spans.items():
+            if trace is not None and _agrees(trace, span, row.partner, shadow.gate):
+                drifted.add(row)
+    return drifted
 
 
 def _span_with_inner_grids(shadow: Shadow, row: Row) -> Span | None:
