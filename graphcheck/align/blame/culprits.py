@@ -59,7 +59,7 @@ def cause_of(shadow: Shadow, row: Row) -> Cause:
     value, partner = row.operand or (row.value, row.partner)
     catalog = shadow.catalog
     culprit = _find_culprit(shadow, row, value, partner)
-    is_training = any(Op.TRAINING in kind for kind in catalog.kinds(row.partner.index))
+    is_training = _has_a_training_node(shadow, row)
     finding = Finding(
         modules=leading_modules(culprit.modules),
         op=culprit.op,
@@ -161,6 +161,16 @@ def _is_read_unchanged_elsewhere(shadow: Shadow, row: Row, value: Value) -> bool
         step = other.value.step
         is_like_it = step is not None and (step.site.source, step.op) == line
         if is_like_it and other.verdict.passed and value in shadow.operands(other.value):
+            return True
+    return False
+
+
+def _has_a_training_node(shadow: Shadow, row: Row) -> bool:
+    """Say whether a row's nodes are in training mode. A norm that standardizes a weight is so on purpose."""
+    catalog = shadow.catalog
+    for index in catalog.span(row.partner.index).inside:
+        kind = catalog.items[index].kind
+        if Op.TRAINING in kind and (Op.DRAWS in kind or catalog.from_inputs[index] or not catalog.has_graph):
             return True
     return False
 
