@@ -115,9 +115,9 @@ class Reference:
         taped = samples if len(samples) <= SHORT_LIST else samples[:1]
         return [self.run(sample, index) for index, sample in enumerate(taped)]
 
-    def meet(self, index: int, sample: Sample) -> None:
+    def meet(self, index: int, sample: Sample, inputs: Mapping[str, np.ndarray]) -> None:
         """Note a sample that has no case, and hold on to it if its inputs are the largest so far."""
-        floats = [array for array in self.inputs(sample).values() if array.dtype.kind == "f" and array.size]
+        floats = [array for array in inputs.values() if array.dtype.kind == "f" and array.size]
         with np.errstate(all="ignore"):
             size = sum(float(array.std(dtype=np.float32)) for array in floats)
         if 0 < size < math.inf and (self._loudest is None or size > self._loudest.size):

@@ -38,7 +38,7 @@ class SpanGrids(ReplayMode):
         self.inner: list[Grid] = []
 
         inside, _ = catalog.span(partner.index)
-        self.is_misread = any(index in _misread_copies(state, index) for index in inside)
+        self.is_misread = any(_is_misread(state, index) for index in inside)
         for grid in filter(None, map(state.grids.get, inside)):
             holders = catalog.claims.get(catalog.family[grid.source], ())
             operands = [holder for holder in holders if holder in span.given]
@@ -95,8 +95,7 @@ class SpanGrids(ReplayMode):
         return [self.enter(value, result) for value, result in zip(step.outputs, results, strict=True)]
 
 
-def _misread_copies(state: ShadowState, index: int) -> list[int]:
-    """Return the copies that are read with a wrong scale, of the integers that a tensor is made of."""
-    parents = state.catalog.parents[index]
-    grid = state.grids.get(parents[0]) if parents else None
-    return grid.misread if grid else []
+def _is_misread(state: ShadowState, index: int) -> bool:
+    """Say whether a tensor is made of integers with another scale than they were written with."""
+    grid = state.grid_holding(index)
+    return grid is not None and index in grid.misread

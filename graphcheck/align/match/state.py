@@ -102,6 +102,13 @@ class ShadowState:
         """The grids of the candidate's activations, each by the index of its integers."""
         return {grid.quantized: grid for grid in grids_of(self.catalog)}
 
+    def grid_holding(self, index: int) -> Grid | None:
+        """Return the grid whose integers a tensor is, or is made of."""
+        for candidate in (index, *self.catalog.parents[index][:1]):
+            if candidate in self.grids:
+                return self.grids[candidate]
+        return None
+
     @property
     def has_wide_gate(self) -> bool:
         """Whether healthy pairs may lie further apart than in float32, so that look-alikes abound."""

@@ -55,7 +55,7 @@ def on_plain_run(shadow: Shadow, copy: MeasuredCopy) -> MeasuredCopy:
         return copy
     plain = sampling.plain(tensor)
     coarseness = coarseness_of(copy.step, plain)
-    grid = _grid_holding(shadow, copy.partner)
+    grid = shadow.grid_holding(copy.partner.index)
     if grid is None:
         return copy._replace(coarseness=coarseness)
     if grid.misread:
@@ -63,14 +63,6 @@ def on_plain_run(shadow: Shadow, copy: MeasuredCopy) -> MeasuredCopy:
     error = difference(plain, grid.rounded(plain), masks=True).l2
     limit = copy.limit if math.isinf(copy.limit) else limit_for(row.value, tensor)
     return copy._replace(error=error, limit=limit, coarseness=coarseness)
-
-
-def _grid_holding(shadow: Shadow, partner: Partner) -> Grid | None:
-    """Return the grid whose integers a tensor is, or is made of."""
-    for index in (partner.index, *shadow.catalog.parents[partner.index][:1]):
-        if index in shadow.grids:
-            return shadow.grids[index]
-    return None
 
 
 def spoils_plain_run(shadow: Shadow, grid: Grid, row: Row) -> bool:

@@ -18,7 +18,7 @@ import numpy as np
 
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause
-from graphcheck.align.match import judging
+from graphcheck.align.match import grid_limits, judging
 from graphcheck.align.match.limits import Judgement
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.span import Span
@@ -31,7 +31,7 @@ from graphcheck.reference.replay import ReplayMode
 from graphcheck.reference.tape import Step, Value
 from graphcheck.tensors.metrics import MASKED, as_real
 
-LEAST_GAIN = INT8.floor(steps=1, terms=1)  # a smaller one is within the error that any int8 tensor may have
+LEAST_GAIN = grid_limits.FLOOR  # a smaller one is within the error that any int8 tensor may have
 _SIGMAS = 4  # of a deviation that is itself the worst case: all of a channel's noise pulls one way
 _TRIAL_GAIN = 1 / 32  # small enough for a ReLU to stay linear, and far above float32's rounding
 _MOST_WEIGHTS = 3  # in one span; each costs a replay, and more cannot be told apart

@@ -26,7 +26,7 @@ from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Value
 from graphcheck.tensors.trace import Trace
 
-_MOST_RUNS = 3  # a row that reads another's result needs another run, so a chain of any length takes two
+_MOST_RUNS = 3  # a row that reads another's result needs another run: two for a chain, three with a skip
 
 
 @dataclass

@@ -77,7 +77,8 @@ class Samples:
 
         for item in self._ahead:
             if not isinstance(item, Gap):
-                check.reference.meet(*item)
+                index, sample = item
+                check.reference.meet(index, sample, check.reference.inputs(sample))
 
         self._opening = opening.opened(check.reference, candidate, check.options, self._ahead)
         self._first = self._opening.first
@@ -251,7 +252,7 @@ class _SampleTurn:
         except Exception as error:
             raise InputError(f"the model raised {first_line(error)}") from error
         self.inputs = self._check.reference.inputs(self.sample)
-        self._check.reference.meet(self._index, self.sample)
+        self._check.reference.meet(self._index, self.sample, self.inputs)
 
         observation = self._samples.candidate.observe(self)
         if observation.refusal and isinstance(observation.refusal.error, ProviderCrash):
