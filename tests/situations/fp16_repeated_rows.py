@@ -1,6 +1,7 @@
 """A correct fp16 file. Each image's vector is repeated, so in a batch of two a channel holds two values."""
 
 import torch
+from _conversions import export, to_fp16
 from torch import nn
 
 
@@ -27,8 +28,5 @@ def get_inputs():
 
 
 def write_onnx(path):
-    import onnx
-    from onnxruntime.transformers.float16 import convert_float_to_float16
-
-    torch.onnx.export(get_model(), get_inputs(), str(path), dynamo=False, opset_version=18)
-    onnx.save(convert_float_to_float16(onnx.load(path), keep_io_types=True), path)
+    export(get_model(), get_inputs(), path)
+    to_fp16(path)
