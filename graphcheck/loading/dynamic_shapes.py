@@ -10,15 +10,53 @@ import torch
 
 from graphcheck.errors import InputError, first_line
 from graphcheck.loading import trees
-from graphcheck.loading.subject import Subject
+from graphcheck.loading.subject import Sample, Subject
 
 Axes = dict[str, dict[int, str]]  # input path -> axis -> its name
 Dims = dict[tuple[str, int], Any]  # an input's path and an axis -> its entry in `dynamic_shapes`
 
 
+def of_model(subject: Subject) -> Axes:
+    """Return the axes that `EXPORT_OPTIONS` calls dynamic, or else those in which the samples differ."""
+    options = subject.export_options
+    try:
+        if options.get("dynamic_shapes"):
+            return from_dynamic_shapes(options["dynamic_shapes"], subject)
+        if options.get("dynamic_axes"):
+            inputs = trees.named_inputs(subject, subject.samples[0])
+            return from_dynamic_axes(
+                options, [path for path, leaf in inputs if isinstance(leaf, torch.Tensor)]
+            )
+    except (TypeError, ValueError, AttributeError) as error:
+        raise unfit(subject, error) from error
+    return from_samples(subject)
+
+
+def declared_dims(subject: Subject) -> Dims:
+    """Return the entries of the model's own `dynamic_shapes`."""
+    shapes = subject.export_options.get("dynamic_shapes")
+    return Ranges.of(shapes, subject).dims if shapes else {}
+
+
+def first_with_long_axes(subject: Subject, axes: Axes) -> int | None:
+    """Return the position of the first sample whose dynamic axes are all longer than 1."""
+    for position, sample in enumerate(subject.known_samples):
+        if not _has_short_axis(subject, sample, axes):
+            return position
+    return None
+
+
+def _has_short_axis(subject: Subject, sample: Sample, axes: Axes) -> bool:
+    for path, leaf in trees.named_inputs(subject, sample):
+        for axis in axes.get(path, ()):
+            if axis < leaf.ndim and leaf.shape[axis] <= 1:
+                return True
+    return False
+
+
 def from_samples(subject: Subject) -> Axes:
     """Return the axes whose size differs between samples; those that vary together share a name."""
-    samples = [dict(trees.named_inputs(subject, sample)) for sample in (*subject.samples, *subject.unlike)]
+    samples = [dict(trees.named_inputs(subject, sample)) for sample in subject.known_samples]
     names: dict[tuple[int, ...], str] = {}
     found: Axes = {}
     for path, first in samples[0].items():

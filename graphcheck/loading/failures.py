@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import FrameType
+from typing import Any
 
 import torch
 
@@ -69,3 +71,43 @@ def describe(subject: Subject, sample: Sample) -> str:
         for path, leaf in trees.named_inputs(subject, sample)
     ]
     return ", ".join(parts[:_SHOWN_INPUTS] + ["..."] * (len(parts) > _SHOWN_INPUTS)) or "no inputs"
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an exception, then its cause, and so on."""
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def frames_of(chain: Sequence[BaseException]) -> list[FrameType]:
+    """Return the frames of all the tracebacks, outermost first."""
+    frames = []
+    for cause in chain:
+        frames += [frame for frame, _ in traceback.walk_tb(cause.__traceback__)]
+    return frames
+
+
+def innermost_module(chain: Sequence[BaseException], model: torch.nn.Module) -> str | None:
+    """Return the path of the last of the model's modules whose `forward` is in the tracebacks."""
+    paths = {id(module): path for path, module in model.named_modules()}
+    for frame in reversed(frames_of(chain)):
+        code = frame.f_code
+        if code.co_name != "forward" or not code.co_varnames:
+            continue
+        owner: Any = frame.f_locals.get(code.co_varnames[0])
+        # While it traces, torch.export stands proxies in for submodules.
+        if id(owner) not in paths and hasattr(type(owner), "get_base"):
+            owner = owner.get_base()
+        if id(owner) in paths:
+            return paths[id(owner)]
+    return None
+
+
+def innermost_users_line(chain: Sequence[BaseException]) -> str:
+    """Return `users_line` of the last exception that has one."""
+    for cause in reversed(chain):
+        line = users_line(cause)
+        if line:
+            return line
+    return ""

@@ -57,6 +57,11 @@ class Subject:
     prefix: str = ""  # the name of `module` in the whole model, where it is only a part
 
     @property
+    def known_samples(self) -> list[Sample]:
+        """Those that have been read, among which is each shape that a conversion must take."""
+        return [*self.samples, *self.unlike]
+
+    @property
     def count(self) -> int | None:
         """How many samples there are, if that is known without reading them."""
         if self.total or self.more:

@@ -17,7 +17,7 @@ from graphcheck.candidates.torch.process import ExecutorProcess
 from graphcheck.candidates.torch.setup import Setup, first_float_weight
 from graphcheck.candidates.torch.survey import Survey
 from graphcheck.errors import InputError
-from graphcheck.interface import hidden_state, state_links
+from graphcheck.interface import hidden_state, model_ports, state_links
 from graphcheck.interface.state_links import StateLinks
 from graphcheck.loading import models
 from graphcheck.loading.subject import Subject
@@ -66,7 +66,7 @@ class Opener:
         progress.step(f"placing {self._subject.name} on {setup.provider}")
         survey = process.call("survey", arguments)
 
-        port_names, output_names = interface.exported_names(self._model, case)
+        port_names, output_names = model_ports.exported_names(self._model, case)
         declared = interface.interface_of(
             self._subject.name if self.is_port else "itself",
             case,
@@ -83,7 +83,7 @@ class Opener:
             survey=survey,
             declared=declared,
             output_names=output_names,
-            steady_sizes=interface.steady_sizes(self._reference) if self.is_port else {},
+            steady_sizes=model_ports.steady_sizes(self._reference) if self.is_port else {},
             notices=list(self._notices(setup, arguments)),
         )
 

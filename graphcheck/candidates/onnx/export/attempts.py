@@ -28,7 +28,7 @@ _EXPORTERS = {"dynamo": dynamo.run, "legacy": legacy.run}
 class _ExportAttempt:
     """One way to call the exporter."""
 
-    sample: int = 0  # its position in `_known_samples`
+    sample: int = 0  # its position in `known_samples`
     gradients: bool = True  # on at first, as they are in a script that just calls the exporter
 
     def notices(self) -> list[str]:
@@ -51,7 +51,7 @@ def export_afresh(subject: Subject, keywords: Keywords, seed: int, path: Path) -
     keywords, axes = export_options.split_axes(subject, keywords)
     failures = []
     for attempt in _attempts(subject, exporter, axes):
-        sample = _copy_in_order(subject, _known_samples(subject)[attempt.sample])
+        sample = _copy_in_order(subject, subject.known_samples[attempt.sample])
         try:
             with (
                 guard.preserved(subject.module, seed),
@@ -70,37 +70,17 @@ def export_afresh(subject: Subject, keywords: Keywords, seed: int, path: Path) -
     raise explain(failures[0], subject, exporter, seed) from failures[0]
 
 
-def _known_samples(subject: Subject) -> list[Sample]:
-    return [*subject.samples, *subject.unlike]
-
-
 def _attempts(subject: Subject, exporter: str, axes: dynamic.Axes | None) -> list[_ExportAttempt]:
     """Return the attempts that may help with this model, in the order to make them."""
     attempts = [_ExportAttempt()]
     if exporter == "dynamo" and axes:
         # torch.export may take an axis of size 1 for a constant, so a sample without one is second choice.
-        position = _first_with_long_axes(subject, axes)
+        position = dynamic.first_with_long_axes(subject, axes)
         if position is not None and position > 0:
             attempts.append(_ExportAttempt(sample=position))
     if subject.program is None and any(weight.requires_grad for weight in subject.module.parameters()):
         attempts.append(_ExportAttempt(gradients=False))
     return attempts
-
-
-def _first_with_long_axes(subject: Subject, axes: dynamic.Axes) -> int | None:
-    """Return the position of the first sample whose dynamic axes are all longer than 1."""
-    for position, sample in enumerate(_known_samples(subject)):
-        if not _has_short_axis(subject, sample, axes):
-            return position
-    return None
-
-
-def _has_short_axis(subject: Subject, sample: Sample, axes: dynamic.Axes) -> bool:
-    for path, leaf in trees.named_inputs(subject, sample):
-        for axis in axes.get(path, ()):
-            if axis < leaf.ndim and leaf.shape[axis] <= 1:
-                return True
-    return False
 
 
 def _copy_in_order(subject: Subject, sample: Sample) -> Sample:

@@ -9,10 +9,7 @@ from __future__ import annotations
 import dataclasses
 import linecache
 import re
-import traceback
-from collections.abc import Iterator
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
@@ -52,7 +49,7 @@ class _FailingStep:
 def explain(error: BaseException, subject: Subject, exporter: str, seed: int) -> GraphcheckError:
     """Return the error to show. The inputs are at fault if eager PyTorch rejects them too."""
     sample = trees.copy_sample(subject.samples[0])
-    causes = list(_causes(error))
+    causes = list(failures.causes(error))
     step = _from_fx_node(causes) or _from_legacy_node(causes) or _from_message(causes[-1])
     try:
         with quiet(), guard.preserved(subject.module, seed):
@@ -60,9 +57,9 @@ def explain(error: BaseException, subject: Subject, exporter: str, seed: int) ->
     except Exception as eager_error:
         return failures.forward_failed(subject, subject.samples[0], eager_error)
     if step.module is None:
-        step.module = _innermost_module(causes, subject.module)
+        step.module = failures.innermost_module(causes, subject.module)
     if not step.line:
-        step.line = _innermost_users_line(causes)
+        step.line = failures.innermost_users_line(causes)
     reason = _COLOURS.sub("", first_line(causes[-1], _LONGEST_REASON))
     other = _OTHER_EXPORTER[exporter]
     return ExportError(
@@ -71,24 +68,10 @@ def explain(error: BaseException, subject: Subject, exporter: str, seed: int) ->
     )
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
-def _frames(causes: _Causes) -> list[FrameType]:
-    """Return the frames of all the tracebacks, outermost first."""
-    frames = []
-    for cause in causes:
-        frames += [frame for frame, _ in traceback.walk_tb(cause.__traceback__)]
-    return frames
-
-
 def _nodes_in_frames(causes: _Causes, kind: type) -> list[Any]:
     """Return the nodes of a type that the tracebacks hold as local variables, outermost first."""
     nodes = []
-    for frame in _frames(causes):
+    for frame in failures.frames_of(causes):
         for name in _NODE_VARIABLES:
             value = frame.f_locals.get(name)
             if type(value) is kind:
@@ -164,27 +147,3 @@ def _module_of_scope(scope: str) -> str | None:
             name = name.removeprefix(f"{parent}.")
         path = f"{path}.{name}".lstrip(".")
     return path
-
-
-def _innermost_module(causes: _Causes, model: torch.nn.Module) -> str | None:
-    """Return the path of the last of the model's modules whose `forward` is in the tracebacks."""
-    paths = {id(module): path for path, module in model.named_modules()}
-    for frame in reversed(_frames(causes)):
-        code = frame.f_code
-        if code.co_name != "forward" or not code.co_varnames:
-            continue
-        owner: Any = frame.f_locals.get(code.co_varnames[0])
-        # While it traces, torch.export stands proxies in for submodules.
-        if id(owner) not in paths and hasattr(type(owner), "get_base"):
-            owner = owner.get_base()
-        if id(owner) in paths:
-            return paths[id(owner)]
-    return None
-
-
-def _innermost_users_line(causes: _Causes) -> str:
-    for cause in reversed(causes):
-        line = failures.users_line(cause)
-        if line:
-            return line
-    return ""

@@ -9,7 +9,6 @@ import torch
 
 from graphcheck.errors import InputError
 from graphcheck.loading import dynamic_shapes as dynamic
-from graphcheck.loading import trees
 from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
 
@@ -79,21 +78,8 @@ def split_axes(subject: Subject, keywords: Keywords) -> tuple[Keywords, dynamic.
     """
     rest = {name: value for name, value in keywords.items() if name not in ("dynamic_shapes", "dynamic_axes")}
     understood = "dynamic_shapes" if keywords["dynamo"] else "dynamic_axes"
-    try:
-        if keywords.get(understood):
-            return {**rest, understood: keywords[understood]}, None
-        return rest, _derived_axes(subject, keywords)
-    except (TypeError, ValueError, AttributeError) as error:
-        raise dynamic.unfit(subject, error) from error
-
-
-def _derived_axes(subject: Subject, keywords: Keywords) -> dynamic.Axes | None:
+    if keywords.get(understood):
+        return {**rest, understood: keywords[understood]}, None
     if subject.program is not None:  # its axes were settled when it was captured
-        return None
-    if keywords.get("dynamic_shapes"):
-        return dynamic.from_dynamic_shapes(keywords["dynamic_shapes"], subject)
-    if keywords.get("dynamic_axes"):
-        inputs = trees.named_inputs(subject, subject.samples[0])
-        tensor_paths = [path for path, leaf in inputs if isinstance(leaf, torch.Tensor)]
-        return dynamic.from_dynamic_axes(keywords, tensor_paths)
-    return dynamic.from_samples(subject)
+        return rest, None
+    return rest, dynamic.of_model(subject)
