@@ -113,6 +113,7 @@ def compare(
     against: Any = None,
     runtime: str = ONNXRUNTIME,
     device: Any = None,
+    runtime_python: StrPath | None = None,
     dump: StrPath | None = None,
     ep_options: Mapping[str, Any] | None = None,
     ep_python: StrPath | None = None,
@@ -152,7 +153,7 @@ def compare(
         model: A `torch.nn.Module`, or a MODEL as the command line spells it.
         inputs: A sample (a tensor, a tuple of arguments or a dict of keywords), a list of samples,
             any other iterable of them such as a DataLoader, or a path as for `--inputs`.
-        against: What to check: an ONNX file, or another module or MODEL, which gets the same inputs.
+        against: What to check: a file of any runtime, or another module or MODEL, which gets the same inputs.
         probe: True for all probes, and False for none. By default a few other sizes and values are tried.
         export_options: Keywords for `torch.onnx.export`, as `EXPORT_OPTIONS` in a model file.
         state, to_onnx_inputs, preprocess: As `STATE` and the functions of these names in a model file.

@@ -9,12 +9,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from graphcheck import backend_registry
 from graphcheck.errors import InputError
 from graphcheck.files import StrPath
 
 OPT_LEVELS = ("none", "basic", "extended", "all")
 ONNXRUNTIME = "onnxruntime"
-RUNTIMES = (ONNXRUNTIME, "torch", "inductor")  # `candidates/registry.py` has the kind of each
+# `candidates/registry.py` has the kind of each. All other runtimes are in `backend_registry.py`.
+RUNTIMES = (ONNXRUNTIME, "torch", "inductor")
+_MODEL_FILES = (".py", ".pt2")
 EXPORTERS = ("dynamo", "legacy")
 PRECISIONS = ("auto", "fp32", "tf32", "fp16", "bf16", "int8", "fp8", "int4")
 
@@ -35,9 +38,10 @@ class Options:
 
     onnx: StrPath | None = None
     dump: StrPath | None = None
-    against: Any = None  # another MODEL or a module; an ONNX file that is given here moves to `onnx`
+    against: Any = None  # another MODEL, a module or a backend's file; an ONNX file moves to `onnx`
     runtime: str = ONNXRUNTIME
     device: str | None = None  # of any other runtime
+    runtime_python: StrPath | None = None  # the interpreter that has a backend
     ep: tuple[str, ...] = ("cpu",)
     ep_options: Mapping[str, str] = field(default_factory=dict)
     ep_python: StrPath | None = None
@@ -73,7 +77,7 @@ class Options:
             "opt_level": OPT_LEVELS,
             "exporter": (None, *EXPORTERS),
             "precision": PRECISIONS,
-            "runtime": RUNTIMES,
+            "runtime": RUNTIMES if self.runtime in RUNTIMES else (*RUNTIMES, *backend_registry.names()),
         }
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
@@ -100,13 +104,18 @@ class Options:
         if _is_onnx(self.against):
             object.__setattr__(self, "onnx", self.against)
             object.__setattr__(self, "against", None)
-        elif self.against is not None and self.runtime == ONNXRUNTIME:
-            object.__setattr__(self, "runtime", "torch")
+        elif self.against is not None:
+            object.__setattr__(self, "runtime", self._runtime_of_against())
 
         if self.runtime == ONNXRUNTIME and self.device is not None:
             raise InputError(
-                "--device is for torch, and the candidate does not run there.",
-                "add --runtime torch; for onnxruntime, name a provider with --ep.",
+                "--device is not for onnxruntime.",
+                "name a provider with --ep, or another runtime, as in --runtime torch.",
+            )
+        if self.runtime in RUNTIMES and self.runtime_python is not None:
+            raise InputError(
+                f"--runtime-python is not for the runtime {self.runtime}.",
+                "leave it out; for a provider of onnxruntime there is --ep-python.",
             )
         if self.runtime != ONNXRUNTIME:
             unfit = [f"--{name}" for name in ("onnx", "dump") if getattr(self, name) is not None]
@@ -115,6 +124,22 @@ class Options:
                 raise InputError(
                     f"{unfit[0]} is not for the runtime {self.runtime}.", "leave one of them out."
                 )
+
+    def _runtime_of_against(self) -> str:
+        """Return the runtime of what `against` names, which is no ONNX file."""
+        is_a_path = isinstance(self.against, str | os.PathLike)
+        may_be_a_backends = is_a_path and not os.fspath(self.against).lower().endswith(_MODEL_FILES)
+        backend = backend_registry.name_for(self.against) if may_be_a_backends else None
+        if self.runtime == ONNXRUNTIME:  # which is the default, and so says nothing
+            return backend or "torch"
+        is_a_torch_module = backend is None and not may_be_a_backends
+        if backend not in (None, self.runtime) or (is_a_torch_module and self.runtime not in RUNTIMES):
+            what = f"a file of {backend}" if backend else "a torch module"
+            raise InputError(
+                f"--against names {what}, which the runtime {self.runtime} does not run.",
+                "leave --runtime out.",
+            )
+        return self.runtime
 
     @property
     def flags_of_onnxruntime(self) -> list[str]:
@@ -126,7 +151,7 @@ class Options:
     @property
     def runtime_and_device(self) -> str:
         """What reports call the provider of any runtime but onnxruntime, such as "torch:cuda"."""
-        return f"{self.runtime}:{self.device or 'cpu'}"
+        return f"{self.runtime}:{(self.device or 'cpu').lower()}"
 
 
 def _is_onnx(against: Any) -> bool:

@@ -26,10 +26,12 @@ ROOMS = [
     "reference",
     "graph reproducer",
     "loading",
+    "backends",
     "runtime dumps",
     "precision",
     "tensors verdict",
     "layouts results options progress cache_dir collector versions",
+    "backend_registry",
     "files",
     "errors _version",
 ]
@@ -40,6 +42,7 @@ INNER_ROOMS = {
 }
 CORE = ["check", "interface", "outputs", "align", "explain"]
 OF_ONE_KIND = ["graphcheck.candidates", "graphcheck.graph", "graphcheck.runtime", "graphcheck.dumps"]
+OF_ONE_KIND += ["graphcheck.backends", "graphcheck.backend_registry"]
 OF_ONE_KIND += ["onnx", "onnx_ir", "onnxruntime", "onnxscript"]
 PACKAGE = Path(graphcheck.__file__).parent
 KINDS = sorted(path.parent.name for path in PACKAGE.glob("candidates/*/kind.py"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pkgutil
 
+from graphcheck import backend_registry
 from graphcheck.candidates.kind import Kind
 from graphcheck.options import Options
 from graphcheck.runtime.client import Workers
@@ -15,10 +16,14 @@ _KINDS = {
     "inductor": "graphcheck.candidates.torch.kind:TorchKind",
 }
 _DUMP = "graphcheck.candidates.dump.kind:DumpKind"
+_BACKEND = "graphcheck.candidates.backend.kind:BackendKind"
 
 
 def kind_for(options: Options, workers: Workers) -> Kind:
     """Return the kind that the options ask for. Its workers start now, and load while torch works."""
-    # `Options` has already made the runtime "torch" where `--against` names a MODEL.
-    path = _DUMP if options.dump is not None else _KINDS[options.runtime]
-    return pkgutil.resolve_name(path)(options, workers)
+    if options.dump is not None:
+        return pkgutil.resolve_name(_DUMP)(options, workers)
+    # `Options` has already set the runtime by what `--against` names.
+    if options.runtime in _KINDS:
+        return pkgutil.resolve_name(_KINDS[options.runtime])(options, workers)
+    return pkgutil.resolve_name(_BACKEND)(options, workers, backend_registry.find(options.runtime))

@@ -11,6 +11,7 @@ from typing import Any
 
 import click
 
+from graphcheck.backend_registry import BUILT_IN
 from graphcheck.errors import InputError
 from graphcheck.options import EXPORTERS, OPT_LEVELS, PRECISIONS, RUNTIMES, Options
 
@@ -27,12 +28,23 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
         "--onnx", metavar="PATH", help="Check this file, folder or hf:REPO/PATH in place of exporting."
     ),
     "against": click.option(
-        "--against", metavar="PATH", help="Check this in place of exporting: ONNX, or another MODEL."
+        "--against",
+        metavar="PATH",
+        help="Check this in place of converting: ONNX, .xml, .tflite, .pte, .param, or another MODEL.",
     ),
     "runtime": click.option(
-        "--runtime", type=_choice(RUNTIMES), help="What runs the candidate (default onnxruntime)."
+        "--runtime",
+        type=str.lower,
+        metavar="NAME",
+        help=f"Convert for this runtime, and check that: {', '.join([*RUNTIMES, *BUILT_IN])} "
+        "(default onnxruntime).",
     ),
-    "device": click.option("--device", metavar="NAME", help="Where torch runs it, such as cuda, npu or mps."),
+    "device": click.option(
+        "--device", metavar="NAME", help="Where that runs, such as torch's cuda or mps, or OpenVINO's GPU."
+    ),
+    "runtime_python": click.option(
+        "--runtime-python", metavar="PATH", help="Run the runtime and its converter in this interpreter."
+    ),
     "module": click.option("--module", metavar="NAME", help="The file holds only this submodule."),
     "steps": click.option(
         "--steps",

@@ -57,7 +57,7 @@ from graphcheck.report.console import printable
 @click.option(
     "--resource", metavar="NAME", multiple=True, help="A Dask resource that each job holds, like GPU."
 )
-@flags("runtime", "device")
+@flags("runtime", "device", "runtime_python")
 @flags("ep", "ep_options", "ep_python", "opt_level", "exporter", "opset", "precision", "rtol", "atol")
 @flags("inputs", "weights", "seed", "strict", "no_cache", "repro", "html", "junit")
 @reporting

@@ -6,6 +6,8 @@ ports.py          `Interface`: the inputs, outputs and state that a candidate de
 deployment.py     the candidates that make up one model, such as an encoder and a decoder
 binding.py        decides which input goes to which port, among the `assignments`, or by `converting`
 feeding.py        applies that decision to each call; `carrying` adds a cache or state
+output_forms.py   reads an output that a format keeps with its channels last, or without its axes of size 1
+model_ports.py    the names and the steady sizes that the model gives its own inputs and outputs
 decoder.py        works out the further inputs that a transformers decoder's file asks for
 pairing.py        decides which output is which
 names.py          matches two spellings of one input or output

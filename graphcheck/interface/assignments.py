@@ -49,7 +49,7 @@ def fits(port: Port, array: np.ndarray, *, same_dtype: bool = False) -> bool:
     for declared, size in zip(port.shape, array.shape, strict=True):
         if isinstance(declared, int) and declared != size:
             return False
-    return True
+    return all(end is None or size <= end for end, size in zip(port.largest, array.shape, strict=False))
 
 
 def by_name(interface: Interface, inputs: Inputs) -> Assignment:

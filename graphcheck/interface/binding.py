@@ -6,7 +6,9 @@ the model's values, that is a finding, and the check goes on with the assignment
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,10 +18,11 @@ from graphcheck.align.blame import Cause
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.search import resync, trial
 from graphcheck.errors import InputError, ProviderCrash, ProviderError
-from graphcheck.interface import assignments, converting, pairing
+from graphcheck.interface import assignments, converting, output_forms, pairing
 from graphcheck.interface.assignments import Assignment
 from graphcheck.interface.candidate import Runnable
 from graphcheck.interface.feeding import Feeding
+from graphcheck.interface.output_forms import OutputForm
 from graphcheck.interface.ports import Interface, Origin
 from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
@@ -57,6 +60,32 @@ def distinct_inputs(case: Case) -> int:
 
 def bind(candidate: Runnable, case: Case, subject: Subject, options: Options) -> Bound:
     """Return the candidate with the feeding that holds for this case and all others."""
+    bound = _with_inputs_bound(candidate, case, subject, options, forms={})
+    interface = candidate.interface
+    if not (interface.channels_last or interface.lacks_unit_axes):
+        return bound
+
+    observation = bound.candidate.observe(case)  # a refusal comes again when the case is checked
+    feeding = bound.candidate.feeding
+    may_be_moved = feeding.moves_channels or bool(feeding.hooked)
+    forms = output_forms.settled(interface, observation.outputs, case.tape.results, inputs_moved=may_be_moved)
+    observation.discard()
+    if not forms:
+        return bound
+
+    # Only outputs that are read rightly can tell one assignment of the inputs from another.
+    bound = _with_inputs_bound(candidate, case, subject, options, forms)
+    feeding = bound.candidate.feeding
+    moved = [name for name, form in forms.items() if form.channels_last]
+    notices = [f"The file's output {name} was read with its channels last." for name in moved]
+    feeding = dataclasses.replace(feeding, notices=[*feeding.notices, *notices], output_forms=forms)
+    return dataclasses.replace(bound, candidate=candidate.fed(feeding))
+
+
+def _with_inputs_bound(
+    candidate: Runnable, case: Case, subject: Subject, options: Options, forms: Mapping[str, OutputForm]
+) -> Bound:
+    candidate = candidate.fed(Feeding(output_forms=forms))
     interface = candidate.interface
     tolerance = candidate.arithmetic.tolerance(options, model_quantizes=case.quantizes)
     named = assignments.by_name(interface, case.inputs)
@@ -138,7 +167,7 @@ def _best(
         if assignment in tried[:index]:
             errors.append(errors[tried.index(assignment)])
         else:
-            errors.append(_output_error(candidate.fed(Feeding(assignment)), case))
+            errors.append(_output_error(_assigned(candidate, assignment), case))
         if errors[-1] <= good_enough:
             break
     least = min(errors)
@@ -150,9 +179,13 @@ def _best(
     if len(running) < 2:
         return (running or honest)[0]
 
-    traces = [candidate.fed(Feeding(assignment)).trace(case) for assignment in running[:_MOST_ALIGNED]]
+    traces = [_assigned(candidate, assignment).trace(case) for assignment in running[:_MOST_ALIGNED]]
     shadows = [None if trace is None else Shadow(case.tape, trace, tolerance, {}) for trace in traces]
     return running[_best_aligned(shadows)]
+
+
+def _assigned(candidate: Runnable, assignment: Assignment) -> Runnable:
+    return candidate.fed(dataclasses.replace(candidate.feeding, paths=assignment))
 
 
 def _output_error(candidate: Runnable, case: Case) -> float:

@@ -16,7 +16,7 @@ from typing import Protocol, Self
 import numpy as np
 
 from graphcheck.errors import GraphcheckError, KernelCrash, ProviderCrash
-from graphcheck.interface import converting
+from graphcheck.interface import converting, output_forms
 from graphcheck.interface.feeding import Call, Feeding, Feeds, Misfit
 from graphcheck.interface.ports import Interface
 from graphcheck.precision import Arithmetic
@@ -153,18 +153,26 @@ class Runnable(Candidate, abc.ABC):
             feeds = self.feeds(call)
         except Misfit as error:
             return Observation(refusal=Refusal(error))
-        return self.run(feeds)
+        return self._in_the_models_forms(self.run(feeds))
 
     def trace(self, case: Case) -> Trace | None:
         trace = self.tap(self.feeds(case), case.sizes)
-        if trace and self.feeding.convert:
+        return trace and self.as_the_model_sees(trace, case)
+
+    def as_the_model_sees(self, trace: Trace, case: Case) -> Trace:
+        """Return one of its traces, made to start with the model's inputs and to end in the model's forms."""
+        if self.feeding.convert:
             converting.start_from_the_model(trace, self.feeding, case.inputs)
+        output_forms.end_as_the_model(trace, self.feeding.output_forms)
         return trace
 
     def repeat(self, call: Call, count: int) -> Iterator[Outputs]:
         """Yield the outputs of so many more runs, for their random draws. Each lasts until the next."""
         feeds = self.feeds(call)
         for _ in range(count):
-            observation = self.run(feeds)
+            observation = self._in_the_models_forms(self.run(feeds))
             yield observation.required()
             observation.discard()
+
+    def _in_the_models_forms(self, observation: Observation) -> Observation:
+        return dataclasses.replace(observation, outputs=self.feeding.read(observation.outputs))

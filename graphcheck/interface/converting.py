@@ -24,6 +24,7 @@ from graphcheck.tensors.trace import Op, Trace, Traced
 _HOOK = "to_onnx_inputs"
 _MOST_CHANNELS = 4  # RGBA
 _IMAGE_AXES = 4  # with fewer, shapes that fit once the channels are moved may do so by chance
+_SEQUENCE_AXES = 3  # enough in a format that keeps channels last by custom
 
 
 def by_hook(interface: Interface, subject: Subject, first: Call) -> Feeding:
@@ -86,11 +87,12 @@ class _ImageChange:
 
     channels_to: str | None = None  # "last" or "first"
     as_uint8: bool = False  # only if that loses nothing
+    fewest_axes: int = _IMAGE_AXES  # of an array whose channels are moved
 
     def applied(self, array: np.ndarray) -> np.ndarray:
-        if array.ndim >= _IMAGE_AXES and self.channels_to == "last":
+        if array.ndim >= self.fewest_axes and self.channels_to == "last":
             array = np.moveaxis(array, 1, -1)
-        elif array.ndim >= _IMAGE_AXES and self.channels_to == "first":
+        elif array.ndim >= self.fewest_axes and self.channels_to == "first":
             array = np.moveaxis(array, -1, 1)
         with np.errstate(invalid="ignore"):
             if self.as_uint8 and (array.astype(np.uint8) == array).all():
@@ -127,16 +129,18 @@ def by_shapes(interface: Interface, first: Call) -> Feeding | None:
 
     notices = []
     for port, path in paths.items():
-        if changes[path] != _UNCHANGED:
+        if str(changes[path]):
             notices.append(f"The file's input {port} got the model's {path} {changes[path]}.")
-    return Feeding(paths, convert, notices)
+    moves_channels = any(changes[path].channels_to == "last" for path in paths.values())
+    return Feeding(paths, convert, notices, moves_channels=moves_channels)
 
 
 def _least_change(array: np.ndarray, interface: Interface) -> _ImageChange:
     """Return the first change after which an array fits some port."""
+    fewest_axes = _SEQUENCE_AXES if interface.channels_last else _IMAGE_AXES
     for as_uint8 in (False, True):
         for channels_to in (None, "last", "first"):
-            change = _ImageChange(channels_to, as_uint8)
+            change = _ImageChange(channels_to, as_uint8, fewest_axes)
             changed = change.applied(array)
             if any(assignments.fits(port, changed) for port in interface.inputs):
                 return change

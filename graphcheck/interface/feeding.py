@@ -9,9 +9,12 @@ from typing import Protocol
 import numpy as np
 
 from graphcheck.errors import InputError
+from graphcheck.interface import output_forms
 from graphcheck.interface.assignments import USUAL_DEFAULTS, Inputs, fits
+from graphcheck.interface.output_forms import OutputForm
 from graphcheck.interface.ports import Interface
 from graphcheck.loading.subject import Sample
+from graphcheck.tensors.lazy import Outputs
 from graphcheck.tensors.port import Port
 
 OWN = "(its own)"  # in place of a path, for a port that gets none of the model's inputs
@@ -50,6 +53,12 @@ class Feeding:
     notices: Sequence[str] = ()
     # For each port that `to_onnx_inputs` supplies, the model's inputs that it depends on.
     hooked: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    moves_channels: bool = False  # some port takes an input with its channels last
+    output_forms: Mapping[str, OutputForm] = field(default_factory=dict)  # where they are not the model's
+
+    def read(self, outputs: Outputs) -> Outputs:
+        """Return a run's outputs in the model's forms."""
+        return output_forms.read(outputs, self.output_forms) if self.output_forms else outputs
 
     @property
     def read_paths(self) -> set[str]:

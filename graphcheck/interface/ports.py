@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from graphcheck.interface.state_links import StateLinks
@@ -36,6 +36,10 @@ class Interface:
     takes_any_call: bool = False
     part: str | None = None  # what reports call it among the parts of one model, such as its file's name
     noun: str = "graph"  # what messages call it
+    # The model's axes, by path and number, that it declares no size for and that nobody called dynamic.
+    unpromised_axes: Collection[tuple[str, int]] = ()
+    channels_last: bool = False  # by its format's custom, inputs and outputs may have their channels last
+    lacks_unit_axes: bool = False  # its format does not keep an output's axes of size 1
 
     @property
     def input_names(self) -> list[str]:

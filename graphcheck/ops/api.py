@@ -22,6 +22,7 @@ from graphcheck.runtime.client import Workers
 _OPTIONS = (
     "ep_options",
     "ep_python",
+    "runtime_python",
     "opt_level",
     "exporter",
     "opset",
@@ -55,10 +56,10 @@ def check(
         threads: onnxruntime's intra-op threads.
         profile: "dev", "ci" or "nightly"; by default what GRAPHCHECK_PROFILE says, or "dev".
         known: A file of known failures.
-        runtime: "onnxruntime", "torch" or "inductor".
-        device: Where torch runs the cases, such as "cuda"; the reference is the CPU.
-        **options: `ep_options`, `ep_python`, `opt_level`, `exporter`, `opset`, `precision`, `seed`, `repro`
-            and `strict`, as in `graphcheck.compare`.
+        runtime: As `--runtime` spells it.
+        device: Where that runs the cases, such as "cuda"; the reference is the CPU.
+        **options: `ep_options`, `ep_python`, `runtime_python`, `opt_level`, `exporter`, `opset`,
+            `precision`, `seed`, `repro` and `strict`, as in `graphcheck.compare`.
 
     Raises:
         AssertionError: A case fails or is rejected by a kernel, or too few were compared. The message has

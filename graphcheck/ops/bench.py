@@ -93,6 +93,11 @@ class Bench:
         for target in targets:
             try:
                 verdicts = self._verdicts(members, target)
+            except pack.Uncaptured as error:
+                reasons = error.reasons.items()
+                uncaptured: Failures = {at: Failure(model.EXPORT_FAILED, why) for at, why in reasons}
+                yield from self._split(members, [target], uncaptured, complete=True)
+                continue
             except Exception as error:
                 failure = self._failure(error, is_final=len(members) == 1)
             else:

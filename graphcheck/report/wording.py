@@ -31,6 +31,7 @@ STAGES = {
     "runtime-optimizer": "onnxruntime's graph optimizer broke it",
     "kernel": "the graph is right, and the provider computes it wrongly",
     "export": "the file itself is wrong",
+    "converter": "the file itself is wrong, whichever of the runtime's kernels run it",
     "quantization": "a loss of quantization; the rounding is done rightly, and costs too much",
     "calibration": "a loss of quantization; the file computes rightly, with a scale that does not fit here",
     "inputs": "to_onnx_inputs computes the file's input otherwise than the model",

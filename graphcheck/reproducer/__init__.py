@@ -17,7 +17,7 @@ import numpy as np
 
 from graphcheck import files
 from graphcheck.errors import InputError
-from graphcheck.reproducer.example import Example, storable
+from graphcheck.reproducer.example import Example, OwnScript, storable
 from graphcheck.versions import environment, of_onnx
 
 _NO_TORCH = '    sys.exit("This part of the model cannot be written as torch calls; run without --torch.")'
@@ -66,24 +66,56 @@ def write(
     files.write_atomically(home / "data.npz", data.getvalue(), lambda _: True)
     if example.model is not None:
         graph_file.save_graph(example.model, home)
+    if example.own_script is not None:
+        for path in example.own_script.folder.iterdir():
+            files.write_atomically(home / path.name, path.read_bytes(), lambda _: True)
     return home / "repro.py"
 
 
 def _script(example: Example, finding: str, body: str, judge: Judge) -> str:
-    worker = example.worker
-    level, outputs = example.opt_level, example.model.graph.output if example.model else ()
+    own, worker = example.own_script, example.worker
+    versions = own.versions if own else of_onnx(worker.version if worker else None, dynamo=example.dynamo)
     constants = {
         "finding": finding,
-        "versions": environment() | of_onnx(worker.version if worker else None, dynamo=example.dynamo),
+        "versions": {**environment(), **versions},
+        "inputs": list(example.inputs),
+        "limit": float(example.limit) if math.isfinite(example.limit) else 0.0,
+    }
+    return _filled(
+        "script.txt",
+        constants,
+        title=own.title if own else "onnxruntime",
+        runtime=_running_its_own_script(own) if own else _running_onnxruntime(example),
+        torch=body,
+        copies="".join(f"{_standalone(inspect.getsource(each))}\n\n" for each in judge.modules),
+        judge=judge.expression,
+    )
+
+
+def _running_onnxruntime(example: Example) -> str:
+    worker, level = example.worker, example.opt_level
+    outputs = example.model.graph.output if example.model else ()
+    constants = {
         "provider": worker and worker.name,
         "plugin": worker and worker.plugin,
         "options": dict(worker.options) if worker else {},
         "opt_level": "ORT_DISABLE_ALL" if level == "none" else f"ORT_ENABLE_{level.upper()}",
-        "inputs": list(example.inputs),
         "outputs": [port.name for at, port in enumerate(outputs) if example.output in (at, None)],
-        "limit": float(example.limit) if math.isfinite(example.limit) else 0.0,
     }
-    copies = "".join(f"{_IMPORTS_OF_OURS.sub('', inspect.getsource(each))}\n\n" for each in judge.modules)
-    template = importlib.resources.files(__package__).joinpath("script.txt").read_text(encoding="utf-8")
+    return _filled("onnxruntime.txt", constants)
+
+
+def _running_its_own_script(own: OwnScript) -> str:
+    constants = {"arguments": own.arguments, "arrangement": own.arrangement or (None, None)}
+    return _filled("backend.txt", constants, source=_standalone(own.source))
+
+
+def _filled(template: str, constants: Mapping[str, object], **code: str) -> str:
+    """Return a template with `constants` as literals, so that no name in them can become code."""
+    text = importlib.resources.files(__package__).joinpath(template).read_text(encoding="utf-8")
     literals = {key: ascii(value) for key, value in constants.items()}
-    return string.Template(template).substitute(literals, torch=body, copies=copies, judge=judge.expression)
+    return string.Template(text).substitute(literals, **code)
+
+
+def _standalone(source: str) -> str:
+    return _IMPORTS_OF_OURS.sub("", source)

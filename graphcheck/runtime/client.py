@@ -9,19 +9,21 @@ import re
 import sys
 import threading
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from graphcheck.errors import InputError, KernelCrash, ProviderCrash, ProviderError
 from graphcheck.files import StrPath
 from graphcheck.runtime import inlining, installing, messages
 from graphcheck.runtime.messages import tidy
-from graphcheck.runtime.process import Died, Faulted, NotInBuild, Process, Refused
+from graphcheck.runtime.process import Died, Faulted, Process, Refused
 from graphcheck.runtime.providers import CPU, Provider
 from graphcheck.runtime.tensor_files import TensorFile, from_record, to_record
 
 __all__ = ["Placed", "Session", "TensorFile", "Worker", "Workers"]
+
+_AnyWorker = TypeVar("_AnyWorker")
 
 _START_SECONDS = 300
 _LOG_LINES = 3
@@ -83,7 +85,7 @@ class Worker:
             cause = f"The process for {provider.name}{where} {death} while loading.{self._said()}"
             return ProviderCrash(cause, self._remedy(""))
         except Refused as refusal:
-            self.is_missing = isinstance(refusal, NotInBuild)
+            self.is_missing = refusal.kind == "NotInBuildError"
             cause = f"{provider.name} is not available{where}: {tidy(str(refusal))}.{self._said()}"
             return ProviderError(cause, self._remedy(cause))
         return None
@@ -329,15 +331,19 @@ class Workers:
     """One worker for each provider and set of options, started when first asked for."""
 
     def __init__(self) -> None:
-        self._workers: dict[Provider, Worker] = {}
+        self._workers: dict[Hashable, Any] = {}
         self._lock = threading.Lock()
 
     def get(self, provider: Provider) -> Worker:
         """Return the provider's worker without waiting for it to load."""
+        return self.held(provider, lambda: Worker(provider))
+
+    def held(self, key: Hashable, start: Callable[[], _AnyWorker]) -> _AnyWorker:
+        """Return the worker of any runtime that is known by `key`. It must have a method `close`."""
         with self._lock:
-            if provider not in self._workers:
-                self._workers[provider] = Worker(provider)
-            return self._workers[provider]
+            if key not in self._workers:
+                self._workers[key] = start()
+            return self._workers[key]
 
     def close(self) -> None:
         """End every worker."""

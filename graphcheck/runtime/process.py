@@ -26,9 +26,9 @@ _CACHE_VARIABLES = ("ORT_TENSORRT_ENGINE_CACHE_ENABLE", "ORT_MIGRAPHX_MODEL_CACH
 class Refused(Exception):
     """The worker raised an exception, and lives."""
 
-
-class NotInBuild(Refused):
-    """The worker's onnxruntime has no such provider."""
+    def __init__(self, message: str, kind: str = "") -> None:
+        super().__init__(message)
+        self.kind = kind  # the name of that exception's class
 
 
 class Died(Exception):
@@ -56,9 +56,9 @@ def is_own_fault(status: int) -> bool:
 
 
 class Process:
-    """One run of `worker.py`. Replies come in the order of the requests."""
+    """One run of a worker's script. Replies come in the order of the requests."""
 
-    def __init__(self, python: str, description: str) -> None:
+    def __init__(self, python: str, description: str, script: Path = _SCRIPT) -> None:
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self._log_start = 0
         self._lifeline = os.pipe() if sys.platform == "linux" else ()
@@ -67,7 +67,7 @@ class Process:
         environment = {name: value for name, value in environment.items() if name not in _CACHE_VARIABLES}
         try:
             self._child = subprocess.Popen(
-                [python, str(_SCRIPT), description, *map(str, self._lifeline[:1])],
+                [python, str(script), description, *map(str, self._lifeline[:1])],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
@@ -87,9 +87,13 @@ class Process:
         assert self._child.stdin
         with contextlib.suppress(OSError, ValueError):
             if method in ("open", "run"):
-                self._log_start = os.fstat(self._log.fileno()).st_size
+                self.mark_log()
             self._child.stdin.write(json.dumps([method, arguments]).encode() + b"\n")
             self._child.stdin.flush()
+
+    def mark_log(self) -> None:
+        """Make `log` start with what is printed from now on."""
+        self._log_start = os.fstat(self._log.fileno()).st_size
 
     def receive(self, timeout: float | None = None) -> Any:
         """Wait for the next reply; past the timeout, the worker is killed."""
@@ -121,7 +125,7 @@ class Process:
             raise (Faulted if is_own_fault(status) else Died)(describe_exit(status))
         reply = json.loads(line.removeprefix(_REPLY))
         if "error" in reply:
-            raise (NotInBuild if reply.get("not_in_build") else Refused)(reply["error"].strip())
+            raise Refused(reply["error"].strip(), reply["kind"])
         return reply["result"]
 
     def log(self, *, verbose: bool = False) -> list[str]:

@@ -42,7 +42,7 @@ PROBE = bytes.fromhex(
 )
 
 
-class _NotInBuildError(LookupError):
+class NotInBuildError(LookupError):
     """This onnxruntime has no such provider, built in or as a plugin."""
 
 
@@ -110,7 +110,7 @@ class Runtime:
         wanted = self.name.lower()
         self.name, module = next((p for p in self._plugins() if p[0].lower() == wanted), (self.name, None))
         if module is None:
-            raise _NotInBuildError(f"onnxruntime {self.ort.__version__} has only {', '.join(available)}")
+            raise NotInBuildError(f"onnxruntime {self.ort.__version__} has only {', '.join(available)}")
         if not hasattr(self.ort, "register_execution_provider_library"):
             raise LookupError(f"onnxruntime {self.ort.__version__} is too old to load a plugin")
         self.ort.register_execution_provider_library(self.name, module.get_library_path())
@@ -316,31 +316,26 @@ def _die_with_parent(lifeline: int) -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def main() -> None:
+def serve(service: object) -> None:
+    """Answer each request with the method of that name, until the parent closes the pipe."""
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # what providers print goes to the log
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     if len(sys.argv) > 2:
         _die_with_parent(int(sys.argv[2]))
-    runtime = Runtime(json.loads(sys.argv[1]))
     for line in requests:
         method, arguments = json.loads(line)
         try:
-            reply = {"result": getattr(runtime, method)(**arguments)}
-        except _NotInBuildError as error:
-            reply = {"error": str(error), "not_in_build": True}
+            reply = json.dumps({"result": getattr(service, method)(**arguments)})
         except Exception as error:
-            reply = {
-                "error": f"MemoryError: {error}"
-                if isinstance(error, MemoryError)
-                else str(error) or repr(error)
-            }
+            message = f"MemoryError: {error}" if isinstance(error, MemoryError) else str(error) or repr(error)
+            reply = json.dumps({"error": message, "kind": type(error).__name__})
         sys.stdout.flush()
-        replies.write(f"\n{REPLY}{json.dumps(reply)}\n")
+        replies.write(f"\n{REPLY}{reply}\n")
         replies.flush()
     os._exit(0)  # some providers crash or hang in their destructors
 
 
 if __name__ == "__main__":
-    main()
+    serve(Runtime(json.loads(sys.argv[1])))

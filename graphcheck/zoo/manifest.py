@@ -33,7 +33,7 @@ _SHARED_KEYS = {
         ("providers", "precisions", "tags", "files", "skip_output", "skip_input", "accept", "metric"), _TEXTS
     ),
     **dict.fromkeys(("exporter", "inputs", "weights", "onnx", "dump", "module"), _TEXT),
-    **dict.fromkeys(("against", "runtime", "device"), _TEXT),
+    **dict.fromkeys(("against", "runtime", "device", "runtime_python"), _TEXT),
     **dict.fromkeys(("timeout", "rtol", "atol", "max_error"), _NUMBER),
     **dict.fromkeys(("opset", "seed", "steps", "samples"), _WHOLE),
     **dict.fromkeys(("probe", "strict"), _SWITCH),
@@ -133,7 +133,7 @@ def _normalized(key: str, value: Any, folder: Path) -> Any:
     if names_no_file or (key == "onnx" and specs.on_hub(value)):
         return value
     if key in ("model", "against", "inputs", "weights", "onnx", "dump") or (
-        key == "ep_python" and "/" in value
+        key in ("ep_python", "runtime_python") and "/" in value
     ):
         return _located(value, folder)
     return value

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from graphcheck.errors import InputError
 from graphcheck.loading import specs
-from graphcheck.options import OF_ONNXRUNTIME, ONNXRUNTIME, Options
+from graphcheck.options import OF_ONNXRUNTIME, ONNXRUNTIME, RUNTIMES, Options
 from graphcheck.runtime import providers
 from graphcheck.zoo import manifest
 
@@ -192,7 +192,12 @@ def _options_on(
     named = Options(**{key: options[key] for key in ("against", "onnx", "dump") if key in options})
     if named.onnx or named.dump:  # the entry names a candidate of its own
         options = {key: value for key, value in options.items() if key not in ("runtime", "device")}
-    elif options.get("runtime", named.runtime) != ONNXRUNTIME:
+    elif named.runtime not in RUNTIMES:  # a backend's file, which only that backend runs
+        options["runtime"] = named.runtime
+    runtime = options.get("runtime", named.runtime)
+    if runtime in RUNTIMES:
+        options.pop("runtime_python", None)
+    if runtime != ONNXRUNTIME:
         options = {key: value for key, value in options.items() if key not in OF_ONNXRUNTIME}
         return Options(**options).runtime_and_device, options
 

@@ -24,7 +24,7 @@ from graphcheck.precision import BF16, FP16, INT8, POLICIES, PrecisionPolicy, co
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.tape import Step, Value
 from graphcheck.results import Finding
-from graphcheck.tensors.trace import Op
+from graphcheck.tensors.trace import Op, Traced
 
 _WEIGHTS_TRIED = 12  # spread over the model; each is looked for among all the graph's weights
 _FEWEST_ALIKE = 3  # one or two faults are named one by one
@@ -126,7 +126,8 @@ def _other_checkpoint(shadow: Shadow) -> Finding | None:
     matrices = list(dict.fromkeys(matrix_by_step.values()))
     stride = max(1, len(matrices) // _WEIGHTS_TRIED)
     tried = matrices[::stride]
-    if len(tried) < 2 or not shadow.catalog.has_graph:
+    shows_its_weights = any(_is_constant(item) and len(item.shape) > 1 for item in shadow.catalog.items)
+    if len(tried) < 2 or not shadow.catalog.has_graph or not shows_its_weights:
         return None
 
     in_few_bits = {weights.matrix_of(weight.step) for weight in shadow.weights}
@@ -152,12 +153,15 @@ def _weight_matrices(shadow: Shadow) -> dict[Step, Value]:
     return matrices
 
 
+def _is_constant(item: Traced) -> bool:
+    return item.role in ("constant", "result") and not item.parents
+
+
 def _has_weight(shadow: Shadow, matrix: Value) -> bool:
     """Say whether one of the candidate's constants has the first row of this matrix, at any scale."""
     expected = sampling.plain(matrix.data)
     for item in shadow.catalog.items:
-        is_constant = item.role in ("constant", "result") and not item.parents
-        if not is_constant or np.prod(item.shape) != expected.size:
+        if not _is_constant(item) or np.prod(item.shape) != expected.size:
             continue
         if weights.same_up_to_scale(expected, item.read(), rows=1):
             return True

@@ -1,0 +1,117 @@
+"""Makes a candidate of a backend's file, and settles how its ports meet the model's."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+
+from graphcheck import progress
+from graphcheck.backends.client import BackendWorker, DriverError
+from graphcheck.backends.driver import BadFile, Traits
+from graphcheck.candidates.backend import capturing, converting, unsupported
+from graphcheck.candidates.backend.candidate import BackendCandidate
+from graphcheck.candidates.backend.capturing import FlatModel
+from graphcheck.candidates.backend.file import LoadedFile
+from graphcheck.candidates.kind import Setting
+from graphcheck.errors import InputError, ProviderError
+from graphcheck.interface import model_ports
+from graphcheck.interface.feeding import Feeding
+from graphcheck.interface.ports import Interface, Origin
+from graphcheck.interface.state_links import StateLinks
+
+
+class FileOpener:
+    """Opens the given file and the model's conversions, for one job."""
+
+    def __init__(self, setting: Setting, worker: BackendWorker) -> None:
+        self.backend = worker.backend
+        self._setting = setting
+        self._reference = setting.reference
+        self._first = setting.reference.cases[0]  # recorded now, while the worker is still importing
+        self._worker = worker
+
+    def as_asked(self) -> BackendCandidate:
+        """Return the candidate that the options name."""
+        against = self._setting.options.against
+        if against is None:
+            return self.converted(plain=False)
+        if not Path(against).is_file():
+            raise InputError(f"{against} does not exist.", "check the path.")
+        file = LoadedFile(self._worker, Path(against), self._setting.scratch)
+        return self._candidate(file, self._loaded(file, Origin.FOREIGN), Origin.FOREIGN, input_paths=None)
+
+    def converted(self, *, plain: bool) -> BackendCandidate:
+        """Return the model's conversion, for the default kernels or the `plain` ones."""
+        model = self._captured
+        conversion = converting.convert(model, self._worker, self._setting, plain=plain)
+        file = LoadedFile(self._worker, conversion.path, self._setting.scratch, plain=plain)
+        traits = self._loaded(file, Origin.CONVERTED)
+
+        ports = conversion.inputs or [port.name for port in traits.inputs]
+        if len(ports) != len(model.paths):  # so their shapes and values must tell which is which
+            return self._candidate(file, traits, Origin.CONVERTED, input_paths=None)
+        paths = {port: path for port, path in zip(ports, model.paths, strict=True) if port is not None}
+
+        # `STATE`, and the usual names of a cache, speak of the names that an ONNX export would have.
+        input_names, output_names = model_ports.exported_names(self._reference.subject, self._first)
+        aliases = {port: input_names[path] for port, path in paths.items() if path in input_names}
+        aliases |= dict(zip(traits.outputs, output_names.values(), strict=False))
+        file = file.with_aliases(aliases)
+        paths = {aliases.get(port, port): path for port, path in paths.items()}
+        return self._candidate(file, file.traits, Origin.CONVERTED, paths)
+
+    def on_plain_kernels(self, candidate: BackendCandidate) -> BackendCandidate:
+        """Return the same file, fed in the same way, on the kernels that are chosen when it is loaded."""
+        file = candidate.file.on_plain_kernels()
+        self._loaded(file, candidate.interface.origin)
+        return dataclasses.replace(candidate, file=file)
+
+    @functools.cached_property
+    def _captured(self) -> FlatModel:
+        return capturing.capture(self._reference, self.backend, self._setting.scratch)
+
+    def _loaded(self, file: LoadedFile, origin: Origin) -> Traits:
+        """Load a file, and return its traits."""
+        title = self.backend.title
+        progress.step(f"loading {file.path.name} in {title}")
+        self._worker.version  # noqa: B018  (a missing runtime is no fault of the file)
+        try:
+            return file.traits
+        except DriverError as error:
+            assert error.refusal
+            if error.refusal.kind == BadFile.__name__ and origin is Origin.FOREIGN:
+                raise InputError(error.cause, "check that the file is whole, or convert it again.") from None
+            place = unsupported.place_of(str(error.refusal), self._reference)
+            advice = "rewrite that step with other ops." if place else error.next_step
+            raise ProviderError(error.cause + place, advice) from None
+
+    def _candidate(
+        self, file: LoadedFile, traits: Traits, origin: Origin, input_paths: Mapping[str, str] | None
+    ) -> BackendCandidate:
+        is_converted = origin is Origin.CONVERTED
+        steady_sizes = model_ports.steady_sizes(self._reference) if self._reference.subject.module else {}
+        declares_sizes = all(port.shape is not None for port in traits.inputs)
+        interface = Interface(
+            name=f"its conversion for {self.backend.title}" if is_converted else str(file.path),
+            origin=origin,
+            inputs=traits.inputs,
+            outputs=traits.outputs,
+            named_outputs=traits.named_outputs,
+            state=StateLinks.by_convention((port.name for port in traits.inputs), traits.outputs),
+            input_paths=input_paths,
+            part=None if is_converted else file.path.name,
+            noun="file",
+            unpromised_axes=() if declares_sizes else tuple(steady_sizes),
+            # A conversion that was made here was asked for no other layout, so there one is a fault.
+            channels_last=traits.channels_last and not is_converted,
+            lacks_unit_axes=traits.lacks_unit_axes,
+        )
+        return BackendCandidate(
+            file=file,
+            declared=interface,
+            runtime=self._setting.options.runtime,
+            steady_sizes=steady_sizes,
+            feeding=Feeding(input_paths or {}),
+        )
