@@ -68,8 +68,17 @@ def _marks_of(cause: Cause) -> set[Hashable]:
     if _is_weightless(cause):  # two calls of one submodule, as of a rotation for queries and for keys
         for step in _steps_of_row(cause):
             if step.site.module and step.outputs[0].dynamic:
-                marks.add((step.site, step.op))
+                marks.add((_place_of(step, cause.shadow), step.op))
     return marks
+
+
+def _place_of(step: Step, shadow: Shadow | None) -> Hashable:
+    """Return a step's line; or its module if that is one op, since the line is then each caller's own."""
+    assert shadow is not None
+    module = step.site.first_path
+    ops = {other.op for other in shadow.steps if other.site.first_path == module and not other.moves}
+    has_children = any(other.site.first_path.startswith(f"{module}.") for other in shadow.steps)
+    return module if len(ops) == 1 and not has_children else step.site
 
 
 def _swapped_tensors(cause: Cause) -> list[int]:

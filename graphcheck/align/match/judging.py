@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from graphcheck.align.match import drift, limits
+from graphcheck.align.match import corrected_bias, drift, limits
 from graphcheck.align.match.limits import Judgement
 from graphcheck.align.match.partner import Partner
 from graphcheck.align.match.span import Span
@@ -41,6 +41,8 @@ def judge_pair(
     verdict = limits.judge_span(span, expected, excused, calibrate_below=calibrate_below)
     if policy.grid and not verdict.passed and verdict.error <= calibrate_below:
         return drift.judge_on_own_grids(state, span, partner, expected, actual) or verdict
+    if not verdict.passed and state.tolerance.declared.grid:
+        return corrected_bias.judge_correction(state, span, expected, verdict) or verdict
     return verdict
 
 

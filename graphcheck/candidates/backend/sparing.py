@@ -1,13 +1,14 @@
 """Taps as much of a file as can be tapped without changing what it computes.
 
-The idea: a tap stops a fusion, and so hides that fusion's bug. Groups of results are tapped in turn. A group
-whose taps leave the outputs as deployed is kept, and any other is halved. What stays untapped is the fusion.
+The idea: a tap stops a fusion, and so hides that fusion's bug. Groups of results are tapped in turn.
+A group that leaves the outputs as deployed stays, and any other is halved. What is left out is the fusion.
+
+The invariant: all values come from one run, since two runs may settle a near tie differently.
 """
 
 from __future__ import annotations
 
 import collections
-import dataclasses
 from collections.abc import Callable
 
 from graphcheck.candidates.backend.file import Inputs, LoadedFile
@@ -19,31 +20,27 @@ _MOST_RUNS = 24  # each compiles the file; two for each halving isolate one tap 
 
 
 def tapped(file: LoadedFile, feeds: Inputs, is_faithful: Callable[[Outputs], bool]) -> Trace:
-    """Return a trace in which each result with values comes from a run whose outputs are faithful."""
-    bare = file.tap(feeds, only=[])
-    if not is_faithful(bare.results()):
+    """Return the trace of the most thoroughly tapped run whose outputs are faithful."""
+    best = file.tap(feeds, only=[])
+    if not is_faithful(best.results()):
         raise ProviderError(f"{file.worker.backend.title} computes otherwise as soon as it is tapped.")
 
-    tensors = {tensor.name: tensor for tensor in bare.tensors}
-    files = dict(bare.files)
-    untapped = [
-        bare.own_names.get(name, name) for name, tensor in tensors.items() if tensor.role == "untapped"
-    ]
-    groups = collections.deque(_halves(untapped))
+    untapped = [tensor.name for tensor in best.tensors if tensor.role == "untapped"]
+    groups = collections.deque(_halves([best.own_names.get(name, name) for name in untapped]))
+    harmless: list[str] = []
     for _ in range(_MOST_RUNS):
         if not groups:
             break
         group = groups.popleft()
-        trace = file.tap(feeds, only=group)
-        if not is_faithful(trace.results()):
+        trace = file.tap(feeds, only=[*harmless, *group])
+        if is_faithful(trace.results()):
+            best.discard()
+            best = trace
+            harmless += group
+        else:
             trace.discard()
             groups.extend(_halves(group) if len(group) > 1 else ())
-            continue
-        files = trace.files | files
-        for tensor in trace.tensors:
-            if tensor.role == "result" and tensors[tensor.name].role == "untapped":
-                tensors[tensor.name] = tensor
-    return dataclasses.replace(bare, tensors=list(tensors.values()), files=files)
+    return best
 
 
 def _halves(names: list[str]) -> list[list[str]]:

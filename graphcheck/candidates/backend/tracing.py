@@ -55,8 +55,11 @@ class FileWeights:
         self._stored: list[Stored] | None = None
         for record in records:
             file = _file_of(record)
+            kind = Op.QUANTIZED if record["bits"] else Op.OTHER
             self.tensors.append(
-                Traced(record["name"], file.shape, file.dtype, file.read, role="constant", parents=())
+                Traced(
+                    record["name"], file.shape, file.dtype, file.read, role="constant", parents=(), kind=kind
+                )
             )
 
     def stored(self, results: Sequence[Traced]) -> list[Stored]:
