@@ -38,6 +38,10 @@ class Backend:
     # A module that needs only the runtime and numpy, and is copied into reproducers; see `Executable.expose`.
     script: str | None = None
 
+    @property
+    def converts(self) -> bool:
+        return self.capture is not None or self.converts_onnx
+
 
 @functools.cache
 def _declarations() -> dict[str, str]:

@@ -3,6 +3,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 export ORT_DISABLE_TELEMETRY=1
 
 # ensure_env NAME PIP_ARGUMENT...: installs into $root/NAME, unless this very request has completed there.
+# With BASE=OTHER, it also sees the packages of that environment.
 ensure_env() (
     env=$root/$1
     shift
@@ -26,6 +27,9 @@ ensure_env() (
         mkdir "$env"
         touch "$env/.unfinished"
         "$python" -m venv "$env" >&2
+        if [[ -n ${BASE:-} ]]; then
+            echo "$root/$BASE"/lib/python*/site-packages >"$(echo "$env"/lib/python*/site-packages)/base.pth"
+        fi
     fi
     "$env/bin/python" -m pip install --quiet --disable-pip-version-check "$@" >&2
     rm -f "$env/.unfinished"

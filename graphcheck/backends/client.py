@@ -17,6 +17,7 @@ from graphcheck.files import StrPath
 from graphcheck.runtime import messages
 from graphcheck.runtime.client import Workers
 from graphcheck.runtime.process import Died, Faulted, Process, Refused
+from graphcheck.runtime.providers import interpreter
 
 _SCRIPT = Path(__file__).with_name("worker.py")
 _START_SECONDS = 300
@@ -29,7 +30,8 @@ class DriverError(ProviderError):
 
     def __init__(self, cause: str, next_step: str = "", *, refusal: Refused | None = None) -> None:
         super().__init__(cause, next_step)
-        self.refusal = refusal  # with the driver's whole message
+        self.kind = refusal.kind if refusal else ""  # the name of that exception's class
+        self.message = str(refusal or "")  # whole, where the cause has only its start
 
 
 class BackendWorker:
@@ -38,7 +40,7 @@ class BackendWorker:
     def __init__(self, backend: Backend, python: StrPath | None, device: str | None) -> None:
         self.backend = backend
         self.device = device
-        self._python = python and os.path.expanduser(python)
+        self._python = None if python is None else interpreter(python, "--runtime-python")
         self._imports = ["start"]  # the requests that every new process begins with
         self._start()
 
@@ -71,14 +73,23 @@ class BackendWorker:
 
     @property
     def version(self) -> str:
-        """The runtime's. Raises `ProviderError`, with how to get it, if it does not load."""
+        """The runtime's."""
         return self._answer_to("start")
 
     @property
     def converter_versions(self) -> Mapping[str, str]:
-        """The converter's. Raises likewise."""
+        """Those of the converter's libraries."""
+        self.require_converter()
+        return self._answers["import_converter"]
+
+    def require_runtime(self) -> None:
+        """Wait until the runtime has loaded, or raise `ProviderError` with how to get it."""
+        self._answer_to("start")
+
+    def require_converter(self) -> None:
+        """Likewise for its converter."""
         self.expect_conversion()
-        return self._answer_to("import_converter")
+        self._answer_to("import_converter")
 
     def _answer_to(self, request: str) -> Any:
         has_crashed_since = "start" in self._answers and not self._process.alive
@@ -115,7 +126,7 @@ class BackendWorker:
 
     def call(self, task: str, method: str, /, **arguments: Any) -> Any:
         """Return the result of a request. The `task` completes "could not ..."."""
-        self._answer_to("start")
+        self.require_runtime()
         for request in self._imports:  # their replies come first
             if request not in self._answers:
                 self._answers[request] = self._imported(request)

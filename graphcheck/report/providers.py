@@ -7,25 +7,37 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
+from graphcheck.backends.survey import RuntimeState
 from graphcheck.report.console import printable
 from graphcheck.runtime.survey import Availability
 
 
-def show(rows: Sequence[Availability], console: Console) -> None:
-    """Print the providers that run, then the others with how to get each."""
-    width = max(len(row.name) for row in rows)
-    for row in sorted(rows, key=lambda row: not row.available):
-        notes = [row.how or ""]
-        if row.available:
-            state = Text("runs   ", "green")
-            notes = [f"{row.provider}, onnxruntime {row.onnxruntime}, {row.precision}", *row.notices]
-        elif row.missing:
-            state = Text("missing", "dim")
-        else:
-            state = Text("fails  ", "red")
-            notes = [*(row.reason or "").splitlines(), f"Next: {row.how}"]
-        text = f"\n{'':{width + 11}}".join(map(printable, notes))
-        # Commands stay on one line, so that they can be copied.
-        console.print(
-            Text.assemble((f"{printable(row.name):{width}}  ", "bold"), state, "  ", text), soft_wrap=True
-        )
+def show(providers: Sequence[Availability], runtimes: Sequence[RuntimeState], console: Console) -> None:
+    """Print the providers that run, then the others with how to get each; and likewise the runtimes."""
+    width = max(len(name) for name in [row.name for row in providers] + [row.name for row in runtimes])
+    for row in sorted(providers, key=lambda row: not row.available):
+        facts = [f"{row.provider}, onnxruntime {row.onnxruntime}, {row.precision}", *row.notices]
+        _show_row(row, facts, width, console)
+    if providers and runtimes:
+        console.print("\nThose are onnxruntime's, for --ep. Other runtimes, for --runtime and --against:")
+    for state in sorted(runtimes, key=lambda state: not state.available):
+        does = "converts, and runs" if state.converts else "runs"
+        facts = [f"{state.version}; {does} {', '.join(state.suffixes)} files"]
+        if state.reason:
+            facts += [*state.reason.splitlines(), f"Next: {state.how}"]
+        _show_row(state, facts, width, console)
+
+
+def _show_row(row: Availability | RuntimeState, facts: list[str], width: int, console: Console) -> None:
+    """Print the `facts` of one that runs, or else what to do about it."""
+    if row.available:
+        state, notes = Text("runs   ", "green"), facts
+    elif row.missing:
+        state, notes = Text("missing", "dim"), [row.how or ""]
+    else:
+        state, notes = Text("fails  ", "red"), [*(row.reason or "").splitlines(), f"Next: {row.how}"]
+    text = f"\n{'':{width + 11}}".join(map(printable, notes))
+    # Commands stay on one line, so that they can be copied.
+    console.print(
+        Text.assemble((f"{printable(row.name):{width}}  ", "bold"), state, "  ", text), soft_wrap=True
+    )

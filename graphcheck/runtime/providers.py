@@ -227,7 +227,7 @@ def resolve(
         elif _entry(owner).name == entry.name:
             own[bare] = text
     settings = () if entry.name == CPU else tuple(sorted((shared | own).items()))
-    return Provider(entry.name, entry, settings, None if python is None else _interpreter(python))
+    return Provider(entry.name, entry, settings, None if python is None else interpreter(python))
 
 
 def _entry(name: str) -> KnownProvider:
@@ -244,11 +244,12 @@ def _entry(name: str) -> KnownProvider:
     )
 
 
-def _interpreter(python: StrPath) -> str:
+def interpreter(python: StrPath, flag: str = "--ep-python") -> str:
+    """Return the path of an interpreter, given that or the folder of its environment."""
     path = os.path.expanduser(python)
     candidates = (path, os.path.join(path, "bin", "python"), os.path.join(path, "Scripts", "python.exe"))
     if found := next(filter(None, map(shutil.which, candidates)), None):
         return os.path.abspath(found)  # links stay: a virtual environment's python is one
     raise InputError(
-        f"--ep-python {python} is not an interpreter.", "give the path of one, such as ENV/bin/python."
+        f"{flag} {python} is not an interpreter.", "give the path of one, such as ENV/bin/python."
     )

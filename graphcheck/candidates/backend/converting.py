@@ -17,7 +17,7 @@ from graphcheck.errors import ExportError
 def convert(model: FlatModel, worker: BackendWorker, setting: Setting, *, plain: bool) -> Conversion:
     """Return the converter's file. If it refuses an op, the error has that op's module and line."""
     progress.step(f"converting for {worker.backend.title}")
-    worker.converter_versions  # noqa: B018  (a missing converter is no fault of the model)
+    worker.require_converter()  # that it is missing is no fault of the model
     captured = model.captured
     record = {
         "path": str(captured.path),
@@ -31,7 +31,7 @@ def convert(model: FlatModel, worker: BackendWorker, setting: Setting, *, plain:
     try:
         reply = worker.call(task, "convert", model=record, folder=folder, plain=plain)
     except DriverError as error:
-        place = unsupported.place_of(str(error.refusal), setting.reference)
+        place = unsupported.place_of(error.message, setting.reference)
         advice = "rewrite that step with other ops." if place else error.next_step
         raise ExportError(error.cause + place, advice) from None
     return Conversion(Path(reply["path"]), reply["inputs"])

@@ -28,7 +28,7 @@ class BackendKind(Kind):
         self._worker = BackendWorker.among(workers, backend, options.runtime_python, options.device)
         self._opener: FileOpener | None = None
         if options.against is None:
-            if backend.capture is None and not backend.converts_onnx:
+            if not backend.converts:
                 cause = f"graphcheck has no converter for {backend.title}."
                 raise InputError(cause, "name a file with --against.")
             self._worker.expect_conversion()

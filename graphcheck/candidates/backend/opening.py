@@ -76,14 +76,13 @@ class FileOpener:
         """Load a file, and return its traits."""
         title = self.backend.title
         progress.step(f"loading {file.path.name} in {title}")
-        self._worker.version  # noqa: B018  (a missing runtime is no fault of the file)
+        self._worker.require_runtime()  # that it is missing is no fault of the file
         try:
             return file.traits
         except DriverError as error:
-            assert error.refusal
-            if error.refusal.kind == BadFile.__name__ and origin is Origin.FOREIGN:
+            if error.kind == BadFile.__name__ and origin is Origin.FOREIGN:
                 raise InputError(error.cause, "check that the file is whole, or convert it again.") from None
-            place = unsupported.place_of(str(error.refusal), self._reference)
+            place = unsupported.place_of(error.message, self._reference)
             advice = "rewrite that step with other ops." if place else error.next_step
             raise ProviderError(error.cause + place, advice) from None
 
