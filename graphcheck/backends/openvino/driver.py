@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -23,13 +25,33 @@ from graphcheck.backends.driver import (
     TappedRun,
     Traits,
 )
-from graphcheck.backends.openvino import script
+from graphcheck.backends.openvino import script, traces
 from graphcheck.backends.openvino.graph import IrGraph
 from graphcheck.backends.openvino.script import ov
 from graphcheck.backends.openvino.weights import IrWeights
 
 _NARROW = {"bf16": "bf16", "f16": "fp16"}  # OpenVINO's names for floats, and ours
 _EXPOSED = "exposed"
+_BOILERPLATE = re.compile(
+    r"Exception (from|happened during)|Check '|FrontEnd API failed|Model wasn't fully|Summary:"
+)
+
+
+def _reason(error: Exception) -> str:
+    """Return OpenVINO's message without the lines that only say through which of its sources it came."""
+    lines = [line for line in str(error).splitlines() if not _BOILERPLATE.match(line)]
+    return "\n".join(lines).strip() or str(error)
+
+
+@contextlib.contextmanager
+def _plainly_worded() -> Iterator[None]:
+    """Raise the block's error again with only its reason."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # its front ends have classes of their own
+        raise RuntimeError(_reason(error)) from error
 
 
 class OpenVinoDriver(Driver):
@@ -52,6 +74,7 @@ class OpenVinoDriver(Driver):
             importlib.import_module("openvino.frontend.pytorch.ts_decoder")
         return {}
 
+    @_plainly_worded()
     def convert(self, model: Captured, folder: Path, *, plain: bool) -> Conversion:
         path = folder / "model.xml"
         if model.path.suffix.lower() == ".onnx":
@@ -64,7 +87,7 @@ class OpenVinoDriver(Driver):
             shapes.append(
                 ov.PartialShape([size if isinstance(size, int) else -1 for size in port.shape or ()])
             )
-        converted = ov.convert_model(model.load(), example_input=model.examples(), input=shapes or None)
+        converted = ov.convert_model(traces.as_it_was_traced(model.load()), example_input=model.examples(), input=shapes or None)
         if len(converted.inputs) == len(model.inputs):
             for theirs, ours in zip(converted.inputs, model.inputs, strict=True):
                 theirs.get_tensor().set_names({ours.name})
@@ -87,11 +110,9 @@ class _Ir(Executable):
         except RuntimeError as error:
             raise BadFile(_reason(error)) from error
 
+    @_plainly_worded()
     def _compiled(self, graph: IrGraph) -> Any:
-        try:
-            return script.compiled(self._core, graph.model, self._device, self._plain).create_infer_request()
-        except RuntimeError as error:
-            raise RuntimeError(_reason(error)) from error
+        return script.compiled(self._core, graph.model, self._device, self._plain).create_infer_request()
 
     @functools.cached_property
     def _weights(self) -> IrWeights:
@@ -137,12 +158,10 @@ class _Ir(Executable):
     def run(self, feeds: Arrays) -> Arrays:
         return dict(zip(self._graph.outputs, self._infer(self._deployed, feeds), strict=True))
 
+    @_plainly_worded()
     def _infer(self, request: Any, feeds: Arrays) -> list[np.ndarray]:
         request.reset_state()
-        try:
-            request.infer([feeds[port.name] for port in self._graph.ports], share_outputs=True)
-        except RuntimeError as error:
-            raise RuntimeError(_reason(error)) from error
+        request.infer([feeds[port.name] for port in self._graph.ports], share_outputs=True)
         return [tensor.data for tensor in request.output_tensors]
 
     def tap(self, feeds: Arrays, only: Collection[str] | None = None) -> TappedRun:
@@ -179,9 +198,3 @@ class _Ir(Executable):
         (source if is_an_output else graph.add_output(source)).get_tensor().add_names({_EXPOSED})
         ov.save_model(graph.model, folder / "model.xml", compress_to_fp16=False)  # which keeps what is fp16
         return "model.xml", _EXPOSED
-
-
-def _reason(error: Exception) -> str:
-    """Return OpenVINO's message without the lines that only say through which of its sources it came."""
-    lines = [line for line in str(error).splitlines() if not line.startswith(("Exception from", "Check '"))]
-    return "\n".join(lines).strip() or str(error)
