@@ -72,7 +72,8 @@ def find(name: str) -> Backend | None:
 
 def name_for(path: StrPath) -> str | None:
     """Return the name of the backend whose files end like this one, if there is one."""
-    for name in names():
+    # What is no file may be a MODEL's spelling, and no other package is imported for that.
+    for name in names() if os.path.isfile(path) else BUILT_IN:
         backend = find(name)
         if backend and os.fspath(path).lower().endswith(backend.suffixes):
             return name

@@ -101,6 +101,11 @@ class Options:
         named = [f"--{name}" for name in ("against", "onnx", "dump") if getattr(self, name) is not None]
         if self.against is not None and len(named) > 1:
             raise InputError(f"{' and '.join(named)} each name the thing to check.", "give one of them.")
+        if _is_onnx(self.against) and self.runtime not in RUNTIMES:
+            raise InputError(
+                f"--against names an ONNX file or a folder, which the runtime {self.runtime} does not run.",
+                "name the runtime's own file; or, to convert an ONNX file, give it as the MODEL.",
+            )
         if _is_onnx(self.against):
             object.__setattr__(self, "onnx", self.against)
             object.__setattr__(self, "against", None)

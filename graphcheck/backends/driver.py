@@ -40,6 +40,18 @@ class Captured:
     examples_path: Path
     op_libraries: Sequence[str] = ()  # the namespaces of its ops beside torch's, such as torchvision
 
+    def to_json(self) -> list[Any]:
+        ports = [port.to_json() for port in self.inputs]
+        return [str(self.path), ports, self.shapes, str(self.examples_path), self.op_libraries]
+
+    @classmethod
+    def from_json(cls, record: list[Any]) -> Captured:
+        path, ports, samples, examples_path, op_libraries = record
+        shapes = [[tuple(shape) for shape in sample] for sample in samples]
+        return cls(
+            Path(path), [Port.from_json(port) for port in ports], shapes, Path(examples_path), op_libraries
+        )
+
     def load(self) -> Any:
         """Return the `ScriptModule` or the `ExportedProgram`."""
         import torch

@@ -12,7 +12,6 @@ import numpy as np
 
 from graphcheck.backends.driver import Arrays, Captured, Driver, Executable
 from graphcheck.runtime import tensor_files
-from graphcheck.tensors.port import Port
 
 Record = dict[str, Any]
 FileKey = tuple[str, bool]  # a file's path, and whether it runs on the plain kernels
@@ -36,14 +35,7 @@ class Service:
         return dict(self._driver.import_converter())
 
     def convert(self, model: Record, folder: str, plain: bool) -> Record:
-        captured = Captured(
-            Path(model["path"]),
-            [Port.from_json(port) for port in model["inputs"]],
-            [[tuple(shape) for shape in sample] for sample in model["shapes"]],
-            Path(model["examples_path"]),
-            model["op_libraries"],
-        )
-        conversion = self._driver.convert(captured, Path(folder), plain=plain)
+        conversion = self._driver.convert(Captured.from_json(model), Path(folder), plain=plain)
         return {"path": str(conversion.path), "inputs": conversion.inputs}
 
     def traits(self, file: FileKey) -> Record:

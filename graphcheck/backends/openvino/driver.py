@@ -87,7 +87,9 @@ class OpenVinoDriver(Driver):
             shapes.append(
                 ov.PartialShape([size if isinstance(size, int) else -1 for size in port.shape or ()])
             )
-        converted = ov.convert_model(traces.as_it_was_traced(model.load()), example_input=model.examples(), input=shapes or None)
+        converted = ov.convert_model(
+            traces.as_it_was_traced(model.load()), example_input=model.examples(), input=shapes or None
+        )
         if len(converted.inputs) == len(model.inputs):
             for theirs, ours in zip(converted.inputs, model.inputs, strict=True):
                 theirs.get_tensor().set_names({ours.name})

@@ -63,7 +63,7 @@ class _Flat(torch.nn.Module):
 def capture(reference: Reference, backend: Backend, scratch: Path) -> FlatModel:
     """Write the model into a new folder of `scratch`."""
     subject = reference.subject
-    folder = Path(tempfile.mkdtemp(dir=scratch))
+    folder = Path(tempfile.mkdtemp(dir=scratch.absolute()))
     if subject.onnx is not None and backend.converts_onnx:
         return _as_it_is(subject, folder)
     if subject.module is None or backend.capture is None:

@@ -27,6 +27,7 @@ class BackendKind(Kind):
         super().__init__(options, workers)
         self._worker = BackendWorker.among(workers, backend, options.runtime_python, options.device)
         self._opener: FileOpener | None = None
+        self._locates = True
         if options.against is None:
             if not backend.converts:
                 cause = f"graphcheck has no converter for {backend.title}."
@@ -36,9 +37,13 @@ class BackendKind(Kind):
     def open(self, setting: Setting) -> dict[str, Deployment[BackendCandidate]]:
         from graphcheck.candidates.backend.opening import FileOpener
 
-        self._opener = FileOpener(setting, self._worker)
+        self._opener = FileOpener(setting, self._worker, locates=self._locates)
         candidate = self._opener.as_asked()
         return {candidate.provider: Deployment.whole(candidate)}
+
+    def for_operators(self, *, is_isolated: bool) -> Kind:
+        self._locates = False  # a case is one call, and has no module or line of the user's
+        return self
 
     def explainer(self, setting: Setting, *, searches: bool) -> Explainer:
         from graphcheck.candidates.backend.stages import BackendExplainer

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 from graphcheck import progress
 from graphcheck.backends.client import BackendWorker, DriverError
-from graphcheck.backends.driver import BadFile, Traits
-from graphcheck.candidates.backend import capturing, converting, unsupported
+from graphcheck.backends.driver import BadFile, Captured, Conversion, Traits
+from graphcheck.candidates.backend import capturing, unsupported
 from graphcheck.candidates.backend.candidate import BackendCandidate
 from graphcheck.candidates.backend.capturing import FlatModel
 from graphcheck.candidates.backend.file import LoadedFile
 from graphcheck.candidates.kind import Setting
-from graphcheck.errors import InputError, ProviderError
+from graphcheck.errors import ExportError, InputError, ProviderError
 from graphcheck.interface import model_ports
 from graphcheck.interface.feeding import Feeding
 from graphcheck.interface.ports import Interface, Origin
@@ -23,17 +24,19 @@ from graphcheck.interface.state_links import StateLinks
 
 
 class FileOpener:
-    """Opens the given file and the model's conversions, for one job."""
+    """Opens the given file and the model's conversions. If it `locates`, its errors name a module."""
 
-    def __init__(self, setting: Setting, worker: BackendWorker) -> None:
+    def __init__(self, setting: Setting, worker: BackendWorker, *, locates: bool) -> None:
         self.backend = worker.backend
         self._setting = setting
         self._reference = setting.reference
         self._first = setting.reference.cases[0]  # recorded now, while the worker is still importing
         self._worker = worker
+        self._locates = locates
 
     def as_asked(self) -> BackendCandidate:
         """Return the candidate that the options name."""
+        self._worker.require_runtime()  # first, as that it is missing is no fault of the model or the file
         against = self._setting.options.against
         if against is None:
             return self.converted(plain=False)
@@ -45,7 +48,7 @@ class FileOpener:
     def converted(self, *, plain: bool) -> BackendCandidate:
         """Return the model's conversion, for the default kernels or the `plain` ones."""
         model = self._captured
-        conversion = converting.convert(model, self._worker, self._setting, plain=plain)
+        conversion = self._convert(model.captured, plain=plain)
         file = LoadedFile(self._worker, conversion.path, self._setting.scratch, plain=plain)
         traits = self._loaded(file, Origin.CONVERTED)
 
@@ -76,15 +79,28 @@ class FileOpener:
         """Load a file, and return its traits."""
         title = self.backend.title
         progress.step(f"loading {file.path.name} in {title}")
-        self._worker.require_runtime()  # that it is missing is no fault of the file
         try:
             return file.traits
         except DriverError as error:
             if error.kind == BadFile.__name__ and origin is Origin.FOREIGN:
                 raise InputError(error.cause, "check that the file is whole, or convert it again.") from None
-            place = unsupported.place_of(error.message, self._reference)
-            advice = "rewrite that step with other ops." if place else error.next_step
-            raise ProviderError(error.cause + place, advice) from None
+            raise ProviderError(*self._located(error)) from None
+
+    def _convert(self, captured: Captured, *, plain: bool) -> Conversion:
+        progress.step(f"converting for {self.backend.title}")
+        self._worker.require_converter()  # that it is missing is no fault of the model
+        folder = tempfile.mkdtemp(dir=self._setting.scratch.absolute())
+        task = f"convert {self._reference.subject.name}"
+        try:
+            reply = self._worker.call(task, "convert", model=captured.to_json(), folder=folder, plain=plain)
+        except DriverError as error:
+            raise ExportError(*self._located(error)) from None
+        return Conversion(Path(reply["path"]), reply["inputs"])
+
+    def _located(self, error: DriverError) -> tuple[str, str]:
+        """Return an error's cause and next step, with the module of the op that it names."""
+        place = unsupported.place_of(error.message, self._reference) if self._locates else ""
+        return error.cause + place, "rewrite that step with other ops." if place else error.next_step
 
     def _candidate(
         self, file: LoadedFile, traits: Traits, origin: Origin, input_paths: Mapping[str, str] | None
