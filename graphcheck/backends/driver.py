@@ -15,8 +15,26 @@ from typing import Any
 
 import numpy as np
 
+from graphcheck.backend_registry import Backend
 from graphcheck.tensors.port import Port
 from graphcheck.tensors.trace import Op
+
+__all__ = [
+    "Backend",
+    "BadFile",
+    "Captured",
+    "Conversion",
+    "Driver",
+    "Executable",
+    "FileWeight",
+    "NoDevice",
+    "NodeResult",
+    "Op",
+    "Port",
+    "Scale",
+    "TappedRun",
+    "Traits",
+]
 
 Arrays = Mapping[str, np.ndarray]
 
