@@ -1,4 +1,4 @@
-"""ncnn's `.param` files."""
+"""ncnn's files: a `.param` with its `.bin`."""
 
 from graphcheck.backend_registry import Backend
 
@@ -7,4 +7,8 @@ BACKEND = Backend(
     suffixes=(".param",),
     install='pip install ".[ncnn]"',
     driver="graphcheck.backends.ncnn.driver:NcnnDriver",
+    capture="trace",
+    converts_onnx=True,
+    plain_kernels="on the CPU without packing, Winograd, sgemm and 16-bit storage",
+    script="graphcheck.backends.ncnn.script",
 )
