@@ -28,14 +28,14 @@ def exported_names(model: Subject, case: Case) -> tuple[dict[str, str], dict[str
     return dict(zip(inputs, input_names, strict=False)), dict(zip(outputs, output_names, strict=False))
 
 
-def steady_sizes(reference: Reference) -> dict[tuple[str, int], int]:
+def steady_sizes(reference: Reference, *, batch_varies: bool = True) -> dict[tuple[str, int], int]:
     """Return the size of each axis that nothing says will vary: no batch, no sample and no export option."""
     model = reference.subject
     sizes = collections.defaultdict(set)
     for sample in model.known_samples:
         for path, leaf in trees.named_inputs(model, sample):
             if isinstance(leaf, torch.Tensor | np.ndarray):
-                for axis in range(1, leaf.ndim):
+                for axis in range(1 if batch_varies else 0, leaf.ndim):
                     sizes[path, axis].add(leaf.shape[axis])
 
     declared = dynamic_shapes.of_model(model)

@@ -106,8 +106,10 @@ class FileOpener:
         self, file: LoadedFile, traits: Traits, origin: Origin, input_paths: Mapping[str, str] | None
     ) -> BackendCandidate:
         is_converted = origin is Origin.CONVERTED
-        steady_sizes = model_ports.steady_sizes(self._reference) if self._reference.subject.module else {}
         declares_sizes = all(port.shape is not None for port in traits.inputs)
+        steady_sizes = {}
+        if self._reference.subject.module:  # a file without sizes promises no other batch either
+            steady_sizes = model_ports.steady_sizes(self._reference, batch_varies=declares_sizes)
         interface = Interface(
             name=f"its conversion for {self.backend.title}" if is_converted else str(file.path),
             origin=origin,
