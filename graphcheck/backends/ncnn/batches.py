@@ -69,7 +69,7 @@ class Batches:
 
     def axis_of(self, blob: str) -> int:
         """Return where a result's batch belongs, if it has one."""
-        if blob in self._stated:
+        if self._stated.get(blob, NO_BATCH) != NO_BATCH:  # pnnx loses track of some, such as a state's
             return self._stated[blob]
         if blob not in self._graph.outputs:
             return NO_BATCH  # the aligner needs no axis of size 1, and finds the order of the others
