@@ -28,19 +28,17 @@ def program() -> Path:
 def convert(model: Captured, folder: Path) -> Path:
     """Return the `.param` file that pnnx writes at its defaults, even of ops that ncnn lacks."""
     # It writes beside the model, and looks there for an ONNX file's external weights.
-    name = f"model{model.path.suffix.lower()}"
-    _link(model.path, folder / name)
-    if (external := Path(f"{model.path}.data")).is_file():
-        _link(external, folder / f"{name}.data")
+    for source in filter(Path.is_file, (model.path, Path(f"{model.path}.data"))):
+        _link(source, folder / source.name)
 
-    command = [str(program()), name]
+    path = folder / "model.ncnn.param"
+    command = [str(program()), model.path.name]
+    command += [f"ncnnparam={path.name}", "ncnnbin=model.ncnn.bin", "ncnnpy=model_ncnn.py"]
     if model.inputs and all(port.shape for port in model.inputs):  # no scalar can be spelled; a trace has it
         command.append(f"inputshape={_spelled(model.shapes[0], model)}")
         if (others := _other_shapes(model)) is not None:
             command.append(f"inputshape2={_spelled(others, model)}")
     done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
-
-    path = folder / "model.ncnn.param"
     if done.returncode or not path.is_file():
         log = done.stderr.decode(errors="replace").strip().splitlines()
         said = [line for line in log if "what():" in line or "Error:" in line] or log[-_LAST_WORDS:]
