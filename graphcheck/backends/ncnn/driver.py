@@ -87,13 +87,13 @@ class _Net(Executable):
 
     def traits(self) -> Traits:
         options = self._net.opt
+        # The options for fp16 are on by default, and take effect only where the device has it.
         sums_in_fp16 = options.use_vulkan_compute or ncnn.cpu_support_arm_asimdhp()
+        stores_fp16 = sums_in_fp16 or ncnn.cpu_support_arm_vfpv4()
         computed = "fp32"
         if options.use_bf16_storage:
             computed = "bf16"
-        elif (options.use_fp16_storage or options.use_fp16_packed) and (
-            sums_in_fp16 or ncnn.cpu_support_arm_vfpv4()
-        ):
+        elif stores_fp16 and (options.use_fp16_storage or options.use_fp16_packed):
             computed = "fp16"
 
         ports = []

@@ -88,8 +88,8 @@ class Weights:
         self._graph = graph
         self._arrays: dict[str, list[np.ndarray]] = collections.defaultdict(list)
         self._scales: dict[str, list[np.ndarray]] = {}
-        self.operand_steps: dict[str, float] = {}
-        self.result_steps: dict[str, float] = {}
+        self.operand_steps: dict[str, float | None] = {}
+        self.result_steps: dict[str, float | None] = {}
 
         cutter = _Cutter(path.with_suffix(".bin"))
         net = ncnn.Net()
@@ -109,14 +109,14 @@ class Weights:
         if term >= _IN_BLOCKS:
             return  # they are not unpacked, so the layer is judged by its results alone
         if term and layer.op in _CALIBRATED:
-            tables = [self.result_steps] if term > _REQUANTIZES else []
-            for steps in (*tables, self.operand_steps):
-                scale = float(arrays.pop()[0])
-                if 0 < scale < np.inf:  # a tensor that was zero throughout calibration has none
-                    steps[blob] = 1 / scale
+            if term > _REQUANTIZES:
+                self.result_steps[blob] = _step_of(arrays.pop())
+            self.operand_steps[blob] = _step_of(arrays.pop())
             self._scales[blob] = [arrays.pop()]
-        elif term:
-            self._scales[blob] = [arrays.pop() for array in list(arrays) if array.dtype == np.int8][::-1]
+        elif term:  # each array of integers has one of scales, in the same order
+            first_scale = len(arrays) - sum(array.dtype == np.int8 for array in arrays)
+            self._scales[blob] = arrays[first_scale:]
+            arrays = arrays[:first_scale]
         self._arrays[blob] = arrays
 
     @property
@@ -150,9 +150,15 @@ class Weights:
                 yield FileWeight(name, array.reshape(shape))
                 continue
             scale = next(scales, np.ones(1, np.float32))
-            values = array.reshape(scale.size, -1) / np.where(scale > 0, scale, np.inf)[:, None]
+            values = array.reshape(scale.size, -1) / np.where(scale > 0, scale, np.float32("inf"))[:, None]
             block = values.shape[1] if scale.size > 1 else 0
             yield FileWeight(name, values.reshape(shape), 8, block, gathered=layer.op == "Embed")
+
+
+def _step_of(scales: np.ndarray) -> float | None:
+    """Return the step of an activation; None for one that was zero throughout calibration."""
+    scale = float(scales[0])
+    return 1 / scale if 0 < scale < np.inf else None
 
 
 def _rows(layer: Layer, position: int) -> int:
