@@ -11,6 +11,7 @@ import converters
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from graphcheck.backends.driver import BadFile
@@ -244,3 +245,22 @@ def test_the_driver_imports_no_torch():
         "NcnnDriver(None).import_converter(); sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+# The mismatches of `ops --suite core`, each with the shape of its input.
+MISMATCHES = {
+    "amax-of-all-axes": (torch.amax, (3, 2, 2)),
+    "avg_pool2d-with-a-padding-of-one-number": (lambda x: F.avg_pool2d(x, [4, 4], [2, 2], [2]), (1, 2, 6, 6)),
+    "interpolate-of-a-volume": (lambda x: F.interpolate(x, [5, 4, 6]), (2, 3, 4, 3, 5)),
+}
+
+
+@pytest.mark.parametrize("name", MISMATCHES)
+def test_a_mismatch_of_ops_shows_in_a_plain_run(tmp_path, name):
+    function, shape = MISMATCHES[name]
+    model, inputs = Calls(lambda self, x: function(x)).eval(), (torch.randn(shape),)
+    (actual,) = tools.run(tools.convert(model, inputs, tmp_path), inputs)
+    (expected,) = converters.eager(model, inputs)
+    if converters.distance([expected], [actual]) < 1e-3:
+        pytest.skip("this release has fixed it")
+    assert actual.size != expected.size
