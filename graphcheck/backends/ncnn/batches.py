@@ -11,7 +11,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from graphcheck.backends.ncnn.graph import Graph, Layer
+from graphcheck.backends.ncnn.graph import ParamGraph, ParamLayer
 from graphcheck.backends.ncnn.script import NO_BATCH
 
 _MOST_AXES = 4  # of a blob
@@ -53,7 +53,7 @@ class Batches:
         integers: The inputs that pnnx was given as integers.
     """
 
-    def __init__(self, graph: Graph, path: Path) -> None:
+    def __init__(self, graph: ParamGraph, path: Path) -> None:
         self._graph = graph
         script = path.with_name(f"{path.stem.removesuffix('.ncnn').replace('-', '_')}_ncnn.py")
         text = script.read_text(encoding="utf-8", errors="replace") if script.is_file() else ""
@@ -105,7 +105,7 @@ class Batches:
         return Batching.along(NO_BATCH if is_by_pnnx else 0)
 
 
-def _needed_by(layer: Layer, blob: str) -> Batching | None:
+def _needed_by(layer: ParamLayer, blob: str) -> Batching | None:
     """Return how a layer takes the batch of one of its operands; None if it does not show."""
     if layer.op == "Reshape" and str(_IN_AXIS) in layer.parameters:
         return Batching.along(layer.number(_IN_AXIS))

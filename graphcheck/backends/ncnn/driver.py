@@ -28,7 +28,7 @@ from graphcheck.backends.driver import (
 )
 from graphcheck.backends.ncnn import converter, script
 from graphcheck.backends.ncnn.batches import Batches
-from graphcheck.backends.ncnn.graph import Graph, Layer
+from graphcheck.backends.ncnn.graph import ParamGraph, ParamLayer
 from graphcheck.backends.ncnn.weights import Weights, quantized_bits
 from graphcheck.tensors.port import Port
 from graphcheck.tensors.trace import Op
@@ -62,7 +62,7 @@ class NcnnDriver(Driver):
 
     def convert(self, model: Captured, folder: Path, *, plain: bool) -> Conversion:
         path = converter.convert(model, folder)
-        Graph(path)  # which names the ops that pnnx left as they were
+        ParamGraph(path)  # which names the ops that pnnx left as they were
         return Conversion(path)
 
 
@@ -70,7 +70,7 @@ class _Net(Executable):
     def __init__(self, path: Path, device: str | None, plain: bool) -> None:
         self._path = path
         self._plain = plain
-        self._graph = Graph(path)
+        self._graph = ParamGraph(path)
         self._weights = Weights(self._graph, path)  # first, as ncnn itself misses some cuts
         if self._weights.unread_bytes and not self._graph.ends_a_line:
             raise BadFile("its last line is cut short")
@@ -152,7 +152,7 @@ class _Net(Executable):
                         values = self._extracted(extractor, blob)
                         yield NodeResult(blob, values, layer.op, parents, Op.REARRANGES, layer.name)
 
-    def _results_of(self, layer: Layer, extractor: Any) -> Iterator[NodeResult]:
+    def _results_of(self, layer: ParamLayer, extractor: Any) -> Iterator[NodeResult]:
         """Yield a layer's results. Before them comes the rounding that an int8 layer does to its operand."""
         parents = [self._graph.original(blob) for blob in layer.operands]
         if step := self._weights.operand_steps.get(layer.writes[0]):
@@ -208,7 +208,7 @@ class _Net(Executable):
         return self._graph.dtype_of(blob), self._batches.axis_of(blob), step
 
 
-def _suits_winograd(layer: Layer) -> bool:
+def _suits_winograd(layer: ParamLayer) -> bool:
     """Say whether a layer convolves with a kernel of width 3 and a stride of 1."""
     return layer.op in ("Convolution", "ConvolutionDepthWise") and (layer.number(1), layer.number(3, 1)) == (
         3,

@@ -28,7 +28,7 @@ _BY_PNNX = re.compile(r"out(\d+)")  # its names for the model's outputs
 
 
 @dataclass(frozen=True)
-class Layer:
+class ParamLayer:
     op: str
     name: str
     reads: list[str]
@@ -60,7 +60,7 @@ class Layer:
         return tuple(size for size in map(self.number, (2, 11, 1, 0)) if size)
 
 
-class Graph:
+class ParamGraph:
     """One file's layers, in execution order. Making it raises unless ncnn has them all."""
 
     def __init__(self, path: Path) -> None:
@@ -68,7 +68,7 @@ class Graph:
         self.layers = _layers(text)
         self.ends_a_line = text.rstrip(b" \t").endswith((b"\n", b"\r"))
         self.inputs = {layer.writes[0]: layer for layer in self.layers if layer.op == "Input"}
-        self.readers: dict[str, list[Layer]] = collections.defaultdict(list)
+        self.readers: dict[str, list[ParamLayer]] = collections.defaultdict(list)
         self._originals: dict[str, str] = {}
         for layer in self.layers:
             for blob in layer.reads:
@@ -118,7 +118,7 @@ class Graph:
         return "int32" if self.original(blob) in self._indices else "float32"
 
 
-def _layers(text: bytes) -> list[Layer]:
+def _layers(text: bytes) -> list[ParamLayer]:
     lines = [line.split() for line in text.splitlines() if line.strip()]
     if not lines or lines[0] != [_MAGIC]:
         has_a_mark = bool(lines) and lines[0][0].endswith(_MAGIC)
@@ -142,7 +142,7 @@ def _layers(text: bytes) -> list[Layer]:
     return layers
 
 
-def _layer(words: list[str]) -> Layer:
+def _layer(words: list[str]) -> ParamLayer:
     op, name, read_count, write_count, *rest = words
     first_write = int(read_count)
     first_parameter = first_write + int(write_count)
@@ -151,4 +151,4 @@ def _layer(words: list[str]) -> Layer:
     parameters = dict(word.split("=", 1) for word in rest[first_parameter:])
     if not all(parameters.values()):
         raise ValueError("a parameter without a value")
-    return Layer(op, name, rest[:first_write], rest[first_write:first_parameter], parameters)
+    return ParamLayer(op, name, rest[:first_write], rest[first_write:first_parameter], parameters)

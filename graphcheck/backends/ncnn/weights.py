@@ -15,7 +15,7 @@ import ncnn
 import numpy as np
 
 from graphcheck.backends.driver import BadFile, FileWeight
-from graphcheck.backends.ncnn.graph import Graph, Layer
+from graphcheck.backends.ncnn.graph import ParamGraph, ParamLayer
 
 _TAGGED = 0  # the kind of array that starts with a word for its type; any other is float32
 _TYPES = {
@@ -34,7 +34,7 @@ _REQUANTIZES = 100  # a greater term of a convolution: its result is int8 too
 _IN_BLOCKS = 400  # from this term on, its hundreds are the bits of weights that are packed in blocks
 
 
-def quantized_bits(layer: Layer) -> int:
+def quantized_bits(layer: ParamLayer) -> int:
     """Return the width of the integers that a layer's weights are; 0 if they are floats."""
     term = _term(layer)
     if term >= _IN_BLOCKS:
@@ -42,7 +42,7 @@ def quantized_bits(layer: Layer) -> int:
     return 8 if term else 0
 
 
-def _term(layer: Layer) -> int:
+def _term(layer: ParamLayer) -> int:
     return layer.number(_TERMS[layer.op]) if layer.op in _TERMS else 0
 
 
@@ -84,7 +84,7 @@ class Weights:
         result_steps: The step of each blob that holds integers.
     """
 
-    def __init__(self, graph: Graph, path: Path) -> None:
+    def __init__(self, graph: ParamGraph, path: Path) -> None:
         self._graph = graph
         self._arrays: dict[str, list[np.ndarray]] = collections.defaultdict(list)
         self._scales: dict[str, list[np.ndarray]] = {}
@@ -103,7 +103,7 @@ class Weights:
                 self._keep(layer, cutter.arrays)
         self.unread_bytes = len(cutter.rest)
 
-    def _keep(self, layer: Layer, arrays: list[np.ndarray]) -> None:
+    def _keep(self, layer: ParamLayer, arrays: list[np.ndarray]) -> None:
         """Tell a layer's weights from the scales that follow them."""
         blob, term = layer.writes[0], _term(layer)
         if term >= _IN_BLOCKS:
@@ -123,17 +123,17 @@ class Weights:
     def has_fp16(self) -> bool:
         return any(array.dtype == np.float16 for arrays in self._arrays.values() for array in arrays)
 
-    def round_matrix(self, layer: Layer) -> None:
+    def round_matrix(self, layer: ParamLayer) -> None:
         """Note that the runtime keeps a layer's first array in fp16, whatever the file does."""
         arrays = self._arrays[layer.writes[0]]
         arrays[0] = arrays[0].astype(np.float16, copy=False)
 
-    def names_of(self, layer: Layer) -> list[str]:
+    def names_of(self, layer: ParamLayer) -> list[str]:
         """Return the names of a layer's weights. No blob has a space in its own."""
         blob = layer.writes[0]
         return [f"weight {position} of {blob}" for position in range(len(self._arrays[blob]))]
 
-    def unpacked(self, layer: Layer) -> Iterator[FileWeight]:
+    def unpacked(self, layer: ParamLayer) -> Iterator[FileWeight]:
         """Yield a layer's weights, or the constant that it is."""
         blob = layer.writes[0]
         if layer.op == "MemoryData":
@@ -161,7 +161,7 @@ def _step_of(scales: np.ndarray) -> float | None:
     return 1 / scale if 0 < scale < np.inf else None
 
 
-def _rows(layer: Layer, position: int) -> int:
+def _rows(layer: ParamLayer, position: int) -> int:
     """Return the rows of a layer's matrix or kernel; 0 for any other of its arrays."""
     if position > 0:
         return 0
