@@ -173,6 +173,11 @@ def test_an_op_that_pnnx_leaves_is_named_with_its_module(check):
         check(model, images(), runtime="ncnn")
 
 
+def test_an_argument_that_pnnx_leaves_out_is_named(check):
+    with pytest.raises(ExportError, match="unsupported avgpool2d divisor_override"):
+        check(Calls(lambda self, x: F.avg_pool2d(x, 2, divisor_override=3)).eval(), images(), runtime="ncnn")
+
+
 @pytest.mark.parametrize("suffix", [".param", ".bin"])
 def test_a_cut_file_never_loads(fp32_file, tmp_path, suffix):
     path = as_a_stranger_saves(fp32_file, tmp_path)

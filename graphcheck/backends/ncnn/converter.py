@@ -9,7 +9,10 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+import ncnn
+
 from graphcheck.backends.driver import Captured
+from graphcheck.backends.ncnn.graph import ParamGraph
 
 Shapes = Sequence[Sequence[int]]
 
@@ -26,7 +29,7 @@ def program() -> Path:
 
 
 def convert(model: Captured, folder: Path) -> Path:
-    """Return the `.param` file that pnnx writes at its defaults, even of ops that ncnn lacks."""
+    """Return the `.param` file that pnnx writes at its defaults, if ncnn takes it."""
     # It writes beside the model, and looks there for an ONNX file's external weights.
     for source in filter(Path.is_file, (model.path, Path(f"{model.path}.data"))):
         _link(source, folder / source.name)
@@ -39,10 +42,16 @@ def convert(model: Captured, folder: Path) -> Path:
         if (others := _other_shapes(model)) is not None:
             command.append(f"inputshape2={_spelled(others, model)}")
     done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
+    log = done.stderr.decode(errors="replace").strip().splitlines()
     if done.returncode or not path.is_file():
-        log = done.stderr.decode(errors="replace").strip().splitlines()
         said = [line for line in log if "what():" in line or "Error:" in line] or log[-_LAST_WORDS:]
         raise RuntimeError(f"pnnx ended with status {done.returncode}: {' '.join(said)}")
+
+    # pnnx reports success whatever it left out.
+    ParamGraph(path)  # which names the ops that ncnn lacks
+    if ncnn.Net().load_param(str(path)):
+        said = [line for line in log if "unsupported" in line or "not supported" in line]
+        raise RuntimeError(f"it refuses the file that pnnx wrote. {'; '.join(dict.fromkeys(said))}")
     return path
 
 

@@ -61,9 +61,7 @@ class NcnnDriver(Driver):
         return {"pnnx": version("pnnx")}
 
     def convert(self, model: Captured, folder: Path, *, plain: bool) -> Conversion:
-        path = converter.convert(model, folder)
-        ParamGraph(path)  # which names the ops that pnnx left as they were
-        return Conversion(path)
+        return Conversion(converter.convert(model, folder))
 
 
 class _Net(Executable):
