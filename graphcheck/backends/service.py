@@ -34,7 +34,7 @@ class Service:
     def import_converter(self) -> dict[str, str]:
         return dict(self._driver.import_converter())
 
-    def convert(self, model: Record, folder: str, plain: bool) -> Record:
+    def convert(self, model: list[Any], folder: str, plain: bool) -> Record:
         conversion = self._driver.convert(Captured.from_json(model), Path(folder), plain=plain)
         return {"path": str(conversion.path), "inputs": conversion.inputs}
 

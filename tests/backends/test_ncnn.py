@@ -115,7 +115,7 @@ def test_a_real_bug_is_at_its_module_and_reproduces(check, case, reproduce, tmp_
         assert converters.distance(converters.eager(model, inputs), actual) < 0.01
         pytest.skip("this release has fixed it")
     (finding,) = report.findings
-    assert "middle" in finding.modules and finding.stage == "converter"
+    assert (finding.modules[0], finding.stage) == ("middle", "converter")
     (script,) = (tmp_path / "repro").rglob("*.py")
     done = reproduce(script)
     assert "import ncnn" in script.read_text()

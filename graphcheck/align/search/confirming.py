@@ -11,6 +11,7 @@ from graphcheck.align.match.state import Row
 from graphcheck.align.search import trial
 from graphcheck.align.search.resemblance import CLOSE, Suspect
 from graphcheck.align.search.suspects import LoneResult
+from graphcheck.align.search.tape_queries import count_graph_products
 
 # Between two faults, trials may run so many steps, and the whole tape so many times besides.
 _EFFORT_STEPS = 1000
@@ -67,6 +68,8 @@ def confirm(shadow: Shadow, lone: LoneResult, suspects: list[Suspect], effort: E
     """Try the suspects in their order, and return the pair that is best borne out, without adopting it."""
     confirmed: list[_BorneOut] = []
     for position, suspect in enumerate(suspects):
+        if confirmed and not lone.is_drawn and _lies_past(shadow, lone, suspect, confirmed[0].row):
+            continue
         if suspect.near and folding.belongs_to_next(
             shadow, lone.value, lone.tensor, suspect.partner, suspect.gap
         ):
@@ -90,6 +93,17 @@ def confirm(shadow: Shadow, lone: LoneResult, suspects: list[Suspect], effort: E
         confirmed.sort(key=lambda pair: pair.rank)
         confirmed = [_ranked_by_sweep(shadow, pair.row) for pair in confirmed]
     return Confirmation(min(confirmed, key=lambda pair: pair.rank).row)
+
+
+def _lies_past(shadow: Shadow, lone: LoneResult, suspect: Suspect, borne_out: Row) -> bool:
+    """Say whether a suspect has more products than the result, where one with just as many is borne out.
+
+    A later sum is borne out at once, by its own ReLU. The true partner takes longer if it has a ReLU fused.
+    """
+    catalog = shadow.catalog
+    own_products = count_graph_products(lone.steps)
+    is_in_place = catalog.has_graph and catalog.count_products(borne_out.partner.index) == own_products
+    return is_in_place and catalog.count_products(suspect.partner.index) > own_products
 
 
 def _judged_row(

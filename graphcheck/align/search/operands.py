@@ -14,7 +14,7 @@ from graphcheck.align.match.catalog import Catalog
 from graphcheck.align.match.partner import Partner, ProposedPair
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
-from graphcheck.align.search.resemblance import is_resized
+from graphcheck.align.search.resemblance import as_resized
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Replay, own_value
 from graphcheck.reference.tape import Step, Value, span
@@ -125,8 +125,8 @@ def _replacements(
     partners = [Partner(index, array.shape) for index in pool if catalog.fits(index, array.shape)]
     reordered = [Partner(partner.index, partner.shape, order) for partner in partners]
     if row.kind == "shape":
-        resized = [index for index in pool if is_resized(catalog, index, array)]
-        partners += [Partner(index, catalog.items[index].shape) for index in resized]
+        resized = [as_resized(catalog, index, array, order) for index in pool]
+        partners += [partner for partner in resized if partner]
     tried = list(reversed(partners[-_MOST_PARTNERS:]))
     if order:
         tried += reversed(reordered[-_MOST_PARTNERS:])

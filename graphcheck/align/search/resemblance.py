@@ -24,6 +24,7 @@ NEAR = 0.3  # unrelated tensors lie 1.4 apart, and still 0.8 after a ReLU
 CLOSE = 0.05  # so close a pair is no accident, even where its elements are few or share an offset
 _SAME_ELEMENT = 1e-2  # elements that a sparse fault spared agree this well at any float precision
 _SPARED = 0.6  # clearly more than half, as a ReLU or an abs leaves half of its operand unchanged
+_FEWEST_UNBATCHED = 2  # axes; any vector is a row of some other length
 
 
 @dataclass(frozen=True)
@@ -107,15 +108,29 @@ def _order_of_view(value: Value, view: Value, orders: list[tuple[int, ...]]) -> 
     return None
 
 
-def is_resized(catalog: Catalog, index: int, array: np.ndarray) -> bool:
-    """Say whether a tensor is like an array but for the length of an axis or two, as after a wrong pad."""
+def as_resized(
+    catalog: Catalog, index: int, array: np.ndarray, inherited: sampling.Order = None
+) -> Partner | None:
+    """Return a tensor that is like an array but for the length of an axis or two, as after a wrong pad.
+
+    It may have its axes in the `inherited` order, and may lack a batch axis of size 1.
+    """
     item = catalog.items[index]
-    if item.layout or not catalog.readable(index):
-        return False
-    if array.ndim == 0 or len(item.shape) != array.ndim:
-        return False
+    if item.layout or not catalog.readable(index) or array.ndim == 0:
+        return None
     if is_exact(item.dtype) != is_exact(array.dtype) or catalog.fits(index, array.shape):
-        return False
-    resized_axes = sum(length != wanted for length, wanted in zip(item.shape, array.shape, strict=True))
+        return None
+    lacks_the_batch = len(item.shape) == array.ndim - 1 >= _FEWEST_UNBATCHED and array.shape[0] == 1
+    stored = (1, *item.shape) if lacks_the_batch else item.shape
+    if len(stored) != array.ndim:
+        return None
+
+    def count_resized(partner: Partner) -> int:
+        return sum(length != wanted for length, wanted in zip(partner.shape, array.shape, strict=True))
+
+    readings = [Partner(index, stored)]
+    if inherited:
+        readings.insert(0, Partner(index, tuple(stored[axis] for axis in np.argsort(inherited)), inherited))
+    partner = min(readings, key=count_resized)
     spatial_axes = array.ndim - 2  # all but batch and channels
-    return resized_axes <= max(spatial_axes, 1)
+    return partner if count_resized(partner) <= max(spatial_axes, 1) else None

@@ -21,10 +21,10 @@ import numpy as np
 from graphcheck.align.match import folding
 from graphcheck.align.match.catalog import Catalog
 from graphcheck.align.match.choosing import SMALLEST_TELLING
-from graphcheck.align.match.partner import Partner, Shape
+from graphcheck.align.match.partner import Shape
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.search import fused_attention, random_partners, trial
-from graphcheck.align.search.resemblance import CLOSE, Suspect, as_suspect, is_resized
+from graphcheck.align.search.resemblance import CLOSE, Suspect, as_resized, as_suspect
 from graphcheck.align.search.tape_queries import count_graph_products
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Replay
@@ -128,7 +128,7 @@ def _dynamic_suspects(shadow: Shadow, lone: LoneResult, frontier: list[int]) -> 
     near = _near_suspects(shadow, lone, measured)
     far = _far_suspects(catalog, lone, measured)
     operands = _operands_as_suspects(shadow, lone)
-    resized = _resized_suspects(catalog, lone, frontier)
+    resized = _resized_suspects(catalog, lone, frontier, inherited)
     if shadow.tolerance.policy.lossy:
         # Wide limits would confirm that a step was dropped when it is merely wrong.
         suspects = near + far + operands + resized
@@ -201,13 +201,14 @@ def _operands_as_suspects(shadow: Shadow, lone: LoneResult) -> list[Suspect]:
     return suspects
 
 
-def _resized_suspects(catalog: Catalog, lone: LoneResult, frontier: list[int]) -> list[Suspect]:
+def _resized_suspects(
+    catalog: Catalog, lone: LoneResult, frontier: list[int], inherited: sampling.Order
+) -> list[Suspect]:
     """Return the first few tensors that differ from the result in the length of an axis or two."""
     if not lone.unsettled or _is_deep(lone) or lone.value.dtype.is_complex:
         return []
-    resized = [index for index in frontier if is_resized(catalog, index, lone.array)]
-    partners = [Partner(index, catalog.items[index].shape) for index in resized[:_FEW]]
-    return [Suspect(partner, math.inf, near=False) for partner in partners]
+    resized = [as_resized(catalog, index, lone.array, inherited) for index in frontier]
+    return [Suspect(partner, math.inf, near=False) for partner in resized if partner][:_FEW]
 
 
 def _is_deep(lone: LoneResult) -> bool:

@@ -208,7 +208,5 @@ class _Net(Executable):
 
 def _suits_winograd(layer: ParamLayer) -> bool:
     """Say whether a layer convolves with a kernel of width 3 and a stride of 1."""
-    return layer.op in ("Convolution", "ConvolutionDepthWise") and (layer.number(1), layer.number(3, 1)) == (
-        3,
-        1,
-    )
+    width, stride = layer.number(1), layer.number(3, 1)
+    return layer.op in ("Convolution", "ConvolutionDepthWise") and width == 3 and stride == 1
