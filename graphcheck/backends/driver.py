@@ -110,6 +110,7 @@ class Traits:
     is_plain: bool = False  # it runs on the plain kernels already
     channels_last: bool = False  # by the format's custom, inputs and outputs may have their channels last
     lacks_unit_axes: bool = False  # the format does not keep an output's axes of size 1
+    hides_fixed_axes: bool = False  # the format calls every axis of an input dynamic if one of them is
     notices: Sequence[str] = ()  # sentences for the report
 
 

@@ -106,7 +106,7 @@ class FileOpener:
         self, file: LoadedFile, traits: Traits, origin: Origin, input_paths: Mapping[str, str] | None
     ) -> BackendCandidate:
         is_converted = origin is Origin.CONVERTED
-        declares_sizes = all(port.shape is not None for port in traits.inputs)
+        declares_sizes = not traits.hides_fixed_axes and all(port.shape is not None for port in traits.inputs)
         steady_sizes = {}
         if self._reference.subject.module:  # a file without sizes promises no other batch either
             steady_sizes = model_ports.steady_sizes(self._reference, batch_varies=declares_sizes)
