@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import importlib.metadata
 import io
@@ -76,7 +77,7 @@ class ExecuTorchDriver(Driver):
 
         path = folder / "model.pte"
         try:
-            with collector.seldom(), mock.patch.object(tempfile, "tempdir", str(folder)):
+            with collector.seldom(), _listing_ops_once(), mock.patch.object(tempfile, "tempdir", str(folder)):
                 edge = to_edge_transform_and_lower(
                     model.load(), partitioner=[] if plain else [XnnpackPartitioner()]
                 )
@@ -242,6 +243,18 @@ def _explained() -> Iterator[None]:
         telling = [line for line in lines if "::" in line and "operator" in line][:1]
         reasons = dict.fromkeys([*telling, *lines[:_LOG_LINES]])
         raise RuntimeError("; ".join([*(line.rstrip(". ") for line in reasons), str(error)])) from error
+
+
+def _listing_ops_once() -> contextlib.AbstractContextManager[object]:
+    """Return a context in which torch makes an object for each op once, and not 200 times in a conversion.
+
+    That takes a third of a small model's time. A torch that has no such function is left alone.
+    """
+    utils = importlib.import_module("torch._export.utils")
+    name = "_materialize_cpp_cia_ops"
+    if not hasattr(utils, name):
+        return contextlib.nullcontext()
+    return mock.patch.object(utils, name, functools.cache(getattr(utils, name)))
 
 
 def _innermost_reason(error: BaseException) -> str:
