@@ -216,3 +216,8 @@ def test_without_the_schemas_a_file_still_runs_and_says_that_its_precision_is_un
     assert "--precision" in file.traits().notices[0]
     with pytest.raises(RuntimeError, match="could not be read"):
         file.tap(mixed_feeds())
+
+
+def test_an_empty_input_does_not_abort_the_runtime():
+    feeds = {"input 0": np.ones((1, 2, 3), np.float32), "input 1": np.zeros((0, 2), np.float32).ravel()}
+    assert load("scores.pte").run(feeds)["output 1"].shape == (0,)

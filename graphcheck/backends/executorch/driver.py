@@ -48,7 +48,8 @@ _EXPOSED = "exposed"
 _GROWTH = 4
 _MOST_SHARE = 64
 _LACKS_ROOM = "maximum capacity"  # in the runtime's log
-_SOURCE = re.compile(r"^\[(?!cpuinfo)[\w.]+:\d+\] ")  # starts each line of that log that may give a reason
+# Starts each line of that log that may give a reason. The two sources that are left out only print lists.
+_SOURCE = re.compile(r"^\[(?!cpuinfo|operator_registry)[\w.]+:\d+\] ")
 _LOG_LINES = 3
 
 

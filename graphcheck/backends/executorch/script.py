@@ -55,6 +55,8 @@ def as_input(array: np.ndarray, port: Mapping[str, Any]) -> Any:
     if torch is None:
         return array
     tensor = torch.from_numpy(array)
+    if not array.size:  # numpy gives it strides of 0, on which the runtime aborts
+        tensor = tensor.new_empty(array.shape)
     return tensor.bfloat16() if port["dtype"] == "bfloat16" else tensor
 
 
