@@ -54,7 +54,7 @@ def mixed_feeds():
 def test_a_correct_file_passes_with_every_module_checked(check, name, precision):
     report = check(*mixed(), against=FILES / f"{name}.pte")
     assert (report.verdict, report.findings, report.precision) == ("pass", [], precision)
-    assert WEIGHTED <= {module for layer in report.layers for module in layer.modules}
+    assert {module for layer in report.layers for module in layer.modules} >= WEIGHTED
 
 
 @pytest.mark.parametrize("name", ["float", "portable", "dynamic", "fp16", "int8", "int8_dynamic"])
@@ -135,7 +135,7 @@ def test_weights_apart_are_found_under_any_name_but_never_guessed(check, tmp_pat
     shutil.copy(FILES / "apart.ptd", tmp_path / "one.ptd")
     assert np.array_equal(*(file.run(mixed_feeds())["output 0"] for file in (load(path), load("float.pte"))))
     shutil.copy(FILES / "apart.ptd", tmp_path / "other.ptd")
-    with pytest.raises(BadFile, match="one.ptd, other.ptd"):
+    with pytest.raises(BadFile, match=r"one\.ptd, other\.ptd"):
         load(path)
 
 
