@@ -166,9 +166,9 @@ class Graph:
         if is_in_place:
             self._write(read[0], first.name)
         if has_one_scale and op == "quantize_per_tensor":
-            first.kind, first.scale = Op.QUANTIZES, Scale(*call.operands[1:3], call.results[0].dtype)
+            first.kind, first.scale = Op.QUANTIZES, _scale_of(call, call.results[0])
         elif has_one_scale:
-            first.kind, first.scale = Op.DEQUANTIZES, Scale(*call.operands[1:3], read[0].dtype)
+            first.kind, first.scale = Op.DEQUANTIZES, _scale_of(call, read[0])
             self._learn_scale(parents[0], first.scale)
         else:
             self._inherit_scale(first)
@@ -260,6 +260,12 @@ class Graph:
             result.parents = [integers if parent == name else parent for parent in result.parents]
         first = Result(integers, integers, "quantize", [name], Op.QUANTIZES, Tap(0, self.inputs[name]), scale)
         self.results = {integers: first, **self.results}
+
+
+def _scale_of(call: Call, integers: Tensor) -> Scale:
+    """Return the scale of a kernel that quantizes or dequantizes a whole tensor."""
+    _, step, zero_point, *_ = call.operands
+    return Scale(step, zero_point, integers.dtype)
 
 
 def _branching_ranges(method: Method) -> dict[int, int]:

@@ -239,7 +239,7 @@ class PteFile:
 
         (chain,) = plan["chains"]
         instructions, delegates, segments = chain["instructions"], plan["delegates"], self._root["segments"]
-        tail = [self._tail, bytes(-len(self._tail) % flat.ALIGNMENT)]
+        tail: list[bytes | memoryview] = [self._tail, bytes(-len(self._tail) % flat.ALIGNMENT)]
         inside: dict[int, list[Tap]] = collections.defaultdict(list)
         copies: dict[int, list[New]] = collections.defaultdict(list)
         for tap, output in outputs.items():
@@ -252,7 +252,7 @@ class PteFile:
                 copies[tap.position].append(new("Instruction", instr_args=copy))
 
         # Two calls may share a delegate, so each gets one of its own, and the old ones are left unloaded.
-        loaded = []
+        loaded: list[Table | New] = []
         for position, step in enumerate(each["instr_args"] for each in instructions):
             if step.type != "DelegateCall":
                 continue

@@ -44,7 +44,7 @@ def as_declared(tensor: Tensor) -> Weight:
     """Return a constant with the scales that it has itself. A bias of 32 bits counts as not rounded."""
     bits = tensor.bits if tensor.bits <= 8 else 0
     if tensor.scale:
-        return Weight(tensor, np.float32([tensor.scale.step]), tensor.scale.zero_point, bits=bits)
+        return Weight(tensor, np.array([tensor.scale.step], np.float32), tensor.scale.zero_point, bits=bits)
     if tensor.steps is not None:
         return Weight(tensor, tensor.steps, axis=tensor.channel_axis, bits=bits)
     return Weight(tensor)
