@@ -16,7 +16,6 @@ import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
@@ -35,9 +34,9 @@ from graphcheck.backends.driver import (
     Traits,
 )
 from graphcheck.backends.executorch import private
-from graphcheck.backends.executorch.graph import Graph
-from graphcheck.backends.executorch.program import DelegateCall, Tap, tensors_in
-from graphcheck.backends.executorch.reading import LIBRARIES, Reading, as_pair
+from graphcheck.backends.executorch.graph import MethodGraph
+from graphcheck.backends.executorch.program import DelegateCall, PteTap, tensors_in
+from graphcheck.backends.executorch.reading import LIBRARIES, PteReading, as_pair
 
 with collector.seldom():
     from graphcheck.backends.executorch import script
@@ -78,7 +77,7 @@ class ExecuTorchDriver(Driver):
 
         path = folder / "model.pte"
         try:
-            with collector.seldom(), _listing_ops_once(), mock.patch.object(tempfile, "tempdir", str(folder)):
+            with collector.seldom(), _listing_ops_once(), _replaced(tempfile, "tempdir", str(folder)):
                 edge = to_edge_transform_and_lower(
                     model.load(), partitioner=[] if plain else [XnnpackPartitioner()]
                 )
@@ -92,7 +91,7 @@ class ExecuTorchDriver(Driver):
 class _Runner:
     """Runs a file's method, and loads it anew whenever a run may have left something behind."""
 
-    def __init__(self, file: Path | bytes, reading: Reading) -> None:
+    def __init__(self, file: Path | bytes, reading: PteReading) -> None:
         self._file = file
         self._calling = reading.calling()
         self._has_state = reading.graph is None or reading.graph.has_state
@@ -120,10 +119,10 @@ class _Pte(Executable):
         except RuntimeError as error:
             raise BadFile(str(error)) from error
         self._path = path
-        self._reading = Reading(path, program)
+        self._reading = PteReading(path, program)
         self._deployed = _Runner(path, self._reading)
         self._share = 0.0  # it only grows, so that the tapped file is seldom made anew
-        self._tapped: tuple[dict[Tap, int | None], _Runner] | None = None  # the latest
+        self._tapped: tuple[dict[PteTap, int | None], _Runner] | None = None  # the latest
 
     def traits(self) -> Traits:
         return self._reading.traits()
@@ -136,7 +135,7 @@ class _Pte(Executable):
         }
 
     @property
-    def _graph(self) -> Graph:
+    def _graph(self) -> MethodGraph:
         if self._reading.graph is None:
             raise RuntimeError(self._reading.why_unread)
         return self._reading.graph
@@ -172,7 +171,7 @@ class _Pte(Executable):
             shares += [max(size, 1) / end for size, end in sizes if size < end]
         return max(shares, default=1.0)
 
-    def _room_for(self, tap: Tap) -> int | None:
+    def _room_for(self, tap: PteTap) -> int | None:
         """Return how many elements a tap is to hold; None if it has the shape that the file gives it."""
         size = tap.tensor.size
         if not tap.is_inside:
@@ -183,11 +182,11 @@ class _Pte(Executable):
         # A delegate works out its sizes anew, and a faulty one may get more than it declares.
         return math.ceil(size * (self._share if is_dynamic else max(self._share, 1)))
 
-    def _with_outputs(self, rooms: Mapping[Tap, int | None]) -> bytes:
+    def _with_outputs(self, rooms: Mapping[PteTap, int | None]) -> bytes:
         assert self._reading.file
         return self._reading.file.tapped(self._reading.method.name, rooms)
 
-    def _values_of(self, taps: Sequence[Tap], feeds: Arrays) -> dict[Tap, np.ndarray]:
+    def _values_of(self, taps: Sequence[PteTap], feeds: Arrays) -> dict[PteTap, np.ndarray]:
         while True:
             rooms = {tap: self._room_for(tap) for tap in taps}
             if self._tapped is None or self._tapped[0] != rooms:
@@ -246,6 +245,17 @@ def _explained() -> Iterator[None]:
         raise RuntimeError("; ".join([*(line.rstrip(". ") for line in reasons), str(error)])) from error
 
 
+@contextlib.contextmanager
+def _replaced(module: object, name: str, value: object) -> Iterator[None]:
+    """Give a module's attribute another value in the block."""
+    before = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, before)
+
+
 def _listing_ops_once() -> contextlib.AbstractContextManager[object]:
     """Return a context in which torch makes an object for each op once, and not 200 times in a conversion.
 
@@ -255,7 +265,7 @@ def _listing_ops_once() -> contextlib.AbstractContextManager[object]:
     name = "_materialize_cpp_cia_ops"
     if not hasattr(utils, name):
         return contextlib.nullcontext()
-    return mock.patch.object(utils, name, functools.cache(getattr(utils, name)))
+    return _replaced(utils, name, functools.cache(getattr(utils, name)))
 
 
 def _innermost_reason(error: BaseException) -> str:

@@ -28,7 +28,7 @@ class _Field(NamedTuple):
     default: int
 
 
-class Schema:
+class FlatSchema:
     """The tables, enums and unions that some `.fbs` files declare."""
 
     def __init__(self, text: str) -> None:
@@ -51,15 +51,15 @@ class Schema:
             fields[name] = _Field(slot, type_, bool(bracket), int(default or 0))
         return fields
 
-    def root(self, type_: str, data: memoryview) -> Table:
-        return Table(self, type_, data, _followed(data, 0))
+    def root(self, type_: str, data: memoryview) -> FlatTable:
+        return FlatTable(self, type_, data, _followed(data, 0))
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class FlatTable:
     """One table of a buffer. Indexing gives a field; an absent one is its default, empty or None."""
 
-    schema: Schema
+    schema: FlatSchema
     type: str
     data: memoryview
     position: int
@@ -88,10 +88,10 @@ class Table:
         if field.type == "string":
             return bytes(self._vector("ubyte", _followed(data, place))).decode()
         if field.type not in schema.unions:
-            return Table(schema, field.type, data, _followed(data, place))
+            return FlatTable(schema, field.type, data, _followed(data, place))
         number = data[self.place_of(field.slot - 1) or 0]
         variant, type_ = list(schema.unions[field.type].items())[number - 1]
-        return Table(schema, type_, data, _followed(data, place), variant)
+        return FlatTable(schema, type_, data, _followed(data, place), variant)
 
     def _vector(self, type_: str, position: int) -> Any:
         """Return a view of bytes, a tuple of other numbers, or a list of tables."""
@@ -102,25 +102,25 @@ class Table:
         if code:
             return struct.unpack_from(f"<{count}{code}", self.data, start)
         places = range(start, start + 4 * count, 4)
-        return [Table(self.schema, type_, self.data, _followed(self.data, place)) for place in places]
+        return [FlatTable(self.schema, type_, self.data, _followed(self.data, place)) for place in places]
 
-    def changed(self, **fields: Any) -> New:
-        return New(self.type, fields, self)
+    def changed(self, **fields: Any) -> NewTable:
+        return NewTable(self.type, fields, self)
 
 
-class New(NamedTuple):
+class NewTable(NamedTuple):
     """A table to write. Its fields hold numbers, strings, old and new tables, and lists of those."""
 
     type: str
     fields: Mapping[str, Any]
-    base: Table | None = None  # which gives it all other fields
+    base: FlatTable | None = None  # which gives it all other fields
 
 
-def new(type_: str, /, **fields: Any) -> New:
-    return New(type_, fields)
+def new(type_: str, /, **fields: Any) -> NewTable:
+    return NewTable(type_, fields)
 
 
-def rewritten(root: New, header_size: int = 0) -> bytearray:
+def rewritten(root: NewTable, header_size: int = 0) -> bytearray:
     """Return the buffer of a changed root, with room for a header after its identifier."""
     assert root.base is not None
     writer = _Writer(root.base)
@@ -138,7 +138,7 @@ def padded(data: bytes | bytearray | memoryview) -> bytes:
 class _Writer:
     """Puts tables in front of an old buffer. The builder knows a place by its distance from the end."""
 
-    def __init__(self, root: Table) -> None:
+    def __init__(self, root: FlatTable) -> None:
         import flatbuffers  # running a file does not need it
 
         old = padded(root.data)
@@ -147,9 +147,9 @@ class _Writer:
         self.builder = flatbuffers.Builder(2 * len(old))
         self.builder.CreateByteVector(old)
 
-    def reference_to(self, table: Table | New) -> int:
+    def reference_to(self, table: FlatTable | NewTable) -> int:
         """Return a table's place, after writing it if it is new."""
-        if isinstance(table, Table):
+        if isinstance(table, FlatTable):
             return self._old_size - table.position
 
         declared = self._schema.tables[table.type]
@@ -186,7 +186,7 @@ class _Writer:
                 numbers[field.slot - 1] = bytes([types.index(value.type) + 1])
 
     def _keep(
-        self, field: _Field, base: Table, numbers: dict[int, bytes], references: dict[int, int]
+        self, field: _Field, base: FlatTable, numbers: dict[int, bytes], references: dict[int, int]
     ) -> None:
         place = base.place_of(field.slot)
         if place is None:

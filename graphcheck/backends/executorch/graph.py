@@ -16,16 +16,16 @@ from graphcheck.backends.driver import Scale
 from graphcheck.backends.executorch import weights
 from graphcheck.backends.executorch.kinds import kind_of, short_name
 from graphcheck.backends.executorch.program import (
-    Call,
     DelegateCall,
-    Jump,
-    Method,
-    Move,
-    Tap,
-    Tensor,
+    JumpCall,
+    KernelCall,
+    MoveCall,
+    PteMethod,
+    PteTap,
+    PteTensor,
     tensors_in,
 )
-from graphcheck.backends.executorch.weights import Weight
+from graphcheck.backends.executorch.weights import PteWeight
 from graphcheck.tensors.trace import Op
 
 _CASTS = ("_to_copy", "_to_dim_order_copy")
@@ -33,7 +33,7 @@ _NARROW_INTEGERS = ("int8", "uint8", "int16", "uint16")
 
 
 @dataclass
-class Result:
+class PteResult:
     """One tensor that a node computes."""
 
     name: str
@@ -41,11 +41,11 @@ class Result:
     op: str
     parents: Sequence[str]
     kind: Op
-    tap: Tap
+    tap: PteTap
     scale: Scale | None = None
 
 
-class Graph:
+class MethodGraph:
     """The wiring of one method, whose inputs have the given names.
 
     Attributes:
@@ -56,19 +56,19 @@ class Graph:
         closed: Why the delegates that are one node each are so, and how many there are for each reason.
     """
 
-    def __init__(self, method: Method, input_names: Sequence[str]) -> None:
-        self.results: dict[str, Result] = {}
-        self.weights: dict[str, Weight] = {}
+    def __init__(self, method: PteMethod, input_names: Sequence[str]) -> None:
+        self.results: dict[str, PteResult] = {}
+        self.weights: dict[str, PteWeight] = {}
         self.input_scales: dict[str, Scale] = {}
         self.closed: collections.Counter[str] = collections.Counter()
         self.has_state = False
         self._method = method
         self._nodes = 0
-        self._names: dict[Tensor, str] = {}  # of what each tensor holds now
-        self._last_at: dict[tuple[int, int], Tensor] = {}  # the tensor that was last written to each place
-        self.inputs: dict[str, Tensor] = {}
+        self._names: dict[PteTensor, str] = {}  # of what each tensor holds now
+        self._last_at: dict[tuple[int, int], PteTensor] = {}  # the tensor that was last written to each place
+        self.inputs: dict[str, PteTensor] = {}
         for name, value in zip(input_names, method.inputs, strict=True):
-            if isinstance(value, Tensor):
+            if isinstance(value, PteTensor):
                 self.inputs[name] = value
                 self._write(value, name)
 
@@ -81,7 +81,7 @@ class Graph:
                 self._follow(position)
             position = branching.get(position, position + 1)
         self.outputs = [
-            self._read(value, position) if isinstance(value, Tensor) else None for value in method.outputs
+            self._read(value, position) if isinstance(value, PteTensor) else None for value in method.outputs
         ]
         for name, scale in self.input_scales.items():
             self._quantize_input(name, scale)
@@ -89,60 +89,60 @@ class Graph:
     def _follow(self, position: int) -> None:
         """Add the nodes of an instruction."""
         instruction = self._method.instructions[position]
-        if isinstance(instruction, Call) and instruction.results:
+        if isinstance(instruction, KernelCall) and instruction.results:
             self._add_kernel(instruction, position)
         elif isinstance(instruction, DelegateCall) and instruction.why_closed:
             self._add_closed(instruction, position)
         elif isinstance(instruction, DelegateCall):
-            inner_names: dict[Tensor, str] = {}
+            inner_names: dict[PteTensor, str] = {}
             for node in instruction.nodes:
                 self._add_inner(node, instruction, position, inner_names)
-        elif isinstance(instruction, Move) and isinstance(instruction.source, Tensor):
+        elif isinstance(instruction, MoveCall) and isinstance(instruction.source, PteTensor):
             self._names[instruction.target] = self._read(instruction.source, position)
 
-    def _add(self, op: str, parents: Sequence[str], kind: Op, taps: Sequence[Tap]) -> list[Result]:
+    def _add(self, op: str, parents: Sequence[str], kind: Op, taps: Sequence[PteTap]) -> list[PteResult]:
         """Add a node, and return its results."""
         self._nodes += 1
         node = f"{short_name(op).lstrip('_')}#{self._nodes}"
         results = []
         for number, tap in enumerate(taps):
-            result = Result(f"{node}:{number}" if number else node, node, op, parents, kind, tap)
+            result = PteResult(f"{node}:{number}" if number else node, node, op, parents, kind, tap)
             self.results[result.name] = result
             results.append(result)
             if not tap.is_inside:
                 self._write(tap.tensor, result.name)
         return results
 
-    def _write(self, tensor: Tensor, name: str) -> None:
+    def _write(self, tensor: PteTensor, name: str) -> None:
         self._names[tensor] = name
         if tensor.place and tensor.size:
             self._last_at[tensor.place] = tensor
 
-    def _read(self, tensor: Tensor, position: int) -> str:
+    def _read(self, tensor: PteTensor, position: int) -> str:
         """Return the name of what a tensor holds before an instruction."""
         if tensor not in self._names:
             base = self._base_of(tensor)
             if tensor.data is not None:
                 self._names[tensor] = self._add_weight(weights.as_declared(tensor))
             elif base is not None:
-                (view,) = self._add("view", [self._names[base]], kind_of("view"), [Tap(position, tensor)])
+                (view,) = self._add("view", [self._names[base]], kind_of("view"), [PteTap(position, tensor)])
                 self._inherit_scale(view)
             else:
                 self.has_state |= tensor.size > 0
-                self._add("state", [], Op.OTHER, [Tap(position, tensor)])
+                self._add("state", [], Op.OTHER, [PteTap(position, tensor)])
         return self._names[tensor]
 
-    def _base_of(self, tensor: Tensor) -> Tensor | None:
+    def _base_of(self, tensor: PteTensor) -> PteTensor | None:
         """Return the tensor of which an unwritten one is a view, if there is one."""
         base = self._last_at.get(tensor.place) if tensor.place else None
         return base if base and (base.size, base.dtype) == (tensor.size, tensor.dtype) else None
 
-    def _add_weight(self, weight: Weight) -> str:
+    def _add_weight(self, weight: PteWeight) -> str:
         name = f"constant#{len(self.weights)}"
         self.weights[name] = weight
         return name
 
-    def _add_kernel(self, call: Call, position: int) -> None:
+    def _add_kernel(self, call: KernelCall, position: int) -> None:
         op, kind = short_name(call.op), kind_of(call.op)
         scaled = weights.as_scaled_by(call)
         if scaled and not scaled.gathered:
@@ -160,7 +160,7 @@ class Graph:
         if op in _CASTS and read[0].dtype == call.results[0].dtype:
             kind = Op.REARRANGES
 
-        results = self._add(call.op, parents, kind, [Tap(position + 1, tensor) for tensor in call.results])
+        results = self._add(call.op, parents, kind, [PteTap(position + 1, tensor) for tensor in call.results])
         first = results[0]
         has_one_scale = op.endswith("quantize_per_tensor") and isinstance(call.operands[1], float)
         if is_in_place:
@@ -173,7 +173,9 @@ class Graph:
         else:
             self._inherit_scale(first)
 
-    def _add_inner(self, node: Call, call: DelegateCall, position: int, names: dict[Tensor, str]) -> None:
+    def _add_inner(
+        self, node: KernelCall, call: DelegateCall, position: int, names: dict[PteTensor, str]
+    ) -> None:
         """Add a node of a delegate, given the `names` of the tensors that it has inside so far."""
         read = list(tensors_in(node.operands))
         for tensor in read:
@@ -200,9 +202,9 @@ class Graph:
         taps = []
         for tensor in node.results:
             if tensor.argument is None:
-                taps.append(Tap(position, tensor, is_inside=True))
+                taps.append(PteTap(position, tensor, is_inside=True))
             else:
-                taps.append(Tap(position + 1, call.arguments[tensor.argument]))
+                taps.append(PteTap(position + 1, call.arguments[tensor.argument]))
         results = self._add(node.op, [names[tensor] for tensor in read], kind, taps)
         results[0].scale = scale
         names.update(zip(node.results, (result.name for result in results), strict=True))
@@ -216,7 +218,7 @@ class Graph:
             if tensor not in self._names and tensor.data is None and not self._base_of(tensor):
                 break
             parents.append(self._read(tensor, position))
-        taps = [Tap(position + 1, tensor) for tensor in arguments[len(parents) :]]
+        taps = [PteTap(position + 1, tensor) for tensor in arguments[len(parents) :]]
         self._add(call.backend, parents, Op.OTHER, taps)
         self.has_state = True  # for all that is known
 
@@ -231,12 +233,12 @@ class Graph:
                 constants = [tensor for tensor in tensors_in(node.operands) if tensor.data is not None]
                 parents += [self._add_weight(weights.as_declared(tensor)) for tensor in constants]
 
-        moved = {step.target for step in self._method.instructions[start:end] if isinstance(step, Move)}
+        moved = {step.target for step in self._method.instructions[start:end] if isinstance(step, MoveCall)}
         made = [tensor for tensor in inside if tensor not in known and (tensor in later or tensor in moved)]
-        self._add("branches", parents, Op.BRANCHES, [Tap(end, tensor) for tensor in made])
+        self._add("branches", parents, Op.BRANCHES, [PteTap(end, tensor) for tensor in made])
         self.has_state = True  # likewise
 
-    def _inherit_scale(self, result: Result) -> None:
+    def _inherit_scale(self, result: PteResult) -> None:
         """Give integers that are only rearranged the scale that they had."""
         if Op.REARRANGES in result.kind and result.tap.tensor.dtype in _NARROW_INTEGERS:
             source = self.results.get(result.parents[0])
@@ -258,21 +260,23 @@ class Graph:
         integers = f"{name} as integers"
         for result in self.results.values():
             result.parents = [integers if parent == name else parent for parent in result.parents]
-        first = Result(integers, integers, "quantize", [name], Op.QUANTIZES, Tap(0, self.inputs[name]), scale)
+        first = PteResult(
+            integers, integers, "quantize", [name], Op.QUANTIZES, PteTap(0, self.inputs[name]), scale
+        )
         self.results = {integers: first, **self.results}
 
 
-def _scale_of(call: Call, integers: Tensor) -> Scale:
+def _scale_of(call: KernelCall, integers: PteTensor) -> Scale:
     """Return the scale of a kernel that quantizes or dequantizes a whole tensor."""
     _, step, zero_point, *_ = call.operands
     return Scale(step, zero_point, integers.dtype)
 
 
-def _branching_ranges(method: Method) -> dict[int, int]:
+def _branching_ranges(method: PteMethod) -> dict[int, int]:
     """Return where each run of instructions ends that jumps lead over, by where it starts."""
     spans = []
     for position, instruction in enumerate(method.instructions):
-        if isinstance(instruction, Jump):
+        if isinstance(instruction, JumpCall):
             spans.append((min(position, instruction.destination), max(position + 1, instruction.destination)))
     ends: dict[int, int] = {}
     current = None
@@ -283,14 +287,14 @@ def _branching_ranges(method: Method) -> dict[int, int]:
     return ends
 
 
-def _tensors_of(instructions: Sequence[Any]) -> list[Tensor]:
+def _tensors_of(instructions: Sequence[Any]) -> list[PteTensor]:
     """Return the method's tensors that some instructions read or write, each once."""
     values: list[Any] = []
     for instruction in instructions:
-        if isinstance(instruction, Call):
+        if isinstance(instruction, KernelCall):
             values += [*instruction.operands, *instruction.results]
         elif isinstance(instruction, DelegateCall):
             values += instruction.arguments
-        elif isinstance(instruction, Move):
+        elif isinstance(instruction, MoveCall):
             values += instruction
     return list(dict.fromkeys(tensors_in(values)))

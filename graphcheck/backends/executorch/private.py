@@ -22,8 +22,17 @@ import numpy as np
 
 from graphcheck.backends.driver import BadFile, Scale
 from graphcheck.backends.executorch import flat
-from graphcheck.backends.executorch.flat import New, Schema, Table, new
-from graphcheck.backends.executorch.program import DTYPES, Call, DelegateCall, Jump, Method, Move, Tap, Tensor
+from graphcheck.backends.executorch.flat import FlatSchema, FlatTable, NewTable, new
+from graphcheck.backends.executorch.program import (
+    DTYPES,
+    DelegateCall,
+    JumpCall,
+    KernelCall,
+    MoveCall,
+    PteMethod,
+    PteTap,
+    PteTensor,
+)
 
 MOST_TAPS_INSIDE = 3072  # at once; the runtime refuses a delegate with over 4096 arguments
 
@@ -46,9 +55,9 @@ _SCALAR_TYPE = {dtype: number for number, dtype in DTYPES.items()}
 
 
 @functools.cache
-def _schema(name: str) -> Schema:
+def _schema(name: str) -> FlatSchema:
     package = importlib.resources.files("executorch")
-    return Schema("\n".join(package.joinpath(each).read_text("utf-8") for each in (_SCALAR_TYPES, name)))
+    return FlatSchema("\n".join(package.joinpath(each).read_text("utf-8") for each in (_SCALAR_TYPES, name)))
 
 
 def _mapped(path: Path) -> memoryview:
@@ -56,7 +65,7 @@ def _mapped(path: Path) -> memoryview:
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
-def _segments(root: Table, data: memoryview, path: Path) -> list[memoryview]:
+def _segments(root: FlatTable, data: memoryview, path: Path) -> list[memoryview]:
     """Return the segments of a file, given what follows its flatbuffer."""
     segments = []
     for segment in root["segments"]:
@@ -101,7 +110,7 @@ class PteFile:
         }
         self.missing: set[str] = set()
 
-    def method(self, name: str) -> Method:
+    def method(self, name: str) -> PteMethod:
         plan = self._plans[name]
         self.missing = set()
         tables = [value["val"] for value in plan["values"]]
@@ -113,25 +122,25 @@ class PteFile:
         (chain,) = plan["chains"]
         ops = [operator["name"] for operator in plan["operators"]]
         delegates = plan["delegates"]
-        instructions: list[Call | DelegateCall | Jump | Move | None] = []
+        instructions: list[KernelCall | DelegateCall | JumpCall | MoveCall | None] = []
         for step in (instruction["instr_args"] for instruction in chain["instructions"]):
             if step.type == "KernelCall":
                 *operands, returned = (values[index] for index in step["args"])
                 results = returned if isinstance(returned, list) else [returned]
-                tensors = [result for result in results if isinstance(result, Tensor)]
-                instructions.append(Call(ops[step["op_index"]], operands, tensors))
+                tensors = [result for result in results if isinstance(result, PteTensor)]
+                instructions.append(KernelCall(ops[step["op_index"]], operands, tensors))
             elif step.type == "DelegateCall":
                 arguments = [values[index] for index in step["args"]]
                 instructions.append(self._delegate_call(delegates[step["delegate_index"]], arguments))
             elif step.type == "JumpFalseCall":
-                instructions.append(Jump(step["destination_instruction"]))
+                instructions.append(JumpCall(step["destination_instruction"]))
             elif step.type == "MoveCall":
-                instructions.append(Move(values[step["move_from"]], values[step["move_to"]]))
+                instructions.append(MoveCall(values[step["move_from"]], values[step["move_to"]]))
             else:
                 instructions.append(None)
 
         trees = plan["container_meta_type"]
-        return Method(
+        return PteMethod(
             name,
             [values[index] for index in plan["inputs"]],
             [values[index] for index in plan["outputs"]],
@@ -140,7 +149,7 @@ class PteFile:
             _keys_of(trees and trees["encoded_out_str"]),
         )
 
-    def _value(self, index: int, table: Table) -> Any:
+    def _value(self, index: int, table: FlatTable) -> Any:
         """Return a tensor, a number or a string; None for anything else."""
         if table.type in ("Int", "Bool", "Double", "String"):
             return table[f"{table.type.lower()}_val"]
@@ -151,7 +160,7 @@ class PteFile:
         if planned:
             place = (planned["memory_id"], planned["memory_offset_high"] << 32 | planned["memory_offset_low"])
         data = self._data_of(table)
-        return Tensor(
+        return PteTensor(
             index=index,
             dtype=DTYPES.get(table["scalar_type"], ""),
             shape=table["sizes"],
@@ -161,7 +170,7 @@ class PteFile:
             data=None if planned else data,  # a state's first value is no constant
         )
 
-    def _data_of(self, tensor: Table) -> memoryview | None:
+    def _data_of(self, tensor: FlatTable) -> memoryview | None:
         """Return the bytes at which a constant starts."""
         extra, index = tensor["extra_tensor_info"], tensor["data_buffer_idx"]
         if extra and extra["location"] == _EXTERNAL:
@@ -184,7 +193,7 @@ class PteFile:
             self.missing.add(key)
         return self.named_data.get(key, memoryview(b""))
 
-    def _delegate_call(self, delegate: Table, arguments: list[Any]) -> DelegateCall:
+    def _delegate_call(self, delegate: FlatTable, arguments: list[Any]) -> DelegateCall:
         backend = delegate["id"]
         if backend != "XnnpackBackend":
             return DelegateCall(backend, arguments, why_closed="only XNNPACK's can be opened")
@@ -193,7 +202,7 @@ class PteFile:
         except (LookupError, ValueError, OSError, struct.error) as error:  # such as an op of a later version
             return DelegateCall(backend, arguments, why_closed=f"it could not be read ({error!r})")
 
-    def _xnn_graph(self, delegate: Table) -> tuple[Table, memoryview]:
+    def _xnn_graph(self, delegate: FlatTable) -> tuple[FlatTable, memoryview]:
         """Return a delegate's graph, and the constants that follow it."""
         where = delegate["processed"]
         if where["location"] == _IN_A_SEGMENT:
@@ -205,7 +214,7 @@ class PteFile:
             raise ValueError(f"its header is {mark!r}")
         return _schema(_XNNPACK).root("XNNGraph", data[start : start + size]), data[constants:]
 
-    def _nodes(self, graph: Table, tail: memoryview) -> Iterator[Call]:
+    def _nodes(self, graph: FlatTable, tail: memoryview) -> Iterator[KernelCall]:
         constants: list[memoryview | None] = [None]
         for entry in graph["constant_data"][1:]:
             key = entry["named_key"]
@@ -218,11 +227,11 @@ class PteFile:
             operands = [by_id.get(node[name]) for name in ids if not name.startswith("output")]
             if node.variant.startswith("XNNConcatenate"):  # its table has room for five
                 operands = operands[: int(node.variant[-1])]
-            yield Call(
+            yield KernelCall(
                 node.variant, operands, [by_id[node[name]] for name in ids if name.startswith("output")]
             )
 
-    def tapped(self, name: str, taps: Mapping[Tap, int | None]) -> bytes:
+    def tapped(self, name: str, taps: Mapping[PteTap, int | None]) -> bytes:
         """Return a file whose method has these further outputs, in their order.
 
         Each comes with the number of elements that it needs room for, or with None if it has its own shape.
@@ -240,8 +249,8 @@ class PteFile:
         (chain,) = plan["chains"]
         instructions, delegates, segments = chain["instructions"], plan["delegates"], self._root["segments"]
         tail: list[bytes | memoryview] = [self._tail, bytes(-len(self._tail) % flat.ALIGNMENT)]
-        inside: dict[int, list[Tap]] = collections.defaultdict(list)
-        copies: dict[int, list[New]] = collections.defaultdict(list)
+        inside: dict[int, list[PteTap]] = collections.defaultdict(list)
+        copies: dict[int, list[NewTable]] = collections.defaultdict(list)
         for tap, output in outputs.items():
             if tap.is_inside:
                 inside[tap.position].append(tap)
@@ -252,7 +261,7 @@ class PteFile:
                 copies[tap.position].append(new("Instruction", instr_args=copy))
 
         # Two calls may share a delegate, so each gets one of its own, and the old ones are left unloaded.
-        loaded: list[Table | New] = []
+        loaded: list[FlatTable | NewTable] = []
         for position, step in enumerate(each["instr_args"] for each in instructions):
             if step.type != "DelegateCall":
                 continue
@@ -298,10 +307,10 @@ def _keys_of(tree: str | None) -> list[str]:
     return list(keys(json.loads(tree)[1], "")) if tree and tree.startswith("[") else []
 
 
-def _xnn_tensor(value: Table, constants: Sequence[memoryview | None]) -> Tensor:
+def _xnn_tensor(value: FlatTable, constants: Sequence[memoryview | None]) -> PteTensor:
     is_quantized = value.type == "XNNQuantizedTensorValue"
     table = value["tensor_value"] if is_quantized else value
-    tensor = Tensor(
+    tensor = PteTensor(
         index=table["id_out"],
         dtype=_XNN_DTYPES.get(table["datatype"], ""),
         shape=table["dims"],
@@ -326,7 +335,7 @@ def _xnn_tensor(value: Table, constants: Sequence[memoryview | None]) -> Tensor:
     return dataclasses.replace(tensor, steps=steps, channel_axis=grid["channel_dim"])
 
 
-def _planned(like: Tensor, room: int | None, arena: int, offset: int) -> New:
+def _planned(like: PteTensor, room: int | None, arena: int, offset: int) -> NewTable:
     """Return a tensor in an arena. One with `room` takes any shape that has no more elements."""
     rank = len(like.shape)
     high, low = divmod(offset, 1 << 32)
@@ -342,7 +351,9 @@ def _planned(like: Tensor, room: int | None, arena: int, offset: int) -> New:
     )
 
 
-def _opened(graph: Table, constants: memoryview, tensors: Sequence[Tensor], first_argument: int) -> bytes:
+def _opened(
+    graph: FlatTable, constants: memoryview, tensors: Sequence[PteTensor], first_argument: int
+) -> bytes:
     """Return a delegate that writes some of its tensors to further arguments."""
     arguments = {tensor.index: first_argument + number for number, tensor in enumerate(tensors)}
     values = graph["xvalues"]
@@ -365,9 +376,11 @@ def _opened(graph: Table, constants: memoryview, tensors: Sequence[Tensor], firs
     return b"".join([flat.padded(header), body, flat.padded(constants)])
 
 
-def _interleaved(instructions: Sequence[Table | New], copies: Mapping[int, list[New]]) -> list[Table | New]:
+def _interleaved(
+    instructions: Sequence[FlatTable | NewTable], copies: Mapping[int, list[NewTable]]
+) -> list[FlatTable | NewTable]:
     """Return the instructions with the copies that go before each, and with their jumps corrected."""
-    merged: list[Table | New] = []
+    merged: list[FlatTable | NewTable] = []
     arrivals = []  # where the copies before each old instruction start
     places = []  # and where it lies itself
     for position in range(len(instructions) + 1):
@@ -377,7 +390,7 @@ def _interleaved(instructions: Sequence[Table | New], copies: Mapping[int, list[
         merged += instructions[position : position + 1]
 
     for position, instruction in enumerate(instructions):
-        if isinstance(instruction, Table) and instruction["instr_args"].type == "JumpFalseCall":
+        if isinstance(instruction, FlatTable) and instruction["instr_args"].type == "JumpFalseCall":
             jump = instruction["instr_args"]
             old = jump["destination_instruction"]
             # A loop must not copy again what came before it, whose memory it may have used since.

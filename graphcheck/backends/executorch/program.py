@@ -19,7 +19,7 @@ DTYPES |= {27: "uint16", 28: "uint32", 29: "uint64"}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Tensor:
+class PteTensor:
     """A tensor of a method, or one inside a delegate."""
 
     index: int  # among the values of the method or of the delegate
@@ -48,12 +48,12 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     """A kernel's call, or a node of a delegate."""
 
     op: str
     operands: Sequence[Any]  # tensors, lists of them, numbers and None; an op's `out` is among them
-    results: Sequence[Tensor]
+    results: Sequence[PteTensor]
 
 
 @dataclass(frozen=True)
@@ -61,47 +61,47 @@ class DelegateCall:
     """A part of the model that another backend runs."""
 
     backend: str
-    arguments: Sequence[Tensor]  # its inputs and then its outputs
-    nodes: Sequence[Call] = ()
+    arguments: Sequence[PteTensor]  # its inputs and then its outputs
+    nodes: Sequence[KernelCall] = ()
     why_closed: str = ""  # if its nodes could not be read
 
 
-class Jump(NamedTuple):
+class JumpCall(NamedTuple):
     destination: int
 
 
-class Move(NamedTuple):
+class MoveCall(NamedTuple):
     """Makes a value stand for another."""
 
     source: Any
     target: Any
 
 
-class Tap(NamedTuple):
+class PteTap(NamedTuple):
     """Where a tensor's values can be had."""
 
     position: int  # of the instruction before which they are there, or of the delegate that has them inside
-    tensor: Tensor
+    tensor: PteTensor
     is_inside: bool = False
 
 
 @dataclass(frozen=True)
-class Method:
+class PteMethod:
     """One entry point of a file."""
 
     name: str
     inputs: Sequence[Any]  # tensors, and the numbers that it was exported with
     outputs: Sequence[Any]
-    instructions: Sequence[Call | DelegateCall | Jump | Move | None] = ()
+    instructions: Sequence[KernelCall | DelegateCall | JumpCall | MoveCall | None] = ()
     # For each argument and result of the exported model, its keyword or key, or "". Empty if unknown.
     input_keys: Sequence[str] = ()
     output_keys: Sequence[str] = ()
 
 
-def tensors_in(values: Sequence[Any]) -> Iterator[Tensor]:
+def tensors_in(values: Sequence[Any]) -> Iterator[PteTensor]:
     """Yield the tensors among some operands, also those in lists."""
     for value in values:
-        if isinstance(value, Tensor):
+        if isinstance(value, PteTensor):
             yield value
         elif isinstance(value, list):
             yield from tensors_in(value)

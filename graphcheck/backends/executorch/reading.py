@@ -14,8 +14,15 @@ import numpy as np
 
 from graphcheck.backends.driver import BadFile, Scale, Traits
 from graphcheck.backends.executorch import private
-from graphcheck.backends.executorch.graph import Graph
-from graphcheck.backends.executorch.program import DTYPES, Call, DelegateCall, Method, Tensor, tensors_in
+from graphcheck.backends.executorch.graph import MethodGraph
+from graphcheck.backends.executorch.program import (
+    DTYPES,
+    DelegateCall,
+    KernelCall,
+    PteMethod,
+    PteTensor,
+    tensors_in,
+)
 from graphcheck.tensors.port import Port
 from graphcheck.tensors.trace import Op
 
@@ -27,7 +34,7 @@ LIBRARIES = {
 _FLOATS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 
-class Reading:
+class PteReading:
     """One file, given the runtime's `Program` of it.
 
     Attributes:
@@ -39,7 +46,7 @@ class Reading:
         self._notices: list[str] = []
         name = self._method_name(program)
         self.file: private.PteFile | None = None
-        self.graph: Graph | None = None
+        self.graph: MethodGraph | None = None
         self.why_unread = ""
         try:
             file = private.PteFile(path)
@@ -47,7 +54,7 @@ class Reading:
             self.weights_path = _add_weights(file, path) if file.missing else None
             if self.weights_path:
                 self.method = file.method(name)
-            self.graph = Graph(self.method, self._input_names)
+            self.graph = MethodGraph(self.method, self._input_names)
             self.file = file
         except BadFile:
             raise
@@ -85,7 +92,7 @@ class Reading:
         first = max(len(values) - len(keys), 0) if keys else 0
         outputs = {}
         for position, name in enumerate(_names("output", keys, len(values) - first), first):
-            if isinstance(values[position], Tensor):
+            if isinstance(values[position], PteTensor):
                 outputs[name] = position
             elif values[position] is not None:
                 self._notices.append(f"The file's {name} is no tensor, and was not checked.")
@@ -96,12 +103,14 @@ class Reading:
         scales = self.graph.input_scales if self.graph else {}
         inputs: list[dict[str, Any]] = []
         for name, value in zip(self._input_names, self.method.inputs, strict=True):
-            if isinstance(value, Tensor):
+            if isinstance(value, PteTensor):
                 scale = as_pair(scales.get(name))
                 inputs.append({"name": name, "dtype": value.dtype, "order": value.order, "scale": scale})
             else:
                 inputs.append({"fixed": value})
-        spaces = {each.op.partition("::")[0] for each in self.method.instructions if isinstance(each, Call)}
+        spaces = {
+            each.op.partition("::")[0] for each in self.method.instructions if isinstance(each, KernelCall)
+        }
         if self.graph is None:
             spaces.add("quantized_decomposed")
         return {
@@ -122,7 +131,7 @@ class Reading:
         graph, method = self.graph, self.method
         ports, notices = [], list(self._notices)
         for name, value in zip(self._input_names, method.inputs, strict=True):
-            if isinstance(value, Tensor):
+            if isinstance(value, PteTensor):
                 ports.append(_port(name, value, is_quantized=bool(graph and name in graph.input_scales)))
             elif value is not None:
                 notices.append(f"The file takes only {value!r} for its {name}, and was given that.")
@@ -172,7 +181,7 @@ def _names(noun: str, keys: Sequence[str], count: int) -> list[str]:
     return [key if key and keys.count(key) == 1 else f"{noun} {place}" for place, key in enumerate(keys)]
 
 
-def _port(name: str, tensor: Tensor, *, is_quantized: bool) -> Port:
+def _port(name: str, tensor: PteTensor, *, is_quantized: bool) -> Port:
     """Return an input's port. A file says that a tensor is dynamic, but not along which axes."""
     if not tensor.dtype:
         raise RuntimeError(f"its {name} has a type that cannot be fed")
@@ -183,7 +192,7 @@ def _port(name: str, tensor: Tensor, *, is_quantized: bool) -> Port:
     return Port(name, dtype, shape, tuple(size if size > 1 else None for size in tensor.shape))
 
 
-def _commonest_float(weights: Sequence[Tensor], others: Sequence[Tensor]) -> str:
+def _commonest_float(weights: Sequence[PteTensor], others: Sequence[PteTensor]) -> str:
     """Return the type of most elements among the float weights, or among the others if there are none."""
     for tensors in (weights, others):
         elements: collections.Counter[str] = collections.Counter()
@@ -195,7 +204,7 @@ def _commonest_float(weights: Sequence[Tensor], others: Sequence[Tensor]) -> str
     return "fp32"
 
 
-def _quantized(graph: Graph) -> str | None:
+def _quantized(graph: MethodGraph) -> str | None:
     """Return the coarsest precision of a weight or an activation that is quantized."""
     bits = {weight.bits for weight in graph.weights.values() if weight.bits}
     if any(result.scale or Op.QUANTIZED in result.kind for result in graph.results.values()):
@@ -235,18 +244,20 @@ def _add_weights(file: private.PteFile, path: Path) -> Path:
     return chosen
 
 
-def _public_method(name: str, metadata: Any) -> Method:
+def _public_method(name: str, metadata: Any) -> PteMethod:
     """Return a method's ports. Any of their sizes may be the end of a dynamic axis."""
 
-    def tensor(describe: Callable[[int], Any], position: int) -> Tensor:
+    def tensor(describe: Callable[[int], Any], position: int) -> PteTensor:
         info = describe(position)
-        return Tensor(index=position, dtype=DTYPES.get(info.dtype(), ""), shape=info.sizes(), is_dynamic=True)
+        return PteTensor(
+            index=position, dtype=DTYPES.get(info.dtype(), ""), shape=info.sizes(), is_dynamic=True
+        )
 
     inputs = [tensor(metadata.input_tensor_meta, position) for position in range(metadata.num_inputs())]
-    outputs: list[Tensor | str] = []
+    outputs: list[PteTensor | str] = []
     for position in range(metadata.num_outputs()):
         try:
             outputs.append(tensor(metadata.output_tensor_meta, position))
         except (IndexError, RuntimeError):
             outputs.append("no tensor")
-    return Method(name, inputs, outputs)
+    return PteMethod(name, inputs, outputs)

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphcheck.backends.driver import FileWeight
-from graphcheck.backends.executorch.program import Call, Tensor
+from graphcheck.backends.executorch.program import KernelCall, PteTensor
 
 _TABLE_BITS = {"embedding_byte": 8, "embedding_4bit": 4, "embedding_2bit": 2}
 
 
 @dataclass(frozen=True)
-class Weight:
+class PteWeight:
     """A constant. If it has `steps`, those are shared by equal runs of it along the `axis` and after it."""
 
-    tensor: Tensor
+    tensor: PteTensor
     steps: np.ndarray | None = None
     zero_points: np.ndarray | int = 0
     axis: int = 0
@@ -40,38 +40,42 @@ class Weight:
         return FileWeight(name, runs.reshape(values.shape), self.bits, block, self.gathered)
 
 
-def as_declared(tensor: Tensor) -> Weight:
+def as_declared(tensor: PteTensor) -> PteWeight:
     """Return a constant with the scales that it has itself. A bias of 32 bits counts as not rounded."""
     bits = tensor.bits if tensor.bits <= 8 else 0
     if tensor.scale:
-        return Weight(tensor, np.array([tensor.scale.step], np.float32), tensor.scale.zero_point, bits=bits)
+        return PteWeight(
+            tensor, np.array([tensor.scale.step], np.float32), tensor.scale.zero_point, bits=bits
+        )
     if tensor.steps is not None:
-        return Weight(tensor, tensor.steps, axis=tensor.channel_axis, bits=bits)
-    return Weight(tensor)
+        return PteWeight(tensor, tensor.steps, axis=tensor.channel_axis, bits=bits)
+    return PteWeight(tensor)
 
 
-def as_scaled_by(call: Call) -> Weight | None:
+def as_scaled_by(call: KernelCall) -> PteWeight | None:
     """Return the weight that a kernel dequantizes or looks rows up in, if it does so with constants."""
     op = call.op.removeprefix("quantized_decomposed::")
     if op not in ("dequantize_per_tensor", "dequantize_per_channel", *_TABLE_BITS):
         return None
     integers, steps, zero_points = call.operands[:3]
-    if any(isinstance(each, Tensor) and each.data is None for each in (integers, steps, zero_points)):
+    if any(isinstance(each, PteTensor) and each.data is None for each in (integers, steps, zero_points)):
         return None
     steps, zero_points = (
-        elements_of(each) if isinstance(each, Tensor) else np.array(each or 0)
+        elements_of(each) if isinstance(each, PteTensor) else np.array(each or 0)
         for each in (steps, zero_points)
     )
 
     if op in _TABLE_BITS:
         bits = _TABLE_BITS[op]
-        return Weight(integers, steps, zero_points, bits=bits, gathered=True, is_packed=bits < 8)
+        return PteWeight(integers, steps, zero_points, bits=bits, gathered=True, is_packed=bits < 8)
     axis, least, greatest = call.operands[3:6] if op == "dequantize_per_channel" else (0, *call.operands[3:5])
     bits = (greatest - least).bit_length()
-    return Weight(integers, steps, zero_points, axis % max(len(integers.shape), 1), bits if bits <= 8 else 0)
+    return PteWeight(
+        integers, steps, zero_points, axis % max(len(integers.shape), 1), bits if bits <= 8 else 0
+    )
 
 
-def elements_of(tensor: Tensor) -> np.ndarray:
+def elements_of(tensor: PteTensor) -> np.ndarray:
     """Return a constant's elements, in float32 if they are bfloat16. None are known of a foreign type."""
     assert tensor.data is not None
     if not tensor.dtype:
