@@ -107,6 +107,7 @@ class Traits:
     computed: str = "fp32"  # what the runtime may do to any op on this device, whatever the file declares
     rough: bool = False  # it also sums in 16 bits, and reads activations from tables
     fast_convolutions: bool = False  # it may convolve by Winograd's method or by FFT
+    narrows_int64: bool = False  # by the format's custom, an output that is int64 in the model may be int32
     is_plain: bool = False  # it runs on the plain kernels already
     channels_last: bool = False  # by the format's custom, inputs and outputs may have their channels last
     lacks_unit_axes: bool = False  # the format does not keep an output's axes of size 1

@@ -120,7 +120,9 @@ class Gauge:
         return None
 
     def _dtype_fits(self, expected: np.dtype, actual: np.dtype) -> bool:
-        if expected == actual:
+        if expected == actual or (
+            self._tolerance.narrows_int64 and (expected, actual) == (np.int64, np.int32)
+        ):
             return True
         if is_exact(expected) or is_exact(actual) or actual.kind == "O":
             return False

@@ -18,6 +18,7 @@ class Arithmetic:
     computed: PrecisionPolicy = FP32  # what its runtime may do to any op, whatever is declared
     rough: bool = False  # the runtime also sums in 16 bits, and reads activations from tables
     fast_convolutions: bool = False  # it may convolve by Winograd's method or by FFT
+    narrows_int64: bool = False  # by its custom, what is int64 in the model may be int32
 
     def tolerance(self, options: Options, *, model_quantizes: bool = False) -> Tolerance:
         """Return what holds for the candidate. Quantization that the model performs too is no loss."""
@@ -42,4 +43,5 @@ class Arithmetic:
             max_error=options.max_error,
             rough=self.rough,
             fast_convolutions=self.fast_convolutions,
+            narrows_int64=self.narrows_int64,
         )

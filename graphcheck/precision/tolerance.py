@@ -23,6 +23,8 @@ class Tolerance:
     rough: bool = False
     # cuDNN and others may convolve by Winograd's method or by FFT, which lose more than a direct sum.
     fast_convolutions: bool = False
+    # LiteRT's converters make every int64 an int32. Such an output is still held to the model's values.
+    narrows_int64: bool = False
     # The input is a derived one, so a value may rightly be clipped at the end of its calibrated range.
     uncalibrated: bool = False
 

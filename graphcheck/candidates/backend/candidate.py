@@ -50,6 +50,7 @@ class BackendCandidate(Runnable):
             computed=POLICIES[traits.computed],
             rough=traits.rough,
             fast_convolutions=traits.fast_convolutions,
+            narrows_int64=traits.narrows_int64,
         )
 
     def run(self, feeds: Feeds) -> Observation:
