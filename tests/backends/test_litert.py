@@ -91,6 +91,12 @@ def test_odd_ports_meet_the_models(check, tmp_path, edit):
     assert ("signature's order" in str(report.notices)) == (edit is litert_files.with_ports_reversed)
 
 
+def test_an_int64_that_does_not_survive_int32_is_a_mismatch(check):
+    model, (*floats, counts, factor) = tiny_models.ports()
+    report = check(model, (*floats, counts + 2**31 - 3, factor), against=kept("ports"), depth="layers")
+    assert [finding.kind for finding in report.findings] == ["dtype"], str(report)
+
+
 def test_the_signatures_that_were_not_checked_are_named(check):
     report = check(*tiny_models.mlp(), against=kept("mlp_signatures"), depth="layers")
     assert "Only the file's signature serving_default was checked, and not act." in report.notices

@@ -108,6 +108,7 @@ class _Tflite(Executable):
             quantized=self._graph.quantized,
             computed="fp16" if in_fp16 else "fp32",
             rough=in_fp16,
+            narrows_int64=True,
             is_plain=self._plain,
             channels_last=True,
             notices=notices,

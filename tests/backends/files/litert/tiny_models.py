@@ -55,7 +55,11 @@ def convolutions():
 
 def mlp():
     layers = OrderedDict(
-        stem=nn.Linear(32, 32), act=nn.Tanh(), middle=nn.Linear(32, 32), head=nn.Linear(32, 16)
+        stem=nn.Linear(32, 32),
+        act=nn.Tanh(),
+        middle=nn.Linear(32, 32),
+        gate=nn.SiLU(),
+        head=nn.Linear(32, 16),
     )
     return filled(nn.Sequential(layers)), (numbers(6, 32),)
 
@@ -65,12 +69,12 @@ class Encoder(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(20, 16)
         self.norm = nn.LayerNorm(16)
-        self.query, self.key, self.middle, self.head = (nn.Linear(16, 16) for _ in range(4))
+        self.query, self.key, self.value, self.middle = (nn.Linear(16, 16) for _ in range(4))
 
     def forward(self, ids, mask):
         x = self.norm(self.embedding(ids))[:, None]
-        attended = F.scaled_dot_product_attention(self.query(x), self.key(x), self.middle(x), mask)
-        return self.head(F.gelu(x + attended))
+        attended = F.scaled_dot_product_attention(self.query(x), self.key(x), self.value(x), mask)
+        return self.middle(F.gelu(x + attended))
 
 
 def encoder():
