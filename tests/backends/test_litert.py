@@ -7,8 +7,7 @@ import pytest
 import torch
 
 pytest.importorskip("ai_edge_litert")
-FILES = Path(__file__).parent / "files" / "litert"
-sys.path.insert(0, str(FILES))
+sys.path.insert(0, str(Path(__file__).parent / "files" / "litert"))
 
 import litert_files
 import tiny_models
@@ -16,6 +15,7 @@ from converters import distance, eager, for_litert
 
 from graphcheck.errors import InputError, ProviderError
 
+FILES = Path(__file__).parent / "files" / "litert"
 # Each file, its model, the precision that it shows, and a gain that this precision cannot hide.
 KINDS_OF_FILE = [
     ("cnn", "cnn", "fp32", 1.01),

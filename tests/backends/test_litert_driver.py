@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 pytest.importorskip("ai_edge_litert")
-FILES = Path(__file__).parent / "files" / "litert"
-sys.path.insert(0, str(FILES))
+sys.path.insert(0, str(Path(__file__).parent / "files" / "litert"))
 
 import litert_files
 import tiny_models
@@ -20,6 +19,7 @@ from graphcheck.backends.litert import script
 from graphcheck.backends.litert.driver import LiteRtDriver
 from graphcheck.tensors.trace import Op
 
+FILES = Path(__file__).parent / "files" / "litert"
 PADDING = 3  # bytes at a flatbuffer's end that may only fill its last word
 
 

@@ -12,7 +12,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 
 def interpreter_for(source: str | bytes, *, plain: bool, keeps_all: bool = False) -> Any:
-    """Return an interpreter of a path or a file's content: at the defaults or, if `plain`, without XNNPACK."""
+    """Return an interpreter of a path or a file's content, at the defaults or else without XNNPACK."""
     options: dict[str, Any] = {"model_path" if isinstance(source, str) else "model_content": source}
     if plain:
         options["experimental_op_resolver_type"] = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES

@@ -7,8 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-sys.path.insert(0, str(HERE.parents[3] / "benchmarks" / "lib"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[4] / "benchmarks" / "lib"))
 
 import litert_torch
 import tiny_models
@@ -17,6 +16,7 @@ from ai_edge_quantizer import qtyping, quantizer, recipe
 from converters import for_litert
 from litert_torch.hlfb import StableHLOCompositeBuilder
 
+HERE = Path(__file__).resolve().parent
 CALIBRATION_SAMPLES = 8
 
 
