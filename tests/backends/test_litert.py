@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import torch
 
-pytest.importorskip("ai_edge_litert")
 sys.path.insert(0, str(Path(__file__).parent / "files" / "litert"))
 
 import litert_files

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-pytest.importorskip("ai_edge_litert")
 sys.path.insert(0, str(Path(__file__).parent / "files" / "litert"))
 
 import litert_files
@@ -101,6 +100,13 @@ def test_the_script_gives_each_result_in_real_numbers(tmp_path, file, source):
         name, tensor = executable.expose(result.name, tmp_path)
         actual = script.run(str(tmp_path / name), tensor, feeds_of(source), None, False)
         np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def test_an_output_without_elements_or_a_node_is_a_constant(tmp_path):
+    executable = written(litert_files.with_an_empty_constant_for_output(FILES / "mlp.tflite"), tmp_path)
+    assert executable.run(feeds_of("mlp"))["output 0"].shape == (0, 4)
+    shapes = {weight.name: weight.values.shape for weight in executable.weights()}
+    assert shapes[executable.tap(feeds_of("mlp")).outputs["output 0"]] == (0, 4)
 
 
 def test_no_run_sees_the_state_of_an_earlier_one(tmp_path):

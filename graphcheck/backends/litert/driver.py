@@ -28,7 +28,7 @@ from graphcheck.backends.driver import (
     Traits,
 )
 from graphcheck.backends.litert import halves, ports, script, weights
-from graphcheck.backends.litert.graph import Graph
+from graphcheck.backends.litert.graph import TfliteGraph
 from graphcheck.backends.litert.model_file import ModelFile, scale_of, type_of
 
 _CONVERTER = "graphcheck.backends.litert.converter"
@@ -67,7 +67,7 @@ class _Tflite(Executable):
         self._plain = plain
         self._file = ModelFile(path)
         self._entry = ports.entry_of(self._file)
-        self._graph = Graph(self._file, self._entry)
+        self._graph = TfliteGraph(self._file, self._entry)
         self._has_state = self._graph.has_state
         subgraph = self._file.model.subgraphs[self._entry.subgraph]
         self._ports = [ports.port_of(name, subgraph, index) for name, index in self._entry.inputs.items()]

@@ -10,7 +10,7 @@ from typing import Any
 from graphcheck.backends.driver import NodeResult
 from graphcheck.backends.litert import weights
 from graphcheck.backends.litert.model_file import ModelFile, indices, is_quantized, scale_of, type_of
-from graphcheck.backends.litert.ports import Entry
+from graphcheck.backends.litert.ports import EntryPoint
 from graphcheck.backends.litert.weights import Constant
 from graphcheck.tensors.trace import Op
 
@@ -44,7 +44,7 @@ def _kind_of(op: str) -> Op:
     return kind
 
 
-class Graph:
+class TfliteGraph:
     """The subgraph of an entry. Its tensors are known by their indices, since a file may have no names.
 
     Attributes:
@@ -52,7 +52,7 @@ class Graph:
         constants: Those that it reads, and those of the subgraphs that it runs.
     """
 
-    def __init__(self, file: ModelFile, entry: Entry) -> None:
+    def __init__(self, file: ModelFile, entry: EntryPoint) -> None:
         self._file = file
         self._entry = entry
         self._constants_of = functools.cache(functools.partial(weights.constants_of, file))
@@ -135,8 +135,8 @@ class Graph:
         return list(by_name.values())
 
     def name_of(self, index: int) -> str:
-        """Return the name of an input, a constant or a result. An empty constant is none of them."""
-        return self._names.get(index, f"tensor {index}")
+        """Return the name of an input, a constant or a result."""
+        return self._names[index]
 
     def index_of(self, name: str) -> int:
         return ({name: index for index, name in self._names.items()} | self._entry.inputs)[name]

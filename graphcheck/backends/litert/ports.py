@@ -21,7 +21,7 @@ _OF_A_TENSOR = re.compile(rf"^{_USUAL_SIGNATURE}_|:0$")  # what converters put a
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class EntryPoint:
     """The way into a file: one subgraph, with the index of the tensor for each of its ports."""
 
     subgraph: int
@@ -35,7 +35,7 @@ class Entry:
         return [name for name in self.outputs if not _MADE_UP.fullmatch(name)]
 
 
-def entry_of(file: ModelFile) -> Entry:
+def entry_of(file: ModelFile) -> EntryPoint:
     """Return the usual signature or, failing that, what `Interpreter.invoke` runs."""
     signatures = {text(each.signatureKey): each for each in file.model.signatureDefs or ()}
     first = min(signatures, key=lambda key: signatures[key].subgraphIndex, default=None)
@@ -55,7 +55,7 @@ def entry_of(file: ModelFile) -> Entry:
             notices.append(
                 f"The file's {noun}s were taken in its signature's order. get_{noun}_details() has another."
             )
-    return Entry(
+    return EntryPoint(
         subgraph=subgraph,
         signature=key if subgraph else None,
         inputs=inputs,

@@ -57,9 +57,11 @@ def constants_of(file: ModelFile, subgraph: int) -> dict[int, Constant]:
     What DEQUANTIZE makes of a stored tensor is that same constant. XNNPACK never fills such a tensor.
     """
     graph = file.model.subgraphs[subgraph]
-    stored = {}
+    computed = {index for node in graph.operators or () for index in indices(node.outputs)}
+    stored = {}  # for each constant, the tensor that holds its data
     for index, tensor in enumerate(graph.tensors or ()):
-        if file.data(tensor.buffer).size and not tensor.isVariable:
+        is_empty = 0 in shape_of(tensor) and index not in computed
+        if (is_empty or file.data(tensor.buffer).size) and not tensor.isVariable:
             stored[index] = index
     for index in indices(graph.inputs):
         stored.pop(index, None)

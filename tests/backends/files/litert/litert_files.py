@@ -113,6 +113,13 @@ def in_a_loop(path):
     return packed(model)
 
 
+def with_an_empty_constant_for_output(path):
+    model = read(path)
+    model.signatureDefs = None
+    model.subgraphs[0].outputs = [add_tensor(model, model.subgraphs[0], [0, 4], TYPES.FLOAT32)]
+    return packed(model)
+
+
 def with_custom_op(path, builtin, name):
     model = read(path)
     for code in model.operatorCodes:
