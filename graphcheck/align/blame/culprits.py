@@ -223,7 +223,7 @@ def _with_difference(cause: Cause) -> Cause:
 
     if measured.nonfinite:
         return cause.but(kind="nonfinite", detail=nonfinite_detail(expected, actual))
-    if _is_narrower_integer(item.dtype, than=expected.dtype):
+    if _is_too_narrow(item.dtype, expected):
         return cause.but(kind="dtype", detail=Detail.contrasting("dtype", item.dtype, expected.dtype))
     return cause
 
@@ -235,6 +235,7 @@ def _distribution_detail(row: Row, noun: str) -> str:
     return f"the reference draws random numbers here, and the {noun} does not"
 
 
-def _is_narrower_integer(dtype: np.dtype, *, than: np.dtype) -> bool:
-    """Say whether both are integer types, and the first cannot hold every number of the other."""
-    return dtype.kind in "iu" and than.kind in "iu" and not np.can_cast(than, dtype)
+def _is_too_narrow(dtype: np.dtype, expected: np.ndarray) -> bool:
+    """Say whether an integer type cannot hold some of the reference's integers."""
+    are_integers = dtype.kind in "iu" and expected.dtype.kind in "iu"
+    return are_integers and not np.array_equal(expected.astype(dtype), expected)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from graphcheck.align.blame.cause import Cause
 from graphcheck.align.blame.findings import MOST_MODULES, leading_modules, modules_of
-from graphcheck.align.blame.span_steps import busy_steps
+from graphcheck.align.blame.span_steps import busy_steps, norms_that_no_reader_clears
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.search import resync, weights
 from graphcheck.reference.tape import Step
@@ -65,6 +65,8 @@ def _marks_of(cause: Cause) -> set[Hashable]:
             marks.add(tuple(occurrence.finding.nodes))
         marks.update(_swapped_tensors(occurrence))
         marks.update(_stored_weights(occurrence))
+        if occurrence.shadow is not None:
+            marks.update(norms_that_no_reader_clears(occurrence.shadow, _steps_of_row(occurrence)))
     if _is_weightless(cause):  # two calls of one submodule, as of a rotation for queries and for keys
         for step in _steps_of_row(cause):
             if step.site.module and step.outputs[0].dynamic:

@@ -14,7 +14,8 @@ from graphcheck.align.blame.tables import wrong_lookups
 from graphcheck.align.match.partner import Partner
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
-from graphcheck.align.search.weights import leaves_of
+from graphcheck.align.search.tape_queries import views_of
+from graphcheck.align.search.weights import cleared_products, leaves_of, matrix_of
 from graphcheck.reference import kinds
 from graphcheck.reference.tape import Site, Step, Value
 from graphcheck.tensors.trace import Op
@@ -68,6 +69,14 @@ def suspects_of(shadow: Shadow, row: Row) -> list[Step]:
         aligned_before = _sites_of_earlier_products(shadow, value)
         steps.sort(key=lambda step: step.site not in aligned_before)
 
+    if kinds.count_products(steps) > 1:
+        cleared = cleared_products(shadow, steps, partner)
+        if any(matrix_of(step) is not None and step not in cleared for step in steps):
+            steps.sort(key=lambda step: step in cleared)
+
+    folded = norms_that_no_reader_clears(shadow, steps)
+    steps.sort(key=lambda step: step not in folded)
+
     if len(steps) > 1:
         shown_wrong = convicted(shadow, steps, partner) + wrong_lookups(shadow, steps, partner)
         steps.sort(key=lambda step: step not in shown_wrong)
@@ -78,6 +87,24 @@ def suspects_of(shadow: Shadow, row: Row) -> list[Step]:
         if not has_unchecked_product:
             steps.insert(0, value.step)
     return steps
+
+
+def norms_that_no_reader_clears(shadow: Shadow, steps: list[Step]) -> list[Step]:
+    """Return those of a span's norms that were folded into several products, of which none agrees.
+
+    One wrong norm is likelier than a fault in each of its readers.
+    """
+    shared = []
+    for step in steps:
+        if "norm" in step.name and step.outputs[0].dynamic and step.outputs[0] not in shadow.rows:
+            result = step.outputs[0]
+            readers = [reader for value in (result, *views_of(result)) for reader in value.users]
+            if kinds.count_products(readers) > 1:
+                shared.append(step)
+    if not shared:
+        return []
+    checked = set(shadow.span(*(value for value, row in shadow.rows.items() if row.verdict.passed)))
+    return [step for step in shared if step not in checked]
 
 
 def lacks_a_node(shadow: Shadow, row: Row) -> bool:

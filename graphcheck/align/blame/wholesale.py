@@ -21,7 +21,7 @@ from graphcheck.align.blame.findings import finding_at
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.search import resync, weights
 from graphcheck.precision import BF16, FP16, INT8, POLICIES, PrecisionPolicy, coarsest
-from graphcheck.reference import kinds, sampling
+from graphcheck.reference import kinds
 from graphcheck.reference.tape import Step, Value
 from graphcheck.results import Finding
 from graphcheck.tensors.trace import Op, Traced
@@ -158,11 +158,10 @@ def _is_constant(item: Traced) -> bool:
 
 
 def _has_weight(shadow: Shadow, matrix: Value) -> bool:
-    """Say whether one of the candidate's constants has the first row of this matrix, at any scale."""
-    expected = sampling.plain(matrix.data)
+    """Say whether a constant of the candidate has this matrix's first row or column, at any scale."""
     for item in shadow.catalog.items:
-        if not _is_constant(item) or np.prod(item.shape) != expected.size:
+        if not _is_constant(item) or np.prod(item.shape) != matrix.size:
             continue
-        if weights.same_up_to_scale(expected, item.read(), rows=1):
+        if weights.is_a_copy(item.read(), matrix, after_a_norm=True, rows=1):
             return True
     return False

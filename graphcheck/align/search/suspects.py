@@ -127,7 +127,7 @@ def _dynamic_suspects(shadow: Shadow, lone: LoneResult, frontier: list[int]) -> 
 
     near = _near_suspects(shadow, lone, measured)
     far = _far_suspects(catalog, lone, measured)
-    operands = _operands_as_suspects(shadow, lone)
+    operands = _operands_as_suspects(shadow, lone, inherited)
     resized = _resized_suspects(catalog, lone, frontier, inherited)
     if shadow.tolerance.policy.lossy:
         # Wide limits would confirm that a step was dropped when it is merely wrong.
@@ -187,7 +187,7 @@ def _far_suspects(catalog: Catalog, lone: LoneResult, measured: list[Suspect]) -
     return sorted(far, key=lambda suspect: suspect.gap > _WILD)
 
 
-def _operands_as_suspects(shadow: Shadow, lone: LoneResult) -> list[Suspect]:
+def _operands_as_suspects(shadow: Shadow, lone: LoneResult, inherited: sampling.Order) -> list[Suspect]:
     """Return the operands' partners, latest first: the candidate may have dropped the step, and gone on."""
     if not lone.unsettled or len(lone.steps) > _LONGEST_DROPPED:
         return []
@@ -197,7 +197,7 @@ def _operands_as_suspects(shadow: Shadow, lone: LoneResult) -> list[Suspect]:
         for index in reversed(catalog.members[root][-_FEW:]):
             is_alike = catalog.is_exact(index) == is_exact(lone.array.dtype)
             if is_alike and catalog.fits(index, lone.array.shape):
-                suspects.append(as_suspect(catalog, index, lone.value, lone.array))
+                suspects.append(as_suspect(catalog, index, lone.value, lone.array, inherited))
     return suspects
 
 

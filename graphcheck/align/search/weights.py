@@ -79,6 +79,55 @@ def same_up_to_scale(weight: np.ndarray, constant: np.ndarray, rows: int | None 
     return False
 
 
+def is_a_copy(constant: np.ndarray, matrix: Value, *, after_a_norm: bool, rows: int | None = None) -> bool:
+    """Say whether a constant is a weight, but for what folding does. A norm before it scales its columns."""
+    weight = sampling.plain(matrix.data)
+    if same_up_to_scale(weight, constant, rows):
+        return True
+    if not after_a_norm or weight.ndim != 2 or constant.size != weight.size:
+        return False
+    return same_up_to_scale(weight.T, constant, rows)
+
+
+def _follows_a_lone_norm(shadow: Shadow, product: Step) -> bool:
+    """Say whether a product reads a norm that has no partner, as one whose weights were folded into it."""
+    operands = [operand for operand in product.inputs if operand.dynamic]
+    steps = [step for step in shadow.span(*operands) if step.outputs[0].dynamic and not step.moves]
+    return bool(steps) and bool(leaves_of(steps[-1])) and not kinds.is_product(steps[-1])
+
+
+def cleared_products(shadow: Shadow, steps: list[Step], partner: Partner) -> list[Step]:
+    """Return the products of a span whose results the candidate has too, but for one factor."""
+    nodes = _graph_products(shadow.catalog, partner.index)
+    products = _reference_products(steps)
+    return [product.step for product in products if _factor_of(shadow, product, nodes) is not None]
+
+
+def _has_a_moved_scale(shadow: Shadow, products: list[_ReferenceProduct], nodes: list[_GraphProduct]) -> bool:
+    """Say whether the candidate has a multiple of a product's result, as where it folds an attention's scale.
+
+    Its siblings' results may then be multiples too, and the reference cannot go on from those.
+    """
+    factors = [_factor_of(shadow, product, nodes) for product in products]
+    return any(factor is not None and abs(factor - 1) > shadow.gate for factor in factors)
+
+
+def _factor_of(shadow: Shadow, product: _ReferenceProduct, nodes: list[_GraphProduct]) -> float | None:
+    """Return the factor by which one of the nodes gives a product's result; None if none does."""
+    value = product.step.outputs[0]
+    array = own_value(shadow.given, value)
+    if array is None or shadow.tolerance.policy.bits:  # a grid's noise would hide any difference
+        return None
+    expected = sampling.glimpse(array)
+    for node in nodes:
+        if shadow.catalog.fits(node.result, value.shape):
+            actual = sampling.glimpse(shadow.catalog.read(Partner(node.result, value.shape)))
+            factor = float(expected @ actual) / (float(expected @ expected) or 1.0)
+            if factor and np.linalg.norm(actual - factor * expected) <= _ROUNDED * np.linalg.norm(actual):
+                return factor
+    return None
+
+
 def _as_float_rows(rows: np.ndarray, *, centred: bool) -> np.ndarray:
     """Return rows in float64; if `centred`, and they are long enough, each less its mean."""
     rows = rows.astype(np.float64)
@@ -102,13 +151,25 @@ def first_wrong_product(shadow: Shadow, row: Row) -> ProposedPair | None:
     if sizes != sizes_in_graph:
         return None
 
-    pair = _pair_past_scales(catalog, products[0], nodes[0])
+    if _has_a_moved_scale(shadow, products, nodes):
+        return None
+
+    matrix = products[0].matrix
+    after_a_norm = _follows_a_lone_norm(shadow, products[0].step)
+    copies = [
+        node
+        for node, size in zip(nodes, sizes, strict=True)
+        if size == matrix.size
+        and is_a_copy(catalog.items[node.matrix].read(), matrix, after_a_norm=after_a_norm)
+    ]
+    # A converter that folds a norm into its readers, such as queries and keys, may put those in any order.
+    is_reordered = after_a_norm and bool(copies) and _read_the_same(catalog, copies[0], nodes[0])
+    pair = _pair_past_scales(catalog, products[0], copies[0] if is_reordered else nodes[0])
     if not shadow.seeks_partner(pair.value) or pair.value is row.value:
         return None
     if not catalog.fits(pair.partner.index, pair.partner.shape):
         return None
-    matrix = products[0].matrix
-    if not same_up_to_scale(sampling.plain(matrix.data), catalog.items[nodes[0].matrix].read()):
+    if not is_reordered and nodes[0] not in copies:
         return pair
     # A square matrix looks the same when it is wrongly transposed; its result does not. But after an
     # attention without a partner, the result may be unlike for its operand's sake.
@@ -141,6 +202,10 @@ def _graph_products(catalog: Catalog, index: int) -> list[_GraphProduct]:
                 products.append(_GraphProduct(result, matrix=source))
                 break
     return products
+
+
+def _read_the_same(catalog: Catalog, one: _GraphProduct, other: _GraphProduct) -> bool:
+    return catalog.family[catalog.parents[one.result][0]] == catalog.family[catalog.parents[other.result][0]]
 
 
 def _pair_past_scales(catalog: Catalog, product: _ReferenceProduct, node: _GraphProduct) -> ProposedPair:

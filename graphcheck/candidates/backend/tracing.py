@@ -104,7 +104,7 @@ def trace_of(
             )
         results.append(_renamed(result, names))
 
-    tensors = [*inputs, *constants, *results]
+    tensors = [*inputs, *constants, *_with_repeats_as_copies(results)]
     by_name = {tensor.name: tensor for tensor in tensors}
     for name, source in output_sources.items():
         tensors.append(_as_output(name, by_name[names.get(source, source)]))
@@ -116,6 +116,27 @@ def trace_of(
         files={record["name"]: _file_of(record) for record in run["results"] if record["values"]},
         own_names={ours: own for own, ours in names.items()},
     )
+
+
+def _with_repeats_as_copies(results: list[Traced]) -> list[Traced]:
+    """Return the results, with each product that repeats an earlier one told as a copy of that.
+
+    LiteRT's converter computes a product once for each shape in which it is read. The model's result can
+    have only one partner, and all its readers must descend from that.
+    """
+    origins: dict[str, str] = {}  # for each rearranged tensor, the one that has its elements first
+    firsts: dict[tuple[str, ...], Traced] = {}
+    told = []
+    for result in results:
+        operands = [origins.get(parent, parent) for parent in result.parents or ()]
+        if Op.REARRANGES in result.kind and operands:
+            origins[result.name] = operands[0]
+        elif Op.PRODUCT in result.kind and result.role == "result":
+            first = firsts.setdefault((result.op, *operands), result)
+            if first.node != result.node and np.array_equal(first.read().ravel(), result.read().ravel()):
+                result = dataclasses.replace(result, parents=(first.name,), kind=Op.REARRANGES)
+        told.append(result)
+    return told
 
 
 def _file_of(record: Record) -> TensorFile:
