@@ -38,6 +38,7 @@ class Interface:
     noun: str = "graph"  # what messages call it
     # The model's axes, by path and number, that it declares no size for and that nobody called dynamic.
     unpromised_axes: Collection[tuple[str, int]] = ()
+    why_fixed: str | None = None  # it was made here with fixed sizes, although the model has dynamic axes
     channels_last: bool = False  # by its format's custom, inputs and outputs may have their channels last
     lacks_unit_axes: bool = False  # its format does not keep an output's axes of size 1
 

@@ -97,8 +97,7 @@ def norms_that_no_reader_clears(shadow: Shadow, steps: list[Step]) -> list[Step]
     shared = []
     for step in steps:
         if "norm" in step.name and step.outputs[0].dynamic and step.outputs[0] not in shadow.rows:
-            result = step.outputs[0]
-            readers = [reader for value in (result, *views_of(result)) for reader in value.users]
+            readers = [reader for value in views_of(step.outputs[0]) for reader in value.users]
             if kinds.count_products(readers) > 1:
                 shared.append(step)
     if not shared:

@@ -6,16 +6,18 @@ result looks like the bare convolution's too, and pairing those two would make t
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
+import torch
 
 from graphcheck.align.match.catalog import Catalog
 from graphcheck.align.match.lookalikes import ABOUT_EQUAL
 from graphcheck.align.match.partner import Partner
 from graphcheck.align.match.state import ShadowState
 from graphcheck.reference import kinds, sampling
-from graphcheck.reference.replay import Replay
+from graphcheck.reference.replay import Replay, own_value
 from graphcheck.reference.tape import Step, Value
 from graphcheck.tensors.trace import Op
 
@@ -41,6 +43,39 @@ def has_lost_its_norm(catalog: Catalog, value: Value, roots: frozenset[int]) -> 
         if depth == 1 and Op.NORM in catalog.items[index].kind:
             return False
     return True
+
+
+def gave_its_weights_away(state: ShadowState, value: Value, array: np.ndarray, partner: Partner) -> bool:
+    """Say whether a value is a layer norm that only products read, and the partner is that without weights.
+
+    The weights were then folded into those products, or else lost; the products' rows tell which.
+    """
+    step = value.step
+    if step is None or "layer_norm" not in step.name or partner.shape != array.shape:
+        return False
+    weights = [operand for operand in step.inputs if not operand.dynamic]
+    if not weights or not _only_products_read(value):
+        return False
+    neutral = dict(zip(weights, (torch.ones, torch.zeros), strict=False))  # a scale, and perhaps a shift
+    given = {
+        weight: functools.partial(fill, weight.shape, dtype=weight.dtype, device=weight.device)
+        for weight, fill in neutral.items()
+    }
+    bare = own_value({**state.given, **given}, value)
+    if bare is None:
+        return False
+    samples = np.array([sampling.glimpse(bare), sampling.glimpse(array)])
+    bare_gap, gap = sampling.distances(samples, sampling.glimpse(state.catalog.read(partner)))
+    return bool(bare_gap < gap / ABOUT_EQUAL)
+
+
+def _only_products_read(value: Value) -> bool:
+    """Say whether a value has readers, and each is a product or only moves it towards such."""
+    for reader in value.users:
+        moves_it_on = reader.moves and reader.op != "output" and all(map(_only_products_read, reader.outputs))
+        if not (moves_it_on or kinds.is_product(reader)):
+            return False
+    return bool(value.users)
 
 
 def belongs_to_next(state: ShadowState, value: Value, tensor: Any, partner: Partner, gap: float) -> bool:

@@ -74,6 +74,8 @@ def confirm(shadow: Shadow, lone: LoneResult, suspects: list[Suspect], effort: E
             shadow, lone.value, lone.tensor, suspect.partner, suspect.gap
         ):
             return Confirmation(is_folded=True)
+        if folding.gave_its_weights_away(shadow, lone.value, lone.array, suspect.partner):
+            return Confirmation(is_folded=True)
         row = _judged_row(shadow, lone, suspect, effort, is_likeliest=position == 0)
         steps_taken = _steps_until_borne_out(shadow, lone, suspect, row, effort)
         if steps_taken is None:
@@ -137,7 +139,7 @@ def _steps_until_borne_out(
     if result.agreed_after is not None:
         return result.agreed_after
     # A near pair that later layers wash out is a fault too, though no output shows it.
-    spares_later_rows = not result.broke and not result.is_cut_short
+    spares_later_rows = not (result.broke or result.worsened or result.is_cut_short)
     is_washed_out = suspect.near and not is_taken and not lone.unsettled and spares_later_rows
     return trial.MOST_STEPS if is_washed_out else None
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from graphcheck.align.match import choosing
 from graphcheck.align.match.limits import ELEMENTWISE_ROUNDING
+from graphcheck.align.match.lookalikes import ABOUT_EQUAL
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
 from graphcheck.reference import kinds, sampling
@@ -38,6 +39,7 @@ class TrialResult:
 
     agreed_after: int | None = None  # steps until a later value agreed anew
     broke: bool = False  # a row that agreed no longer does
+    worsened: bool = False  # one still agrees, but less well, which no true partner brings about
     is_cut_short: bool = False  # a reader was too costly to run, so no row after it was checked
     cost: int = 0  # the steps that it ran
 
@@ -46,6 +48,7 @@ class _RowEffect(enum.Enum):
     """What a pair on trial does to a later row."""
 
     BROKEN = enum.auto()
+    WORSE = enum.auto()
     AS_IT_WAS = enum.auto()
     MUCH_BETTER = enum.auto()
 
@@ -128,6 +131,8 @@ class _TrialRun:
             effect = _effect_on(shadow, shadow.rows[value], tensor)
             if effect is _RowEffect.BROKEN:
                 return TrialResult(broke=True, cost=self._result.cost)
+            if effect is _RowEffect.WORSE:
+                self._result.worsened = True
             if effect is _RowEffect.MUCH_BETTER:
                 self._note_agreement()
         elif tensor is not None and value in shadow.live:
@@ -169,6 +174,8 @@ def _effect_on(shadow: Shadow, row: Row, tensor: Any) -> _RowEffect:
     # An error that is within one step's rounding may vanish by chance.
     if before.error > ELEMENTWISE_ROUNDING and error < before.error / _MUCH_BETTER:
         return _RowEffect.MUCH_BETTER
+    if error > max(ABOUT_EQUAL * before.error, ELEMENTWISE_ROUNDING):
+        return _RowEffect.WORSE
     return _RowEffect.AS_IT_WAS
 
 

@@ -7,7 +7,7 @@ import importlib
 import json
 import re
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,13 +42,12 @@ class LiteRtDriver(Driver):
         super().__init__(device)
         if device is not None and device.lower() != "cpu":
             raise NoDevice("its interpreter runs only on the CPU")
-        self._notices: dict[Path, Sequence[str]] = {}  # of each conversion, by its file
 
     def version(self) -> str:
         return ai_edge_litert.__version__
 
     def load(self, path: Path, *, plain: bool) -> Executable:
-        return _Tflite(path, plain, self._notices.get(path, ()))
+        return _Tflite(path, plain)
 
     def import_converter(self) -> Mapping[str, str]:
         with collector.seldom():
@@ -56,14 +55,13 @@ class LiteRtDriver(Driver):
 
     def convert(self, model: Captured, folder: Path, *, plain: bool) -> Conversion:
         path = folder / "model.tflite"
-        self._notices[path] = importlib.import_module(_CONVERTER).convert(model, path)
+        importlib.import_module(_CONVERTER).convert(model, path)
         return Conversion(path)
 
 
 class _Tflite(Executable):
-    def __init__(self, path: Path, plain: bool, notices: Sequence[str]) -> None:
+    def __init__(self, path: Path, plain: bool) -> None:
         self._path = path
-        self._notices = notices
         self._plain = plain
         self._file = ModelFile(path)
         self._entry = ports.entry_of(self._file)
@@ -93,7 +91,7 @@ class _Tflite(Executable):
     def traits(self) -> Traits:
         floats = self._graph.floats
         in_fp16 = not self._plain and halves.computes_in_fp16(self._file)
-        notices = [*self._notices, *self._entry.notices]
+        notices = list(self._entry.notices)
         if in_fp16:
             notices.append("XNNPACK computes in fp16 on this CPU, as the file's metadata allows.")
         if floats != "fp32":

@@ -60,8 +60,8 @@ class _Flat(torch.nn.Module):
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def capture(reference: Reference, backend: Backend, scratch: Path) -> FlatModel:
-    """Write the model into a new folder of `scratch`."""
+def capture(reference: Reference, backend: Backend, scratch: Path, *, dynamic: bool) -> FlatModel:
+    """Write the model into a new folder of `scratch`; unless `dynamic`, at its first sample's sizes."""
     subject = reference.subject
     folder = Path(tempfile.mkdtemp(dir=scratch.absolute()))
     if subject.onnx is not None and backend.converts_onnx:
@@ -71,8 +71,8 @@ def capture(reference: Reference, backend: Backend, scratch: Path) -> FlatModel:
         cause = f"The converter of {backend.title} takes {takes}, and {subject.name} is none."
         raise InputError(cause, "convert it yourself, and name the result with --against.")
 
-    axes = dynamic_shapes.of_model(subject)
-    samples = subject.known_samples
+    axes = dynamic_shapes.of_model(subject) if dynamic else {}
+    samples = subject.known_samples if dynamic else subject.samples[:1]
     # A size of 1 is taken for a constant, so a sample without one is captured if there is one.
     sample = trees.copy_sample(samples[dynamic_shapes.first_with_long_axes(subject, axes) or 0])
     tensors = _tensors_of(subject, sample)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +20,7 @@ from graphcheck.interface import model_ports
 from graphcheck.interface.feeding import Feeding
 from graphcheck.interface.ports import Interface, Origin
 from graphcheck.interface.state_links import StateLinks
+from graphcheck.loading import dynamic_shapes
 
 
 class FileOpener:
@@ -33,6 +33,8 @@ class FileOpener:
         self._first = setting.reference.cases[0]  # recorded now, while the worker is still importing
         self._worker = worker
         self._locates = locates
+        self._model: FlatModel | None = None  # once it is captured
+        self._why_fixed: str | None = None  # once its dynamic axes have been refused
 
     def as_asked(self) -> BackendCandidate:
         """Return the candidate that the options name."""
@@ -47,8 +49,7 @@ class FileOpener:
 
     def converted(self, *, plain: bool) -> BackendCandidate:
         """Return the model's conversion, for the default kernels or the `plain` ones."""
-        model = self._captured
-        conversion = self._convert(model.captured, plain=plain)
+        model, conversion = self._conversion(plain=plain)
         file = LoadedFile(self._worker, conversion.path, self._setting.scratch, plain=plain)
         traits = self._loaded(file, Origin.CONVERTED)
 
@@ -71,9 +72,23 @@ class FileOpener:
         self._loaded(file, candidate.interface.origin)
         return dataclasses.replace(candidate, file=file)
 
-    @functools.cached_property
-    def _captured(self) -> FlatModel:
-        return capturing.capture(self._reference, self.backend, self._setting.scratch)
+    def _conversion(self, *, plain: bool) -> tuple[FlatModel, Conversion]:
+        """Return the captured model and its file. If dynamic axes are refused, the sizes are fixed."""
+        subject = self._reference.subject
+        dynamic = self._why_fixed is None
+        try:
+            if self._model is None:
+                scratch = self._setting.scratch
+                self._model = capturing.capture(self._reference, self.backend, scratch, dynamic=dynamic)
+            return self._model, self._convert(self._model.captured, plain=plain)
+        except ExportError as error:
+            has_dynamic_axes = dynamic and subject.module is not None and dynamic_shapes.of_model(subject)
+            if plain or not has_dynamic_axes:
+                raise
+            reason = error.cause.splitlines()[0].rstrip(".")
+            self._why_fixed = f"the sizes were fixed, since with dynamic axes {reason}"
+        self._model = None
+        return self._conversion(plain=plain)
 
     def _loaded(self, file: LoadedFile, origin: Origin) -> Traits:
         """Load a file, and return its traits."""
@@ -120,6 +135,7 @@ class FileOpener:
             input_paths=input_paths,
             part=None if is_converted else file.path.name,
             noun="file",
+            why_fixed=self._why_fixed if is_converted else None,
             unpromised_axes=() if declares_sizes else tuple(steady_sizes),
             # A conversion that was made here was asked for no other layout, so there one is a fault.
             channels_last=traits.channels_last and not is_converted,

@@ -40,7 +40,10 @@ def with_frozen_inputs(reference: Reference, bound: Bound, first: Examination[Ru
     """Return the opening of a bound candidate, with each input judged that does not reach it."""
     frozen = frozen_inputs.judged(reference, first)
     first = first.but(candidate=dataclasses.replace(first.candidate, frozen=frozen.numbers))
-    return Opening(first, (*bound.causes, *frozen.causes), (*bound.gaps, *frozen.gaps))
+    gaps = [*bound.gaps, *frozen.gaps]
+    if first.candidate.interface.why_fixed:
+        gaps.append(Gap("the dynamic axes", first.candidate.interface.why_fixed))
+    return Opening(first, (*bound.causes, *frozen.causes), tuple(gaps))
 
 
 def recorded(reference: Reference, candidate: Runnable, index: int, sample: Sample) -> Case:
@@ -49,6 +52,17 @@ def recorded(reference: Reference, candidate: Runnable, index: int, sample: Samp
     with contextlib.suppress(Misfit):  # that the candidate cannot take it is a finding, which its turn gives
         candidate.feeds(case)
     return case
+
+
+def is_left_out(case: Case, candidate: Runnable) -> bool:
+    """Say whether a sample does not fit only because graphcheck itself had to fix the candidate's sizes."""
+    if candidate.interface.why_fixed is None:
+        return False
+    try:
+        candidate.feeds(case)
+    except Misfit:
+        return True
+    return False
 
 
 def gap_for(index: int, sample: Sample, error: InputError) -> Gap:

@@ -295,6 +295,9 @@ class _SampleTurn:
         case = self._listed_case or opening.recorded(
             check.reference, samples.candidate, self._index, self.sample
         )
+        if opening.is_left_out(case, samples.candidate):
+            check.log.ledger.lack(Gap(self.label, "the conversion has other sizes"))
+            return True
         if self._is_listed:
             samples.listed.append(observe(case, samples.candidate, check.options))
             return True
