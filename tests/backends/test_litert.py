@@ -138,3 +138,19 @@ def test_an_op_of_tensorflow_is_placed_at_its_module(check, tmp_path):
 def test_another_device_is_refused(check):
     with pytest.raises(ProviderError, match="only on the CPU"):
         check(*tiny_models.mlp(), against=kept("mlp"), device="gpu")
+
+
+@pytest.mark.parametrize("module", ["query", "key", "value"])
+def test_a_product_that_the_norm_was_folded_into_is_told_from_its_siblings(check, module):
+    model, inputs = tiny_models.encoder()
+    with torch.no_grad():
+        model.get_submodule(module).weight[3].neg_()
+    report = check(model, inputs, against=kept("encoder"), depth="layers")
+    assert blamed(report) == [module], str(report)
+
+
+def test_a_wrong_shape_is_placed_where_the_channels_are_last(check):
+    model, inputs = tiny_models.cnn()
+    model.middle.stride = (1, 2)
+    report = check(model, inputs, against=kept("cnn"), depth="layers")
+    assert [(finding.modules[0], finding.kind) for finding in report.findings] == [("middle", "shape")]

@@ -53,15 +53,10 @@ def test_samples_of_two_sizes_give_a_dynamic_file(check):
     assert (report.verdict, report.findings) == ("pass", []), str(report)
 
 
-def test_axes_that_the_converter_refuses_are_fixed_only_if_no_sample_needs_them(check):
+def test_axes_that_the_converter_refuses_are_fixed_and_are_a_gap(check):
     model, inputs = Call(functools.partial(torch.mul, other=2)).eval(), (numbers(2, 4),)
-    with pytest.raises(ExportError, match="samples differ in shape"):
-        check(model, [inputs, (numbers(3, 4),)], runtime="litert")
-
-    report = check(
-        model, inputs, runtime="litert", export_options={"dynamic_axes": {"x": [0]}, "input_names": ["x"]}
-    )
-    assert report.verdict == "pass" and "refused the model's dynamic axes" in str(report.notices)
+    report = check(model, [inputs, (numbers(3, 4),)], runtime="litert")
+    assert (report.verdict, {gap.what for gap in report.gaps}) == ("pass", {"the dynamic axes", "sample 1"})
 
 
 def test_an_op_without_a_lowering_is_placed_at_its_module(check):

@@ -269,3 +269,15 @@ def test_a_mismatch_of_ops_shows_in_a_plain_run(tmp_path, name):
     if converters.distance([expected], [actual]) < 1e-3:
         pytest.skip("this release has fixed it")
     assert actual.size != expected.size
+
+
+def test_a_fault_under_a_fused_relu_is_not_taken_for_the_sum_after_it(check, tmp_path):
+    def block(self, x):
+        return (x + self.second(self.first(x).relu())).relu()
+
+    def convolutions():
+        return {name: nn.Conv2d(3, 3, 3, padding=1) for name in ("first", "second")}
+
+    model = nn.Sequential(*(Calls(block, **convolutions()) for _ in range(3))).eval()
+    path = tools.convert(with_gain(model, "1.first", 1.1), images(), tmp_path)
+    assert [finding.modules[0] for finding in check(model, images(), against=path).findings] == ["1.first"]

@@ -134,3 +134,29 @@ def test_the_suffix_names_the_runtime(against, runtime):
 def test_options_that_contradict_each_other_are_refused(options, message):
     with pytest.raises(InputError, match=message):
         Options(**options)
+
+
+# It takes the matrices out of the trace, and refuses an axis that has a name.
+A_CONVERTER_OF_FIXED_SIZES = """
+from graphcheck.backends.driver import Conversion
+
+BACKEND = dataclasses.replace(BACKEND, capture="trace")
+
+def convert(self, model, folder, *, plain):
+    (port,) = model.inputs
+    if not isinstance(port.shape[0], int):
+        raise ValueError("no dynamic axes")
+    Mlp.traits = lambda self: Traits(inputs=[dataclasses.replace(port, name="x")], outputs=["y"])
+    with open(folder / "model.mlp", "wb") as file:
+        np.savez(file, *(weight.detach().numpy() for weight in model.load().parameters()))
+    return Conversion(folder / "model.mlp")
+
+MlpDriver.convert = convert
+"""
+
+
+def test_samples_that_a_converter_cannot_serve_are_gaps_and_no_others(install, model):
+    install(A_CONVERTER_OF_FIXED_SIZES)
+    report = graphcheck.compare(model, [(X,), (X[:2],), (-X,)], runtime="mlp")
+    assert (report.verdict, {gap.what for gap in report.gaps}) == ("pass", {"the dynamic axes", "sample 1"})
+    assert {output.sample for output in report.outputs} == {0, 2}
