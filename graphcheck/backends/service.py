@@ -14,7 +14,9 @@ from graphcheck.backends.driver import Arrays, Captured, Driver, Executable
 from graphcheck.runtime import tensor_files
 
 Record = dict[str, Any]
-FileKey = tuple[str, bool]  # a file's path, and whether it runs on the plain kernels
+FileKey = tuple[str, str, bool]  # the parent's name for a file, its path, and whether it is plain
+
+_MOST_LOADED = 2  # a check turns from a file to the same one on other kernels, and back
 
 
 class Service:
@@ -24,7 +26,7 @@ class Service:
         self._driver_name = driver
         self._device = device
         self._driver: Driver
-        self._loaded: dict[FileKey, Executable] = {}
+        self._loaded: dict[str, Executable] = {}
 
     def start(self) -> str:
         """Import the runtime, and return its version."""
@@ -75,14 +77,15 @@ class Service:
             return _stored(array, store)
 
     def unload(self, file: FileKey) -> None:
-        path, plain = file
-        self._loaded.pop((path, plain), None)
+        self._loaded.pop(file[0], None)
 
     def _executable(self, file: FileKey) -> Executable:
-        path, plain = file
-        if (path, plain) not in self._loaded:
-            self._loaded[path, plain] = self._driver.load(Path(path), plain=plain)
-        return self._loaded[path, plain]
+        name, path, plain = file
+        if name not in self._loaded:
+            if len(self._loaded) >= _MOST_LOADED:
+                del self._loaded[next(iter(self._loaded))]
+            self._loaded[name] = self._driver.load(Path(path), plain=plain)
+        return self._loaded[name]
 
 
 def _arrays(records: Record) -> Arrays:

@@ -256,6 +256,7 @@ def test_the_driver_imports_no_torch():
 MISMATCHES = {
     "amax-of-all-axes": (torch.amax, (3, 2, 2)),
     "avg_pool2d-with-a-padding-of-one-number": (lambda x: F.avg_pool2d(x, [4, 4], [2, 2], [2]), (1, 2, 6, 6)),
+    "expand-of-a-scalar": (lambda x: x.expand(1, 3, 2), ()),
     "interpolate-of-a-volume": (lambda x: F.interpolate(x, [5, 4, 6]), (2, 3, 4, 3, 5)),
 }
 

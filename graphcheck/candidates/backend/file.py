@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import glob
 import uuid
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -24,6 +25,12 @@ from graphcheck.tensors.port import Port
 
 Inputs = Mapping[str, np.ndarray]
 
+_LARGEST_KEPT = 256 << 20  # bytes; a smaller file takes less memory than importing torch does
+
+
+def _new_key() -> str:
+    return uuid.uuid4().hex
+
 
 @dataclass(eq=False)
 class LoadedFile:
@@ -35,13 +42,14 @@ class LoadedFile:
     plain: bool = False
     aliases: Mapping[str, str] = field(default_factory=dict)  # our names for some of its ports and outputs
     same_as: LoadedFile | None = None  # the same file on other kernels, whose weights serve for this one too
+    key: str = field(default_factory=_new_key)  # by which the worker knows it; a path may get another file
     untappable: str | None = None  # why tapping failed, once it has
 
     def with_aliases(self, aliases: Mapping[str, str]) -> LoadedFile:
         return dataclasses.replace(self, aliases=aliases) if aliases else self
 
     def on_plain_kernels(self) -> LoadedFile:
-        return dataclasses.replace(self, plain=True, same_as=self, untappable=None)
+        return dataclasses.replace(self, plain=True, same_as=self, key=_new_key(), untappable=None)
 
     @functools.cached_property
     def traits(self) -> Traits:
@@ -94,8 +102,12 @@ class LoadedFile:
         return {own_name.get(port, port): array for port, array in feeds.items()}
 
     def close(self) -> None:
-        """Free its memory in the worker."""
-        if self.worker.is_alive:
+        """Free its memory in the worker, if that is worth loading it again for."""
+        parts = self.path.parent.glob(f"{glob.escape(self.path.stem)}.*")  # its weights may lie beside it
+        if (
+            self.worker.is_alive
+            and sum(part.stat().st_size for part in parts if part.is_file()) > _LARGEST_KEPT
+        ):
             with contextlib.suppress(ProviderError):  # a worker that dies here has freed it too
                 self._call("free", "unload")
 
@@ -106,14 +118,14 @@ class LoadedFile:
         return FileWeights(self._call("read the weights of", "weights", into=self._new_path()))
 
     def _call(self, verb: str, method: str, **arguments: Any) -> Any:
-        file = (str(self.path.absolute()), self.plain)
+        file = (self.key, str(self.path.absolute()), self.plain)
         return self.worker.call(f"{verb} {self.path.name}", method, file=file, **arguments)
 
     def _alias(self, name: str) -> str:
         return self.aliases.get(name, name)
 
     def _new_path(self) -> str:
-        return str(self.scratch.absolute() / uuid.uuid4().hex)
+        return str(self.scratch.absolute() / _new_key())
 
     @contextlib.contextmanager
     def _written(self, feeds: Inputs) -> Iterator[dict[str, Any]]:
