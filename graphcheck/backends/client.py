@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import json
 import os
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,6 +24,7 @@ _SCRIPT = Path(__file__).with_name("worker.py")
 _START_SECONDS = 300
 _LOG_LINES = 3
 _LONGEST_LINE = 400  # characters; a converter's message may go on to print a whole graph
+_TORCHS_TRACE = re.compile(r"While executing %|Original traceback:")  # what torch.fx adds to an error
 
 
 class DriverError(ProviderError):
@@ -172,5 +174,5 @@ def _folder_of(package: str) -> str:
 
 def _clause(refusal: Refused) -> str:
     """Return the start of a driver's message, on one line."""
-    text = " ".join(str(refusal).split())
+    text = " ".join(_TORCHS_TRACE.split(str(refusal))[0].split())
     return text[:_LONGEST_LINE].rstrip(".") + ("..." if len(text) > _LONGEST_LINE else "")

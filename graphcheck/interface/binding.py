@@ -77,7 +77,7 @@ def bind(candidate: Runnable, case: Case, subject: Subject, options: Options) ->
     bound = _with_inputs_bound(candidate, case, subject, options, forms)
     feeding = bound.candidate.feeding
     moved = [name for name, form in forms.items() if form.channels_last]
-    notices = [f"The file's output {name} was read with its channels last." for name in moved]
+    notices = [f"The file's {name} was read with its channels last." for name in moved]
     feeding = dataclasses.replace(feeding, notices=[*feeding.notices, *notices], output_forms=forms)
     return dataclasses.replace(bound, candidate=candidate.fed(feeding))
 

@@ -36,7 +36,7 @@ class Interface:
     takes_any_call: bool = False
     part: str | None = None  # what reports call it among the parts of one model, such as its file's name
     noun: str = "graph"  # what messages call it
-    # The model's axes, by path and number, that it declares no size for and that nobody called dynamic.
+    # The model's axes, by path and number, that nobody called dynamic, where its ports cannot tell.
     unpromised_axes: Collection[tuple[str, int]] = ()
     why_fixed: str | None = None  # it was made here with fixed sizes, although the model has dynamic axes
     channels_last: bool = False  # by its format's custom, inputs and outputs may have their channels last

@@ -103,6 +103,7 @@ def _from_spec(spec: str, options: Options, *, own_inputs: bool) -> tuple[Subjec
         return _from_code(spec, script.run_file(path), str(path), name, options)
 
     advice = "give a .py, .pt2 or .onnx file, package.module:Name, hf:ID, timm:NAME or torchvision:NAME."
+    advice += " A converted file (.xml, .tflite, .pte, .param) goes with --against."
     if suffix in (".pt", ".pth", ".ckpt", ".tar", ".safetensors"):
         advice = f"write a model.py that builds the model, and add --weights {path}."
     raise InputError(f"{path} is no known kind of model.", advice)

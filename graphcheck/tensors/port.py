@@ -18,6 +18,11 @@ class Port:
     shape: tuple[int | str | None, ...] | None  # None where even the rank is open
     largest: tuple[int | None, ...] = ()  # for each axis, the end of a dynamic one that has an end
 
+    def has_room(self, shape: tuple[int, ...], axis: int) -> bool:
+        """Say whether an axis of an array that fits has an end which it does not reach, and so is dynamic."""
+        end = self.largest[axis] if self.largest else None
+        return end is not None and shape[axis] < end
+
     def to_json(self) -> list[Any]:
         return [self.name, None if self.dtype is None else self.dtype.name, self.shape, self.largest]
 

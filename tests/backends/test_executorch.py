@@ -1,5 +1,6 @@
 """ExecuTorch's files, through `compare` and through the driver alone."""
 
+import copy
 import runpy
 import shutil
 import sys
@@ -8,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge_transform_and_lower
 
 from graphcheck.backends.driver import BadFile, NoDevice
 from graphcheck.backends.executorch import private
@@ -221,3 +224,39 @@ def test_without_the_schemas_a_file_still_runs_and_says_that_its_precision_is_un
 def test_an_empty_input_does_not_abort_the_runtime():
     feeds = {"input 0": np.ones((1, 2, 3), np.float32), "input 1": np.zeros((0, 2), np.float32).ravel()}
     assert load("scores.pte").run(feeds)["output 1"].shape == (0,)
+
+
+class FrozenMean(torch.nn.Module):
+    def __init__(self, length=None):
+        super().__init__()
+        self.length = length
+
+    def forward(self, x):
+        return x.sum(1) / (self.length or x.shape[1])
+
+
+def lowered(model, x, path, **options):
+    program = torch.export.export(model.eval(), (x,), **options)
+    path.write_bytes(
+        to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer
+    )
+    return path
+
+
+def test_one_sample_is_enough_to_probe_a_dynamic_file_unless_it_fills_every_axis(check, tmp_path):
+    x, axes = torch.randn(2, 6, 4), ({1: torch.export.Dim("length", min=2, max=16)},)
+    path = lowered(FrozenMean(6), x, tmp_path / "model.pte", dynamic_shapes=axes)
+    assert check(FrozenMean(), x, against=path, depth="layers").verdict == "mismatch"
+
+    report = check(FrozenMean(6), torch.randn(2, 16, 4), against=path, depth="layers")
+    assert (report.verdict, [gap.what for gap in report.gaps]) == ("pass", ["other sizes of x"])
+
+
+def test_convolutions_in_fp16_are_read_as_such(check, tmp_path):
+    model, x = (
+        torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.Conv2d(8, 4, 3)),
+        torch.randn(1, 3, 8, 8),
+    )
+    path = lowered(copy.deepcopy(model).half(), x.half(), tmp_path / "model.pte")
+    report = check(model, x, against=path, depth="layers")
+    assert (report.verdict, report.precision, report.findings) == ("pass", "fp16", [])

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from click.testing import CliRunner
 
 sys.path.insert(0, str(Path(__file__).parent / "files" / "litert"))
 
@@ -12,6 +13,7 @@ import litert_files
 import tiny_models
 from converters import distance, eager, for_litert
 
+from graphcheck.cli import main
 from graphcheck.errors import InputError, ProviderError
 
 FILES = Path(__file__).parent / "files" / "litert"
@@ -154,3 +156,18 @@ def test_a_wrong_shape_is_placed_where_the_channels_are_last(check):
     model.middle.stride = (1, 2)
     report = check(model, inputs, against=kept("cnn"), depth="layers")
     assert [(finding.modules[0], finding.kind) for finding in report.findings] == [("middle", "shape")]
+
+
+def test_a_dump_of_a_file_with_its_channels_last_passes(check, tmp_path):
+    code = "import tiny_models\nget_model = lambda: tiny_models.cnn()[0]\nget_inputs = lambda: tiny_models.cnn()[1]"
+    (tmp_path / "model.py").write_text(code)
+    command = [
+        "dump",
+        tmp_path / "model.py",
+        "--against",
+        kept("cnn_channels_last"),
+        "--out",
+        tmp_path / "dump",
+    ]
+    assert CliRunner().invoke(main, list(map(str, command))).exit_code == 0
+    assert check(*tiny_models.cnn(), dump=tmp_path / "dump").verdict == "pass"

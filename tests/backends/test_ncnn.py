@@ -282,3 +282,9 @@ def test_a_fault_under_a_fused_relu_is_not_taken_for_the_sum_after_it(check, tmp
     model = nn.Sequential(*(Calls(block, **convolutions()) for _ in range(3))).eval()
     path = tools.convert(with_gain(model, "1.first", 1.1), images(), tmp_path)
     assert [finding.modules[0] for finding in check(model, images(), against=path).findings] == ["1.first"]
+
+
+def test_layers_whose_parameters_are_floats(check):
+    layers = [nn.Linear(8, 8), nn.LayerNorm(8), nn.Hardswish(), nn.Linear(8, 8), nn.Hardsigmoid()]
+    report = check(nn.Sequential(*layers).eval(), torch.randn(1, 5, 8), runtime="ncnn")
+    assert (report.verdict, report.findings, report.gaps) == ("pass", [], [])

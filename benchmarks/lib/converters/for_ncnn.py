@@ -81,6 +81,7 @@ def run(path, inputs, **options):
     with net.create_extractor() as extractor:
         for position, tensor in enumerate(inputs):
             array = (tensor.int() if tensor.dtype == torch.int64 else tensor).contiguous().numpy()
+            array = np.atleast_1d(array)  # a Mat has at least one axis
             extractor.input(f"in{position}", ncnn.Mat(array, batch_index=axes[f"in{position}"]).clone())
         for blob in filter(lambda name: name.startswith("out"), axes):
             status, mat = extractor.extract(blob)

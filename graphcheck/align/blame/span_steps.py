@@ -15,7 +15,7 @@ from graphcheck.align.match.partner import Partner
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
 from graphcheck.align.search.tape_queries import views_of
-from graphcheck.align.search.weights import cleared_products, leaves_of, matrix_of
+from graphcheck.align.search.weights import cleared_products, leaves_of
 from graphcheck.reference import kinds
 from graphcheck.reference.tape import Site, Step, Value
 from graphcheck.tensors.trace import Op
@@ -71,8 +71,7 @@ def suspects_of(shadow: Shadow, row: Row) -> list[Step]:
 
     if kinds.count_products(steps) > 1:
         cleared = cleared_products(shadow, steps, partner)
-        if any(matrix_of(step) is not None and step not in cleared for step in steps):
-            steps.sort(key=lambda step: step in cleared)
+        steps.sort(key=lambda step: step in cleared)
 
     folded = norms_that_no_reader_clears(shadow, steps)
     steps.sort(key=lambda step: step not in folded)
@@ -122,7 +121,7 @@ def _unchecked_steps(shadow: Shadow, value: Value, *, sure: bool) -> list[Step]:
     """Return the busy steps of a value's span in order, without those that another row has cleared.
 
     A step that an agreeing row needs too, such as the making of a mask, has been checked there. It stays a
-    suspect if it has weights, or if no other is left.
+    last suspect if it has weights, or if no other is left.
     """
     agreeing = [other for other, row in shadow.rows.items() if row.verdict.passed and other is not value]
     checked = set(shadow.span(*agreeing))
@@ -130,7 +129,7 @@ def _unchecked_steps(shadow: Shadow, value: Value, *, sure: bool) -> list[Step]:
     busy = busy_steps(shadow, value)
     steps = [step for step in busy if step not in checked or leaves_of(step)] or busy
     steps = likeliest_first(steps, sure=sure)
-    steps.sort(key=lambda step: step in checked and not step.outputs[0].dynamic)  # checked constants go last
+    steps.sort(key=lambda step: step in checked)
     return steps
 
 

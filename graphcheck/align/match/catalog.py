@@ -259,7 +259,11 @@ class Catalog:
 
         Those that only rearrange, and then those that only work out sizes, are left out if others remain.
         """
-        items = [self.items[index] for index in indices if self.items[index].node]
+        items = []
+        for index in indices:
+            is_an_untapped_size = self.items[index].role == "untapped" and not self.from_inputs[index]
+            if self.items[index].node and not is_an_untapped_size:
+                items.append(self.items[index])
         busy = [item for item in items if not item.kind & (Op.REARRANGES | Op.MEASURES | Op.CONSTANT)]
         telling = [item for item in busy if not _looks_like_a_size(item) or item is items[-1]]
         shown = telling or busy or items

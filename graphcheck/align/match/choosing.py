@@ -35,7 +35,8 @@ def input_row(state: ShadowState, value: Value) -> Row | None:
     array = sampling.plain(value.data)
     lookalikes = catalog.lookalikes(array, state.gate, constants=False)
     if not lookalikes:
-        first_tensors = catalog.frontier([])[:NEXT_NODES]
+        inputs = [index for index, item in enumerate(catalog.items) if item.role == "input"]
+        first_tensors = inputs if catalog.has_graph else catalog.frontier([])[:NEXT_NODES]
         lookalikes = catalog.transposed(array, first_tensors, state.gate)
     partners = [lookalike.partner for lookalike in lookalikes]
     partners.sort(key=lambda partner: (catalog.claimed(partner.index), partner.index))

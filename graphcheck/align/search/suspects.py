@@ -208,7 +208,20 @@ def _resized_suspects(
     if not lone.unsettled or _is_deep(lone) or lone.value.dtype.is_complex:
         return []
     resized = [as_resized(catalog, index, lone.array, inherited) for index in frontier]
-    return [Suspect(partner, math.inf, near=False) for partner in resized if partner][:_FEW]
+    partners = [partner for partner in resized if partner and not _is_a_readers_mean(lone.value, partner)]
+    return [Suspect(partner, math.inf, near=False) for partner in partners[:_FEW]]
+
+
+def _is_a_readers_mean(value: Value, partner: Partner) -> bool:
+    """Say whether a tensor has only lost whole axes, where the result's own step keeps its operand's shape.
+
+    No wrong pad does that. A later mean does, and would be borne out by its own mean.
+    """
+    keeps_its_shape = value.step is not None and any(
+        operand.shape == value.shape for operand in value.step.inputs
+    )
+    sizes = zip(partner.shape, value.shape, strict=False)
+    return keeps_its_shape and all(size in (1, own) for size, own in sizes)
 
 
 def _is_deep(lone: LoneResult) -> bool:

@@ -97,10 +97,16 @@ def _follows_a_lone_norm(shadow: Shadow, product: Step) -> bool:
 
 
 def cleared_products(shadow: Shadow, steps: list[Step], partner: Partner) -> list[Step]:
-    """Return the products of a span whose results the candidate has too, but for one factor."""
+    """Return the products of a span whose results the candidate has too, but for one factor.
+
+    If it has them all so, one of the factors is the fault, and nothing says which; unless they are equal,
+    as are the halves of an attention's scale in its queries and keys.
+    """
     nodes = _graph_products(shadow.catalog, partner.index)
-    products = _reference_products(steps)
-    return [product.step for product in products if _factor_of(shadow, product, nodes) is not None]
+    factors = {product.step: _factor_of(shadow, product, nodes) for product in _reference_products(steps)}
+    found = {step: factor for step, factor in factors.items() if factor is not None}
+    are_equal = len(found) > 1 and np.ptp(list(found.values())) <= _ROUNDED * max(map(abs, found.values()))
+    return list(found) if len(found) < len(factors) or are_equal else []
 
 
 def _has_a_moved_scale(shadow: Shadow, products: list[_ReferenceProduct], nodes: list[_GraphProduct]) -> bool:

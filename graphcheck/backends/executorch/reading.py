@@ -158,7 +158,7 @@ class PteReading:
             inputs=ports,
             outputs=list(self.outputs),
             named_outputs=[name for name in self.outputs if name in method.output_keys],
-            floats=_commonest_float(
+            floats=_narrowest_common(
                 [each.tensor for each in graph.weights.values()] if graph else [], tensors
             ),
             quantized=_quantized(graph) if graph else None,
@@ -192,15 +192,19 @@ def _port(name: str, tensor: PteTensor, *, is_quantized: bool) -> Port:
     return Port(name, dtype, shape, tuple(size if size > 1 else None for size in tensor.shape))
 
 
-def _commonest_float(weights: Sequence[PteTensor], others: Sequence[PteTensor]) -> str:
-    """Return the type of most elements among the float weights, or among the others if there are none."""
+def _narrowest_common(weights: Sequence[PteTensor], others: Sequence[PteTensor]) -> str:
+    """Return the 16-bit type of most float weights or of most other floats, or else "fp32".
+
+    XNNPACK keeps the weights of an fp16 convolution in float32.
+    """
     for tensors in (weights, others):
         elements: collections.Counter[str] = collections.Counter()
         for tensor in tensors:
             if tensor.dtype in _FLOATS:
                 elements[_FLOATS[tensor.dtype]] += tensor.size
-        if elements:
-            return elements.most_common(1)[0][0]
+        for name, _ in elements.most_common(1):
+            if name != "fp32":
+                return name
     return "fp32"
 
 

@@ -208,5 +208,6 @@ class _Net(Executable):
 
 def _suits_winograd(layer: ParamLayer) -> bool:
     """Say whether a layer convolves with a kernel of width 3 and a stride of 1."""
-    width, stride = layer.number(1), layer.number(3, 1)
-    return layer.op in ("Convolution", "ConvolutionDepthWise") and width == 3 and stride == 1
+    if layer.op not in ("Convolution", "ConvolutionDepthWise"):  # other layers keep floats under these keys
+        return False
+    return layer.number(1) == 3 and layer.number(3, 1) == 1

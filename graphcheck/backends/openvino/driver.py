@@ -110,7 +110,8 @@ class _Ir(Executable):
         try:
             return IrGraph(self._core.read_model(self._path, self._path.with_suffix(".bin")))
         except RuntimeError as error:
-            raise BadFile(_reason(error)) from error
+            lacks_an_op = "Cannot create" in str(error) and "opset" in str(error).lower()
+            raise (RuntimeError if lacks_an_op else BadFile)(_reason(error)) from error
 
     @_plainly_worded()
     def _compiled(self, graph: IrGraph) -> Any:

@@ -14,7 +14,7 @@ from graphcheck.interface.feeding import Feeds
 from graphcheck.interface.ports import Interface, Origin
 from graphcheck.precision import POLICIES, Arithmetic
 from graphcheck.reference.model import Case
-from graphcheck.results import RuntimeVersion
+from graphcheck.results import Gap, RuntimeVersion
 from graphcheck.runtime import tensor_files
 from graphcheck.tensors.lazy import Outputs
 from graphcheck.tensors.trace import Trace
@@ -60,7 +60,9 @@ class BackendCandidate(Runnable):
             if isinstance(error, ProviderCrash) and not isinstance(error, KernelCrash):
                 raise
             return Observation(refusal=Refusal(error, at_undeclared_size=self._is_at_another_size(feeds)))
-        return Observation(outputs, discard=functools.partial(tensor_files.discard, outputs))
+        return Observation(
+            outputs, gaps=self._hidden_axes(feeds), discard=functools.partial(tensor_files.discard, outputs)
+        )
 
     def tap(self, feeds: Feeds, sizes: Sequence[int]) -> Trace | None:
         try:
@@ -93,6 +95,18 @@ class BackendCandidate(Runnable):
 
     def close(self) -> None:
         self.file.close()
+
+    def _hidden_axes(self, feeds: Feeds) -> list[Gap]:
+        """Return a gap for each dynamic input of which nothing tells the dynamic axes, so none is probed."""
+        gaps = []
+        for port in self.interface.inputs if self.file.traits.hides_fixed_axes else ():
+            shape, path = feeds.arrays[port.name].shape, self.feeding.paths.get(port.name)
+            axes = range(len(shape))
+            is_steady = all((path, axis) in self.interface.unpromised_axes for axis in axes)
+            if any(port.largest) and is_steady and not any(port.has_room(shape, axis) for axis in axes):
+                why = "the file does not say which axes are dynamic; give a sample of a smaller size"
+                gaps.append(Gap(f"other sizes of {path}", why))
+        return gaps
 
     def _is_at_another_size(self, feeds: Feeds) -> bool:
         """Say whether a call has a size that nobody asked for. A converter may open every axis by itself."""

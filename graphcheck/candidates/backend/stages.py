@@ -36,6 +36,9 @@ Seen = Examination[BackendCandidate]
 
 _FROZEN = "a value, size or branch may have been frozen at conversion, and hold for that sample only"
 _OWN_CONVERSION = "the model's own conversion"
+_NO_STAND_IN = (
+    "No stage was found: the file cannot run on other kernels, and no conversion made here is like it."
+)
 _PLAIN_KERNELS = "a run on the plain kernels"
 
 
@@ -85,7 +88,9 @@ class BackendExplainer(Explainer):
         elif seen.candidate.interface.origin is Origin.CONVERTED:
             plain = self._again(seen, _PLAIN_KERNELS, lambda: opener.converted(plain=True))
         elif self._subject.module is None or seen.tolerance.policy.lossy:
-            return Staged(None)  # no conversion that is made here would use its kernels
+            if _NO_STAND_IN not in self.notices:
+                self.notices.append(_NO_STAND_IN)
+            return Staged(None)
         else:
             own = self._again(seen, _OWN_CONVERSION, lambda: opener.converted(plain=False))
             if own is None:

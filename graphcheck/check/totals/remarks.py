@@ -13,7 +13,7 @@ from graphcheck.options import Options, is_skipped
 from graphcheck.results import Coverage
 from graphcheck.tensors.trace import Op
 
-_LOW_COVERAGE = 0.5  # folding leaves up to a third of a healthy network's results without a partner
+_LOW_COVERAGE = 0.3  # where a product, its norm and its activation are one node, a third have a partner
 
 
 def about_the_method(subject: Subject, seen: Examination, coverage: Coverage) -> Iterator[str]:

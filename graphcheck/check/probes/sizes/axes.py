@@ -106,7 +106,7 @@ def _declared_names(candidate: Runnable, first: Case) -> dict[Axis, str | None]:
     """Return each of the model's axes that is dynamic and not empty, with what the candidate calls it."""
     names: dict[Axis, str | None] = {}
     fed = candidate.feeds(first).arrays
-    left_alone = {*_axes_of_complex_parts(first), *candidate.interface.unpromised_axes}
+    of_complex_parts = _axes_of_complex_parts(first)
     for port in candidate.interface.inputs:
         path = candidate.feeding.paths.get(port.name)
         if path not in first.inputs:
@@ -118,8 +118,12 @@ def _declared_names(candidate: Runnable, first: Case) -> dict[Axis, str | None]:
             if isinstance(declared, int):
                 continue
             for number in _model_axes_behind(fed_number, fed_shape, model_shape):
-                if model_shape[number] and Axis(path, number) not in left_alone:
-                    names.setdefault(Axis(path, number), declared)
+                axis = Axis(path, number)
+                is_promised = axis not in candidate.interface.unpromised_axes or port.has_room(
+                    fed_shape, fed_number
+                )
+                if is_promised and model_shape[number] and axis not in of_complex_parts:
+                    names.setdefault(axis, declared)
     return names
 
 
