@@ -159,7 +159,7 @@ def test_a_wrong_shape_is_placed_where_the_channels_are_last(check):
 
 
 def test_a_dump_of_a_file_with_its_channels_last_passes(check, tmp_path):
-    code = "import tiny_models\nget_model = lambda: tiny_models.cnn()[0]\nget_inputs = lambda: tiny_models.cnn()[1]"
+    code = "from tiny_models import cnn\nget_model = lambda: cnn()[0]\nget_inputs = lambda: cnn()[1]"
     (tmp_path / "model.py").write_text(code)
     command = [
         "dump",

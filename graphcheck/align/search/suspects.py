@@ -21,7 +21,7 @@ import numpy as np
 from graphcheck.align.match import folding
 from graphcheck.align.match.catalog import Catalog
 from graphcheck.align.match.choosing import SMALLEST_TELLING
-from graphcheck.align.match.partner import Shape
+from graphcheck.align.match.partner import Partner, Shape
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.search import fused_attention, random_partners, trial
 from graphcheck.align.search.resemblance import CLOSE, Suspect, as_resized, as_suspect
