@@ -115,7 +115,7 @@ class Options:
         if self.runtime == ONNXRUNTIME and self.device is not None:
             raise InputError(
                 "--device is not for onnxruntime.",
-                "name a provider with --ep, or another runtime, as in --runtime torch.",
+                "add --runtime torch, or another runtime; or name a provider with --ep.",
             )
         if self.runtime in RUNTIMES and self.runtime_python is not None:
             raise InputError(

@@ -23,6 +23,13 @@ def _choice(values: tuple[str, ...]) -> click.Choice:
     return click.Choice(values, case_sensitive=False)
 
 
+class _Runtime(click.Choice):
+    """Lists graphcheck's own runtimes, and leaves any other name to `Options`, as a package may add it."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return str(value).lower()
+
+
 FLAGS: dict[str, Callable[[Any], Any]] = {
     "onnx": click.option(
         "--onnx", metavar="PATH", help="Check this file, folder or hf:REPO/PATH in place of exporting."
@@ -34,10 +41,8 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
     ),
     "runtime": click.option(
         "--runtime",
-        type=str.lower,
-        metavar="NAME",
-        help=f"Convert for this runtime, and check that: {', '.join([*RUNTIMES, *BUILT_IN])} "
-        "(default onnxruntime).",
+        type=_Runtime([*RUNTIMES, *BUILT_IN], case_sensitive=False),
+        help="Convert for this runtime, and check that (default onnxruntime).",
     ),
     "device": click.option(
         "--device", metavar="NAME", help="Where that runs, such as torch's cuda or mps, or OpenVINO's GPU."

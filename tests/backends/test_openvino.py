@@ -269,8 +269,6 @@ def test_dump_zoo_and_ops_take_the_runtime(tmp_path, monkeypatch):
     records = json.loads(Path("dump", "manifest.json").read_text())["tensors"]
     assert {record.get("module") for record in records} >= {"0", "1", "2"}
     assert status("zoo zoo.toml --json zoo.json") == 1
-    assert [job["verdict"] for job in json.loads(Path("zoo.json").read_text())["models"]] == [
-        "pass",
-        "mismatch",
-    ]
+    jobs = json.loads(Path("zoo.json").read_text())["models"]
+    assert {job["name"]: job["verdict"] for job in jobs} == {"made": "pass", "given": "mismatch"}
     assert status("ops bmm --runtime openvino --html ops.html") == 0

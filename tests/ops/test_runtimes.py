@@ -73,7 +73,7 @@ def test_a_missing_device_is_status_3_before_any_case():
     [
         ({"runtime": "torch", "threads": 2}, "--threads is not for"),
         ({"runtime": "torch", "ep": "qnn"}, "--ep is not for"),
-        ({"device": "cuda"}, "--device is for torch"),
+        ({"device": "cuda"}, "--device is not for onnxruntime"),
     ],
 )
 def test_an_option_of_another_runtime_is_refused(options, message):

@@ -40,6 +40,8 @@ def _tied_modules(shadow: Shadow) -> Iterator[tuple[str, str]]:
     """Yield the model's and the candidate's module for each row whose partner was made for it."""
     catalog = shadow.catalog
     for value, row in shadow.rows.items():
+        if catalog.trace.failed and row.kind == "shape":  # a guess among what the refusal left unfinished
+            continue
         family = catalog.family[row.partner.index]
         place = catalog.items[family].place
         is_first_claim = all(value.index <= holder.index for holder in catalog.claims.get(family, ()))
