@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from converters import for_executorch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
 
@@ -260,3 +261,13 @@ def test_convolutions_in_fp16_are_read_as_such(check, tmp_path):
     path = lowered(copy.deepcopy(model).half(), x.half(), tmp_path / "model.pte")
     report = check(model, x, against=path, depth="layers")
     assert (report.verdict, report.precision, report.findings) == ("pass", "fp16", [])
+
+
+def test_an_average_may_keep_its_operands_grid_and_must_still_be_right(check, tmp_path):
+    layers = [torch.nn.Conv2d(3, 300, 1, bias=False), torch.nn.ReLU(), torch.nn.AdaptiveAvgPool2d(1)]
+    model, x = torch.nn.Sequential(*layers, torch.nn.Conv2d(300, 4, 1)).eval(), torch.randn(1, 3, 16, 16)
+    path = for_executorch.quantize(model, [(x,)], tmp_path)
+    assert check(model, x, against=path, depth="layers").findings == []
+
+    model[2] = torch.nn.AvgPool2d(16, divisor_override=200)
+    assert [finding.modules[0] for finding in check(model, x, against=path, depth="layers").findings] == ["2"]

@@ -12,17 +12,22 @@ candidate's result, and each of those grids is sound for the plain run's values.
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from graphcheck.align.match import grid_limits, limits
+from graphcheck.align.match.grids import step_shown_by
 from graphcheck.align.match.limits import Judgement
 from graphcheck.align.match.partner import Partner
 from graphcheck.align.match.span import Span
 from graphcheck.align.match.span_grids import SpanGrids
 from graphcheck.align.match.state import ShadowState
+from graphcheck.reference.tape import Value
 from graphcheck.tensors.metrics import as_real, is_exact
 
 _MOST_STEPS = 24  # more than a fused block holds; a longer span is a search gone astray, and costs much
+_SAME_STEP = 1e-3  # steps that are read from float32 values agree so well
 
 
 def judge_on_own_grids(
@@ -42,11 +47,31 @@ def judge_on_own_grids(
     if state.tolerance.uncalibrated:  # a derived input says nothing of a grid; the samples have judged it
         return verdict
 
-    values = list(grids.of_values)
+    values = [
+        value
+        for value, levels in grids.of_values.items()
+        if not is_on_its_operands_grid(state, value, levels.step)
+    ]
     for value, tensor in zip(values, state.plain_run.get_all(values), strict=True):
         if tensor is None or grid_limits.spoils(grids.of_values[value], value, tensor):
             return None
     return verdict
+
+
+def is_on_its_operands_grid(state: ShadowState, value: Value, grid_step: float) -> bool:
+    """Say whether an average is kept on its operand's grid, as integer kernels often require.
+
+    That grid was never meant to fit the average's narrower range, and is judged at the operand.
+    """
+    if not is_an_average(value):
+        return False
+    rows = [state.rows[operand] for operand in state.operands(value) if operand in state.rows]
+    steps = [step_shown_by(state.catalog.read(row.partner)) for row in rows]
+    return any(math.isclose(own, grid_step, rel_tol=_SAME_STEP) for own in steps if own)
+
+
+def is_an_average(value: Value) -> bool:
+    return value.step is not None and (value.step.name == "mean" or "avg_pool" in value.step.name)
 
 
 def judge_rounded(

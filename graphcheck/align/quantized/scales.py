@@ -17,9 +17,10 @@ from collections.abc import Iterator
 
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause
+from graphcheck.align.match import drift
 from graphcheck.align.match.catalog import Catalog
 from graphcheck.align.match.grid_limits import FLOOR, TOO_COARSE, coarseness_of, limit_for
-from graphcheck.align.match.grids import Grid, dequantized_copies
+from graphcheck.align.match.grids import Grid, dequantized_copies, step_shown_by
 from graphcheck.align.match.limits import Judgement
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
@@ -83,10 +84,18 @@ def _measure_results(shadow: Shadow) -> Iterator[MeasuredCopy]:
         if not (row.verdict.passed and is_activation):
             continue
         if Op.QUANTIZED in catalog.items[row.partner.index].kind:
-            yield copies.measure(shadow, row, row.partner)
+            if not _inherits_its_grid(shadow, row):
+                yield copies.measure(shadow, row, row.partner)
         elif not grid_rows.is_clipped_next(row):
             for index in _unclaimed_copies(catalog, row.partner.index):
                 yield copies.measure(shadow, row, dataclasses.replace(row.partner, index=index))
+
+
+def _inherits_its_grid(shadow: Shadow, row: Row) -> bool:
+    """Say whether a row's partner has a grid that was chosen for its operand, and is measured there."""
+    if not drift.is_an_average(row.value):
+        return False
+    return drift.is_on_its_operands_grid(shadow, row.value, step_shown_by(shadow.catalog.read(row.partner)))
 
 
 def _unclaimed_copies(catalog: Catalog, source: int) -> Iterator[int]:
