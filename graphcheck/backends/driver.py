@@ -23,7 +23,6 @@ __all__ = [
     "Backend",
     "BadFile",
     "Captured",
-    "Conversion",
     "Driver",
     "Executable",
     "FileWeight",
@@ -84,15 +83,6 @@ class Captured:
         import torch
 
         return tuple(torch.load(self.examples_path, weights_only=True))
-
-
-@dataclass(frozen=True)
-class Conversion:
-    """The file that a converter wrote. Its outputs are the model's, in their order."""
-
-    path: Path
-    # The file's input for each of the model's, or None where it dropped one. By default, all in their order.
-    inputs: Sequence[str | None] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -205,9 +195,10 @@ class Driver(abc.ABC):
         """Import all that `convert` needs, and return the versions. This goes on while the model loads."""
         return {}
 
-    def convert(self, model: Captured, folder: Path, *, plain: bool) -> Conversion:
+    def convert(self, model: Captured, folder: Path, *, plain: bool) -> Path:
         """Write a model into a folder, at the converter's defaults, or else for the `plain` kernels.
 
+        Return the file, whose inputs and outputs are the model's, in their order.
         If an error names an op as torch does, such as `aten::cummax`, the report names its module.
         """
         raise NotImplementedError("its driver has no converter")

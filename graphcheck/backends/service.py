@@ -36,9 +36,8 @@ class Service:
     def import_converter(self) -> dict[str, str]:
         return dict(self._driver.import_converter())
 
-    def convert(self, model: list[Any], folder: str, plain: bool) -> Record:
-        conversion = self._driver.convert(Captured.from_json(model), Path(folder), plain=plain)
-        return {"path": str(conversion.path), "inputs": conversion.inputs}
+    def convert(self, model: list[Any], folder: str, plain: bool) -> str:
+        return str(self._driver.convert(Captured.from_json(model), Path(folder), plain=plain))
 
     def traits(self, file: FileKey) -> Record:
         traits = self._executable(file).traits()
@@ -89,7 +88,7 @@ class Service:
 
 
 def _arrays(records: Record) -> Arrays:
-    return {name: tensor_files.tensor_of(record, record["path"]).read() for name, record in records.items()}
+    return {name: tensor_files.tensor_of(record).read() for name, record in records.items()}
 
 
 def _stored(array: np.ndarray, store: IO[bytes]) -> Record:

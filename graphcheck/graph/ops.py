@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 import re
 
 from graphcheck.tensors.trace import Op
@@ -33,5 +32,4 @@ _PATTERNS = {
 @functools.cache
 def kind_of(op: str) -> Op:
     """Return what an op of this name does."""
-    kinds = (kind for kind, pattern in _PATTERNS.items() if re.search(pattern, op))
-    return functools.reduce(operator.or_, kinds, Op.OTHER)
+    return Op.by_table(_PATTERNS, lambda pattern: re.search(pattern, op))

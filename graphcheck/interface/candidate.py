@@ -140,6 +140,12 @@ class Runnable(Candidate, abc.ABC):
         """Whether its runtime compiles it again for each size and each set of taps, which is slow."""
         return False
 
+    @property
+    def notices_of_defaults(self) -> list[str]:
+        """A sentence for each port that gets none of the model's inputs."""
+        unfed = [name for name in self.interface.input_names if name not in self.feeding.paths]
+        return [f"The file's input {name} got its usual default." for name in unfed]
+
     def fed(self, feeding: Feeding) -> Self:
         """Return it with another feeding."""
         return dataclasses.replace(self, feeding=feeding)

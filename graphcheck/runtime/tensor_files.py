@@ -101,8 +101,8 @@ def from_record(record: Any, path: str) -> TensorFile | list[TensorFile] | None:
     if record is None:
         return None
     if isinstance(record, list):
-        return [tensor_of(item, path) for item in record]
-    return tensor_of(record, path)
+        return [_tensor(item, path) for item in record]
+    return _tensor(record, path)
 
 
 def to_record(value: Any, file: IO[bytes]) -> Any:
@@ -114,8 +114,12 @@ def to_record(value: Any, file: IO[bytes]) -> Any:
     return {**place, "shape": tensor.shape, "dtype": tensor.stored_as}
 
 
-def tensor_of(record: dict[str, Any], path: str) -> TensorFile:
-    """Return the tensor that a record describes, in the file at `path`."""
+def tensor_of(record: dict[str, Any]) -> TensorFile:
+    """Return the tensor that `to_record` described."""
+    return _tensor(record, record["path"])
+
+
+def _tensor(record: dict[str, Any], path: str) -> TensorFile:
     return TensorFile(path, record["offset"], record["size"], tuple(record["shape"]), record["dtype"])
 
 

@@ -36,6 +36,15 @@ class Op(enum.Flag):
     SCALED_BIAS = enum.auto()  # keeps its bias at the scale of its operand
     SUPPLIED = enum.auto()  # no op of the candidate: the user's own code made this input for it
 
+    @classmethod
+    def by_table(cls, table: Mapping[Op, str], fits: Callable[[str], object]) -> Op:
+        """Return all the kinds together whose entry in a table `fits` an op."""
+        kind = cls.OTHER
+        for each, entry in table.items():
+            if fits(entry):
+                kind |= each
+        return kind
+
 
 @dataclass(frozen=True, eq=False)
 class Traced:

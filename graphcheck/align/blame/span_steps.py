@@ -101,7 +101,7 @@ def norms_that_no_reader_clears(shadow: Shadow, steps: list[Step]) -> list[Step]
                 shared.append(step)
     if not shared:
         return []
-    checked = set(shadow.span(*(value for value, row in shadow.rows.items() if row.verdict.passed)))
+    checked = _checked_steps(shadow)
     return [step for step in shared if step not in checked]
 
 
@@ -117,15 +117,19 @@ def is_claimed_earlier(shadow: Shadow, value: Value, partner: Partner) -> bool:
     return any(holder.index < value.index for holder in holders)
 
 
+def _checked_steps(shadow: Shadow, *, but_for: Value | None = None) -> set[Step]:
+    """Return the steps that lie in an agreeing row."""
+    agreeing = [value for value, row in shadow.rows.items() if row.verdict.passed and value is not but_for]
+    return set(shadow.span(*agreeing))
+
+
 def _unchecked_steps(shadow: Shadow, value: Value, *, sure: bool) -> list[Step]:
     """Return the busy steps of a value's span in order, without those that another row has cleared.
 
     A step that an agreeing row needs too, such as the making of a mask, has been checked there. It stays a
     last suspect if it has weights, or if no other is left.
     """
-    agreeing = [other for other, row in shadow.rows.items() if row.verdict.passed and other is not value]
-    checked = set(shadow.span(*agreeing))
-
+    checked = _checked_steps(shadow, but_for=value)
     busy = busy_steps(shadow, value)
     steps = [step for step in busy if step not in checked or leaves_of(step)] or busy
     steps = likeliest_first(steps, sure=sure)

@@ -120,9 +120,11 @@ def _has_a_moved_scale(shadow: Shadow, products: list[_ReferenceProduct], nodes:
 
 def _factor_of(shadow: Shadow, product: _ReferenceProduct, nodes: list[_GraphProduct]) -> float | None:
     """Return the factor by which one of the nodes gives a product's result; None if none does."""
+    if shadow.tolerance.policy.bits:  # a grid's noise would hide any difference
+        return None
     value = product.step.outputs[0]
     array = own_value(shadow.given, value)
-    if array is None or shadow.tolerance.policy.bits:  # a grid's noise would hide any difference
+    if array is None:
         return None
     expected = sampling.glimpse(array)
     for node in nodes:

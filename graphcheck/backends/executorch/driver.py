@@ -24,7 +24,6 @@ from graphcheck.backends.driver import (
     Arrays,
     BadFile,
     Captured,
-    Conversion,
     Driver,
     Executable,
     FileWeight,
@@ -71,7 +70,7 @@ class ExecuTorchDriver(Driver):
             importlib.import_module(LIBRARIES["quantized_decomposed"])
         return {}
 
-    def convert(self, model: Captured, folder: Path, *, plain: bool) -> Conversion:
+    def convert(self, model: Captured, folder: Path, *, plain: bool) -> Path:
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
         from executorch.exir import to_edge_transform_and_lower
 
@@ -85,7 +84,7 @@ class ExecuTorchDriver(Driver):
                     edge.to_executorch().write_to_file(file)
         except Exception as error:
             raise RuntimeError(_innermost_reason(error)) from error
-        return Conversion(path)
+        return path
 
 
 class _Runner:

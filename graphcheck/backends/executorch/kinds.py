@@ -38,8 +38,7 @@ def short_name(op: str) -> str:
 @functools.cache
 def kind_of(op: str) -> Op:
     """Return what an op does, as far as its name says."""
-    kind = Op.QUANTIZED if op.startswith("quantized_decomposed::") else Op.OTHER
-    for each, ops in (_NODES if op.startswith("XNN") else _KERNELS).items():
-        if short_name(op) in ops.split():
-            kind |= each
-    return kind
+    kind = Op.by_table(
+        _NODES if op.startswith("XNN") else _KERNELS, lambda ops: short_name(op) in ops.split()
+    )
+    return kind | Op.QUANTIZED if op.startswith("quantized_decomposed::") else kind

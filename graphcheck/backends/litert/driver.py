@@ -18,7 +18,6 @@ from graphcheck import collector
 from graphcheck.backends.driver import (
     Arrays,
     Captured,
-    Conversion,
     Driver,
     Executable,
     FileWeight,
@@ -53,10 +52,10 @@ class LiteRtDriver(Driver):
         with collector.seldom():
             return importlib.import_module(_CONVERTER).VERSIONS
 
-    def convert(self, model: Captured, folder: Path, *, plain: bool) -> Conversion:
+    def convert(self, model: Captured, folder: Path, *, plain: bool) -> Path:
         path = folder / "model.tflite"
         importlib.import_module(_CONVERTER).convert(model, path)
-        return Conversion(path)
+        return path
 
 
 class _Tflite(Executable):

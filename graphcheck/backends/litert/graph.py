@@ -37,11 +37,7 @@ _SUMS = ("int32", "int64")  # the types of a quantized bias
 
 @functools.cache
 def _kind_of(op: str) -> Op:
-    kind = Op.OTHER
-    for each, pattern in _PATTERNS.items():
-        if re.fullmatch(pattern, op):
-            kind |= each
-    return kind
+    return Op.by_table(_PATTERNS, lambda pattern: re.fullmatch(pattern, op))
 
 
 class TfliteGraph:

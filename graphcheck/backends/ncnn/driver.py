@@ -16,7 +16,6 @@ from graphcheck.backends.driver import (
     Arrays,
     BadFile,
     Captured,
-    Conversion,
     Driver,
     Executable,
     FileWeight,
@@ -60,8 +59,8 @@ class NcnnDriver(Driver):
         converter.program()
         return {"pnnx": version("pnnx")}
 
-    def convert(self, model: Captured, folder: Path, *, plain: bool) -> Conversion:
-        return Conversion(converter.convert(model, folder))
+    def convert(self, model: Captured, folder: Path, *, plain: bool) -> Path:
+        return converter.convert(model, folder)
 
 
 class _Net(Executable):

@@ -41,10 +41,7 @@ class ParamLayer:
 
     @property
     def kind(self) -> Op:
-        kind = Op.OTHER
-        for each, pattern in _KINDS.items():
-            if re.fullmatch(pattern, self.op):
-                kind |= each
+        kind = Op.by_table(_KINDS, lambda pattern: re.fullmatch(pattern, self.op))
         if self.op == "BinaryOp" and self.number(0) in _ADDS_OR_MULTIPLIES:
             kind |= Op.AFFINE
         return kind

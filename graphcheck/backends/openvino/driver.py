@@ -16,7 +16,6 @@ from graphcheck.backends.driver import (
     Arrays,
     BadFile,
     Captured,
-    Conversion,
     Driver,
     Executable,
     FileWeight,
@@ -75,11 +74,11 @@ class OpenVinoDriver(Driver):
         return {}
 
     @_plainly_worded()
-    def convert(self, model: Captured, folder: Path, *, plain: bool) -> Conversion:
+    def convert(self, model: Captured, folder: Path, *, plain: bool) -> Path:
         path = folder / "model.xml"
         if model.path.suffix.lower() == ".onnx":
             ov.save_model(ov.convert_model(model.path), path)
-            return Conversion(path)
+            return path
 
         # Left alone, the converter calls every axis dynamic, which a trace does not promise.
         shapes = []
@@ -94,7 +93,7 @@ class OpenVinoDriver(Driver):
             for theirs, ours in zip(converted.inputs, model.inputs, strict=True):
                 theirs.get_tensor().set_names({ours.name})
         ov.save_model(converted, path)
-        return Conversion(path)
+        return path
 
 
 class _Ir(Executable):

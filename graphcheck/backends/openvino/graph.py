@@ -39,11 +39,7 @@ _IN_NUMPY = ("f16", "f32", "f64", "i8", "i16", "i32", "i64", "u8", "u16", "u32",
 
 @functools.cache
 def _kind_of(op: str) -> Op:
-    kind = Op.OTHER
-    for each, ops in _KINDS.items():
-        if op in ops.split():
-            kind |= each
-    return kind
+    return Op.by_table(_KINDS, lambda ops: op in ops.split())
 
 
 def type_of(port: Any) -> str:

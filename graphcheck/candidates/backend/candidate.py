@@ -80,10 +80,7 @@ class BackendCandidate(Runnable):
 
     def describe(self) -> Description:
         worker = self.file.worker
-        notices = [*self.file.traits.notices, *self.feeding.notices]
-        for name in self.interface.input_names:
-            if name not in self.feeding.paths:
-                notices.append(f"The file's input {name} got its usual default.")
+        notices = [*self.file.traits.notices, *self.feeding.notices, *self.notices_of_defaults]
         if self.file.untappable:
             notices.append(self.file.untappable)
         return Description(
@@ -110,9 +107,11 @@ class BackendCandidate(Runnable):
 
     def _is_at_another_size(self, feeds: Feeds) -> bool:
         """Say whether a call has a size that nobody asked for. A converter may open every axis by itself."""
+        if self.feeding.convert:  # its axes are then not the model's
+            return False
         for port, array in feeds.arrays.items():
             for axis, size in enumerate(array.shape):
                 steady = self.steady_sizes.get((self.feeding.paths.get(port, port), axis), size)
-                if size != steady and not self.feeding.convert:
+                if size != steady:
                     return True
         return False

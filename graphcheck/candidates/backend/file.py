@@ -66,7 +66,7 @@ class LoadedFile:
         """Return the outputs as deployed."""
         with self._written(feeds) as records:
             outputs = self._call("run", "run", feeds=records, into=self._new_path())
-        return {self._alias(name): _tensor(record) for name, record in outputs.items()}
+        return {self._alias(name): tensor_files.tensor_of(record) for name, record in outputs.items()}
 
     def tap(self, feeds: Inputs, only: Collection[str] | None = None) -> FileTrace:
         """Return all tensors, of which at least those that are `only` asked for have values."""
@@ -94,7 +94,7 @@ class LoadedFile:
                 plain=self.plain,
                 into=self._new_path(),
             )
-        return _tensor(record).read()
+        return tensor_files.tensor_of(record).read()
 
     def own_feeds(self, feeds: Inputs) -> Inputs:
         """Return some feeds by the file's own names for its ports."""
@@ -138,7 +138,3 @@ class LoadedFile:
             yield records
         finally:
             Path(path).unlink(missing_ok=True)
-
-
-def _tensor(record: dict[str, Any]) -> TensorFile:
-    return tensor_files.tensor_of(record, record["path"])

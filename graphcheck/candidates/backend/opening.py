@@ -9,7 +9,7 @@ from pathlib import Path
 
 from graphcheck import progress
 from graphcheck.backends.client import BackendWorker, DriverError
-from graphcheck.backends.driver import BadFile, Captured, Conversion, Traits
+from graphcheck.backends.driver import BadFile, Captured, Traits
 from graphcheck.candidates.backend import capturing, unsupported
 from graphcheck.candidates.backend.candidate import BackendCandidate
 from graphcheck.candidates.backend.capturing import FlatModel
@@ -49,14 +49,14 @@ class FileOpener:
 
     def converted(self, *, plain: bool) -> BackendCandidate:
         """Return the model's conversion, for the default kernels or the `plain` ones."""
-        model, conversion = self._conversion(plain=plain)
-        file = LoadedFile(self._worker, conversion.path, self._setting.scratch, plain=plain)
+        model, written = self._conversion(plain=plain)
+        file = LoadedFile(self._worker, written, self._setting.scratch, plain=plain)
         traits = self._loaded(file, Origin.CONVERTED)
 
-        ports = conversion.inputs or [port.name for port in traits.inputs]
+        ports = [port.name for port in traits.inputs]
         if len(ports) != len(model.paths):  # so their shapes and values must tell which is which
             return self._candidate(file, traits, Origin.CONVERTED, input_paths=None)
-        paths = {port: path for port, path in zip(ports, model.paths, strict=True) if port is not None}
+        paths = dict(zip(ports, model.paths, strict=True))
 
         # `STATE`, and the usual names of a cache, speak of the names that an ONNX export would have.
         input_names, output_names = model_ports.exported_names(self._reference.subject, self._first)
@@ -72,7 +72,7 @@ class FileOpener:
         self._loaded(file, candidate.interface.origin)
         return dataclasses.replace(candidate, file=file)
 
-    def _conversion(self, *, plain: bool) -> tuple[FlatModel, Conversion]:
+    def _conversion(self, *, plain: bool) -> tuple[FlatModel, Path]:
         """Return the captured model and its file. If dynamic axes are refused, the sizes are fixed."""
         subject = self._reference.subject
         dynamic = self._why_fixed is None
@@ -101,16 +101,16 @@ class FileOpener:
                 raise InputError(error.cause, "check that the file is whole, or convert it again.") from None
             raise ProviderError(*self._located(error)) from None
 
-    def _convert(self, captured: Captured, *, plain: bool) -> Conversion:
+    def _convert(self, captured: Captured, *, plain: bool) -> Path:
         progress.step(f"converting for {self.backend.title}")
         self._worker.require_converter()  # that it is missing is no fault of the model
         folder = tempfile.mkdtemp(dir=self._setting.scratch.absolute())
         task = f"convert {self._reference.subject.name}"
         try:
-            reply = self._worker.call(task, "convert", model=captured.to_json(), folder=folder, plain=plain)
+            path = self._worker.call(task, "convert", model=captured.to_json(), folder=folder, plain=plain)
         except DriverError as error:
             raise ExportError(*self._located(error)) from None
-        return Conversion(Path(reply["path"]), reply["inputs"])
+        return Path(path)
 
     def _located(self, error: DriverError) -> tuple[str, str]:
         """Return an error's cause and next step, with the module of the op that it names."""

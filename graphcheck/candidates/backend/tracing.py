@@ -140,7 +140,7 @@ def _with_repeats_as_copies(results: list[Traced]) -> list[Traced]:
 
 
 def _file_of(record: Record) -> TensorFile:
-    return tensor_files.tensor_of(record["values"], record["values"]["path"])
+    return tensor_files.tensor_of(record["values"])
 
 
 def _result(record: Record) -> Traced:

@@ -136,9 +136,7 @@ class OnnxCandidate(Runnable):
     def _notices(self) -> list[str]:
         notices = list(self.source.exported.notices) if self.source.exported else []
         notices += self.loaded.worker.notices
-        for name in self.interface.input_names:
-            if name not in self.feeding.paths:
-                notices.append(f"The file's input {name} got its usual default.")
+        notices += self.notices_of_defaults
         notices += self.feeding.notices
         if self.loaded.rounds:
             notices.append(

@@ -138,8 +138,6 @@ def test_options_that_contradict_each_other_are_refused(options, message):
 
 # It takes the matrices out of the trace, and refuses an axis that has a name.
 A_CONVERTER_OF_FIXED_SIZES = """
-from graphcheck.backends.driver import Conversion
-
 BACKEND = dataclasses.replace(BACKEND, capture="trace")
 
 def convert(self, model, folder, *, plain):
@@ -149,7 +147,7 @@ def convert(self, model, folder, *, plain):
     Mlp.traits = lambda self: Traits(inputs=[dataclasses.replace(port, name="x")], outputs=["y"])
     with open(folder / "model.mlp", "wb") as file:
         np.savez(file, *(weight.detach().numpy() for weight in model.load().parameters()))
-    return Conversion(folder / "model.mlp")
+    return folder / "model.mlp"
 
 MlpDriver.convert = convert
 """
