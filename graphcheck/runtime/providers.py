@@ -55,7 +55,8 @@ TABLE = (
     KnownProvider(
         "tensorrt",
         "TensorrtExecutionProvider",
-        "on a machine with an NVIDIA GPU and TensorRT on the library path, {gpu_build}",
+        # PyPI's builds link libnvinfer.so.10, and a plain `pip install tensorrt` gives a later one.
+        "on a machine with an NVIDIA GPU and TensorRT 10 (not 11) on the library path, {gpu_build}",
         compiles=True,
         precision=precisions.tensorrt,
         behind=("CUDAExecutionProvider",),
