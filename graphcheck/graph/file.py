@@ -17,6 +17,7 @@ from onnx import external_data_helper, helper, inliner, numpy_helper
 
 from graphcheck.errors import InputError, first_line
 from graphcheck.files import StrPath
+from graphcheck.graph import links
 from graphcheck.graph.ops import kind_of
 from graphcheck.tensors.port import Port
 from graphcheck.tensors.trace import Op
@@ -29,14 +30,14 @@ class Graph:
     """A model with its functions inlined and its nodes in order, each with a name of its own."""
 
     def __init__(self, path: StrPath, scratch: Path) -> None:
-        self.path = Path(path)
-        self.model, self.data_dir = _skeleton(self.path, scratch)
+        self.given = Path(path)  # where the user keeps it
+        self.model, self.data_dir, self.path = _skeleton(self.given, scratch)
         graph = self.model.graph
         self.weights = {tensor.name: tensor for tensor in graph.initializer}
         sparse = {tensor.values.name for tensor in graph.sparse_initializer}
         self.inputs = [_port(v) for v in graph.input if v.name not in self.weights and v.name not in sparse]
         self.outputs = [value.name for value in graph.output]
-        nodes = _in_order(list(graph.node), self.path)
+        nodes = _in_order(list(graph.node), self.given)
         taken: set[str] = set()
         for position, node in enumerate(nodes):
             if not node.name or node.name in taken:
@@ -179,7 +180,8 @@ def _check_present(path: Path) -> None:
         raise InputError(f"{path} {why}.", "export it again; large weights go in external data.")
 
 
-def _skeleton(path: Path, scratch: Path) -> tuple[onnx.ModelProto, Path]:
+def _skeleton(path: Path, scratch: Path) -> tuple[onnx.ModelProto, Path, Path]:
+    """Return the model without its large weights, the folder of those, and the file that a runtime loads."""
     _check_present(path)
     again = "export or copy it again; a file from Git LFS needs `git lfs pull`."
     try:
@@ -195,7 +197,8 @@ def _skeleton(path: Path, scratch: Path) -> tuple[onnx.ModelProto, Path]:
     ]
     for tensor in external:
         _check_data(path, tensor)
-    folder = path.parent
+    loadable = links.without_links(path, external, scratch)
+    folder = loadable.parent
     large = [t for t in model.graph.initializer if t.ByteSize() > _PAGE and t.HasField("raw_data")]
     if large and not external:
         folder = Path(tempfile.mkdtemp(dir=scratch))
@@ -203,7 +206,7 @@ def _skeleton(path: Path, scratch: Path) -> tuple[onnx.ModelProto, Path]:
         del large
         model = onnx.load_model_from_string(model.SerializeToString())  # protobuf frees memory only so
     try:
-        return (inliner.inline_local_functions(model) if model.functions else model), folder
+        return (inliner.inline_local_functions(model) if model.functions else model), folder, loadable
     except Exception as error:
         raise InputError(f"The functions in {path} are malformed: {first_line(error)}", again) from error
 

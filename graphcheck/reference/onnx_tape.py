@@ -53,7 +53,7 @@ def _recorded(graph: Graph, feeds: Mapping[str, np.ndarray], runner: NodeRunner)
             results = run([held[name] for name in names], False)
         except Exception as error:
             raise RunError(
-                f"The reference {graph.path} fails at node {node.name} on the CPU: {first_line(error)}",
+                f"The reference {graph.given} fails at node {node.name} on the CPU: {first_line(error)}",
                 "give inputs that it accepts with --inputs, or a float32 file as the reference.",
             ) from error
         kind = graph.kind(node)

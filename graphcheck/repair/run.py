@@ -89,7 +89,7 @@ class _FirstFile:
     @property
     def given_paths(self) -> list[Path]:
         """Where the user keeps them; none if the model was exported here."""
-        return [source.graph.path for source in self._sources if not source.exported]
+        return [source.graph.given for source in self._sources if not source.exported]
 
     @functools.cached_property
     def whole_diagnosis(self) -> Checked:

@@ -83,7 +83,7 @@ class OnnxCandidate(Runnable):
     @property
     def label(self) -> str:
         exported = self.source.exported
-        return f"{exported.exporter} export" if exported else str(self.source.graph.path)
+        return f"{exported.exporter} export" if exported else str(self.source.graph.given)
 
     @property
     def provider(self) -> str:

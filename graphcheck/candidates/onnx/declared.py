@@ -20,7 +20,7 @@ _OPS_FOR = {
 def interface_of(graph: Graph, origin: Origin, input_paths: Mapping[str, str] | None) -> Interface:
     """Return a graph's interface; `input_paths` are the exporter's word, if it was exported here."""
     return Interface(
-        name=str(graph.path),
+        name=str(graph.given),
         origin=origin,
         inputs=graph.inputs,
         outputs=graph.outputs,
