@@ -163,7 +163,13 @@ def _is_onnx(against: Any) -> bool:
     """Say whether `--against` names an ONNX file, here or on the hub, or a folder of them."""
     if not isinstance(against, str | os.PathLike):
         return False
-    return os.fspath(against).lower().endswith(".onnx") or os.path.isdir(against)
+    text = os.fspath(against)
+    if text.startswith("hf:") and not os.path.isdir(text.removeprefix("hf:")):
+        place, _, after = text.strip("/").partition("@")
+        has_a_path = place.count("/") > 1 or after.endswith("/onnx")  # which a MODEL on the hub never has
+        if has_a_path:
+            return True
+    return text.lower().endswith(".onnx") or os.path.isdir(against)
 
 
 def is_skipped(name: str, patterns: Sequence[str]) -> bool:
