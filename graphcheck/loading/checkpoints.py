@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import collections
+import dataclasses
 import pickle
 import re
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from torch.serialization import get_safe_globals, safe_globals
 
 from graphcheck.errors import InputError
 from graphcheck.files import StrPath
-from graphcheck.loading import data_files, inert_pickle, specs
+from graphcheck.loading import data_files, inert_pickle, shards, specs
 from graphcheck.loading.inert_pickle import Inert, as_mapping
 
 _NESTED_UNDER = ("state_dict", "model_state_dict", "model")  # where training scripts put the weights
@@ -23,19 +25,31 @@ _AVERAGED = ("state_dict_ema", "model_ema")
 # What DataParallel and Lightning's usual attribute prepend; torch.compile's name may stand at any depth.
 _WRAPPERS = re.compile(r"((module|model)\.)*")
 _COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
-_OPTIONAL = "num_batches_tracked"  # older checkpoints lack it, and eval mode never reads it
 
 Table = Mapping[str, Any]
 
 
-def read_weights(spec: StrPath, own: Table, notices: list[str]) -> dict[str, Any]:
-    """Return a state dict that fits the state dict `own`."""
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """The part of a file that belongs to the model, named from the model down, and without `_orig_mod`."""
+
+    path: Path
+    tensors: dict[str, Any]  # mapped from the file, where its format allows that
+    versions: dict[str, Any] | None  # a state dict's `_metadata`, by module
+
+
+def read(
+    spec: StrPath, own: Collection[str], notices: list[str], renamed: Callable[[str], str] = str
+) -> Checkpoint:
+    """Return the weights in a file for a model whose state dict has the names `own`.
+
+    `renamed` gives the name that the model's library makes of a stored one.
+    """
     path, key = specs.weights_of(spec)
     content, load = _open(path)
-    state, key = _table_in(content, path, key, notices)
-    names = {_COMPILED.sub("", name): name for name in own}
-    state = {_COMPILED.sub("", str(name)): value for name, value in state.items()}
-    prefix = f"{key}." if key else _prefix(state, {short: own[name] for short, name in names.items()}, path)
+    table, key = _table_in(content, path, key, notices)
+    state = {uncompiled(str(name)): value for name, value in (as_mapping(table) or {}).items()}
+    prefix = f"{key}." if key else _prefix(state, set(map(uncompiled, own)), renamed, path)
     inside = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
     if not inside:
         raise InputError(f"{path} has no weights under {key or 'any key'}.", "give this model's checkpoint.")
@@ -45,11 +59,30 @@ def read_weights(spec: StrPath, own: Table, notices: list[str]) -> dict[str, Any
             f"and not {len(others)} more, such as {others[0]}."
         )
     with data_files.reading(path, "a file from torch.save"):
-        weights = load({names.get(name, name): value for name, value in inside.items()})
-    if unread := [name for name, value in weights.items() if isinstance(value, Inert)]:
+        tensors = load(inside)
+    if unread := [name for name, value in tensors.items() if isinstance(value, Inert)]:
         raise _pickled(path, f"{unread[0]} in ")
-    _check_fit(weights, own, path)
-    return weights
+    return Checkpoint(path, tensors, _versions(table, prefix))
+
+
+def uncompiled(name: str) -> str:
+    """Return a name as it is without torch.compile's wrappers."""
+    return _COMPILED.sub("", name)
+
+
+def _versions(table: Any, prefix: str) -> dict[str, Any] | None:
+    """Return the `_metadata` of the modules under a prefix; None if the table has none."""
+    metadata = as_mapping(inert_pickle.attribute(table, "_metadata"))
+    if not metadata:
+        return None
+    versions = {}
+    for module, facts in metadata.items():  # a compiled module follows its wrapper, and so replaces it
+        dotted = uncompiled(f"{module}.")
+        if dotted.startswith(prefix):
+            # The file does not choose how it is loaded: `assign=True` leaves this key in a state dict.
+            kept = {k: v for k, v in (as_mapping(facts) or {}).items() if k != "assign_to_params_buffers"}
+            versions[dotted.removeprefix(prefix).removesuffix(".")] = kept
+    return versions
 
 
 def hyper_parameters(spec: StrPath, wanted: Callable[[str], bool], notices: list[str]) -> dict[str, Any]:
@@ -73,14 +106,28 @@ def _is_plain(value: Any) -> bool:
 
 
 def _open(path: Path) -> tuple[Any, Callable[[Table], dict[str, Any]]]:
-    """Return a file's content, and what gives a table of it real tensors."""
+    """Return the content of a file, or of all shards, and what gives a table of it real tensors."""
+    files = shards.files_of(path)
+    if len(files) == 1:
+        return _open_file(files[0])
+    merged: dict[str, Any] = {}
+    for file in files:
+        content, load = _open_file(file)
+        tensors = load(as_mapping(content) or {})
+        if twice := merged.keys() & tensors.keys():
+            raise InputError(f"{file} holds {min(twice)}, as another shard does.", "save the model again.")
+        merged |= tensors
+    return merged, dict
+
+
+def _open_file(path: Path) -> tuple[Any, Callable[[Table], dict[str, Any]]]:
     data_files.check_file(path)
     if path.suffix.lower() == ".safetensors":
         return data_files.read_safetensors(path), dict
     try:
         # timm has always saved its arguments, also in torch's format from before 1.6, which is no zip file.
         with safe_globals(list({argparse.Namespace} - set(get_safe_globals()))):
-            return data_files.read_torch(path), dict
+            return data_files.read_torch(path, mapped=zipfile.is_zipfile(path)), dict
     except InputError as error:
         if not (isinstance(error.__cause__, pickle.UnpicklingError) and zipfile.is_zipfile(path)):
             raise
@@ -89,8 +136,8 @@ def _open(path: Path) -> tuple[Any, Callable[[Table], dict[str, Any]]]:
     return archive.content, archive.tensors
 
 
-def _table_in(content: Any, path: Path, key: str | None, notices: list[str]) -> tuple[Table, str | None]:
-    """Return the table of weights, and the user's key if that is still to be used as a prefix."""
+def _table_in(content: Any, path: Path, key: str | None, notices: list[str]) -> tuple[Any, str | None]:
+    """Return the table of weights or its stand-in, and the user's key if that is still to be a prefix."""
     top = as_mapping(content)
     if top is None:
         if isinstance(content, Inert):
@@ -98,7 +145,7 @@ def _table_in(content: Any, path: Path, key: str | None, notices: list[str]) -> 
         raise InputError(f"{path} holds a {type(content).__name__}.", "save the model's state_dict().")
     tables = {name: table for name, value in top.items() if (table := as_mapping(value)) is not None}
     if key in tables:
-        return tables[key], None
+        return top[key], None
     weighty = [name for name, table in tables.items() if table and all(map(_is_tensor, table.values()))]
     name = next((name for name in _NESTED_UNDER if name in tables), None)
     if name is None and weighty and not any(map(_is_tensor, top.values())):
@@ -108,47 +155,36 @@ def _table_in(content: Any, path: Path, key: str | None, notices: list[str]) -> 
     if name is None:
         if any(isinstance(top.get(name), Inert) for name in _NESTED_UNDER):
             raise _pickled(path)
-        return top, key
+        return content, key
     if averaged := next((other for other in _AVERAGED if other in tables and other != name), None):
         notices.append(f"The {name} of {path} was loaded. For its averaged weights, give {path}:{averaged}.")
-    return tables[name], key
+    return top[name], key
 
 
 def _is_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor) or inert_pickle.is_tensor(value)
 
 
-def _prefix(state: Table, own: Table, path: Path) -> str:
+def _prefix(state: Table, own: set[str], renamed: Callable[[str], str], path: Path) -> str:
     """Return the name that the model had in whatever was trained: the one with most of its weights."""
-    counts: dict[str, int] = {"": 0}
+    if all(name in own or renamed(name) in own for name in state):
+        return ""
+    known, unchanged = collections.Counter[str](), collections.Counter[str]()
     for name in state:
         for start in (0, *(dot.end() for dot in re.finditer(r"\.", name))):
-            if name[start:] in own:
-                counts[name[:start]] = counts.get(name[:start], 0) + 1
-    best = [prefix for prefix, count in counts.items() if count == max(counts.values())]
+            prefix, rest = name[:start], name[start:]
+            unchanged[prefix] += rest in own
+            known[prefix] += rest in own or renamed(rest) in own
+    if not known.total():  # a hook of the model may know these names, so only a wrapper's are taken off
+        wrappers = (prefix for prefix in known if _WRAPPERS.fullmatch(prefix))
+        return max((p for p in wrappers if all(name.startswith(p) for name in state)), key=len)
+    most = max((known[prefix], unchanged[prefix]) for prefix in known)
+    best = [prefix for prefix in known if (known[prefix], unchanged[prefix]) == most]
     if usual := [prefix for prefix in best if _WRAPPERS.fullmatch(prefix)]:
         return min(usual, key=len)
     if len(best) > 1:
         raise _several(path, [prefix[:-1] for prefix in best])
     return best[0]
-
-
-def _check_fit(state: Table, own: Table, path: Path) -> None:
-    tied = {id(own[name]) for name in state.keys() & own.keys()}  # safetensors stores a shared tensor once
-    faults = {
-        "missing": [k for k in own if id(own[k]) not in tied and not k.endswith(_OPTIONAL)],
-        "unknown": [k for k in state if k not in own],
-        "of another shape": [k for k in state if k in own and _shape(state[k]) != _shape(own[k])],
-    }
-    if found := [f"{len(keys)} {fault}, such as {keys[0]}" for fault, keys in faults.items() if keys]:
-        raise InputError(
-            f"The weights in {path} do not fit the model: {'; '.join(found)}.",
-            "give this model's checkpoint, or with --arg the arguments that it was built with.",
-        )
-
-
-def _shape(value: Any) -> Any:
-    return getattr(value, "shape", None)
 
 
 def _several(path: Path, keys: list[str]) -> InputError:

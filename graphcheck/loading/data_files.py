@@ -111,11 +111,11 @@ def read_safetensors(path: Path) -> dict[str, torch.Tensor]:
         return safetensors.torch.load_file(path)
 
 
-def read_torch(path: Path) -> Any:
-    """Return what `torch.save` wrote, if that is only tensors and plain values."""
+def read_torch(path: Path, *, mapped: bool = False) -> Any:
+    """Return what `torch.save` wrote, if that is only tensors and plain values, read or `mapped`."""
     with reading(path, "a file from torch.save"):
         try:
-            return torch.load(path, map_location="cpu", weights_only=True)
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
         except pickle.UnpicklingError as error:
             raise InputError(
                 f"{path} holds more than tensors, or is not from torch.save; such a pickle could run code.",

@@ -39,6 +39,7 @@ class Inert:
     name = ""
     args: tuple[Any, ...]
     entries: dict[Any, Any]
+    attributes: Any = None
 
     def __new__(cls, *args: Any, **_: Any) -> Inert:
         self = super().__new__(cls)
@@ -51,10 +52,13 @@ class Inert:
     def __setitem__(self, key: Any, value: Any) -> None:
         self.entries[key] = value
 
+    def __setstate__(self, attributes: Any) -> None:
+        self.attributes = attributes
+
     def _ignore(self, _: Any) -> None:
         pass
 
-    __setstate__ = append = extend = add = _ignore
+    append = extend = add = _ignore
 
 
 class _Unpickler(pickle.Unpickler):
@@ -102,3 +106,10 @@ def as_mapping(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, Inert):
         return value.entries or None
     return value if isinstance(value, Mapping) else None
+
+
+def attribute(value: Any, name: str) -> Any:
+    """Return an attribute of an object, or the one that its stand-in was given; None if there is none."""
+    if isinstance(value, Inert):
+        return (as_mapping(value.attributes) or {}).get(name)
+    return getattr(value, name, None)

@@ -19,6 +19,7 @@ from graphcheck.loading import (
     checkpoints,
     data_files,
     failures,
+    filling,
     guard,
     hooks,
     hubs,
@@ -133,9 +134,7 @@ def _from_code(
 def _from_program(name: str, program: Any, options: Options) -> Subject:
     notices: list[str] = []
     if options.weights is not None:
-        with torch.no_grad():
-            for key, value in checkpoints.read_weights(options.weights, program.state_dict, notices).items():
-                program.state_dict[key].copy_(value)
+        filling.fill_tensors(program.state_dict, options.weights, notices)
     with quiet():
         module = flat = program.module(check_guards=False)
         # With its hierarchy back, a finding can name the module. Not every program allows that.
@@ -175,7 +174,8 @@ def _finish_onnx(subject: Subject, path: Path, inputs: Any, options: Options, gi
 def _finish(subject: Subject, inputs: Any, options: Options, own: Hooks) -> Subject:
     _unwrap(subject)
     subject.export_options, subject.state = dict(own.export_options), own.state
-    subject.to_onnx_inputs, subject.arg = own.to_onnx_inputs, dict(options.arg)
+    subject.to_onnx_inputs = own.to_onnx_inputs
+    subject.arg = {**options.arg, **subject.arg}  # a hub's model has added its revision
     if subject.tokenizer_home is None:  # a transformers model knows where it was loaded from
         subject.tokenizer_home = getattr(subject.module, "name_or_path", None) or None
     supply(subject, inputs, own, options)
@@ -192,10 +192,7 @@ def _finish(subject: Subject, inputs: Any, options: Options, own: Hooks) -> Subj
         with failures.blamed_on(subject.name), torch.no_grad():
             subject.module.eval()(*sample.args, **sample.kwargs)
     if options.weights is not None and subject.program is None:
-        weights = subject.module.state_dict(keep_vars=True)
-        state = checkpoints.read_weights(options.weights, weights, subject.notices)
-        with failures.blamed_on(f"Loading {options.weights}", "give this model's checkpoint."):
-            subject.module.load_state_dict(state, strict=False)
+        filling.fill(subject.module, options.weights, subject.notices)
     elif subject.unfilled:
         unfilled.settle(subject, subject.unfilled, options)
     return subject

@@ -34,8 +34,8 @@ def on_hub(path: StrPath) -> bool:
 
 
 def weights_of(spec: StrPath) -> tuple[Path, str | None]:
-    """Return the file of `--weights FILE` or `FILE:KEY`, and the key."""
+    """Return the file or folder of `--weights FILE` or `FILE:KEY`, and the key."""
     file, _, key = os.fspath(spec).rpartition(":")
-    return (
-        (Path(file), key) if key and os.path.isfile(file) and not os.path.exists(spec) else (Path(spec), None)
-    )
+    if key and os.path.exists(file) and not os.path.exists(spec):
+        return Path(file), key
+    return Path(spec), None

@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from graphcheck.errors import InputError
-from graphcheck.loading import external_data, specs
+from graphcheck.loading import external_data, shards, specs
 from graphcheck.zoo.plan import PATH_OPTIONS, ZooJob
 
 MAX_BYTES = 1 << 30
@@ -43,6 +43,9 @@ def files_of(job: ZooJob) -> list[Path]:
             pending += filter(None, (_beside(path.parent, text) for text in texts))
         elif path.suffix.lower() == ".onnx":
             pending += _external_data(path)
+        elif shards.is_index(path):
+            with contextlib.suppress(InputError):  # the job will report it
+                pending += shards.files_of(path)
     return sorted(path for path in found if path.is_file())
 
 

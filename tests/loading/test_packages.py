@@ -13,7 +13,7 @@ import torch
 from graphcheck.candidates.onnx.export import cache_key
 from graphcheck.cli.flags import to_options
 from graphcheck.errors import InputError
-from graphcheck.loading import checkpoints, models
+from graphcheck.loading import filling, models
 
 NETS = """
 import torch
@@ -107,6 +107,12 @@ class Payload:
         return os.mkdir, ("ran",)
 
 
+def filled(spec, notices):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
+    filling.fill(model, spec, notices)
+    return model.state_dict()
+
+
 def under(prefix, state=STATE):
     return collections.OrderedDict((prefix + name, value) for name, value in state.items())
 
@@ -142,8 +148,8 @@ TIMM = {"args": argparse.Namespace(model="x"), "optimizer": {"state": {}}, "metr
 )
 def test_the_weights_of_a_training_checkpoint_are_found(content, key, notice):
     torch.save(content, "last.ckpt")
-    found = checkpoints.read_weights(f"last.ckpt{key}", OWN, notices := [])
-    torch.testing.assert_close(found, STATE, rtol=0, atol=0)
+    found = filled(f"last.ckpt{key}", notices := [])
+    torch.testing.assert_close(found, STATE, rtol=0, atol=0, check_dtype=False)
     assert [notice in text for text in notices] == [True] if notice else not notices
     assert not os.path.exists("ran")
 
@@ -151,7 +157,7 @@ def test_the_weights_of_a_training_checkpoint_are_found(content, key, notice):
 @pytest.mark.parametrize("how", [{"pickle_protocol": 4}, {"_use_new_zipfile_serialization": False}])
 def test_other_ways_to_save(how):
     torch.save({**TIMM, "state_dict": STATE}, "last.pth.tar", **how)
-    torch.testing.assert_close(checkpoints.read_weights("last.pth.tar", OWN, []), STATE)
+    torch.testing.assert_close(filled("last.pth.tar", []), STATE, check_dtype=False)
 
 
 @pytest.mark.parametrize(
@@ -168,7 +174,7 @@ def test_other_ways_to_save(how):
 def test_a_checkpoint_that_is_unclear_or_wrong_is_refused(content, key, message):
     torch.save(content, "last.ckpt")
     with pytest.raises(InputError, match=message):
-        checkpoints.read_weights(f"last.ckpt{key}", OWN, [])
+        filled(f"last.ckpt{key}", [])
     assert not os.path.exists("ran")
 
 

@@ -66,6 +66,13 @@ def test_a_folder_alone_is_shipped_under_its_own_name(project):
     assert sorted(parcel["contents"]) == [f"set/a/{number}.npy" for number in range(3)]
 
 
+def test_an_index_is_shipped_with_its_shards(project):
+    (project / "model.safetensors.index.json").write_text('{"weight_map": {"w": "first.safetensors"}}')
+    (project / "first.safetensors").touch()
+    parcel = shipping.pack(only_job(project, 'weights = "model.safetensors.index.json"'))
+    assert sorted(parcel["contents"]) == ["first.safetensors", "model.safetensors.index.json"]
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [("data/set/a/new.npy", ""), ("mine/nets.py", ""), ("zoo.toml", MANIFEST.replace("= 2 }", "= 3 }"))],
