@@ -90,7 +90,7 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
         "--arg", metavar="KEY=VALUE", multiple=True, help="An argument for the model's constructor."
     ),
     "weights": click.option(
-        "--weights", metavar="FILE[:KEY]", help="A state dict or a training checkpoint to load."
+        "--weights", metavar="FILE[:KEY]", help="A state dict, a checkpoint or a folder of shards."
     ),
     "seed": click.option("--seed", type=int, metavar="N", help="Seed of the random generators (default 0)."),
     "precision": click.option(
