@@ -5,21 +5,17 @@ from __future__ import annotations
 import contextlib
 import difflib
 import json
-import os
 import posixpath
-import shutil
-import uuid
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from graphcheck import progress
-from graphcheck.cache_dir import cache_dir
 from graphcheck.errors import GraphcheckError, InputError, RunError, first_line
 from graphcheck.files import StrPath
-from graphcheck.loading import external_data, specs
+from graphcheck.loading import external_data, hub_access, hub_repository, specs
+from graphcheck.loading.hub_repository import Repository
 
 _GENAI_CONFIG = "genai_config.json"
 _CONFIGS = ("config.json", _GENAI_CONFIG)
@@ -34,29 +30,44 @@ _ROLES = (
     ),
 )
 _WHOLE_MODEL = "model.onnx"
+_BESIDE_A_DECODER = ("embed_tokens.onnx", "vision_encoder.onnx")  # transformers.js's, for one of embeddings
+_VARIANT = re.compile(r"(.*_)?model[_.-].+\.onnx", re.IGNORECASE)  # such as model_q4.onnx
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _NAMES_SHOWN = 6
 
 
-def local(spec: StrPath) -> Path:
-    """Return a path as it is; download an `hf:` file or folder, with its external data, and return that."""
+def local(spec: StrPath, note: Callable[[str], None] = lambda _: None) -> Path:
+    """Return a path as it is; download an `hf:` file or folder, with its external data, and return that.
+
+    `note` hears of it if the hub's cache stood in for the hub.
+    """
     if not specs.on_hub(spec):
         return Path(spec)
-    parts = os.fspath(spec).removeprefix("hf:").strip("/").split("/")
-    if len(parts) < 2 or {"", ".", ".."} & set(parts):
-        raise InputError(f"{spec} names no file on the hub.", "write it as hf:OWNER/NAME/PATH.")
     with _fetching(spec):
-        repo = _Repo("/".join(parts[:2]))
-        path = "/".join(parts[2:])
+        repo, path = hub_repository.open_at(spec)
         graphs = [path] if path in repo.files else _graphs_in(repo, path)
         folder = posixpath.dirname(graphs[0])
         for graph in graphs:
             for location in _external_data(repo, graph):
-                repo.fetch(posixpath.normpath(posixpath.join(folder, location)))
+                repo.fetch(posixpath.normpath(posixpath.join(posixpath.dirname(graph), location)))
         for name in _CONFIGS:
             beside = posixpath.join(folder, name)
             if found := next((place for place in (beside, name) if place in repo.files), None):
                 repo.fetch(found, beside)
-        return repo.lay_out(path, graphs[0] if path in repo.files else folder)
+        if repo.found.snapshot:
+            note(f"{repo.found.notice} The graphs: {', '.join(graphs)}.")
+        return repo.lay_out(path) / (path if path in repo.files else folder)
+
+
+def tokenizer_home(spec: StrPath) -> hub_access.ModelHome:
+    """Return where the tokenizer of an `hf:` file or folder is: beside it, or at the repository's top."""
+    with _fetching(spec):
+        repo, path = hub_repository.open_at(spec)
+    folder = posixpath.dirname(path) if path in repo.files else path
+    arg = {"revision": repo.revision} if repo.revision else {}
+    if folder and any(posixpath.join(folder, name) in repo.files for name in _TOKENIZER_FILES):
+        arg["subfolder"] = folder
+    return hub_access.ModelHome(str(repo.found.snapshot or repo.name), arg)
 
 
 @contextlib.contextmanager
@@ -72,68 +83,23 @@ def _fetching(spec: StrPath) -> Iterator[None]:
     except GraphcheckError:
         raise
     except Exception as error:
-        wrong = isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError)
-        raise (InputError if wrong else RunError)(
-            f"Cannot fetch {spec}: {first_line(error)}",
-            "check the repository's id, the network, and for a private one HF_TOKEN.",
+        failure = InputError if isinstance(error, errors.HFValidationError) else RunError
+        raise hub_access.refusal(str(spec), error) or failure(
+            f"Cannot fetch {spec}, and it is not cached: {first_line(error)}",
+            "check the repository's id, the network and HF_HUB_OFFLINE.",
         ) from error
 
 
-class _Repo:
-    """One commit of a repository. The hub's client downloads and keeps its files."""
-
-    def __init__(self, name: str) -> None:
-        import huggingface_hub
-
-        self._hub: Any = huggingface_hub
-        self.name, self._fetched = name, dict[str, Path]()
-        if self._hub.is_offline_mode():
-            snapshot = Path(self._hub.snapshot_download(name, allow_patterns=[], local_files_only=True))
-            self._commit = snapshot.name
-            self.files = {p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*") if p.is_file()}
-        else:
-            info = self._hub.model_info(name)
-            self._commit, self.files = info.sha, {file.rfilename for file in info.siblings}
-
-    def fetch(self, name: str, place: str = "") -> Path:
-        """Download a file, which will lie at `place` or else at its own."""
-        if name not in self.files:
-            raise InputError(f"hf:{self.name} lacks {name}, which its graph needs.", "choose another file.")
-        progress.step(f"fetching hf:{self.name}/{name}")
-        path = self._fetched[place or name] = Path(self._hub.hf_hub_download(self.name, name))
-        return path
-
-    def lay_out(self, asked: str, result: str) -> Path:
-        """Give what was fetched a folder of its own, with no other variant in it, and no symbolic link.
-
-        onnx refuses external data behind a symbolic link, and a file that has several hard links.
-        """
-        root = (
-            cache_dir("hub") / self.name.replace("/", "--") / self._commit / (asked.replace("/", "--") or "-")
-        )
-        for name, cached in self._fetched.items():
-            target = root / name
-            if not target.is_file() or target.stat().st_size != cached.stat().st_size:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-                try:
-                    shutil.copyfile(cached, partial)
-                    partial.replace(target)
-                finally:
-                    partial.unlink(missing_ok=True)
-        return root / result
-
-
-def _external_data(repo: _Repo, graph: str) -> list[str]:
+def _external_data(repo: Repository, graph: str) -> list[str]:
     try:
         return external_data.locations(repo.fetch(graph))
     except DecodeError as error:
         raise InputError(
-            f"hf:{repo.name}/{graph} is not an ONNX file.", "name one, or the folder that holds it."
+            f"{repo}/{graph} is not an ONNX file.", "name one, or the folder that holds it."
         ) from error
 
 
-def _listed_graphs(repo: _Repo, folder: str) -> list[str]:
+def _listed_graphs(repo: Repository, folder: str) -> list[str]:
     """Return the graphs that onnxruntime-genai's configuration names."""
     config = posixpath.join(folder, _GENAI_CONFIG)
     parts = json.loads(repo.fetch(config).read_bytes()).get("model", {}) if config in repo.files else {}
@@ -141,7 +107,7 @@ def _listed_graphs(repo: _Repo, folder: str) -> list[str]:
     return [path for name in names if name and (path := posixpath.join(folder, name)) in repo.files]
 
 
-def _graphs_in(repo: _Repo, path: str) -> list[str]:
+def _graphs_in(repo: Repository, path: str) -> list[str]:
     graphs = sorted(name for name in repo.files if name.lower().endswith(".onnx"))
     inside = [name for name in graphs if not path or name.startswith(f"{path}/")]
     for folder in (path, posixpath.join(path, _USUAL_FOLDER)):
@@ -152,13 +118,19 @@ def _graphs_in(repo: _Repo, path: str) -> list[str]:
         chosen = [name for role in roles for name in role]
         if _WHOLE_MODEL in names and not all(roles):
             chosen = [_WHOLE_MODEL]
+        elif chosen:
+            chosen += [name for name in _BESIDE_A_DECODER if name in names]
         if chosen:
             return [posixpath.join(folder, name) for name in chosen]
-    if len(inside) == 1:
+    # The one variant that happens to be cached is not what the folder means.
+    if len(inside) == 1 and (repo.is_listed_whole or not _VARIANT.fullmatch(posixpath.basename(inside[0]))):
         return inside
+    if not repo.is_listed_whole:
+        held = ", ".join(graphs[:_NAMES_SHOWN]) or "none"
+        raise hub_access.not_cached(f"{repo}/{path}", repo.found, f"of the graphs, it has {held}.")
     offered = inside or difflib.get_close_matches(path, graphs, _NAMES_SHOWN, cutoff=0)
     problem = "has several graphs and no plain one in" if inside else "has no ONNX file at"
     raise InputError(
-        f"hf:{repo.name} {problem} {path or 'its top'}.",
+        f"{repo} {problem} {path or 'its top'}.",
         f"name one, such as {', '.join(offered[:_NAMES_SHOWN])}." if offered else "name another repository.",
     )

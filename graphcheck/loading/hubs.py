@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from graphcheck.errors import InputError, RunError, first_line
-from graphcheck.loading import pretrained, processors, prompts, trees
+from graphcheck.loading import hub_access, pretrained, processors, prompts, trees
 from graphcheck.loading.quiet import quiet
 from graphcheck.loading.subject import Sample, Subject
 
@@ -39,7 +39,8 @@ def load(spec: str, *, arg: Mapping[str, Any], with_weights: bool, own_inputs: b
                 'run `pip install ".[hub]"` in the clone.',
             ) from error
         if hub == "hf":
-            subject = _transformers(package, name, arg)
+            home = hub_access.model_home(name, arg)
+            subject = _transformers(package, spec, home)
         else:
             subject = (_timm if hub == "timm" else _torchvision)(package, name, arg, with_weights)
     subject.name = spec
@@ -47,6 +48,8 @@ def load(spec: str, *, arg: Mapping[str, Any], with_weights: bool, own_inputs: b
     subject.samples = [processors.in_dtype_of(subject.module, sample) for sample in subject.samples]
     if not own_inputs:
         subject.notices.clear()  # all are about the sample
+    if hub == "hf" and home.cached:
+        subject.notices.append(home.cached.notice)
     return subject
 
 
@@ -57,6 +60,8 @@ def _fetching(
     try:
         yield
     except Exception as error:
+        if refusal := hub_access.refusal(spec, error):
+            raise refusal from error
         if arg and isinstance(error, TypeError | ValueError | AssertionError):
             failure, next_step = InputError, "check --arg against the model's constructor."
         raise failure(f"Cannot load {spec}: {first_line(error)}", next_step) from error
@@ -112,10 +117,12 @@ def _torchvision(torchvision: Any, name: str, arg: Mapping[str, Any], with_weigh
     return subject
 
 
-def _transformers(transformers: Any, name: str, arg: Mapping[str, Any]) -> Subject:
-    with _fetching(
-        f"hf:{name}", arg, InputError, "check the model's id, the network, and for a private one HF_TOKEN."
-    ):
+def _transformers(transformers: Any, spec: str, home: hub_access.ModelHome) -> Subject:
+    name, arg = home.source, home.arg
+    next_step = "check the model's id, the network, and for a private one HF_TOKEN."
+    if home.cached:
+        next_step = f"check the network and HF_HUB_OFFLINE. {home.cached.notice}"
+    with _fetching(spec, arg, InputError, next_step):
         model, unfilled = pretrained.from_transformers(transformers, name, arg)
     for module in model.modules():
         if getattr(getattr(module, "config", None), "use_cache", False):

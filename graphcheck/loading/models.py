@@ -22,6 +22,7 @@ from graphcheck.loading import (
     filling,
     guard,
     hooks,
+    hub_files,
     hubs,
     processors,
     script,
@@ -159,6 +160,9 @@ def _finish_onnx(subject: Subject, path: Path, inputs: Any, options: Options, gi
     subject.to_onnx_inputs = given.to_onnx_inputs
     subject.state = given.state
     subject.tokenizer_home = tokenizing.home_beside(path, options.onnx)
+    if subject.tokenizer_home is None and options.onnx is not None and specs.on_hub(options.onnx):
+        home = hub_files.tokenizer_home(options.onnx)
+        subject.tokenizer_home, subject.arg = home.source, home.arg
     if inputs is None and options.inputs is None:
         subject.samples, subject.made_up = [onnx_inputs.make_up(model, path)], True
         made = failures.describe(subject, subject.samples[0])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,10 +19,10 @@ _USUAL_FOLDER = "onnx"  # where a repository keeps its graphs, below its tokeniz
 
 
 def home_beside(*graphs: StrPath | None) -> str | None:
-    """Return the folder or repository of the first of these ONNX files that came with a tokenizer."""
+    """Return the folder of the first of these local ONNX files that came with a tokenizer."""
     for graph in filter(None, graphs):
         if specs.on_hub(graph):
-            return "/".join(os.fspath(graph).removeprefix("hf:").strip("/").split("/")[:2])
+            continue
         path = Path(graph).absolute()
         folder = path if path.is_dir() else path.parent
         places = [folder, folder.parent] if folder.name.lower() == _USUAL_FOLDER else [folder]

@@ -48,15 +48,14 @@ class OnnxKind(Kind):
         from graphcheck.candidates.onnx import folder
         from graphcheck.candidates.onnx.candidate import Source
         from graphcheck.interface.deployment import Deployment
-        from graphcheck.loading import hub_files
+        from graphcheck.loading import hub_files, samples
 
         reference, options, scratch = setting.reference, setting.options, setting.scratch
         if self.exported:
             return Deployment.whole(Source.of_export(self.exported, scratch))
         if options.onnx is not None:
-            sources = folder.files_of(hub_files.local(options.onnx)).map(
-                functools.partial(Source.of_file, scratch=scratch)
-            )
+            path = hub_files.local(options.onnx, functools.partial(samples.note, reference.subject))
+            sources = folder.files_of(path).map(functools.partial(Source.of_file, scratch=scratch))
             sources = dataclasses.replace(sources, name=str(options.onnx))
         elif reference.graph:
             sources = Deployment.whole(Source(reference.graph))
