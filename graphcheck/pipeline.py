@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graphcheck import preflight
+from graphcheck import disk, preflight
 from graphcheck.align.blame import Cause
 from graphcheck.candidates.dump.kind import DumpKind
 from graphcheck.candidates.kind import Kind, Setting
@@ -65,6 +65,8 @@ def compare(
         kind = kind or preflight.start(options, workers or stack.enter_context(Workers()))
         stack.callback(kind.close)
         scratch = kept.folder if kept else stack.enter_context(scratch_folder())
+        stack.enter_context(disk.explaining())
+        disk.require(disk.LEAST_BYTES)
         job = Job.of(subject, options, kind, scratch, depth, kept)
         if isinstance(kind, DumpKind) and not kind.dump.has_values:  # so there is nothing to align
             from graphcheck import dump_command

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from graphcheck import disk
 from graphcheck.backend_registry import Backend
 from graphcheck.backends.driver import NoDevice
 from graphcheck.errors import InputError, KernelCrash, ProviderCrash, ProviderError
@@ -143,6 +144,7 @@ class BackendWorker:
             cause = f"The process for {title} {death} while trying to {task}.{self._said()}"
             raise crash(cause, f"report the crash to the makers of {title}.") from None
         except Refused as refusal:
+            disk.raise_if_full(str(refusal))
             cause = f"{title} could not {task}: {_clause(refusal)}."
             if messages.is_out_of_memory(str(refusal)):
                 self._process.stop()

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from typing import TYPE_CHECKING
 
+from graphcheck import disk
 from graphcheck.candidates.kind import Kind, SecondRun, Setting
 from graphcheck.errors import InputError, ProviderError
 from graphcheck.options import Options
@@ -37,12 +38,23 @@ class OnnxKind(Kind):
     def open(self, setting: Setting) -> dict[str, Deployment[OnnxCandidate]]:
         if len(self._chosen) == 1:
             self._chosen[0].check()  # before the export, which is slow
+        self._require_room(setting)
         sources = self._sources(setting)
 
         def on(worker: Worker) -> Deployment[OnnxCandidate]:
             return sources.map(lambda source: source.on(worker, setting.options, setting.scratch))
 
         return {worker.provider.name: on(worker) for worker in self._chosen}
+
+    def _require_room(self, setting: Setting) -> None:
+        """Raise if the temporary folder cannot take the export and the tensors of one sample."""
+        reference = setting.reference
+        export_bytes = 0
+        if not self.exported and setting.options.onnx is None and not reference.graph:
+            weights = reference.subject.module.parameters()
+            export_bytes = sum(weight.numel() * weight.element_size() for weight in weights)
+        if disk.free_bytes() < export_bytes + disk.budget():  # only then is it worth a run to know more
+            disk.require(export_bytes + min(disk.budget(), sum(reference.cases[0].sizes)))
 
     def _sources(self, setting: Setting) -> Deployment[Source]:
         from graphcheck.candidates.onnx import folder

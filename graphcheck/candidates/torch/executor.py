@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from graphcheck import disk
 from graphcheck.candidates.torch.arguments import Arguments, without_compiling
 from graphcheck.candidates.torch.eager_taps import EagerTapper
 from graphcheck.candidates.torch.inductor_taps import InductorTapper
@@ -107,6 +108,7 @@ class ModuleExecutor:
                 with tapper.tapping():
                     output = record.call_model(self._deployed, arguments.as_sample())
             except Exception as error:
+                disk.raise_if_full(str(error))
                 if isinstance(tapper, InductorTapper) or _is_breakdown(error):
                     raise
                 tapper.add_failure(error, _site_of(error))
@@ -162,6 +164,7 @@ class ModuleExecutor:
         try:
             yield
         except Exception as error:
+            disk.raise_if_full(str(error))
             site = _site_of(error)
             where = f" at {site.source}" if site.file else ""
             cause = f"{self._setup.provider} could not {task}: {first_line(error).rstrip('.')}{where}."
