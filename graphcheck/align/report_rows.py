@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from graphcheck.align import blame
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
@@ -35,19 +33,18 @@ def layer_of(shadow: Shadow, row: Row, *, pictures: bool) -> Layer:
     verdict = row.verdict
     steps = blame.busy_steps(shadow, value)
     item = shadow.catalog.items[row.partner.index]
-    actual = shadow.catalog.read(row.partner)
     return Layer(
         modules=blame.modules_of(_steps_of_layer(shadow, value) or steps),
         value=item.name,
         error=verdict.error,
         limit=verdict.limit,
-        inherited=_inherited_error(value, actual),
+        inherited=_inherited_error(shadow, row),
         op=steps[-1].op if steps else None,
         source=steps[-1].site.source if steps else None,
         shape=blame.known_shape(value),
         dtype=dtype_name(item.dtype),
         provider=item.provider,
-        picture=_picture_of_own_error(shadow, value, actual) if pictures else None,
+        picture=_picture_of_own_error(shadow, row) if pictures else None,
         nodes=blame.nodes_of(shadow, row.partner),
         excuse=Excuse(NEAR_TIE, amount=verdict.flipped, most=None) if verdict.flipped else None,
     )
@@ -62,19 +59,24 @@ def _steps_of_layer(shadow: Shadow, value: Value) -> list[Step]:
     return [step for step in computing if step.outputs[0].dynamic or weights.leaves_of(step)]
 
 
-def _inherited_error(value: Value, actual: np.ndarray) -> float | None:
+def _inherited_error(shadow: Shadow, row: Row) -> float | None:
     """Estimate how far the candidate's tensor is from the plain reference run, from the sampled elements."""
+    value = row.value
     real_size = 2 * value.size if value.dtype.is_complex else value.size
-    if value.glimpse is None or value.random or actual.size != real_size:
+    if value.glimpse is None or value.random or math.prod(row.partner.shape) != real_size:
         return None
-    if sampling.lost_to_nan(value.glimpse, actual):
+    sample = shadow.catalog.glimpse(row.partner)
+    may_have_nan = bool(value.glimpse[sample == 0].any())  # a sample has 0 for it
+    if may_have_nan and sampling.lost_to_nan(value.glimpse, shadow.catalog.read(row.partner)):
         return math.inf
-    return float(sampling.distances(sampling.glimpse(actual)[None], value.glimpse)[0])
+    return float(sampling.distances(sample[None], value.glimpse)[0])
 
 
-def _picture_of_own_error(shadow: Shadow, value: Value, actual: np.ndarray) -> Picture | None:
+def _picture_of_own_error(shadow: Shadow, row: Row) -> Picture | None:
     """Draw the candidate's tensor beside what the reference computes from the same operands."""
+    value = row.value
     expected = own_value(shadow.given, value)
+    actual = shadow.catalog.read(row.partner)
     if expected is None or expected.shape != actual.shape:
         return None
     return blame.picture_of(value, expected, actual)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -68,6 +68,7 @@ class Traced:
     replaceable: bool = False  # `Trace.run_on` takes other values for it
     place: Place | None = None  # of its op, in a candidate that has source code
     handed_on: Callable[[np.ndarray], np.ndarray] | None = None  # makes its values those that its readers get
+    glimpse: np.ndarray | None = None  # its sampled elements, where they were taken to spare a `read`
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +101,11 @@ class Trace:
         """Whether its ops have lines of their own, as in a torch module, and were not converted."""
         return any(tensor.place for tensor in self.tensors)
 
+    @property
+    def is_of_one_run(self) -> bool:
+        """False once a tensor that was dropped for room has been computed again, with other values."""
+        return True
+
     def results(self) -> dict[str, Traced]:
         """Return the model's outputs, as far as they were computed."""
         by_name = {item.name: item for item in self.tensors}
@@ -121,6 +127,9 @@ class Trace:
         It has the same tensors in the same order, and the named ones still hold what was computed for them.
         """
         return None
+
+    def keep(self, names: Iterable[str]) -> None:
+        """Let these tensors be the last to be dropped for room."""
 
     def discard(self) -> None:
         """Free what holds the values, which will not be read again."""

@@ -56,6 +56,7 @@ class Catalog:
         self.from_inputs = self._which_come_from_inputs()
         self.claims: dict[int, list[Value]] = {}  # by family
         self._samples = SampleIndex(self.items)
+        self._reordered_glimpses: dict[Partner, np.ndarray] = {}
 
     def _data_parents(self, item: Traced) -> list[int]:
         """Return the tensors whose elements went into one, as opposed to those that gave it a size."""
@@ -129,7 +130,20 @@ class Catalog:
 
     def read(self, partner: Partner) -> np.ndarray:
         """Return the partner's values, arranged as the reference has them."""
-        return read_as(self.items[partner.index], partner.shape, partner.order)
+        item = self.items[partner.index]
+        array = read_as(item, partner.shape, partner.order)
+        is_costly_to_read = item.glimpse is not None
+        if is_costly_to_read and partner.order is not None:
+            self._reordered_glimpses[partner] = sampling.glimpse(array)
+        return array
+
+    def glimpse(self, partner: Partner) -> np.ndarray:
+        """Return the partner's sampled elements, as the reference has them."""
+        if partner.order is None:
+            taken = self.items[partner.index].glimpse
+        else:
+            taken = self._reordered_glimpses.get(partner)
+        return sampling.glimpse(self.read(partner)) if taken is None else taken
 
     def tensor(self, partner: Partner, value: Value) -> torch.Tensor:
         """Return the partner as a stand-in for `value`: on its device, and as a rule in its dtype."""

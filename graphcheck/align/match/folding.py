@@ -65,7 +65,7 @@ def gave_its_weights_away(state: ShadowState, value: Value, array: np.ndarray, p
     if bare is None:
         return False
     samples = np.array([sampling.glimpse(bare), sampling.glimpse(array)])
-    bare_gap, gap = sampling.distances(samples, sampling.glimpse(state.catalog.read(partner)))
+    bare_gap, gap = sampling.distances(samples, state.catalog.glimpse(partner))
     return bool(bare_gap < gap / ABOUT_EQUAL)
 
 
@@ -95,7 +95,7 @@ def belongs_to_next(state: ShadowState, value: Value, tensor: Any, partner: Part
         if array.shape != partner.shape:
             return False
         if partner_sample is None:
-            partner_sample = sampling.glimpse(state.catalog.read(partner))
+            partner_sample = state.catalog.glimpse(partner)
         later_gap = sampling.distances(partner_sample[None], sampling.glimpse(array))[0]
         if later_gap < _gap_to_beat(state, step, gap):
             return True

@@ -17,7 +17,15 @@ from typing import NamedTuple
 import numpy as np
 
 from graphcheck import layouts
-from graphcheck.align.match.partner import Partner, Shape, fits_shape, is_readable, read_as, real_size
+from graphcheck.align.match.partner import (
+    Partner,
+    Shape,
+    fits_shape,
+    glimpse_of_tensor,
+    is_readable,
+    read_as,
+    real_size,
+)
 from graphcheck.reference import sampling
 from graphcheck.tensors.trace import Traced
 
@@ -125,5 +133,5 @@ class SampleIndex:
         """Return a table of tensors that have one size and no blocked layout."""
         for index in indices:
             if index not in self._samples:
-                self._samples[index] = sampling.glimpse(sampling.plain_array(self._items[index].read()))
+                self._samples[index] = glimpse_of_tensor(self._items[index])
         return _SampleTable(indices, np.array([self._samples[index] for index in indices]))

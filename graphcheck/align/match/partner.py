@@ -57,3 +57,10 @@ def read_as(item: Traced, shape: Shape, order: sampling.Order = None) -> np.ndar
     if item.layout:
         return np.asarray(layouts.recover(item.read(), item.layout, shape))
     return sampling.arrange(sampling.plain_array(item.read()), shape, order)
+
+
+def glimpse_of_tensor(item: Traced) -> np.ndarray:
+    """Return a tensor's sampled elements, in its own order. It is read only if they were not taken before."""
+    if item.glimpse is not None:
+        return item.glimpse
+    return sampling.glimpse(sampling.plain_array(item.read()))

@@ -46,7 +46,7 @@ def as_suspect(
     item = catalog.items[index]
     partner = Partner(index, array.shape)
     expected = sampling.glimpse(array)
-    actual = sampling.glimpse(catalog.read(partner))
+    actual = catalog.glimpse(partner)
     if item.dtype == np.float16:  # what it cannot hold is infinite there, which a sample has as 0
         expected = np.where(np.abs(expected) > FP16.largest, 0.0, expected)
     gap = float(sampling.distances(actual[None], expected)[0])
