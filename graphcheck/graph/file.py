@@ -29,9 +29,10 @@ _LARGEST_FILE = 2**31  # protobuf's limit
 class Graph:
     """A model with its functions inlined and its nodes in order, each with a name of its own."""
 
-    def __init__(self, path: StrPath, scratch: Path) -> None:
+    def __init__(self, path: StrPath, scratch: Path, *, data_dir: Path | None = None) -> None:
+        """`data_dir` is that of another graph, whose external data this one shares."""
         self.given = Path(path)  # where the user keeps it
-        self.model, self.data_dir, self.path = _skeleton(self.given, scratch)
+        self.model, self.data_dir, self.path = _skeleton(self.given, scratch, data_dir)
         graph = self.model.graph
         self.weights = {tensor.name: tensor for tensor in graph.initializer}
         sparse = {tensor.values.name for tensor in graph.sparse_initializer}
@@ -180,7 +181,7 @@ def _check_present(path: Path) -> None:
         raise InputError(f"{path} {why}.", "export it again; large weights go in external data.")
 
 
-def _skeleton(path: Path, scratch: Path) -> tuple[onnx.ModelProto, Path, Path]:
+def _skeleton(path: Path, scratch: Path, data_dir: Path | None) -> tuple[onnx.ModelProto, Path, Path]:
     """Return the model without its large weights, the folder of those, and the file that a runtime loads."""
     _check_present(path)
     again = "export or copy it again; a file from Git LFS needs `git lfs pull`."
@@ -195,10 +196,12 @@ def _skeleton(path: Path, scratch: Path) -> tuple[onnx.ModelProto, Path, Path]:
     external = [
         *filter(external_data_helper.uses_external_data, external_data_helper._get_all_tensors(model))
     ]
-    for tensor in external:
-        _check_data(path, tensor)
-    loadable = links.without_links(path, external, scratch)
-    folder = loadable.parent
+    loadable = path
+    if data_dir is None:
+        for tensor in external:
+            _check_data(path, tensor)
+        loadable = links.without_links(path, external, scratch)
+    folder = data_dir or loadable.parent
     large = [t for t in model.graph.initializer if t.ByteSize() > _PAGE and t.HasField("raw_data")]
     if large and not external:
         folder = Path(tempfile.mkdtemp(dir=scratch))
