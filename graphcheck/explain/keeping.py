@@ -1,4 +1,6 @@
-"""Gives a layer's tensors after the check. The candidate's stay on disk, and the reference's are replayed.
+"""Gives a layer's tensors after the check. The reference's are replayed, and the candidate's are on disk.
+
+Those that a large graph dropped for room are computed again, and must come out as they were.
 
 The tape holds the model's own weights and inputs, and no copies. So each has a checksum, and a tensor is
 replayed only while all that it is computed from is unchanged.
@@ -12,17 +14,18 @@ import shutil
 import tempfile
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from graphcheck import disk
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause
 from graphcheck.align.match.partner import Partner
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.check.call.examination import Examination
-from graphcheck.errors import InputError, RunError
+from graphcheck.errors import InputError, ProviderError, RunError
 from graphcheck.explain import layer_names
 from graphcheck.reference import sampling
 from graphcheck.reference.replay import Replay, own_value
@@ -62,11 +65,14 @@ class Kept:
             raise InputError(f"A layer's name is a string, not {name!r}.", _ADVICE)
         for cause in self._causes:
             if name in cause.finding.modules[:1] or name == _row_name(cause):
-                return self._of_cause(cause, name, own=own)
+                assert cause.shadow is not None
+                with _as_in_the_check(cause.shadow):
+                    return self._of_cause(cause, name, own=own)
         for shadow in self._shadows:
             value = layer_names.value_called(shadow, name, self._spoiled(shadow))
             if value is not None:
-                return self._of_value(shadow, value, own=own)
+                with _as_in_the_check(shadow):
+                    return self._of_value(shadow, value, own=own)
         raise self._unknown_name(name)
 
     def _of_cause(self, cause: Cause, name: str, *, own: bool) -> Pair:
@@ -145,6 +151,18 @@ class Kept:
             recorded = self._checksums.get(id(leaf.data))
             if recorded is not None and recorded != _checksum(leaf):
                 raise RunError("The model has been changed since the check.", "compare it again.")
+
+
+@contextlib.contextmanager
+def _as_in_the_check(shadow: Shadow) -> Iterator[None]:
+    """Raise if the candidate's tensors had to be computed again, and that failed or gave other values."""
+    advice = f"compare it again; with a higher {disk.BUDGET_VARIABLE}, more of its tensors stay on disk."
+    try:
+        yield
+    except ProviderError as error:
+        raise RunError(f"The graph no longer runs as it did in the check. {error.cause}", advice) from error
+    if not shadow.catalog.trace.is_of_one_run:
+        raise RunError("The graph has been changed since the check, or its provider's values vary.", advice)
 
 
 def _row_name(cause: Cause) -> str | None:

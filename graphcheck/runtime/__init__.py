@@ -1,6 +1,7 @@
 """Execution providers, each in a process of its own.
 
-Start with `client`, which keeps a `process` in which the `worker` runs. Tensors cross as `tensor_files`.
+Start with `client`, which keeps a `process` in which the `worker` runs. Tensors cross as `tensor_files`,
+which a `shelf` keeps within the budget of the temporary folder.
 
 `providers` is the table of them all, with their `precisions`. `messages` reads onnxruntime's errors, and
 `inlining` serves a provider that cannot read external data. `survey` finds which ones run here, and

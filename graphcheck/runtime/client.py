@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
+from graphcheck import disk
 from graphcheck.errors import InputError, KernelCrash, ProviderCrash, ProviderError
 from graphcheck.files import StrPath
 from graphcheck.runtime import inlining, installing, messages
@@ -47,6 +48,7 @@ class Worker:
         self._lock = threading.RLock()
         self._keys = itertools.count()
         self._inlined = False
+        self.is_closed = False
         self._start()
 
     def _start(self) -> None:
@@ -156,6 +158,7 @@ class Worker:
         data_dir: StrPath | None = None,
         opt_level: str = "all",
         save_optimized: StrPath | None = None,
+        copies_weights: bool = True,
         disabled_optimizers: Iterable[str] = (),
         threads: int | None = None,
         fixed_dims: Mapping[str, int] | None = None,
@@ -169,6 +172,7 @@ class Worker:
             data_dir: The folder of its external data, when that is not beside it.
             opt_level: One of `options.OPT_LEVELS`.
             save_optimized: Where to write the optimized graph; its weights go to that name plus ".data".
+            copies_weights: If not, it holds the weights that were changed, and refers to the others' files.
             disabled_optimizers: Names of onnxruntime's graph transformers.
             threads: Intra-op threads; onnxruntime chooses by default.
             fixed_dims: Sizes for named dynamic axes, for a provider with `static_shapes`.
@@ -192,6 +196,7 @@ class Worker:
                 data_dir=data_dir and os.path.abspath(data_dir),
                 opt_level=opt_level,
                 save_optimized=save_optimized and os.path.abspath(save_optimized),
+                copies_weights=copies_weights,
                 disabled_optimizers=list(disabled_optimizers),
                 threads=threads,
                 fixed_dims={name: int(size) for name, size in (fixed_dims or {}).items()},
@@ -221,6 +226,7 @@ class Worker:
             try:
                 result = process.receive(timeout)
             except Refused as refusal:
+                disk.raise_if_full(str(refusal))
                 raise self._refusal(process, task, str(refusal)) from None
             except Died as death:
                 crash = KernelCrash if isinstance(death, Faulted) else ProviderCrash
@@ -267,6 +273,7 @@ class Worker:
 
     def close(self) -> None:
         """End the process, even in the middle of another thread's request."""
+        self.is_closed = True
         self._failure = ProviderError(f"The process for {self.provider.name} has been closed.")
         self._process.stop()
 
@@ -299,17 +306,34 @@ class Session:
 
         A sequence comes back as a list, and a value that is no tensor (an empty optional, a map) as None.
         """
-        stem = Path(out_dir).absolute() / uuid.uuid4().hex
-        stem.parent.mkdir(parents=True, exist_ok=True)
-        inputs, results = stem.with_suffix(".in"), str(stem.with_suffix(".out"))
+        names = list(self.compute(feeds, out_dir, outputs))
+        return self.write({str(Path(out_dir).absolute() / f"{uuid.uuid4().hex}.out"): names})
+
+    def compute(
+        self, feeds: Mapping[str, Any], folder: StrPath, outputs: Iterable[str] | None = None
+    ) -> dict[str, int]:
+        """Return the bytes of each result of a run. The worker holds them for `write`.
+
+        Arrays get to it through a file in `folder`.
+        """
+        inputs = Path(folder).absolute() / f"{uuid.uuid4().hex}.in"
+        inputs.parent.mkdir(parents=True, exist_ok=True)
         try:
             with open(str(inputs), "wb") as file:
                 records = {name: to_record(value, file) for name, value in feeds.items()}
             names = list(dict.fromkeys(self.outputs if outputs is None else outputs))
-            found = self._request("run the graph", "run", feeds=records, outputs=names, path=results)
+            return self._request("run the graph", "run", feeds=records, outputs=names)
         finally:
             inputs.unlink(missing_ok=True)
-        return {name: from_record(record, results) for name, record in found.items()}
+
+    def write(self, files: Mapping[str, list[str]]) -> dict[str, TensorFile | list[TensorFile] | None]:
+        """Return the results of the last `compute` on disk, given the names of those that go to each path."""
+        records = self._request("run the graph", "write", files=files)
+        results = {}
+        for path, names in files.items():
+            for name in names:
+                results[name] = from_record(records[name], path)
+        return results
 
     def close(self) -> None:
         """Free the graph's memory; results stay readable."""

@@ -10,7 +10,7 @@ import contextlib
 import json
 import math
 import mmap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -54,9 +54,12 @@ class TensorFile:
             return np.dtype(getattr(ml_dtypes, _ONNX_TYPES[self.stored_as][0]))
         return np.dtype(object if self.stored_as == "text" else self.stored_as)
 
-    def read(self) -> np.ndarray:
-        """Return the values. Writing to the array leaves the file alone; dropping it frees its pages."""
-        data = self._bytes()
+    def read(self, *, mapping: bool = True, on_map: Callable[[mmap.mmap], None] | None = None) -> np.ndarray:
+        """Return the values. Writing to the array leaves the file alone; dropping it frees its pages.
+
+        Without `mapping` they are a copy. `on_map` gets the map, which lives as long as any view of them.
+        """
+        data = self._mapped(on_map) if mapping and self.size >= _MAP_FROM_BYTES else self._copied()
         if self.stored_as == "text":
             return np.array(json.loads(data.tobytes()), dtype=object).reshape(self.shape)
         if (bits := _bits(self.stored_as)) < 8:
@@ -64,17 +67,21 @@ class TensorFile:
             data = spread.ravel()[: math.prod(self.shape)]
         return data.view(self.dtype).reshape(self.shape)
 
-    def _bytes(self) -> np.ndarray:
+    def _copied(self) -> np.ndarray:
+        data = np.empty(self.size, np.uint8)
+        with open(self.path, "rb") as file:  # buffered, since one raw read ends at 2 GB
+            file.seek(self.offset)
+            file.readinto(data.data)
+        return data
+
+    def _mapped(self, on_map: Callable[[mmap.mmap], None] | None) -> np.ndarray:
+        lead = self.offset % mmap.ALLOCATIONGRANULARITY
         with open(self.path, "rb", buffering=0) as file:
-            if self.size < _MAP_FROM_BYTES:
-                data = np.empty(self.size, np.uint8)
-                file.seek(self.offset)
-                file.readinto(data.data)
-                return data
-            lead = self.offset % mmap.ALLOCATIONGRANULARITY
             pages = mmap.mmap(
                 file.fileno(), lead + self.size, access=mmap.ACCESS_COPY, offset=self.offset - lead
             )
+        if on_map:
+            on_map(pages)
         return np.frombuffer(pages, np.uint8, offset=lead)
 
 
@@ -85,9 +92,9 @@ def discard(values: Mapping[str, Any]) -> None:
             Path(path).unlink(missing_ok=True)
 
 
-def flatten(values: Mapping[str, Any]) -> dict[str, TensorFile]:
+def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     """Give each member of a sequence a name of its own, and drop what is no tensor."""
-    flat: dict[str, TensorFile] = {}
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, list):
             flat |= {f"{name}[{index}]": item for index, item in enumerate(value)}

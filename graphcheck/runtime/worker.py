@@ -53,6 +53,7 @@ class Runtime:
         self.provider = provider
         self.name = provider["name"]
         self.sessions: dict[int, Any] = {}
+        self.results: dict[int, dict[str, Any]] = {}  # of each session's last run, until they are written
         self.device: Any = None
         self.seeds = random.Random(0)
 
@@ -174,6 +175,7 @@ class Runtime:
         data_dir: str | None,
         opt_level: str,
         save_optimized: str | None,
+        copies_weights: bool,
         disabled_optimizers: list[str],
         threads: int | None,
         fixed_dims: dict[str, int],
@@ -192,6 +194,7 @@ class Runtime:
             options.add_free_dimension_override_by_name(name, size)
         if save_optimized:
             options.optimized_model_filepath = save_optimized
+        if save_optimized and copies_weights:
             data_name = os.path.basename(save_optimized) + ".data"
             options.add_session_config_entry(
                 "session.optimized_model_external_initializers_file_name", data_name
@@ -212,8 +215,8 @@ class Runtime:
             "outputs": [value.name for value in session.get_outputs()],
         }
 
-    def run(self, key: int, feeds: dict[str, Any], outputs: list[str], path: str) -> dict[str, Any]:
-        """Run a session, and write its outputs to one file."""
+    def run(self, key: int, feeds: dict[str, Any], outputs: list[str]) -> dict[str, int]:
+        """Run a session, and return the bytes of each output, so that room can be made for `write`."""
         session = self.sessions[key]
         self._reseed()
         given = {name: self._read(record) for name, record in feeds.items()}
@@ -227,13 +230,23 @@ class Runtime:
             values.update(zip(tensors, session.run_with_ort_values(tensors, wrapped), strict=True))
         if rest := [name for name in outputs if name not in values]:
             values.update(zip(rest, session.run(rest, given), strict=True))
-        with open(path, "wb") as file:
-            records = {name: self._write(values.pop(name), file) for name in outputs}
+        self.results[key] = values
+        return {name: self._bytes_of(values[name]) for name in outputs}
+
+    def write(self, key: int, files: dict[str, list[str]]) -> dict[str, Any]:
+        """Write the outputs of a session's last run, given the names of those that go to each path."""
+        values = self.results.pop(key)
+        records = {}
+        for path, names in files.items():
+            with open(path, "wb") as file:
+                for name in names:
+                    records[name] = self._write(values.pop(name), file)
         _trim_heap()
         return records
 
     def close(self, key: int) -> None:
         """Drop a session, and give its memory back."""
+        self.results.pop(key, None)
         self.sessions.pop(key, None)
         _trim_heap()
 
@@ -257,6 +270,14 @@ class Runtime:
         if data.size:
             ctypes.memmove(value.data_ptr(), data.ctypes.data, min(data.size, _size_of(value)))
         return value
+
+    def _bytes_of(self, value: Any) -> int:
+        if isinstance(value, list):
+            return sum(map(self._bytes_of, value))
+        if isinstance(value, self.ort.OrtValue):
+            is_raw = any(raw in value.data_type() for raw in RAW_TYPES)
+            return _size_of(value) if is_raw else value.numpy().nbytes
+        return value.nbytes if isinstance(value, self.np.ndarray) else 0
 
     def _write(self, value: Any, file: IO[bytes]) -> Any:
         if isinstance(value, list):

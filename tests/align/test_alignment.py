@@ -28,6 +28,7 @@ from small_models import (
 from torch import nn
 
 from graphcheck.candidates.onnx import taps
+from graphcheck.runtime.client import Session
 
 
 def negate_row(array):
@@ -221,9 +222,9 @@ def test_a_fault_inside_a_blocked_convolution_is_found(check, exported, save, tm
 def test_a_large_graph_is_tapped_in_windows(check, exported, monkeypatch):
     model = encoder()
     graph = change_weight(exported(model, SEQUENCE), "/2/key", shuffled)
-    whole, runs, run = check(model, SEQUENCE, graph, depth="layers"), [], taps.Tapping.run
+    whole, runs, run = check(model, SEQUENCE, graph, depth="layers"), [], Session.compute
     monkeypatch.setattr(taps, "WINDOW_BYTES", 8000)
-    monkeypatch.setattr(taps.Tapping, "run", lambda *a, **k: runs.append(1) or run(*a, **k))
+    monkeypatch.setattr(Session, "compute", lambda *a, **k: runs.append(1) or run(*a, **k))
     windowed = check(model, SEQUENCE, graph, depth="layers")
     assert len(runs) > 5
     assert (windowed.findings, windowed.layers) == (whole.findings, whole.layers)

@@ -22,7 +22,6 @@ from graphcheck.options import Options
 from graphcheck.precision import FP16, POLICIES, Arithmetic, PrecisionPolicy
 from graphcheck.reference.model import Case
 from graphcheck.results import RuntimeVersion
-from graphcheck.runtime import tensor_files
 from graphcheck.runtime.client import Worker
 from graphcheck.runtime.providers import CPU
 from graphcheck.tensors.lazy import Outputs
@@ -111,13 +110,13 @@ class OnnxCandidate(Runnable):
 
     def run(self, feeds: Feeds) -> Observation:
         try:
-            outputs = self.loaded.run(feeds.arrays)
+            outputs = self.loaded.shelved_outputs(feeds.arrays)
         except ProviderError as error:
             if isinstance(error, ProviderCrash) and not isinstance(error, KernelCrash):
                 raise
             is_loaded_on_the_cpu = self.loaded.worker.provider.name == CPU and self.loaded.unloaded is None
             return Observation(refusal=Refusal(error, is_conclusive=is_loaded_on_the_cpu))
-        return Observation(outputs, discard=functools.partial(tensor_files.discard, outputs))
+        return Observation(outputs, discard=functools.partial(self.loaded.shelf.discard, outputs))
 
     def tap(self, feeds: Feeds, sizes: Sequence[int]) -> Tapped:
         return self.loaded.tap(feeds.arrays, sizes)

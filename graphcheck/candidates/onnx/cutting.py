@@ -11,7 +11,6 @@ from onnx import numpy_helper
 
 from graphcheck.candidates.onnx.taps import Tapping
 from graphcheck.graph.file import Graph
-from graphcheck.runtime.client import TensorFile
 
 _READ_ONLY_A_SHAPE = ("Shape", "Size")
 
@@ -39,7 +38,7 @@ def cut(
     inputs = {}
     for port in model.graph.input:
         value = given[port.name]
-        inputs[port.name] = value.read() if isinstance(value, TensorFile) else value
+        inputs[port.name] = value if isinstance(value, np.ndarray) else value.read()
     return model, inputs
 
 

@@ -108,8 +108,8 @@ def _part(row: Row, given: Given, seen: Seen, opt_level: str) -> TorchExample | 
     expected = own_value(given, row.value)
     if expected is None or result.name not in tapping.graph.producer or row.partner.order or result.layout:
         return None
-    stored = tapping.values.get(result.name)
-    if not isinstance(stored, TensorFile) or stored.dtype != result.dtype:  # it is read through its scale
+    stored = tapping.tensor(result.name)
+    if stored is None or stored.dtype != result.dtype:  # it is read through its scale
         return None
 
     starts = []
@@ -137,10 +137,14 @@ def _form_matters(row: Row, seen: Seen) -> bool:
 
 def _shows_a_fault(example: TorchExample, seen: Seen) -> bool:
     """Run an example as its script will, and say whether the fault is still there."""
+    with tempfile.TemporaryDirectory(dir=seen.candidate.loaded.scratch, ignore_cleanup_errors=True) as folder:
+        return _shows_a_fault_in(Path(folder), example, seen)
+
+
+def _shows_a_fault_in(folder: Path, example: TorchExample, seen: Seen) -> bool:
     assert example.model is not None
     loaded = seen.candidate.loaded
     graph_file.widen_ports(example)
-    folder = Path(tempfile.mkdtemp(dir=loaded.scratch))
     graph_file.save_graph(example.model, folder)
     feeds = {name: reproducer.storable(array) for name, array in example.inputs.items()}
     try:

@@ -8,30 +8,36 @@ compiler's graph is tapped a few values at a time.
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import tempfile
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import onnx
 
+from graphcheck import disk
 from graphcheck.candidates.onnx import rounding, saturation
-from graphcheck.candidates.onnx.tapped import Tapped, trace_of
+from graphcheck.candidates.onnx.deployed import DeployedRun, SessionOpener
+from graphcheck.candidates.onnx.tapped import Tapped, tap_all, trace_of
 from graphcheck.candidates.onnx.taps import Tapping
 from graphcheck.errors import ProviderCrash, ProviderError
 from graphcheck.graph import arithmetic, stored, unrolling
-from graphcheck.graph.file import Graph
+from graphcheck.graph.file import Graph, size_in_bytes
 from graphcheck.interface.assignments import Inputs
+from graphcheck.runtime import tensor_files
 from graphcheck.runtime.client import Session, TensorFile, Worker
 from graphcheck.runtime.providers import CPU
+from graphcheck.runtime.shelf import Shelf
 from graphcheck.runtime.tensor_files import flatten
 from graphcheck.tensors.lazy import Outputs
-from graphcheck.tensors.trace import Stored
+from graphcheck.tensors.trace import Op, Stored
 
 _MOST_SPARSE_RUNS = 48  # each compiles the graph again; this halves the taps five times
+_COPIED_SHARE = 1 / 8  # of the disk's budget: an optimized graph with more weights gets no copy of them
 
 
 class _OpenSession(NamedTuple):
@@ -66,6 +72,7 @@ class LoadedGraph:
         self.graph = graph
         self.worker = worker
         self.scratch = scratch
+        self.shelf = Shelf.of(scratch)
         self.opt_level = opt_level
         self.threads = threads
         self.rounds = rounds
@@ -76,8 +83,32 @@ class LoadedGraph:
     # As deployed.
 
     def run(self, feeds: Inputs) -> dict[str, TensorFile]:
-        """Return the outputs of the untapped graph."""
+        """Return the outputs of the untapped graph, in a file that is the caller's to delete."""
         return flatten(self.open(feeds).run(feeds, self.scratch))
+
+    def shelved_outputs(self, feeds: Inputs) -> Outputs:
+        """Return the same on the shelf, which may drop them and run the graph again."""
+        self.open(feeds)  # and it stays open
+        return self._shelved(functools.partial(self._borrowed, feeds), feeds)
+
+    def _shelved(self, opener: SessionOpener, feeds: Inputs) -> Outputs:
+        return DeployedRun(self.shelf, opener, feeds).outputs(repeatable=self._is_repeatable)
+
+    @functools.cached_property
+    def _is_repeatable(self) -> bool:
+        """Whether a run can be made again, for the same outputs and without compiling."""
+        draws = any(Op.DRAWS in self.graph.kind(node) for node in self.graph.nodes)
+        return not draws and not self.worker.provider.compiles
+
+    @contextlib.contextmanager
+    def _borrowed(self, feeds: Inputs) -> Iterator[Session]:
+        """Yield the deployed session, and leave it closed if it was."""
+        was_open = self._open is not None
+        try:
+            yield self.open(feeds)
+        finally:
+            if not was_open:
+                self.close()
 
     def open(self, feeds: Inputs | None = None) -> Session:
         """Return a session of the user's own file as it would be deployed, loading it if need be."""
@@ -139,14 +170,15 @@ class LoadedGraph:
 
     def run_with(self, feeds: Inputs, opt_level: str, disabled: Iterable[str] = ()) -> Outputs:
         """Return the outputs at another level of optimization, and without the `disabled` optimizers."""
-        with self.worker.open(
+        opener = functools.partial(
+            self.worker.open,
             self.graph.path,
             opt_level=opt_level,
-            disabled_optimizers=disabled,
+            disabled_optimizers=list(disabled),
             threads=self.threads,
             fixed_dims=self._fixed_dims(feeds),
-        ) as session:
-            return flatten(session.run(feeds, self.scratch))
+        )
+        return self._shelved(opener, feeds)
 
     def run_unsaturated(self, feeds: Inputs) -> Outputs:
         """Return the outputs as they would be on a CPU whose int8 products are exact."""
@@ -172,17 +204,15 @@ class LoadedGraph:
             graph = self._unrolled(self.graph, feeds)
             if self._saturates:
                 graph = saturation.with_unsigned_weights(graph)
-            tapping = self._tapping(graph, feeds).tap_all(sizes)
+            return self._tap_all(graph, feeds, sizes)
         except ProviderError:
             if not self.worker.provider.compiles:
                 raise
             return self.tap_sparingly(feeds, lambda outputs: True)  # it may take a few taps at a time
-        return self._trace(tapping)
 
     def tap_optimized(self, feeds: Inputs, sizes: Collection[int] = ()) -> Tapped:
         """Return the trace of the graph that onnxruntime's optimizer makes of it."""
-        graph = self._unrolled(self._optimized, feeds)
-        return self._trace(self._tapping(graph, feeds).tap_all(sizes))
+        return self._tap_all(self._unrolled(self._optimized, feeds), feeds, sizes)
 
     def tap_sparingly(self, feeds: Inputs, is_faithful: Callable[[Outputs], bool]) -> Tapped:
         """Return a compiler's trace, from the runs whose outputs stay faithful to the deployed ones.
@@ -205,17 +235,22 @@ class LoadedGraph:
                 values = {}
             if values and (not group or is_faithful(tapping.outputs(values))):
                 tapping.values = values | tapping.values
-            elif len(group) > 1:
+                continue
+            tensor_files.discard(values)
+            if len(group) > 1:
                 groups.extend(_halves(group))
-        return self._trace(tapping)
+        return self._with_stored_weights(trace_of(tapping, lambda: self._channel_block))
 
     def _tapping(self, graph: Graph, feeds: Inputs) -> Tapping:
         # A compiler needs the constant folding of the deployed level before it takes most nodes.
         opt_level = self.opt_level if self.worker.provider.compiles else "none"
         return Tapping(graph, feeds, self.worker, self.scratch, opt_level, self.threads, rounds=self.rounds)
 
-    def _trace(self, tapping: Tapping) -> Tapped:
-        trace = trace_of(tapping, lambda: self._channel_block)
+    def _tap_all(self, graph: Graph, feeds: Inputs, sizes: Collection[int]) -> Tapped:
+        trace = tap_all(self._tapping(graph, feeds), lambda: self._channel_block, sizes)
+        return self._with_stored_weights(trace)
+
+    def _with_stored_weights(self, trace: Tapped) -> Tapped:
         return dataclasses.replace(trace, stored=self._weights_in_few_bits)
 
     def _unrolled(self, graph: Graph, feeds: Inputs) -> Graph:
@@ -223,7 +258,9 @@ class LoadedGraph:
 
         def evaluate(partly_unrolled: Graph, names: list[str]) -> dict[str, np.ndarray]:
             values = self._tapping(partly_unrolled, feeds).run(names)
-            return {name: value.read() for name, value in values.items()}
+            arrays = {name: value.read(mapping=False) for name, value in values.items()}
+            tensor_files.discard(values)
+            return arrays
 
         try:
             return unrolling.unrolled(graph, evaluate)
@@ -248,7 +285,17 @@ class LoadedGraph:
 
     @functools.cached_property
     def _optimized(self) -> Graph:
-        return self._optimize(self.graph.path, self.opt_level)
+        graph = self.graph
+        has_external_data = graph.data_dir == graph.path.parent
+        weight_bytes = sum(map(size_in_bytes, graph.weights.values()))
+        if has_external_data and weight_bytes > _COPIED_SHARE * self.shelf.budget:
+            try:
+                return self._optimize(graph.path, self.opt_level, copies_weights=False)
+            except ProviderCrash:
+                raise
+            except ProviderError:  # it changes more weights than one file can hold, so they need their own
+                disk.require(weight_bytes)
+        return self._optimize(graph.path, self.opt_level)
 
     @functools.cached_property
     def _channel_block(self) -> int:
@@ -258,10 +305,16 @@ class LoadedGraph:
         path = saturation.write_one_node("Conv", image, kernel, self.scratch)
         return max(weight.dims[0] for weight in self._optimize(path, "all").weights.values())
 
-    def _optimize(self, path: Path, opt_level: str) -> Graph:
+    def _optimize(self, path: Path, opt_level: str, *, copies_weights: bool = True) -> Graph:
         saved = Path(tempfile.mkdtemp(dir=self.scratch), "optimized.onnx")
-        self.worker.open(path, opt_level=opt_level, save_optimized=saved, require_nodes=False).close()
-        return Graph(saved, self.scratch)
+        self.worker.open(
+            path,
+            opt_level=opt_level,
+            save_optimized=saved,
+            copies_weights=copies_weights,
+            require_nodes=False,
+        ).close()
+        return Graph(saved, self.scratch, data_dir=None if copies_weights else path.parent)
 
 
 def _nodes_by_provider(session: Session) -> dict[str, int]:

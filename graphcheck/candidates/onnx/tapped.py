@@ -9,21 +9,23 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import numpy as np
 import onnx
 from onnx import helper
 
-from graphcheck.candidates.onnx import fused
+from graphcheck.align.match.partner import is_readable
+from graphcheck.candidates.onnx import fused, windows
 from graphcheck.candidates.onnx.taps import Tapping
 from graphcheck.check.call.examination import Examination
 from graphcheck.errors import ProviderCrash, ProviderError
 from graphcheck.graph import arithmetic
 from graphcheck.graph.file import Graph
 from graphcheck.graph.names import module_of
+from graphcheck.reference import sampling
 from graphcheck.runtime import tensor_files
-from graphcheck.runtime.client import TensorFile
+from graphcheck.runtime.shelf import Shelved
 from graphcheck.tensors.trace import Op, Trace, Traced
 
 
@@ -46,13 +48,12 @@ class Tapped(Trace):
         tapping = dataclasses.replace(self.tapping, values=still_valid, pinned=pinned, failed=None)
         sizes = [math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in self.tensors]
         try:
-            tapping.tap_all(sizes)
+            rerun = tap_all(tapping, self.block, sizes)
         except ProviderCrash:
             raise
         except ProviderError:  # the caller then reports what it has
             return None
 
-        rerun = trace_of(tapping, self.block)
         fresh = {tensor.name: tensor for tensor in rerun.tensors if tensor.name in stale}
         if tapping.failed or fresh.keys() != stale:
             return None
@@ -68,8 +69,17 @@ class Tapped(Trace):
                 names.add(tensor.name)
         return names
 
+    @property
+    def is_of_one_run(self) -> bool:
+        tensors = tensor_files.flatten(self.tapping.values).values()
+        return not any(parcel.has_changed for parcel in windows.parcels_of(tensors))
+
+    def keep(self, names: Iterable[str]) -> None:
+        values = map(self.tapping.values.get, names)
+        self.tapping.shelf.keep(value for value in values if isinstance(value, Shelved))
+
     def discard(self) -> None:
-        tensor_files.discard(self.tapping.values)
+        self.tapping.shelf.discard(self.tapping.values)
         if self.earlier:
             self.earlier.discard()
 
@@ -82,27 +92,72 @@ def tapped_of(seen: Examination) -> Tapped:
     return trace
 
 
-def trace_of(tapping: Tapping, block: Callable[[], int]) -> Tapped:
-    """Return the trace of all values. `block` gives the channel block of onnxruntime's NCHWc layout."""
-    graph = tapping.graph
-    tensors = [*_inputs(tapping), *_weights(graph)]
-    by_name = {tensor.name: tensor for tensor in tensors}
-    describer = _ResultDescriber(tapping, block)
-    for node in graph.nodes:
-        inner = list(fused.inside(node, by_name, tapping.placed.get(node.name)))
-        for tensor in (*inner, *describer.results_of(node, inner)):
-            tensors.append(tensor)
-            by_name[tensor.name] = tensor
+def tap_all(tapping: Tapping, block: Callable[[], int], sizes: Collection[int]) -> Tapped:
+    """Return the trace of all values, which are tapped for it.
 
-    passed_through = [name for name in graph.outputs if name in tapping.feeds]
-    return Tapped(
-        tensors,
-        outputs=[*tapping.outputs(), *passed_through],
-        failed=tapping.failed,
-        module_of=functools.partial(_noted_module, graph),
-        tapping=tapping,
-        block=block,
-    )
+    The aligner starts with a sample of every tensor. A window's are taken at once, while it is on disk.
+    """
+    builder = _TraceBuilder(tapping, block)
+    for names in tapping.tap_all(sizes):
+        if tapping.is_in_windows:
+            builder.add_window([tapping.graph.producer[name] for name in names])
+    return builder.finished()
+
+
+def trace_of(tapping: Tapping, block: Callable[[], int]) -> Tapped:
+    """Return the trace of what is tapped. `block` gives the channel block of onnxruntime's NCHWc layout."""
+    return _TraceBuilder(tapping, block).finished()
+
+
+class _TraceBuilder:
+    """Describes a graph's tensors in order, as far as they have been tapped."""
+
+    def __init__(self, tapping: Tapping, block: Callable[[], int]) -> None:
+        self._tapping = tapping
+        self._block = block
+        self._describer = _ResultDescriber(tapping, block)
+        self._tensors = [*_inputs(tapping), *_weights(tapping.graph)]
+        self._by_name = {tensor.name: tensor for tensor in self._tensors}
+        self._nodes_left = iter(tapping.graph.nodes)
+
+    def add_window(self, nodes: list[onnx.NodeProto]) -> None:
+        """Describe all up to the last of these nodes, and take samples of their own results."""
+        own = {node.name for node in nodes}
+        for node in self._nodes_left:
+            self._add(node, sampled=node.name in own)
+            if node.name == nodes[-1].name:
+                return
+
+    def finished(self) -> Tapped:
+        """Return the trace, with the rest of the nodes."""
+        for node in self._nodes_left:
+            self._add(node, sampled=False)
+        tapping = self._tapping
+        passed_through = [name for name in tapping.graph.outputs if name in tapping.feeds]
+        return Tapped(
+            self._tensors,
+            outputs=[*tapping.outputs(), *passed_through],
+            failed=tapping.failed,
+            module_of=functools.partial(_noted_module, tapping.graph),
+            tapping=tapping,
+            block=self._block,
+        )
+
+    def _add(self, node: onnx.NodeProto, *, sampled: bool) -> None:
+        inner = list(fused.inside(node, self._by_name, self._tapping.placed.get(node.name)))
+        results = self._describer.results_of(node, inner)
+        if sampled:  # the results first, as bringing back an operand of the inner ones may displace them
+            results = [_with_glimpse(tensor) for tensor in results]
+            inner = [_with_glimpse(tensor) for tensor in inner]
+        for tensor in (*inner, *results):
+            self._tensors.append(tensor)
+            self._by_name[tensor.name] = tensor
+
+
+def _with_glimpse(tensor: Traced) -> Traced:
+    if tensor.layout or not is_readable(tensor):
+        return tensor
+    return dataclasses.replace(tensor, glimpse=sampling.glimpse(sampling.plain_array(tensor.read())))
 
 
 def _inputs(tapping: Tapping) -> list[Traced]:
@@ -166,13 +221,13 @@ class _ResultDescriber:
 
     def _as_stored(self, name: str, described: Callable[..., Traced]) -> list[Traced]:
         """Return a value's tensor, or else a mark of its place and, for an output, a sequence's members."""
-        value = self._tapping.values.get(name)
-        if isinstance(value, TensorFile):
-            return [described(name, value.shape, value.dtype, value.read)]
+        tensor = self._tapping.tensor(name)
+        if tensor is not None:
+            return [described(name, tensor.shape, tensor.dtype, tensor.read)]
 
         tensors = [described(name, (0,), np.dtype(bool), functools.partial(np.zeros, 0), role="untapped")]
         if name in self._graph.outputs:
-            for member_name, member in tensor_files.flatten({name: value}).items():
+            for member_name, member in tensor_files.flatten({name: self._tapping.values.get(name)}).items():
                 tensors.append(described(member_name, member.shape, member.dtype, member.read))
         return tensors
 

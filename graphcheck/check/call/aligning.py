@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 
 from graphcheck.align.alignment import Alignment, align
 from graphcheck.align.match.few_bits import adopting
@@ -18,6 +19,24 @@ from graphcheck.tensors.trace import Trace
 
 def aligned(seen: Examination[Runnable], trace: Trace, *, as_written: bool) -> Alignment:
     """Return the alignment of the tape with a trace of the candidate, as it is written or as deployed."""
+    alignment = _best_alignment(seen, trace, as_written=as_written)
+    trace.keep(_tensors_of_findings(alignment))
+    return alignment
+
+
+def _tensors_of_findings(alignment: Alignment) -> Iterator[str]:
+    """Yield the names of the faulty tensors and of their operands, which explaining them reads again."""
+    for cause in alignment.causes:
+        if cause.shadow is None or cause.row is None:
+            continue
+        shadow = cause.shadow
+        operands = [shadow.rows[value] for value in shadow.operands(cause.row.value) if value in shadow.rows]
+        for partner in (cause.partner, *(row.partner for row in (cause.row, *operands))):
+            if partner is not None:
+                yield shadow.catalog.items[partner.index].name
+
+
+def _best_alignment(seen: Examination[Runnable], trace: Trace, *, as_written: bool) -> Alignment:
     tolerance = seen.tolerance
     if not as_written and not tolerance.declared.bits:  # an optimizer drops the casts that showed it
         tolerance = dataclasses.replace(tolerance, everywhere=tolerance.policy)

@@ -24,9 +24,23 @@ from graphcheck.results import Gap
 from graphcheck.tensors.trace import Trace
 from graphcheck.verdict.excuses import TIGHT
 
+_NOT_DETERMINISTIC = (
+    "The provider gave other values when it ran again, so all tensors stayed in the temporary folder."
+)
+
 
 def examine(seen: Examination[R]) -> Examination[R]:
     """Return an observed call with its layers and its causes."""
+    examined = _examined(seen)
+    alignments = filter(None, (examined.written, examined.fused))
+    if all(alignment.shadow.catalog.trace.is_of_one_run for alignment in alignments):
+        return examined
+    # A row that mixes two runs has more than its own error. From now on, no tensor is dropped.
+    examined.released()
+    return _examined(seen).adding(notices=[_NOT_DETERMINISTIC])
+
+
+def _examined(seen: Examination[R]) -> Examination[R]:
     if seen.refusal:
         return weighing.weighed(_with_cause_of(seen.refusal, seen))
 

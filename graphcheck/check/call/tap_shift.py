@@ -28,11 +28,13 @@ from graphcheck.verdict import excuses
 
 def followed(seen: Examination[R], tapped: Outputs) -> Examination[R]:
     """Return the call with the causes of the deployed run, where its outputs are not the `tapped` ones."""
-    as_tapped = seen.measured(tapped, calibrate=False)
+    as_tapped: dict[int, Output] = {}
     shifts = {}
     much_worse = []  # as deployed
     parted = []  # in a way that changes what is reported
-    for position in seen.pairs:
+    for position, name in seen.pairs.items():
+        if name in tapped:  # one at a time, since a large trace may have to compute each again
+            as_tapped[position] = seen.measured({name: tapped[name]}, calibrate=False)[position]
         if seen.case.tape.outputs[position].random:
             continue
         shifts[position] = _shift(seen, position, tapped)
