@@ -30,6 +30,7 @@ from graphcheck.explain import layer_names
 from graphcheck.reference import sampling
 from graphcheck.reference.replay import Replay, own_value
 from graphcheck.reference.tape import Tape, Value, descendants, span
+from graphcheck.tensors.deferred import Deferred
 
 Pair = tuple[np.ndarray, np.ndarray]  # the reference's values, and the candidate's
 _ADVICE = "give one of the modules, or the value, of a row of report.layers."
@@ -197,5 +198,7 @@ def _for_the_user(value: Value, expected: np.ndarray, actual: np.ndarray) -> Pai
 
 
 def _checksum(leaf: Value) -> int:
+    if isinstance(leaf.data, Deferred):  # a source never changes, and reading it would take minutes
+        return id(leaf.data.shared.source)
     contiguous = np.ascontiguousarray(sampling.plain(leaf.data))
     return zlib.crc32(contiguous.reshape(-1).view(np.uint8).data)

@@ -19,6 +19,7 @@ from graphcheck.errors import InputError, first_line
 from graphcheck.files import StrPath
 from graphcheck.graph import links
 from graphcheck.graph.ops import kind_of
+from graphcheck.graph.weight_arrays import WeightArrays
 from graphcheck.tensors.port import Port
 from graphcheck.tensors.trace import Op
 
@@ -35,6 +36,7 @@ class Graph:
         self.model, self.data_dir, self.path = _skeleton(self.given, scratch, data_dir)
         graph = self.model.graph
         self.weights = {tensor.name: tensor for tensor in graph.initializer}
+        self._arrays = WeightArrays(self.data_dir)
         sparse = {tensor.values.name for tensor in graph.sparse_initializer}
         self.inputs = [_port(v) for v in graph.input if v.name not in self.weights and v.name not in sparse]
         self.outputs = [value.name for value in graph.output]
@@ -72,10 +74,8 @@ class Graph:
         return found
 
     def weight(self, name: str) -> np.ndarray:
-        """Read an initializer."""
-        tensor = onnx.TensorProto()
-        tensor.CopyFrom(self.weights[name])  # reading fills the message, and the skeleton must stay light
-        return numpy_helper.to_array(tensor, str(self.data_dir))
+        """Read an initializer. Do not write to it."""
+        return self._arrays.read(self.weights[name])
 
     def constant(self, name: str) -> np.ndarray | None:
         """Read an initializer or a Constant node's tensor; None for any other value."""

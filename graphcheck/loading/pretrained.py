@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from graphcheck.loading import guard
+from graphcheck.loading import guard, mapping
 from graphcheck.loading.subject import Unfilled
 
 # The keywords of `from_pretrained` that say where a repository's files are.
@@ -86,7 +86,10 @@ def _load(kind: Any, name: str, arg: Mapping[str, Any]) -> tuple[Any, dict[str, 
     def load(keywords: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
         # A misshapen weight is reported like a missing one; transformers' own error does not name it.
         ours = {"output_loading_info": True, "ignore_mismatched_sizes": True}
-        return kind.from_pretrained(name, trust_remote_code=False, **{**keywords, **ours})
+        with mapping.deferring_casts():
+            model, report = kind.from_pretrained(name, trust_remote_code=False, **{**keywords, **ours})
+        mapping.widen_if_small(model)
+        return model, report
 
     if any(arg.get(key) is not None for key in _DTYPE_KEYWORDS):
         return load(arg)

@@ -10,6 +10,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from graphcheck.reference.tape import Site, Step, Tape, Value, is_dense, repeating
+from graphcheck.tensors.deferred import Deferred
 
 
 class Window(NamedTuple):
@@ -53,6 +54,7 @@ class Memory:
         self._blocks: dict[StorageWeakRef, _Block] = {}
         self._others: dict[int, tuple[torch.Tensor, Value]] = {}  # tensors without a plain storage
         self._saved: list[tuple[Any, Any]] = []
+        self._saved_deferred: list[tuple[Deferred, Deferred]] = []
         self._allocated: dict[StorageWeakRef, tuple[torch.Tensor, Step]] = {}  # and written by no op so far
 
     def read(self, tensor: torch.Tensor, site: Site) -> Value:
@@ -112,6 +114,22 @@ class Memory:
         block = self._blocks.get(_key(tensor)) if _is_plain(tensor) else None
         if block is None or not block.foreign:
             return
+        if isinstance(tensor, Deferred):
+            self._keep_deferred(tensor, block)
+        else:
+            self._keep_storage(tensor, block)
+        block.foreign = False
+
+    def _keep_deferred(self, tensor: Deferred, block: _Block) -> None:
+        self._saved_deferred.append((tensor, tensor.snapshot()))
+        for value in block.views.values():
+            if value.step is None:
+                value.data = value.data.snapshot()
+        if not _fills(block.base.data):
+            whole = Deferred.over(tensor.shared.source, [tensor.shared.source.size])
+            block.base, block.window = self._leaf(whole), Window.of(whole)
+
+    def _keep_storage(self, tensor: torch.Tensor, block: _Block) -> None:
         storage = tensor.untyped_storage()
         self._saved.append((storage, copy := storage.clone()))
         for window, value in block.views.items():
@@ -120,7 +138,6 @@ class Memory:
         if not block.base.dynamic and not _fills(block.base.data):
             whole = tensor.new_empty(0).set_(copy)
             block.base, block.window = self._leaf(whole), Window.of(whole)
-        block.foreign = False
 
     def written(self, tensor: torch.Tensor, value: Value, site: Site) -> None:
         """Note that `tensor` now holds `value`, which outdates every other view of its storage."""
@@ -142,6 +159,8 @@ class Memory:
         for storage, copy in self._saved:
             if storage.nbytes() == copy.nbytes():
                 storage.copy_(copy)
+        for tensor, before in self._saved_deferred:
+            tensor.shared.source = before.shared.source
 
     def _leaf(self, tensor: torch.Tensor) -> Value:
         return self._tape.add_value(tensor, data=tensor.detach(), name=self._names.get(id(tensor), ""))

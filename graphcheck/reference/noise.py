@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -11,6 +12,7 @@ from graphcheck.precision import FP32, PrecisionPolicy
 from graphcheck.reference import kinds
 from graphcheck.reference.replay import ReplayMode
 from graphcheck.reference.tape import Step, Value
+from graphcheck.tensors.deferred import Deferred
 
 _TYPICAL = 6  # a step's floor is its worst error, and about so many times its usual one
 _LARGEST_COUNT = 2**15  # a larger float32 is a whole number too often by chance
@@ -92,6 +94,8 @@ class Lossy(ReplayMode):
     def enter(self, value: Value, tensor: Any) -> Any:
         if value in self._stored:
             return tensor
+        if isinstance(tensor, Deferred) and not self._policy.grid:  # a grid comes from the whole range
+            return Deferred.of_rows(functools.partial(self._rounded_rows, tensor), tensor.shape, tensor.dtype)
         unit = kinds.is_unit(value.step)
         return self._round(tensor, weight=not value.dynamic, unit=unit, coarser=value.quietness)
 
@@ -112,6 +116,9 @@ class Lossy(ReplayMode):
         if not _is_float(tensor):
             return tensor
         return self._policy.round(tensor, lambda: _signs(tensor, self._generator), **facts)
+
+    def _rounded_rows(self, weight: Deferred, rows: slice) -> torch.Tensor:
+        return self._round(weight[rows].ordinary(), weight=True)
 
     def _in_two_nodes(self, step: Step, operand: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
         """A result whose intermediate was rounded too. That it underflows is no healthy loss."""

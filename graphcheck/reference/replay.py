@@ -15,6 +15,7 @@ from graphcheck.errors import first_line
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.tape import Step, Value, span
 from graphcheck.tensors import heap
+from graphcheck.tensors.deferred import Deferred
 
 Given = Mapping[Value, Callable[[], Any]]
 
@@ -177,5 +178,7 @@ def _resized(step: Step, tensors: list[Any]) -> Step:
 def _as_recorded(value: Value, tensor: Any) -> Any:
     """Restore the recorded strides, which some kernels rely on."""
     if value.stride is None or tensor.stride() == value.stride or tensor.shape != value.shape:
+        return tensor
+    if isinstance(tensor, Deferred):  # whose own kernels take any
         return tensor
     return tensor.new_empty_strided(value.shape, value.stride).copy_(tensor)

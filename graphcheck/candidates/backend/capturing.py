@@ -20,7 +20,7 @@ from graphcheck import collector, progress
 from graphcheck.backend_registry import Backend
 from graphcheck.backends.driver import Captured
 from graphcheck.errors import ExportError, GraphcheckError, InputError, first_line
-from graphcheck.loading import dynamic_shapes, failures, guard, trees
+from graphcheck.loading import dynamic_shapes, failures, guard, mapping, trees
 from graphcheck.loading.quiet import quiet
 from graphcheck.loading.subject import Sample, Subject
 from graphcheck.reference.model import Reference
@@ -71,6 +71,7 @@ def capture(reference: Reference, backend: Backend, scratch: Path, *, dynamic: b
         cause = f"The converter of {backend.title} takes {takes}, and {subject.name} is none."
         raise InputError(cause, "convert it yourself, and name the result with --against.")
 
+    mapping.widen(subject.module)
     axes = dynamic_shapes.of_model(subject) if dynamic else {}
     samples = subject.known_samples if dynamic else subject.samples[:1]
     # A size of 1 is taken for a constant, so a sample without one is captured if there is one.

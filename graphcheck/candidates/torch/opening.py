@@ -19,7 +19,7 @@ from graphcheck.candidates.torch.survey import Survey
 from graphcheck.errors import InputError
 from graphcheck.interface import hidden_state, model_ports, state_links
 from graphcheck.interface.state_links import StateLinks
-from graphcheck.loading import models
+from graphcheck.loading import mapping, models
 from graphcheck.loading.subject import Subject
 from graphcheck.reference import generation
 
@@ -37,6 +37,7 @@ class Opener:
         self._subject = self._port() if self.is_port else self._model
         if self._subject.module is None:
             raise InputError(f"{self._subject.name} is no torch model.", "name one with --against.")
+        mapping.widen(self._subject.module)  # it is cast, moved or compiled as the user would
 
     def _port(self) -> Subject:
         if isinstance(self._options.against, str):

@@ -19,6 +19,7 @@ from graphcheck.precision import FP16
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Step, Value
+from graphcheck.tensors.deferred import Deferred, is_large
 from graphcheck.tensors.trace import Op, Stored
 
 # Every sample and step meets the same weights, and measuring them all takes seconds. A graph is known here
@@ -43,11 +44,19 @@ class Weight:
 
     def tensor(self) -> torch.Tensor:
         """Return the copy as a stand-in for the operand."""
-        rows = torch.from_numpy(self.stored.read(self.match.rows))
-        if self.factors:
-            rows = self.factors.taken_from(rows)
+        shape = (self.match.rows.stop - self.match.rows.start, self.stored.shape[1])
+        if self.operand.device.type == "cpu" and is_large(shape):
+            rows: torch.Tensor = Deferred.of_rows(self._rows, shape, torch.float32)
+        else:
+            rows = self._rows(slice(0, shape[0]))
         arranged = rows.T if self.match.transposed else rows.reshape(self.operand.shape)
         return arranged.to(self.operand.device, self.operand.dtype)
+
+    def _rows(self, rows: slice) -> torch.Tensor:
+        """Return some rows of the copy, counted from its first."""
+        first = self.match.rows.start
+        numbers = torch.from_numpy(self.stored.read(slice(first + rows.start, first + rows.stop)))
+        return self.factors.taken_from(numbers, rows) if self.factors else numbers
 
 
 def rounded_weights(steps: list[Step], stored: Sequence[Stored]) -> list[Weight]:

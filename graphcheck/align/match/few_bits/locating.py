@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from graphcheck.align.match.few_bits.measuring import RELATED, measure_copy
+from graphcheck.align.match.few_bits.measuring import RELATED, chunks_of, measure_copy
 from graphcheck.align.match.limits import Judgement
 from graphcheck.tensors.trace import Stored
 
@@ -99,13 +99,21 @@ def _possible_copies(
         sketches = sketches_by_width_and_use.get((matrix.shape[1], matrix.gathered))
         if not sketches:
             continue
-        stored_directions = _unit_rows(matrix.read(slice(None))[:, :_SKETCH_COLUMNS])
+        stored_directions = _unit_rows(_first_columns(matrix))
         cosines = stored_directions @ np.array([sketch.direction for sketch in sketches]).T
         for sketch, cosine_by_row in zip(sketches, cosines.T, strict=True):
             place = _best_place(matrix, sketch, cosine_by_row)
             if place is not None:
                 places[sketch.key].append(place)
     return places
+
+
+def _first_columns(matrix: Stored) -> np.ndarray:
+    """Return the columns of a stored matrix that sketches have, without holding the others."""
+    pieces = []
+    for rows in chunks_of(*matrix.shape):
+        pieces.append(matrix.read(rows)[:, :_SKETCH_COLUMNS].copy())
+    return np.concatenate(pieces)
 
 
 def _sketch_all(weights: dict[WeightKey, torch.Tensor]) -> dict[tuple[int, bool], list[_Sketch]]:

@@ -7,15 +7,17 @@ matrix. The grid's step always comes from the reference's range: a graph's own s
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
 from graphcheck.align.match.limits import Judgement
+from graphcheck.tensors.deferred import ordinary
 from graphcheck.tensors.trace import Stored
 
 RELATED = 0.75  # the least cosine of a copy: six times the 0.125 by which the sketches of strangers correlate
-_CHUNK = 1 << 18  # elements that stay in the cache
+_CHUNK = 1 << 19  # elements that stay in the cache
 # GPTQ and its kin move weights past the nearest step on purpose, and a search for the scale clips outliers.
 _OVER_ROUNDING = 2
 _OVER_ROUNDING_IN_A_BLOCK = 6
@@ -41,29 +43,51 @@ class _ErrorSums(NamedTuple):
     crossed_variance: torch.Tensor  # the variance that such rounding gives `crossed`
 
 
+class _Block(NamedTuple):
+    """One block of a row. Blocks sort by how far they are over their limits."""
+
+    excess: float  # of its errors' squares
+    row: int
+    number: int
+    error: float
+    limit: float
+
+    def fault(self, grid: str) -> CopyVerdict | None:
+        """Return a failure if it is over its limit."""
+        if not self.excess > 0:
+            return None
+        place = f"block {self.number} of row {self.row} of its weight"
+        detail = f"{place} is further off than rounding to {grid} explains"
+        return CopyVerdict(Judgement(self.error, self.limit, passed=False), detail)
+
+
 def measure_copy(exact: torch.Tensor, stored: Stored, rows: slice) -> CopyVerdict | None:
     """Judge some stored rows as a copy of `exact`. Returns None if they are a copy of something else."""
     block_length = stored.block or exact.shape[1]
-    by_block = _sums_by_block(exact, torch.from_numpy(stored.read(rows)), block_length, stored)
-    squares = float(by_block.squares.sum())
-    crossed = float(by_block.crossed.sum())
-    errors = float(by_block.errors.sum())
+    rows_of_chunks = []
+    worst_blocks = []
+    for first_row, by_block in _sums_by_block(exact, stored, rows.start, block_length):
+        rows_of_chunks.append([sums.sum(1, dtype=torch.float64) for sums in by_block])
+        worst_blocks.append(_worst_block(by_block, first_row))
+    by_row = _ErrorSums(*map(torch.cat, zip(*rows_of_chunks, strict=True)))
+    squares = float(by_row.squares.sum())
+    crossed = float(by_row.crossed.sum())
+    errors = float(by_row.errors.sum())
     if not _are_related(squares, crossed, errors):
         return None
 
     grid = f"{stored.bits} bits"
     if block_length < exact.shape[1]:
         grid += f" in blocks of {block_length}"
-    by_row = _ErrorSums(*(sums.sum(1) for sums in by_block))
     as_one_row = _ErrorSums(*(sums.sum()[None] for sums in by_row))
     fault = (
         _worst_row(as_one_row, grid, subject="its weight")
         or _worst_row(by_row, grid, subject="row {row} of its weight")
-        or _worst_block(by_block, grid)
+        or max(worst_blocks).fault(grid)
     )
     if fault is not None:
         return fault
-    limit = _OVER_ROUNDING * math.sqrt(float(by_block.allowed.sum()) / squares)
+    limit = _OVER_ROUNDING * math.sqrt(float(by_row.allowed.sum()) / squares)
     return CopyVerdict(Judgement(math.sqrt(errors / squares), limit, passed=True), "")
 
 
@@ -107,43 +131,50 @@ def _furthest_over(amounts: torch.Tensor, limits: torch.Tensor) -> int | None:
     return worst if ratios[worst] > 1 else None
 
 
-def _worst_block(sums: _ErrorSums, grid: str) -> CopyVerdict | None:
-    """Return a failure for the block whose error is furthest over its limit."""
+def _worst_block(sums: _ErrorSums, first_row: int) -> _Block:
+    """Return the block of some rows whose error is furthest over its limit, or least under it."""
     # Beside a large block, a tiny one may be rounded away with its scale.
     lost_with_scale = _STORED_SCALES**2 * sums.squares.amax(1, keepdim=True)
     limits = _OVER_ROUNDING_IN_A_BLOCK**2 * sums.allowed + lost_with_scale
     excess = sums.errors - limits
-    row, block = divmod(int(excess.argmax()), excess.shape[1])
-    if excess[row, block] > 0:
-        squares = float(sums.squares[row, block]) or 1.0
-        error = math.sqrt(float(sums.errors[row, block]) / squares)
-        limit = math.sqrt(float(limits[row, block]) / squares)
-        detail = f"block {block} of row {row} of its weight is further off than rounding to {grid} explains"
-        return CopyVerdict(Judgement(error, limit, passed=False), detail)
-    return None
+    row, number = divmod(int(excess.argmax()), excess.shape[1])
+    squares = float(sums.squares[row, number]) or 1.0
+    error = math.sqrt(float(sums.errors[row, number]) / squares)
+    limit = math.sqrt(float(limits[row, number]) / squares)
+    return _Block(float(excess[row, number]), first_row + row, number, error, limit)
+
+
+def chunks_of(row_count: int, width: int) -> list[slice]:
+    """Return a matrix's rows in runs that stay in the cache."""
+    length = _CHUNK // max(width, 1) + 1
+    return [slice(start, min(start + length, row_count)) for start in range(0, row_count, length)]
 
 
 def _sums_by_block(
-    exact: torch.Tensor, rounded: torch.Tensor, block_length: int, stored: Stored
-) -> _ErrorSums:
-    """Return the sums of each block of each row, in float64, working on a few rows at a time."""
+    exact: torch.Tensor, stored: Stored, first_stored_row: int, block_length: int
+) -> Iterator[tuple[int, _ErrorSums]]:
+    """Yield the sums of each block, for a few rows at a time, with the number of the first."""
+
+    def both_sides() -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+        for rows in chunks_of(*exact.shape):
+            rounded = stored.read(slice(first_stored_row + rows.start, first_stored_row + rows.stop))
+            yield rows.start, ordinary(exact[rows]).float().cpu(), torch.from_numpy(rounded)
+
     shared_range = None
     if not stored.block:  # the whole matrix has one scale
-        shared_range = max(float(exact.abs().max()), float(rounded.abs().max()))
-    rows_at_once = _CHUNK // exact.shape[1] + 1
-    chunks = []
-    for exact_rows, rounded_rows in zip(exact.split(rows_at_once), rounded.split(rows_at_once), strict=True):
-        exact_rows = exact_rows.float().cpu()
+        shared_range = max(float(side.abs().max()) for _, *sides in both_sides() for side in sides)
+    for first_row, exact_rows, rounded_rows in both_sides():
         weights = _in_blocks(exact_rows, block_length)
         errors = _in_blocks(rounded_rows - exact_rows, block_length)
-        chunks.append(_sums_of_chunk(weights, errors, stored, shared_range))
-    return _ErrorSums(*(torch.cat(pieces).double() for pieces in zip(*chunks, strict=True)))
+        yield first_row, _sums_of_chunk(weights, errors, stored, shared_range)
 
 
 def _in_blocks(rows: torch.Tensor, block_length: int) -> torch.Tensor:
     """Return a matrix by row, block and element, with each row's last block filled up with zeros."""
-    padded = torch.nn.functional.pad(rows, (0, -rows.shape[1] % block_length))
-    return padded.unflatten(1, (-1, block_length))
+    missing = -rows.shape[1] % block_length
+    if missing:
+        rows = torch.nn.functional.pad(rows, (0, missing))
+    return rows.unflatten(1, (-1, block_length))
 
 
 def _sums_of_chunk(

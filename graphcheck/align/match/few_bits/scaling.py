@@ -25,8 +25,9 @@ class Factors(NamedTuple):
     def applied_to(self, matrix: torch.Tensor) -> torch.Tensor:
         return matrix * self.of_rows[:, None] * self.of_columns
 
-    def taken_from(self, matrix: torch.Tensor) -> torch.Tensor:
-        return matrix / self.of_rows[:, None] / self.of_columns
+    def taken_from(self, matrix: torch.Tensor, rows: slice) -> torch.Tensor:
+        """Return some `rows` of the matrix without their factors."""
+        return matrix / self.of_rows[rows, None] / self.of_columns
 
 
 def factors_of(exact: torch.Tensor, stored: Stored, rows: slice) -> Factors | None:

@@ -11,6 +11,7 @@ from typing import Any
 from graphcheck.candidates.onnx.export import cache, cache_key, export_options, footprint
 from graphcheck.candidates.onnx.export.attempts import export_afresh
 from graphcheck.candidates.onnx.export.exported import Capture, Exported
+from graphcheck.loading import mapping
 from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
 
@@ -29,6 +30,7 @@ def export(
         optimize: False turns off the exporter's optimizer or constant folding.
         trace: A digest of the eager run's ops. Without one, the cache is not used.
     """
+    mapping.widen(subject.module)
     keywords = export_options.keywords_for(subject, options, optimize=optimize)
     exporter = export_options.exporter_of(keywords)
     Path(folder).mkdir(parents=True, exist_ok=True)
