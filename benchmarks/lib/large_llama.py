@@ -206,7 +206,7 @@ def write(config, folder):
 
 
 def with_fault(path, kind, layer):
-    """Write a faulty graph beside a sound one, with the same data file. Returns it, and the module at fault."""
+    """Write a faulty graph beside a sound one, whose data file it shares. Returns it, and the culprit."""
     model = onnx.load(path, load_external_data=False)
     if kind == "scales":
         module = f"model.layers.{layer}.mlp.down_proj"

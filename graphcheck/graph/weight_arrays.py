@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import mmap
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import external_data_helper, helper, numpy_helper
 
-_LARGE_BYTES = 1 << 18  # a smaller weight is read in the time that mapping it takes
+_LARGE_BYTES = 1 << 16  # a smaller weight is read in the time that mapping it takes
 _MOST_KEPT = 3  # the numbers, scales and zero points of one matrix
 
 
@@ -18,6 +20,7 @@ class WeightArrays:
 
     def __init__(self, data_dir: Path) -> None:
         self._data_dir = data_dir
+        self._mapped = functools.lru_cache(_MOST_KEPT)(_mapped)  # each holds a descriptor
         self._kept: list[tuple[onnx.TensorProto, np.ndarray]] = []
 
     def read(self, tensor: onnx.TensorProto) -> np.ndarray:
@@ -28,8 +31,8 @@ class WeightArrays:
         if external_data_helper.uses_external_data(tensor):
             place = external_data_helper.ExternalDataInfo(tensor)
             if place.length == size:  # so no byte holds several numbers
-                path = self._data_dir / place.location
-                return np.asarray(np.memmap(path, dtype, "c", place.offset or 0, tuple(tensor.dims)))
+                file = self._mapped(self._data_dir / place.location)
+                return np.ndarray(tuple(tensor.dims), dtype, file, place.offset or 0)
 
         for kept, array in self._kept:
             if kept is tensor:
@@ -42,3 +45,8 @@ class WeightArrays:
         copy = onnx.TensorProto()
         copy.CopyFrom(tensor)  # reading fills the message, and the skeleton must stay light
         return numpy_helper.to_array(copy, str(self._data_dir))
+
+
+def _mapped(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

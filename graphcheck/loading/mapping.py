@@ -46,10 +46,8 @@ def deferring_casts() -> Iterator[None]:
 
 def widen_if_small(model: torch.nn.Module) -> None:
     """Give a model ordinary weights, unless they would take much memory."""
-    if (
-        sum(weight.nbytes for weight in model.parameters() if isinstance(weight, Deferred))
-        <= MOST_WIDENED_BYTES
-    ):
+    deferred = [weight for weight in model.parameters() if isinstance(weight, Deferred)]
+    if sum(weight.nbytes for weight in deferred) <= MOST_WIDENED_BYTES:
         widen(model)
 
 

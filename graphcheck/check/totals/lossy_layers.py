@@ -7,6 +7,7 @@ reader's row.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from graphcheck.align.match.state import Row
 from graphcheck.align.quantized import grid_rows, handing_on
 from graphcheck.align.search import weights
 from graphcheck.check.call.examination import Examination
-from graphcheck.check.totals.effects import Loss, exact_weights
+from graphcheck.check.totals.effects import KEPT_BYTES, Loss, exact_weights
 from graphcheck.precision import FP32
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.tape import Step, Value
@@ -95,7 +96,18 @@ def layers_of(seen: Examination, steps: list[Step]) -> list[LossyLayer]:
         has_rounded_weights = not reading_rounded_weights.isdisjoint(shadow.span(value))
         if row.verdict.error > least_error or has_rounded_weights or value in grids:
             layer.losses.append(Loss.at(value, handed_on, handed_on[value]))
-    return [layer for layer in layers.values() if layer.losses]
+    lossy = [layer for layer in layers.values() if layer.losses]
+    _remember_if_small(lossy)
+    return lossy
+
+
+def _remember_if_small(layers: list[LossyLayer]) -> None:
+    """Have each loss work out the reference's side once. Else it doubles the cost of each replay."""
+    values = [loss.value for layer in layers for loss in layer.losses]
+    if sum(value.size * value.dtype.itemsize for value in values) > KEPT_BYTES:
+        return
+    for layer in layers:
+        layer.losses = [dataclasses.replace(loss, ours=functools.cache(loss.ours)) for loss in layer.losses]
 
 
 def _grids_of_results(shadow: Shadow) -> dict[Value, Grid]:

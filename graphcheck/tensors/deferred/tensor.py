@@ -78,6 +78,10 @@ class Deferred(torch.Tensor):
     def tolist(self) -> Any:
         return self.ordinary().tolist()
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        copy = self.snapshot()
+        return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
+
     def __repr__(self) -> str:
         return f"Deferred({list(self.shape)}, {self.dtype})"
 

@@ -12,7 +12,7 @@ import torch
 from graphcheck.tensors.deferred.sources import Source
 
 # Elements. A tile is still in the cache when its product reads it, and takes far longer than Python's step.
-TILE = 1 << 20
+TILE = 1 << 19
 
 
 def read(source: Source, layout: torch.Tensor) -> torch.Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -125,6 +126,9 @@ def stand_ins(weights: list[Weight], catalog: Catalog) -> dict[Value, Callable[[
 
 def _is_also_exact(weight: Weight, catalog: Catalog) -> bool:
     """Say whether some product of the candidate reads a weight in floats."""
+    constants = (item for item in catalog.items if item.role == "constant")
+    if not any(math.prod(constant.shape) == weight.operand.size for constant in constants):
+        return False  # without widening a table that may take gigabytes
     exact = sampling.plain(Replay().get(weight.operand))
     for arranged in (exact, exact.T):
         for _, partner in catalog.lookalikes(arranged, FP16.epsilon, constants=True):

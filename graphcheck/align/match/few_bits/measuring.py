@@ -17,7 +17,7 @@ from graphcheck.tensors.deferred import ordinary
 from graphcheck.tensors.trace import Stored
 
 RELATED = 0.75  # the least cosine of a copy: six times the 0.125 by which the sketches of strangers correlate
-_CHUNK = 1 << 19  # elements that stay in the cache
+_CHUNK = 1 << 18  # elements that stay in the cache
 # GPTQ and its kin move weights past the nearest step on purpose, and a search for the scale clips outliers.
 _OVER_ROUNDING = 2
 _OVER_ROUNDING_IN_A_BLOCK = 6
@@ -66,7 +66,7 @@ def measure_copy(exact: torch.Tensor, stored: Stored, rows: slice) -> CopyVerdic
     block_length = stored.block or exact.shape[1]
     rows_of_chunks = []
     worst_blocks = []
-    for first_row, by_block in _sums_by_block(exact, stored, rows.start, block_length):
+    for first_row, by_block in _sums_by_block(exact, stored, rows, block_length):
         rows_of_chunks.append([sums.sum(1, dtype=torch.float64) for sums in by_block])
         worst_blocks.append(_worst_block(by_block, first_row))
     by_row = _ErrorSums(*map(torch.cat, zip(*rows_of_chunks, strict=True)))
@@ -150,20 +150,25 @@ def chunks_of(row_count: int, width: int) -> list[slice]:
     return [slice(start, min(start + length, row_count)) for start in range(0, row_count, length)]
 
 
+def side_by_side(
+    exact: torch.Tensor, stored: Stored, rows: slice
+) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+    """Yield a few rows at a time of a weight and of its copy, with the number of the first."""
+    for some in chunks_of(*exact.shape):
+        rounded = stored.read(slice(rows.start + some.start, rows.start + some.stop))
+        yield some.start, ordinary(exact[some]).float().cpu(), torch.from_numpy(rounded)
+
+
 def _sums_by_block(
-    exact: torch.Tensor, stored: Stored, first_stored_row: int, block_length: int
+    exact: torch.Tensor, stored: Stored, rows: slice, block_length: int
 ) -> Iterator[tuple[int, _ErrorSums]]:
     """Yield the sums of each block, for a few rows at a time, with the number of the first."""
-
-    def both_sides() -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
-        for rows in chunks_of(*exact.shape):
-            rounded = stored.read(slice(first_stored_row + rows.start, first_stored_row + rows.stop))
-            yield rows.start, ordinary(exact[rows]).float().cpu(), torch.from_numpy(rounded)
-
     shared_range = None
     if not stored.block:  # the whole matrix has one scale
-        shared_range = max(float(side.abs().max()) for _, *sides in both_sides() for side in sides)
-    for first_row, exact_rows, rounded_rows in both_sides():
+        shared_range = 0.0
+        for _, exact_rows, rounded_rows in side_by_side(exact, stored, rows):
+            shared_range = max(shared_range, float(exact_rows.abs().max()), float(rounded_rows.abs().max()))
+    for first_row, exact_rows, rounded_rows in side_by_side(exact, stored, rows):
         weights = _in_blocks(exact_rows, block_length)
         errors = _in_blocks(rounded_rows - exact_rows, block_length)
         yield first_row, _sums_of_chunk(weights, errors, stored, shared_range)
@@ -182,15 +187,19 @@ def _sums_of_chunk(
 ) -> _ErrorSums:
     """Return the sums of each block, given the exact weights and their errors in blocks."""
     block_length = weights.shape[2]
-    squares = weights.square().sum(2)
+    squares = _sums_of_squares(weights)
     ranges = weights.abs().amax(2) if shared_range is None else torch.full_like(squares, shared_range)
     step = ranges / (2 ** (stored.bits - 1) - 1)  # a symmetric grid, which is the coarsest
     # A small float's step also grows with the number, by its epsilon.
-    fourth_powers = weights.square().square().sum(2) if stored.epsilon else 0.0
+    fourth_powers = _sums_of_squares(weights.square()) if stored.epsilon else 0.0
     return _ErrorSums(
         squares=squares,
         crossed=(weights * errors).sum(2),
-        errors=errors.square().sum(2),
+        errors=_sums_of_squares(errors),
         allowed=(block_length * step**2 + stored.epsilon**2 * squares) / _UNIFORM_VARIANCE_DIVISOR,
         crossed_variance=(step**2 * squares + stored.epsilon**2 * fourth_powers) / _UNIFORM_VARIANCE_DIVISOR,
     )
+
+
+def _sums_of_squares(blocks: torch.Tensor) -> torch.Tensor:
+    return torch.linalg.vector_norm(blocks, dim=2).square()  # which makes no copy of the blocks
