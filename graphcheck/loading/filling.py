@@ -8,6 +8,7 @@ set to NaN first, and counts as filled only if that is gone afterwards.
 from __future__ import annotations
 
 import collections
+import dataclasses
 import math
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -17,9 +18,10 @@ import torch
 
 from graphcheck.errors import InputError
 from graphcheck.files import StrPath
-from graphcheck.loading import checkpoints, failures
+from graphcheck.loading import checkpoints, failures, mapping
 from graphcheck.loading.checkpoints import Checkpoint, Table, uncompiled
 from graphcheck.loading.conversions import Conversions
+from graphcheck.tensors.deferred import Deferred
 
 _OPTIONAL = "num_batches_tracked"  # older checkpoints lack it, and eval mode never reads it
 _NEXT_STEP = "give this model's checkpoint, or with --arg the arguments that it was built with."
@@ -31,6 +33,8 @@ def fill(module: torch.nn.Module, spec: StrPath, notices: list[str]) -> None:
     own = module.state_dict(keep_vars=True)
     conversions = Conversions(module)
     checkpoint = checkpoints.read(spec, own, notices, conversions.renamed)
+    if any(isinstance(weight, Deferred) for weight in own.values()):
+        checkpoint = dataclasses.replace(checkpoint, tensors=mapping.deferred(checkpoint.tensors))
     names = _Names(module)
     state = _converted(checkpoint, conversions, names, own)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -32,9 +32,21 @@ class _DeferringCasts(TorchFunctionMode):
 
 
 def _widens_a_weight(tensor: torch.Tensor, to: dict[str, Any]) -> bool:
-    stays_on_the_cpu = tensor.is_cpu and torch.device(to.get("device") or "cpu").type == "cpu"
-    widens = tensor.dtype in _NARROW_TYPES and to.get("dtype") is torch.float32
-    return widens and stays_on_the_cpu and tensor.is_contiguous() and is_large(tensor.shape)
+    stays_on_the_cpu = torch.device(to.get("device") or "cpu").type == "cpu"
+    return to.get("dtype") is torch.float32 and stays_on_the_cpu and _is_worth_deferring(tensor)
+
+
+def _is_worth_deferring(stored: Any) -> bool:
+    is_narrow = isinstance(stored, torch.Tensor) and stored.dtype in _NARROW_TYPES
+    return is_narrow and stored.is_cpu and stored.is_contiguous() and is_large(stored.shape)
+
+
+def deferred(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint's tensors in a form that a deferred weight takes over without a copy."""
+    return {
+        name: Deferred.widening(stored) if _is_worth_deferring(stored) else stored
+        for name, stored in tensors.items()
+    }
 
 
 @contextlib.contextmanager
@@ -46,8 +58,8 @@ def deferring_casts() -> Iterator[None]:
 
 def widen_if_small(model: torch.nn.Module) -> None:
     """Give a model ordinary weights, unless they would take much memory."""
-    deferred = [weight for weight in model.parameters() if isinstance(weight, Deferred)]
-    if sum(weight.nbytes for weight in deferred) <= MOST_WIDENED_BYTES:
+    weights = [weight for weight in model.parameters() if isinstance(weight, Deferred)]
+    if sum(weight.nbytes for weight in weights) <= MOST_WIDENED_BYTES:
         widen(model)
 
 

@@ -47,9 +47,14 @@ def saved(family, folder, dtype=torch.bfloat16):
     return kind.from_pretrained(folder, dtype=torch.float32).eval()
 
 
-def mapped_ranges(folder):
+def lies_in(module, folder):
+    """Say whether all pieces of the deferred weights are in a mapping of one of the folder's files."""
     lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(folder) in line]
-    return [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
+    ranges = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
+    sources = [weight.shared.source for weight in module.parameters() if isinstance(weight, Deferred)]
+    pieces = [piece for source in sources for piece in source.parts(0, source.size)]
+    assert len(pieces) > len(sources) > 0
+    return all(any(piece.data_ptr() in mapped for mapped in ranges) for piece in pieces)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -75,11 +80,16 @@ def test_the_result_is_that_of_the_float32_model(family, tmp_path):
 def test_the_weights_lie_in_the_checkpoints_file(dtype, tmp_path):
     saved("MixtralForCausalLM", tmp_path, dtype)
     module = models.load(f"hf:{tmp_path}", Options()).module
-    sources = [weight.shared.source for weight in module.parameters() if isinstance(weight, Deferred)]
-    pieces = [piece for source in sources for piece in source.parts(0, source.size)]
-    ranges = mapped_ranges(tmp_path)
-    assert len(pieces) > len(sources) > 0
-    assert all(any(piece.data_ptr() in mapped for mapped in ranges) for piece in pieces)
+    assert lies_in(module, tmp_path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_other_weights_lie_in_their_own_file(tmp_path):
+    saved("MixtralForCausalLM", tmp_path / "base")
+    tuned = saved("MixtralForCausalLM", tmp_path / "tuned")
+    module = models.load(f"hf:{tmp_path / 'base'}", Options(weights=tmp_path / "tuned")).module
+    assert lies_in(module, tmp_path / "tuned")
+    torch.testing.assert_close(ordinary(module.state_dict()), tuned.state_dict(), rtol=0, atol=0)
 
 
 def test_a_small_model_gets_ordinary_weights_that_stay_tied(tmp_path, monkeypatch):

@@ -117,6 +117,9 @@ def _write(op: Any, args: Any, kwargs: Any) -> Any:
     """Run an op that writes to some arguments. A deferred one of those lives in memory from then on."""
     if torch.Tag.inplace_view in op.tags:
         raise NotImplementedError(f"{op} reshapes a mapped weight in place")
+    if op is _aten.copy_.default and _are_whole_and_alike(*args[:2]):
+        args[0].shared.source = args[1].shared.source
+        return args[0]
     given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
     for argument in op._schema.arguments:
         if argument.alias_info and argument.alias_info.is_write and argument.name in given:
@@ -124,6 +127,19 @@ def _write(op: Any, args: Any, kwargs: Any) -> Any:
     real = ordinary(given)
     result = op(*list(real.values())[: len(args)], **{name: real[name] for name in kwargs})
     return return_and_correct_aliasing(op, args, kwargs, result)
+
+
+def _are_whole_and_alike(*tensors: torch.Tensor) -> bool:
+    """Say whether each tensor is all of its source, in order, and in the first one's shape and dtype."""
+    for tensor in tensors:
+        if not isinstance(tensor, Deferred) or (tensor.shape, tensor.dtype) != (
+            tensors[0].shape,
+            tensors[0].dtype,
+        ):
+            return False
+        if not tensor.is_contiguous() or tensor.numel() != tensor.shared.source.size:
+            return False
+    return True
 
 
 def _writable(tensor: Deferred) -> torch.Tensor:
