@@ -136,9 +136,9 @@ class Job(Setting):
         if deployment.others:
             log.notices.append(f"The folder's other files were not checked: {', '.join(deployment.others)}.")
 
+        costs = harm.costs_of(log.examined, causes, log.costs, log.notices) if searches else []
         comparison = summary.summarize(self.reference.subject, log, evidence, causes, self.options)
-        if searches:
-            comparison = dataclasses.replace(comparison, costs=harm.costs_of(log.examined, causes, log.costs))
+        comparison = dataclasses.replace(comparison, costs=costs)
         if deployment.name:
             comparison = dataclasses.replace(comparison, against=deployment.name)
         if self.kept:

@@ -8,6 +8,7 @@ from graphcheck import progress
 from graphcheck.align.blame import Cause
 from graphcheck.check.call.examination import Examination
 from graphcheck.check.call.merging import Shown, merged
+from graphcheck.check.probes.allowance import work_of
 from graphcheck.check.totals import effects
 from graphcheck.check.totals.costs import Costs
 from graphcheck.check.totals.ledger import badness
@@ -16,6 +17,7 @@ from graphcheck.results import Cost
 
 # Of its budget. Nobody asks where a smaller error comes from, so it is not worth the replays.
 _WORTH_A_SEARCH = 0.1
+_MOST_WORK_UNASKED = 1 << 35  # of one run, a second or two; the search takes a dozen or more
 
 
 def measured(examined: Sequence[Examination], search: Costs, *, thorough: bool) -> list[Shown]:
@@ -37,8 +39,13 @@ def measured(examined: Sequence[Examination], search: Costs, *, thorough: bool) 
     return results
 
 
-def costs_of(examined: Sequence[Examination], causes: Sequence[Cause], search: Costs) -> list[Cost]:
-    """Return the layers whose low precision costs the worst output most, unless faults matter more."""
+def costs_of(
+    examined: Sequence[Examination], causes: Sequence[Cause], search: Costs, notices: list[str]
+) -> list[Cost]:
+    """Return the layers whose low precision costs the worst output most, unless faults matter more.
+
+    Where that would take long and no finding needs them, one of the `notices` says so instead.
+    """
     has_an_error = any(cause.finding.severity == "error" for cause in causes)
     if has_an_error and all(cause.over_budget is None for cause in causes):
         return []
@@ -57,5 +64,11 @@ def costs_of(examined: Sequence[Examination], causes: Sequence[Cause], search: C
     output, seen = max(outputs, key=lambda pair: badness(pair[0]))
     found = search.known(output.name)
     if not found and badness(output) > _WORTH_A_SEARCH:
-        found = search.costliest(seen, output.name, examined)
+        if work_of(seen.case.tape.steps) <= _MOST_WORK_UNASKED:
+            found = search.costliest(seen, output.name, examined)
+        else:
+            notices.append(
+                "At this size it takes minutes to find the layers that cost most; "
+                "a --max-error below the worst error asks for them."
+            )
     return [costly.cost for costly in found]

@@ -120,6 +120,15 @@ def test_an_int4_file_is_checked_without_a_whole_copy_of_any_weight(llama, fault
     assert np.linalg.norm(actual - expected) < 0.3 * np.linalg.norm(expected)
 
 
+def test_the_costliest_layers_of_a_large_model_are_found_only_for_a_finding(llama, monkeypatch):
+    monkeypatch.setattr("graphcheck.explain.harm._MOST_WORK_UNASKED", 0)
+    spec, path = llama
+    unasked = graphcheck.compare(spec, onnx=path, steps=1, probe=False)
+    assert not unasked.costs
+    assert any("--max-error" in notice for notice in unasked.notices)
+    assert graphcheck.compare(spec, onnx=path, steps=1, probe=False, max_error=0.01).costs
+
+
 @pytest.mark.parametrize("options", [{"exporter": "legacy"}, {"runtime": "torch", "precision": "bf16"}])
 def test_a_conversion_gets_ordinary_weights(options, tmp_path):
     saved("GPT2LMHeadModel", tmp_path)
