@@ -22,6 +22,8 @@ _BAND = 1000  # float32 holds a channel this much smaller than the largest to it
 _MATERIAL = 0.05  # fewer small channels are the dead ones of a network, which low precision may lose
 _DENSE = 0.5  # a channel that is mostly zeros is one that a ReLU cut off, and not one of another unit
 _LEAST_EXPONENT = -1074  # of a float64
+_MOST_EXPONENT = 1024
+_CHUNK = 1 << 18  # elements that stay in the cache
 _MARK = 0.25  # added to each label, so that none equals a fill such as 0 or 1
 
 
@@ -114,8 +116,8 @@ def _labels(value: Value, numbers: Mapping[Value, float], given: Given) -> np.nd
 def _by_magnitude(expected: np.ndarray, mask: np.ndarray, tight: bool) -> Iterator[np.ndarray]:
     """Split along an axis whose slices differ in size, or else between two groups of elements."""
     with np.errstate(all="ignore"):
-        sizes = np.abs(as_real(expected))
-        sizes = np.where(mask & (sizes < HUGE) & (sizes > 1 / HUGE), sizes, 0)
+        sizes = np.asarray(np.abs(as_real(expected)))
+        np.copyto(sizes, 0, where=~(mask & (sizes < HUGE) & (sizes > 1 / HUGE)))
     for axis in range(sizes.ndim):
         others = tuple(i for i in range(sizes.ndim) if i != axis)
         filled = np.count_nonzero(sizes, axis=others, keepdims=True)
@@ -132,13 +134,13 @@ def _by_magnitude(expected: np.ndarray, mask: np.ndarray, tight: bool) -> Iterat
 
 
 def _split(sizes: np.ndarray, mask: np.ndarray, tight: bool) -> list[np.ndarray]:
-    cuts = _cuts(sizes[mask], 1, tight, math.inf)
+    cuts = _cuts(sizes if mask.all() else sizes[mask], 1, tight, math.inf)
     return [mask & (np.digitize(sizes, cuts) == k) for k in range(len(cuts) + 1)] if cuts else [mask]
 
 
 def _cuts(sizes: np.ndarray, each: int, tight: bool, band: float) -> list[float]:
     """Return where to cut these sizes, of `each` elements apiece: at a gap, or when they span a `band`."""
-    counts = np.bincount(np.frexp(sizes[sizes > 0])[1] - _LEAST_EXPONENT)
+    counts = _counts_by_exponent(sizes.ravel())
     cuts, present = [], np.flatnonzero(counts)[::-1].tolist()
     top = max(present, default=0)
     for higher, lower in itertools.pairwise(present):
@@ -150,3 +152,12 @@ def _cuts(sizes: np.ndarray, each: int, tight: bool, band: float) -> list[float]
             cuts.append(2.0 ** (lower + _LEAST_EXPONENT))
             top = lower
     return cuts[::-1]
+
+
+def _counts_by_exponent(sizes: np.ndarray) -> np.ndarray:
+    """Count the sizes that are not 0 by their binary exponent, from the least on."""
+    counts = np.zeros(_MOST_EXPONENT - _LEAST_EXPONENT + 1, np.int64)
+    for start in range(0, sizes.size, _CHUNK):
+        some = sizes[start : start + _CHUNK]
+        counts += np.bincount(np.frexp(some[some > 0])[1] - _LEAST_EXPONENT, minlength=len(counts))
+    return counts

@@ -82,9 +82,15 @@ def difference(expected: np.ndarray, actual: np.ndarray, *, masks: bool = False)
 def centred(array: np.ndarray) -> np.ndarray:
     """Return an array less the mean of its last axis. What is masked out neither counts nor moves."""
     values = as_real(array)
-    kept = np.abs(values) < -MASKED
-    mean = np.where(kept, values, 0).sum(-1, keepdims=True) / np.maximum(kept.sum(-1, keepdims=True), 1)
-    return np.where(kept, values - mean.astype(values.dtype), values)
+    rows = values.reshape(math.prod(values.shape[:-1]), values.shape[-1])
+    result = np.empty_like(rows)
+    rows_at_once = _CHUNK // max(rows.shape[1], 1) + 1  # the logits of a long prompt take gigabytes
+    for start in range(0, len(rows), rows_at_once):
+        some = rows[start : start + rows_at_once]
+        kept = np.abs(some) < -MASKED
+        mean = np.where(kept, some, 0).sum(-1, keepdims=True) / np.maximum(kept.sum(-1, keepdims=True), 1)
+        result[start : start + rows_at_once] = np.where(kept, some - mean.astype(some.dtype), some)
+    return result.reshape(values.shape)
 
 
 def channel_axes(rank: int) -> set[int]:
