@@ -11,7 +11,7 @@ import torch
 from graphcheck.precision import FP32, PrecisionPolicy
 from graphcheck.reference import kinds
 from graphcheck.reference.replay import ReplayMode
-from graphcheck.reference.tape import Step, Value
+from graphcheck.reference.tape import Step, Value, is_dense
 from graphcheck.tensors.deferred import Deferred
 
 _TYPICAL = 6  # a step's floor is its worst error, and about so many times its usual one
@@ -37,7 +37,15 @@ class Wide(ReplayMode):
             return step.run([t.double() if _is_float(t) else t for t in tensors], True)
         except Exception:  # the second try raises whatever else is wrong
             pairs = zip(step.inputs, tensors, strict=True)
-            return step.run([t.to(value.dtype) if _is_float(t) else t for value, t in pairs], False)
+            return step.run([_cast(t, value.dtype) if _is_float(t) else t for value, t in pairs], False)
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Cast a tensor and keep its strides. CUDA's attention takes a mask only as a slice of a padded one."""
+    if tensor.dtype == dtype or is_dense(tensor) or not tensor.numel():
+        return tensor.to(dtype)
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided([last + 1], [1]).to(dtype).as_strided(tensor.shape, tensor.stride())
 
 
 class Shaken(ReplayMode):

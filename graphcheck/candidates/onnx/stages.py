@@ -196,10 +196,11 @@ class OnnxExplainer(Explainer):
             setting = self._setting
             folder = setting.scratch / "ladder"
             options = dataclasses.replace(setting.options, exporter=exporter)
-            job = functools.partial(export, setting.reference.subject, options, folder, optimize=optimize)
+            subject = setting.reference.subject
+            job = functools.partial(export, subject, options, folder, optimize=optimize)
             try:
                 # The other exporter may crash on this model, and the same one has just survived it.
-                exported = apart.export_apart(job, exporter, folder) if optimize else job()
+                exported = apart.export_apart(job, subject, exporter, folder) if optimize else job()
                 self._exports[exporter, optimize] = Source.of_export(exported, setting.scratch)
             except GraphcheckError as error:
                 self._exports[exporter, optimize] = None

@@ -18,18 +18,20 @@ import torch
 
 from graphcheck.candidates.onnx.export.exported import Exported
 from graphcheck.errors import ExportError, GraphcheckError, first_line
+from graphcheck.loading import trees
+from graphcheck.loading.subject import Subject
 
 _MOST_SECONDS = 900  # an exporter that takes longer is taken to hang
 
 
 def export_apart(
-    job: Callable[[], Exported], exporter: str, folder: Path, seconds: float = _MOST_SECONDS
+    job: Callable[[], Exported], subject: Subject, exporter: str, folder: Path, seconds: float = _MOST_SECONDS
 ) -> Exported:
     """Return the export that `job` makes, in a forked process where that is safe.
 
     The result of a forked export has no captured program.
     """
-    if sys.platform != "linux" or torch.cuda.is_initialized():
+    if sys.platform != "linux" or not _is_on_the_cpu(subject):
         return _run_job(job)
     if exporter == "dynamo":  # here, so that a program which compares many models pays once
         importlib.import_module("torch.onnx._internal.exporter._compat")
@@ -48,6 +50,12 @@ def export_apart(
     return Exported(Path(outcome["path"]), exporter, outcome["inputs"], _not_captured)
 
 
+def _is_on_the_cpu(subject: Subject) -> bool:
+    """Say whether a model needs no device. A fork cannot have one that this process has used."""
+    tensors = (*subject.module.parameters(), *subject.module.buffers(), *trees.tensors(subject.samples[0]))
+    return all(tensor.is_cpu for tensor in tensors)
+
+
 def _run_job(job: Callable[[], Exported]) -> Exported:
     """Return a job's export. Whatever goes wrong is raised as a `GraphcheckError`."""
     try:
@@ -61,6 +69,8 @@ def _run_job(job: Callable[[], Exported]) -> Exported:
 def _export_and_exit(job: Callable[[], Exported], outcome_file: Path) -> NoReturn:
     try:
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        # Wherever there is a GPU, dynamo saves the state of its generator, which raises in a fork.
+        torch.cuda.is_available = torch.xpu.is_available = lambda: False
         try:
             exported = _run_job(job)
             outcome = {"path": str(exported.path), "inputs": exported.input_paths}

@@ -55,7 +55,9 @@ def exported(scope: Scope, way: Way, ops: list[str], opset: int, shop: Workshop)
     if way.exporter == "dynamo":
         _warm_up()
     try:
-        piece_path = export_apart(export.run, way.exporter, folder, shop.seconds_left).path
+        piece_path = export_apart(
+            export.run, job.reference.subject, way.exporter, folder, shop.seconds_left
+        ).path
     except ExportError as error:
         if export.not_captured_marker.exists():
             raise CaptureError(error.cause) from error
