@@ -150,7 +150,7 @@ class Workshop:
         # It has the name that it would be written under, as the report of a model in steps names its file.
         name = self.room.destination.file_name or like.source.graph.path.name
         path = surgery.save_in_new_folder(model, self.job.scratch, name)
-        source = Source.of_file(path, self.job.scratch)
+        source = Source.of_file(path, self.job.scratch, self.room.destination.file_name or like.source.part)
         loaded = source.on(like.loaded.worker, self._options_of(like), self.job.scratch).loaded
         return dataclasses.replace(like, source=source, loaded=loaded)
 

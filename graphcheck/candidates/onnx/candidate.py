@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -38,14 +38,15 @@ class Source:
     graph: Graph
     origin: Origin = Origin.REFERENCE
     exported: Exported | None = None
+    part: str | None = None  # what reports call it, where its file's name would not do
 
     @classmethod
     def of_export(cls, exported: Exported, scratch: Path) -> Source:
         return cls(Graph(exported.path, scratch), Origin.CONVERTED, exported)
 
     @classmethod
-    def of_file(cls, path: Path, scratch: Path) -> Source:
-        return cls(Graph(path, scratch), Origin.FOREIGN)
+    def of_file(cls, path: Path, scratch: Path, part: str | None = None) -> Source:
+        return cls(Graph(path, scratch), Origin.FOREIGN, part=part)
 
     @property
     def foreign(self) -> bool:
@@ -53,9 +54,9 @@ class Source:
 
     @functools.cached_property
     def interface(self) -> Interface:
-        return declared.interface_of(
-            self.graph, self.origin, self.exported.input_paths if self.exported else None
-        )
+        input_paths = self.exported.input_paths if self.exported else None
+        interface = declared.interface_of(self.graph, self.origin, input_paths)
+        return replace(interface, part=self.part) if self.part else interface
 
     @functools.cached_property
     def floats(self) -> PrecisionPolicy:
