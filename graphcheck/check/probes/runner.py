@@ -147,8 +147,12 @@ class ProbeRunner:
         longest = generation.context_length(self.reference.subject)
         if longest is None:
             return False
-        texts = [array for path, array in inputs.items() if path.endswith("input_ids") and array.ndim]
-        return max((text.shape[-1] for text in texts), default=0) > longest
+        lengths = [
+            array.shape[-1] for path, array in inputs.items() if path.endswith("input_ids") and array.ndim
+        ]
+        if "inputs_embeds" in inputs:
+            lengths += inputs["inputs_embeds"].shape[1:2]
+        return max(lengths, default=0) > longest
 
 
 def input_tensors(tape: Tape) -> dict[str, torch.Tensor]:

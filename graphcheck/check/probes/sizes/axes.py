@@ -147,6 +147,6 @@ def _model_axes_behind(
 
 def _are_tokens_and_mask(one_path: str, other_path: str) -> bool:
     def as_tokens(path: str) -> str:
-        return path.replace("attention_mask", "input_ids")
+        return path.replace("attention_mask", "input_ids").replace("inputs_embeds", "input_ids")
 
     return one_path != other_path and as_tokens(one_path) == as_tokens(other_path)
