@@ -33,9 +33,17 @@ class Budgeted:
     def budget(self, expectation: Expectation, position: int) -> float:
         """Return what the relative error of an output's parts may be."""
         token_budget = self.tolerance.policy.token_budget
-        if token_budget and self.centres(expectation, position):
+        if token_budget and (
+            self.centres(expectation, position) or self._feeds_logits(expectation, position)
+        ):
             return token_budget
         return self.tolerance.budget or 0.0
+
+    def _feeds_logits(self, expectation: Expectation, position: int) -> bool:
+        """Say whether an output is what a decoder's head reads, which errs as much as the logits do."""
+        case = expectation.case
+        is_hidden = case.step is not None and case.tape.outputs[position].name == "hidden_states"
+        return is_hidden and self.tolerance.max_error is None
 
     def centres(self, expectation: Expectation, position: int) -> bool:
         """Say whether an output is a step's logits, which the default budget measures without their mean.
