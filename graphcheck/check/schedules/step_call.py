@@ -43,6 +43,8 @@ class SteppedPart:
     paths: Mapping[str, str] = field(default_factory=dict)  # the model's input for each slot
     optional_outputs: tuple[str, ...] = ()  # patterns of the model's outputs that the part need not have
     made_inputs: tuple[str, ...] = ()  # that generation itself makes, and that no probe may change
+    precedes: bool = False  # it runs before the decoder of the same step, as an encoder does
+    inherits: str | None = None  # the precision of such a part, where that is coarser than its own
 
     @property
     def file(self) -> str | None:
