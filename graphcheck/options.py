@@ -68,6 +68,9 @@ class Options:
     round_fp16: bool = True
     module: str | None = None  # the one submodule that the file holds
     steps: int | None = None  # calls of a model that carries a cache or state
+    prompt: str | None = None  # the one text, or that of each picture
+    chat: bool = False  # each prompt is a user's turn in the model's chat template
+    prompt_length: int | None = None  # in tokens
     samples: int | None = None  # at most so many
     metric: Sequence[str | Callable[..., Any]] = ()
     arg: Mapping[str, Any] = field(default_factory=dict)  # for the constructor of a MODEL
@@ -87,9 +90,11 @@ class Options:
             value = getattr(self, name)
             if value is not None and not 0 <= value < math.inf:
                 raise InputError(f"{name} cannot be {value}.", "give a finite number, zero or more.")
-        for name in ("steps", "samples"):
+        for name in ("steps", "samples", "prompt_length"):
             if (count := getattr(self, name)) is not None and count < 1:
                 raise InputError(f"{name} cannot be {count}.", "give a whole number, 1 or more.")
+        if self.prompt is not None and not (isinstance(self.prompt, str) and self.prompt.strip()):
+            raise InputError(f"prompt cannot be {self.prompt!r}.", "give one text; several go in --inputs.")
         if not 0 <= self.seed < 2**32:
             raise InputError(f"seed cannot be {self.seed}.", "give a number from 0 to 4294967295.")
         if not self.ep:
@@ -152,6 +157,11 @@ class Options:
         defaults: dict[str, Any] = {each.name: each.default for each in fields(self)}
         defaults["ep_options"] = {}
         return [flag for name, flag in OF_ONNXRUNTIME.items() if getattr(self, name) != defaults[name]]
+
+    @property
+    def asks_for_prompts(self) -> bool:
+        """Whether samples are to be made of texts: those of `inputs`, or else one in place of any other."""
+        return bool(self.prompt or self.chat or self.prompt_length)
 
     @property
     def runtime_and_device(self) -> str:

@@ -57,6 +57,16 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
         metavar="N",
         help="Calls of a model with a cache or state: the prompt, then steps.",
     ),
+    "prompt": click.option(
+        "--prompt", metavar="TEXT", help="The one prompt, or that for each picture of --inputs."
+    ),
+    "chat": click.option("--chat", is_flag=True, help="Put each prompt in the model's chat template."),
+    "prompt_length": click.option(
+        "--prompt-length",
+        type=int,
+        metavar="N",
+        help="Fill or cut each prompt to N tokens, to get past a sliding window or a rotary scaling.",
+    ),
     "dump": click.option(
         "--dump", metavar="DIR", help="Check a device's dump in place of running onnxruntime."
     ),
@@ -76,7 +86,7 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
         "--inputs",
         metavar="PATH",
         help="A file of arrays, an image, a .wav, a .txt with one text a line, or a folder of such files; "
-        "or pairs of texts, as .tsv, .csv or .jsonl.",
+        "or pairs of texts, or pictures with prompts, as .tsv, .csv or .jsonl.",
     ),
     "samples": click.option("--samples", type=int, metavar="N", help="Use at most N samples."),
     "metric": click.option(

@@ -17,7 +17,7 @@ from graphcheck.errors import InputError
 
 _SHARED = ["ep", "ep_options", "ep_python", "opt_level", "exporter", "opset", "seed", "precision"]
 _SHARED += ["rtol", "atol", "max_error", "probe", "strict", "samples", "steps", "metric"]
-_SHARED += ["skip_input", "accept", "runtime", "device", "runtime_python"]
+_SHARED += ["skip_input", "accept", "runtime", "device", "runtime_python", "chat", "prompt_length"]
 
 
 @click.command("zoo")

@@ -7,8 +7,9 @@
   transformers' `conversions`.
 - Which inputs? `inputs` makes `samples`, or a `stream` of them, from `data_files`, from `iterables` and their
   `batches`, or from `items`, which go through `media`, `shades` and `processors`. Texts may be `pairs` from
-  `tables`, for `tokenizing`. `onnx_inputs` and `prompts` supply those that nobody gave. `trees` names the
-  leaves of nested ones.
+  `tables`, for `tokenizing`, and `prompting` shapes them. `pictures` go with a prompt, also from
+  `picture_tables`. `onnx_inputs` and `prompts` supply those that nobody gave. `trees` names the leaves of
+  nested ones.
 - How is the user's code run? Under a `guard`, and `quiet`. `failures` words its exceptions, `sources` says
   whose a file is, and `reading` notes what it read.
 """

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from graphcheck.errors import InputError, RunError, first_line
-from graphcheck.loading import hub_access, pretrained, processors, prompts, trees
+from graphcheck.loading import hub_access, pretrained, processors, prompting, prompts, trees
 from graphcheck.loading.quiet import quiet
 from graphcheck.loading.subject import Sample, Subject
 
 _PACKAGES = {"hf": "transformers", "timm": "timm", "torchvision": "torchvision"}
 
-_SENTENCES = ("The ferry left the harbour at dawn, and reached the island by noon.", "It rained all day.")
+_SENTENCES = (prompting.USUAL_TEXT, "It rained all day.")
 _AUDIO_SAMPLES = 16000
 
 

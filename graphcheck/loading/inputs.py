@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from graphcheck.errors import InputError
@@ -20,13 +21,17 @@ from graphcheck.loading import (
     items,
     iterables,
     pairs,
+    picture_tables,
+    pictures,
     processors,
+    prompting,
     samples,
     stream,
     tables,
+    tokenizing,
 )
 from graphcheck.loading.hooks import Hooks
-from graphcheck.loading.subject import Preprocess, Sample, Subject
+from graphcheck.loading.subject import Preprocess, Prompting, Sample, Subject
 from graphcheck.options import Options
 from graphcheck.results import Gap
 from graphcheck.tensors import asked
@@ -36,7 +41,12 @@ Check = Callable[[Sample, str], None]  # refuses a sample, of this origin, that 
 
 def supply(subject: Subject, given: Any, hooks: Hooks, options: Options, check: Check | None = None) -> None:
     """Replace the subject's own sample, which until then shows how the model's inputs nest."""
-    replaced = given is not None or options.inputs is not None
+    subject.prompting = Prompting(options.prompt, options.chat, options.prompt_length)
+    if options.prompt_length:
+        context = prompting.context_of(getattr(subject.module, "config", None))
+        prompting.require_within(options.prompt_length, context, subject)
+    has_inputs = given is not None or options.inputs is not None
+    replaced = has_inputs or options.asks_for_prompts
     if hooks.get_inputs:
         try:
             _own_inputs(subject, hooks, dataclasses.replace(options, samples=1) if replaced else options)
@@ -46,11 +56,18 @@ def supply(subject: Subject, given: Any, hooks: Hooks, options: Options, check: 
             subject.notices.append(f"The given inputs were not fitted to the file's own: {error.cause}")
     if replaced:
         subject.gaps, subject.total = [], None
-    if options.inputs is not None:
-        _Supplier(subject, hooks, options, str(options.inputs), check).from_path(Path(options.inputs))
-    elif given is not None:
-        _Supplier(subject, hooks, options, "inputs", check).from_objects(given, None)
+        supplier = _Supplier(subject, hooks, options, str(options.inputs or "inputs"), check)
+        if options.inputs is not None:
+            supplier.from_path(Path(options.inputs))
+        elif given is not None:
+            supplier.from_objects(given, None)
+        else:
+            supplier.from_prompt()
+        supplier.require_prompts()
     subject.samples = subject.samples[: options.samples]
+    has_the_users_samples = has_inputs or (hooks.get_inputs is not None and not replaced)
+    if not has_the_users_samples and pictures.token_of(subject.module) is not None:
+        subject.with_a_picture = functools.partial(pictures.made_up, subject)
 
 
 def _own_inputs(subject: Subject, hooks: Hooks, options: Options) -> None:
@@ -77,10 +94,14 @@ class _Supplier:
         )  # it keeps the subject's own sample, and shares its notices
         self._own_preprocess = hooks.preprocess
         self._makers: dict[str, Callable[[Any], Sample]] = {}
+        self._kinds: set[str] = set()  # of the items that were made samples
+        self._is_from_prompt = False
 
     def from_objects(self, found: Any, again: Callable[[], Any] | None) -> None:
         pattern, origin = self._pattern, self._origin
-        if isinstance(found, tuple) and found and self._takes_texts:
+        if self._as_pictured(found) and not isinstance(found, list):
+            found = [found]
+        elif isinstance(found, tuple) and found and self._takes_texts:
             if pairs.as_pair(found):
                 found = [found]
             elif all(map(pairs.as_pair, found)):
@@ -97,6 +118,46 @@ class _Supplier:
             if several and len(listed) == len(found) and not samples.binds(pattern.module, listed[0]):
                 listed = list(map(batches.Reader(pattern, origin, labelled=True), found))
             self._subject.samples = listed
+
+    def from_prompt(self) -> None:
+        """Make the one sample of `--prompt`, or of a made-up text."""
+        subject, asked = self._subject, self._subject.prompting
+        self._is_from_prompt = True
+        try:
+            make = self._maker(items.TEXT)
+        except tokenizing.NoTokenizer as error:
+            own = subject.samples[0].kwargs if subject.samples else {}
+            if not asked.length or len(asked.flags) > 1 or "input_ids" not in own or not subject.module:
+                raise
+            samples.note(subject, f"The prompt's tokens are random. {error.cause}")
+            given = {name: value[:1] for name, value in own.items()}
+            for name in own.keys() & prompting.PER_TOKEN:
+                given[name] = given[name][:, :1].repeat(1, asked.length)
+            given["input_ids"] = torch.tensor([prompting.random_tokens(subject, asked.length)])
+            subject.samples = [Sample((), given)]
+            self._kinds.add(items.TEXT)
+        else:
+            subject.samples = [make(asked.text or prompting.USUAL_TEXT)]
+        subject.more = None
+
+    def require_prompts(self) -> None:
+        """Raise for an option on prompts that the samples gave nothing to act on."""
+        asked = self._subject.prompting
+        has_pictures = self._takes_pictures and not self._kinds.isdisjoint((items.IMAGE, items.PICTURED))
+        if asked.text and not (has_pictures or self._is_from_prompt):
+            raise InputError(
+                f"--prompt goes alone, or with pictures for a vision-language model, and {self._origin} "
+                "gives other samples.",
+                "leave one of them out.",
+            )
+        shaping = [flag for flag in asked.flags if flag != "--prompt"]
+        if shaping and self._own_preprocess:
+            raise InputError(f"{shaping[0]} cannot change what preprocess() makes.", "leave one of them out.")
+        if shaping and not (has_pictures or items.TEXT in self._kinds):
+            raise InputError(
+                f"{shaping[0]} is for prompts, and {self._origin} gives other samples.",
+                "give a .txt with one prompt a line, or --prompt TEXT.",
+            )
 
     def from_path(self, path: Path) -> None:
         table = self._table(path)
@@ -122,6 +183,8 @@ class _Supplier:
             return None
 
         data_files.check_file(path)
+        if self._takes_pictures and (pictured := picture_tables.listing(path)):
+            return pictured
         listing = pairs.listing(path)
         if self._own_preprocess is not None:  # which gets the path of any other table
             return listing if listing and listing.kind == items.PAIR else None
@@ -137,6 +200,14 @@ class _Supplier:
     @property
     def _takes_texts(self) -> bool:
         return bool(self._own_preprocess or self._pattern.tokenizer_home)
+
+    @functools.cached_property
+    def _takes_pictures(self) -> bool:
+        """Whether pictures and texts go through the processor of a vision-language model."""
+        return self._own_preprocess is None and pictures.token_of(self._pattern.module) is not None
+
+    def _as_pictured(self, item: Any) -> pictures.Pictured | None:
+        return picture_tables.as_pictured(item) if self._takes_pictures else None
 
     @property
     def _ranks(self) -> bool:
@@ -178,6 +249,8 @@ class _Supplier:
 
     def _is_raw(self, item: Any) -> bool:
         """A path, a text or a pair of texts is for `preprocess`, where there is one."""
+        if self._as_pictured(item):
+            return True
         is_raw = isinstance(item, str | os.PathLike) or pairs.as_pair(item) is not None
         return is_raw and (self._takes_texts or self._pattern.processor is not None)
 
@@ -189,6 +262,9 @@ class _Supplier:
         def read(item: Any) -> Sample:
             if not self._is_raw(item):
                 return self._settled(reader(item))
+            if pictured := self._as_pictured(item):
+                names = [os.fspath(each) for each in pictured.pictures if isinstance(each, Path)]
+                return _named(self._maker(items.PICTURED), ", ".join(names), pictured)
             if isinstance(item, str):
                 return self._maker(items.TEXT)(item)
             if pair := pairs.as_pair(item):
@@ -207,10 +283,21 @@ class _Supplier:
             self._makers[kind] = functools.partial(
                 self._processed, preprocess or self._processor(kind), batches.Reader(self._pattern, origin)
             )
+            self._kinds.add(kind)
         return self._makers[kind]
 
     def _processor(self, kind: str) -> Preprocess:
         pattern = self._pattern
+        asked = pattern.prompting
+        if kind == items.PAIR and (asked.chat or asked.length):
+            raise InputError(
+                "--chat and --prompt-length are for single texts, and not for pairs.", "leave them out."
+            )
+        # Such a model's template comes with its processor, and not always with its tokenizer.
+        if self._takes_pictures and (
+            kind in (items.IMAGE, items.PICTURED) or (kind == items.TEXT and asked.chat)
+        ):
+            return pictures.preprocess_for(pattern)
         if kind == items.IMAGE and not (pattern.processor or pattern.samples):
             pattern.samples = processors.likely_image(pattern.module, self._options.onnx)
         if kind in (items.TEXT, items.PAIR) and pattern.tokenizer_home and not pattern.processor:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from graphcheck.dumps.checks import natural
 from graphcheck.errors import InputError
@@ -14,6 +15,7 @@ from graphcheck.loading import data_files, media
 from graphcheck.results import Gap
 
 IMAGE, SOUND, ARRAY, TEXT, PAIR = "image", "sound", "array", "text", "pair"
+PICTURED = "picture and text"
 
 _KINDS = {
     **dict.fromkeys(media.IMAGE_SUFFIXES, IMAGE),
@@ -25,14 +27,14 @@ _KINDS = {
 _BESIDE = (TEXT, ".json", ".jsonl", ".csv", ".tsv", ".xml", ".yaml", ".yml", ".md", "")
 _LITTER = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
 
-Entry = tuple[str, Path | str | tuple[str, str]] | Gap  # a name, with a file, a line or a pair of texts
+Entry = tuple[str, Any] | Gap  # a name, with a file, a line, a pair of texts or a `Pictured`
 
 
 @dataclass(frozen=True)
 class Listing:
     """Items of one kind, in order."""
 
-    kind: str  # one of the five above, or else the files' suffix
+    kind: str  # one of the six above, or else the files' suffix
     entries: Callable[[], Iterator[Entry]]
     total: int
     notice: str | None = None

@@ -52,7 +52,8 @@ def from_objects(model: Any, inputs: Any, options: Options, given: Hooks | None 
     """
     given = given or Hooks()
     with guard.seeded(options.seed):
-        subject, own = _built(model, options, own_inputs=inputs is None and options.inputs is None)
+        own_inputs = inputs is None and options.inputs is None and not options.asks_for_prompts
+        subject, own = _built(model, options, own_inputs=own_inputs)
         if subject.onnx:
             return _finish_onnx(subject, subject.onnx, inputs, options, given)
         return _finish(subject, inputs, options, given.over(own) if own else given)
@@ -163,7 +164,7 @@ def _finish_onnx(subject: Subject, path: Path, inputs: Any, options: Options, gi
     if subject.tokenizer_home is None and options.onnx is not None and specs.on_hub(options.onnx):
         home = hub_files.tokenizer_home(options.onnx)
         subject.tokenizer_home, subject.arg = home.source, home.arg
-    if inputs is None and options.inputs is None:
+    if inputs is None and options.inputs is None and not options.asks_for_prompts:
         subject.samples, subject.made_up = [onnx_inputs.make_up(model, path)], True
         made = failures.describe(subject, subject.samples[0])
         subject.notices.append(f"The inputs were made up ({made}); give real ones with --inputs.")

@@ -31,6 +31,21 @@ class Unfilled:
     on_purpose: bool = False  # `--arg` asked for new layers
 
 
+@dataclass(frozen=True)
+class Prompting:
+    """How texts become prompts."""
+
+    text: str | None = None  # where no item has one
+    chat: bool = False
+    length: int | None = None  # in tokens
+
+    @property
+    def flags(self) -> list[str]:
+        """The options that were given."""
+        given = {"--prompt": self.text, "--chat": self.chat, "--prompt-length": self.length}
+        return [flag for flag, value in given.items() if value]
+
+
 @dataclass
 class Subject:
     """The reference model with its inputs."""
@@ -49,6 +64,9 @@ class Subject:
     unlike: list[Sample] = field(default_factory=list)  # of `more`, some with other shapes, for the export
     processor: Callable[[Subject, str], Preprocess] | None = None  # a hub model's own, for a kind of item
     tokenizer_home: str | None = None  # the repository or folder that may hold its tokenizer
+    prompting: Prompting = Prompting()
+    # Of a vision-language model that was given no samples: yields made-up ones with a picture.
+    with_a_picture: Callable[[], Iterator[Sample]] | None = None
     arg: dict[str, Any] = field(default_factory=dict)  # what its constructor was given
     to_onnx_inputs: Callable[..., Any] | None = None
     state: dict[str, str] = field(default_factory=dict)  # the graph's output -> its input at the next step

@@ -32,11 +32,11 @@ _SHARED_KEYS = {
     **dict.fromkeys(
         ("providers", "precisions", "tags", "files", "skip_output", "skip_input", "accept", "metric"), _TEXTS
     ),
-    **dict.fromkeys(("exporter", "inputs", "weights", "onnx", "dump", "module"), _TEXT),
+    **dict.fromkeys(("exporter", "inputs", "weights", "onnx", "dump", "module", "prompt"), _TEXT),
     **dict.fromkeys(("against", "runtime", "device", "runtime_python"), _TEXT),
     **dict.fromkeys(("timeout", "rtol", "atol", "max_error"), _NUMBER),
-    **dict.fromkeys(("opset", "seed", "steps", "samples"), _WHOLE),
-    **dict.fromkeys(("probe", "strict"), _SWITCH),
+    **dict.fromkeys(("opset", "seed", "steps", "samples", "prompt_length"), _WHOLE),
+    **dict.fromkeys(("probe", "strict", "chat"), _SWITCH),
     "arg": _TABLE,
 }
 _MODEL_KEYS = {**_SHARED_KEYS, "model": _TEXT, "name": _TEXT, "waive": _TEXT}
