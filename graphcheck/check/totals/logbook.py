@@ -25,6 +25,8 @@ class Logbook:
     metrics: list[Metric] = field(default_factory=list)
     of_metrics: list[Evidence] = field(default_factory=list)
     costs: Costs = field(default_factory=Costs)
+    longest_text: int = 0  # in tokens, of the steps that were judged
+    left_out: set[str] = field(default_factory=set)  # the inputs that `--skip-input` kept from the model too
 
     @property
     def is_faulty(self) -> bool:

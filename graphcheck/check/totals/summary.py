@@ -140,7 +140,8 @@ def _notices(subject: Subject, log: Logbook, coverage: Coverage, options: Option
     for seen in shown_of(samples):
         notices += seen.candidate.describe().notices
     notices += remarks.about_the_method(subject, first_of_the_last_file, coverage)
-    notices += remarks.about_unused_patterns(first_of_the_last_file, options)
+    notices += remarks.about_unused_patterns([calls[0] for calls in _by_file(samples)], log.left_out, options)
+    notices += remarks.about_the_reach(subject, log.longest_text)
     notices += [notice for seen in samples for notice in seen.notices][:_MOST_NOTICES]
     notices += log.notices
     return list(dict.fromkeys(notices))
