@@ -26,6 +26,9 @@ class _Text:
 
     @property
     def ids(self) -> np.ndarray:
+        """The tokens; for a call with embeddings in their place, zeros of their shape."""
+        if self.ids_path not in self.inputs and "inputs_embeds" in self.inputs:
+            return np.zeros(self.inputs["inputs_embeds"].shape[:2], np.int64)
         return self.inputs[self.ids_path]
 
     @functools.cached_property

@@ -19,6 +19,9 @@ class Deployment(Generic[Part]):
     step: Part
     others: tuple[str, ...] = ()  # files beside them that have no role
     name: str | None = None  # as the user spelled it, where that is not the label of a part
+    # Before a decoder that takes embeddings: what makes the features of pictures, and what embeds tokens.
+    vision: Part | None = None
+    embedding: Part | None = None
 
     @staticmethod
     def whole(part: Other) -> Deployment[Other]:
@@ -26,16 +29,28 @@ class Deployment(Generic[Part]):
         return Deployment(None, part, part)
 
     @property
+    def front(self) -> list[Part]:
+        """The parts that run before the decoder."""
+        return [part for part in (self.vision, self.embedding, self.encoder) if part is not None]
+
+    @property
     def parts(self) -> list[Part]:
         """Each part once, in the order in which they run."""
         parts: list[Part] = []
-        for part in (self.encoder, self.prompt, self.step):
-            if part is not None and not any(part is known for known in parts):
+        for part in (*self.front, self.prompt, self.step):
+            if not any(part is known for known in parts):
                 parts.append(part)
         return parts
 
     def map(self, function: Callable[[Part], Other]) -> Deployment[Other]:
         """Return the deployment with `function` applied once to each part."""
         made = {id(part): function(part) for part in self.parts}
-        encoder = made.get(id(self.encoder))
-        return Deployment(encoder, made[id(self.prompt)], made[id(self.step)], self.others, self.name)
+        return Deployment(
+            made.get(id(self.encoder)),
+            made[id(self.prompt)],
+            made[id(self.step)],
+            self.others,
+            self.name,
+            vision=made.get(id(self.vision)),
+            embedding=made.get(id(self.embedding)),
+        )

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
-from graphcheck.loading import trees
+from graphcheck.loading import pictures, prompting, trees
 from graphcheck.loading.subject import Sample, Subject
 
 CACHES = ("cache", "past_key_values")  # as newer and older versions of transformers call it
 ENCODED = "encoder_outputs"
 # What transformers' own generation hands to the prompt alone, since the cache then holds its effect.
-_OF_THE_PROMPT = ("labels", "pixel_values", "token_type_ids", "cache_position")
+_OF_THE_PROMPT = ("labels", *prompting.TOKEN_TYPES, "cache_position")
+_OF_PICTURES = ("pixel_", "image_", "spatial_shapes")  # how their names start
 _PLACES = ("position_ids", "cache_position")
 _OF_THE_DECODER = ("attention_mask", "use_cache")
 
@@ -51,8 +53,7 @@ def encoder_of(subject: Subject) -> Subject:
 
 def context_length(subject: Subject) -> int | None:
     """Return the most tokens that a transformers model's configuration allows, if it has such a bound."""
-    longest = getattr(getattr(subject.module, "config", None), "max_position_embeddings", None)
-    return longest if isinstance(longest, int) and longest > 0 else None
+    return prompting.context_of(getattr(subject.module, "config", None))
 
 
 def length_of_text(sample: Sample) -> int:
@@ -84,8 +85,9 @@ def unpadded(subject: Subject, sample: Sample, *, positioned: bool) -> Iterator[
     if mask is None or mask.dim() != 2 or mask.all():
         yield sample
     elif positioned and mask[:, -1].all() and _takes(subject, "position_ids"):
-        positions = (mask.long().cumsum(-1) - 1).clamp(min=0)
-        yield Sample((), {"position_ids": positions} | given, sample.name)
+        if "image_grid_thw" not in given:  # the model places such pictures itself, by rows and columns
+            given.setdefault("position_ids", (mask.long().cumsum(-1) - 1).clamp(min=0))
+        yield Sample((), given, sample.name)
     else:
         for row, kept in enumerate(mask.bool()):
 
@@ -107,9 +109,16 @@ def for_decoder(prompt: Sample, encoded: Any) -> Sample:
     return Sample((), given | {ENCODED: encoded}, prompt.name)
 
 
+def without_pictures(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a call's keywords but for its pictures, and for what describes them."""
+    return {name: value for name, value in given.items() if not name.startswith(_OF_PICTURES)}
+
+
 def with_cache(sample: Sample, output: Any) -> Sample:
     """Hand a transformers model the cache that it has just returned."""
-    given = {name: value for name, value in sample.kwargs.items() if name not in _OF_THE_PROMPT}
+    given = {
+        name: value for name, value in without_pictures(sample.kwargs).items() if name not in _OF_THE_PROMPT
+    }
     return Sample((), given | {name: value for name, value in output.items() if name in CACHES}, sample.name)
 
 
@@ -135,11 +144,14 @@ def advanced(
     ids = _path_of_tokens(inputs)
     new, count = {}, inputs[data[0]].shape[1] if data else 1
     if ids:
-        new[ids] = _next_token(inputs[ids], results) if tokens is None else tokens.to(inputs[ids])
+        new[ids] = _next_token(subject, inputs[ids], results) if tokens is None else tokens.to(inputs[ids])
         count = 1
     for path in places:
-        new[path] = inputs[path][..., -1:] + torch.arange(1, count + 1).to(inputs[path])
-    new |= {path: inputs[path][:, -1:] for path in whole if ids and roles[path] == "token_type_ids"}
+        last = inputs[path][..., -1:]
+        if last.dim() == 3:  # by time, row and column: the text goes on after the furthest of them
+            last = inputs[path].amax((0, -1), keepdim=True).expand_as(last)
+        new[path] = last + torch.arange(1, count + 1).to(inputs[path])
+    new |= {path: inputs[path][:, -1:] for path in whole if ids and roles[path] in prompting.TOKEN_TYPES}
     new |= {path: inputs[path].new_ones(len(inputs[path]), count) for path in masks}
     new = {
         path: t if cached and path not in masks else torch.cat([inputs[path], t], -1)
@@ -201,9 +213,13 @@ def _path_of_tokens(inputs: Mapping[str, torch.Tensor]) -> str | None:
     return next(iter(named or others), None)
 
 
-def _next_token(ids: torch.Tensor, results: Mapping[str, Any]) -> torch.Tensor:
+def _next_token(subject: Subject, ids: torch.Tensor, results: Mapping[str, Any]) -> torch.Tensor:
     """Only logits name a token. A model that gives none reads its last one again."""
     name = name_of_logits(ids, results)
     if name is None:
         return ids[:, -1:]
-    return last_logits(results[name]).argmax(-1, keepdim=True).to(ids)
+    logits = last_logits(results[name]).clone()
+    of_pictures = pictures.token_of(subject.module)
+    if of_pictures is not None and of_pictures < logits.shape[-1]:  # no features would come with it
+        logits[:, of_pictures] = -math.inf
+    return logits.argmax(-1, keepdim=True).to(ids)

@@ -1,4 +1,4 @@
-"""Finds the files of a model in a folder, as optimum and onnxruntime-genai write it."""
+"""Finds the files of a model in a folder, as optimum, transformers.js and onnxruntime-genai lay it out."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class _Decoder(NamedTuple):
 
 
 _GENAI_CONFIG = "genai_config.json"
-_ENCODER = "encoder_model"
+_ENCODER, _VISION, _EMBEDDING = "encoder_model", "vision_encoder", "embed_tokens"
 _DECODERS = (  # the best first
     _Decoder(prompt="decoder_model_merged", step="decoder_model_merged"),
     _Decoder(prompt="decoder_model", step="decoder_with_past_model"),
@@ -29,7 +29,8 @@ _DECODERS = (  # the best first
 )
 # A file's name is its role and a suffix, which as a rule names a precision.
 _FILE_NAME = re.compile(
-    r"(?P<role>encoder_model|decoder_model_merged|decoder_with_past_model|decoder_model|model)(?P<suffix>.*)"
+    rf"(?P<role>{_ENCODER}|{_VISION}|{_EMBEDDING}"
+    r"|decoder_model_merged|decoder_with_past_model|decoder_model|model)(?P<suffix>.*)"
 )
 _MOST_LISTED = 8  # of a folder's files, in an error; a published one has dozens
 
@@ -47,22 +48,39 @@ def files_of(path: Path) -> Deployment[Path]:
     return dataclasses.replace(deployment, others=others)
 
 
+def names_in_reports(files: Deployment[Path]) -> dict[Path, str]:
+    """Return each file's name; with that of its folder, where two have the same."""
+    names = [path.name for path in files.parts]
+    is_ambiguous = len(set(names)) < len(names)
+    return {path: f"{path.parent.name}/{path.name}" if is_ambiguous else path.name for path in files.parts}
+
+
 def _graphs_in(folder: Path) -> list[Path]:
     return sorted(folder.glob("*.[oO][nN][nN][xX]"))
 
 
 def _by_genai_config(config: Path) -> Deployment[Path]:
-    """Return the files that onnxruntime-genai's configuration names, which must lie beside it."""
-    encoder = None
+    """Return the files that onnxruntime-genai's configuration names, which must lie in its folder."""
     try:
         model = json.loads(config.read_bytes())["model"]
-        decoder = config.parent / Path(model["decoder"]["filename"]).name
-        if "encoder" in model:
-            encoder = config.parent / Path(model["encoder"]["filename"]).name
-    except (ValueError, KeyError, TypeError, OSError) as error:
+        decoder = _within(config.parent, model["decoder"]["filename"])
+        files = {}
+        for role in ("encoder", "vision", "embedding"):
+            if role in model and model[role].get("filename"):
+                files[role] = _within(config.parent, model[role]["filename"])
+    except (ValueError, KeyError, TypeError, AttributeError, OSError) as error:
         cause = f"{config} does not name a decoder's file: {first_line(error)}"
         raise InputError(cause, "name the file itself with --onnx.") from error
-    return Deployment(encoder, prompt=decoder, step=decoder)
+    return Deployment(
+        files.get("encoder"), decoder, decoder, vision=files.get("vision"), embedding=files.get("embedding")
+    )
+
+
+def _within(folder: Path, filename: str) -> Path:
+    """Return a file of a folder or of one below it. Of a path that leads elsewhere, the name is taken."""
+    path = Path(filename.replace("\\", "/"))
+    stays_inside = not path.is_absolute() and ".." not in path.parts
+    return folder / path if stays_inside and (folder / path).is_file() else folder / path.name
 
 
 def _by_file_names(folder: Path, graphs: list[Path]) -> Deployment[Path]:
@@ -72,11 +90,17 @@ def _by_file_names(folder: Path, graphs: list[Path]) -> Deployment[Path]:
 
     variants = _variants_by_role(graphs)
     files = _meant_files(variants)
-    encoder_is_unclear = _ENCODER in variants and _ENCODER not in files
-    if not encoder_is_unclear:
+    unclear = (variants.keys() - files.keys()).intersection((_ENCODER, _VISION, _EMBEDDING))
+    if not unclear:
         for decoder in _DECODERS:
             if decoder.prompt in files and decoder.step in files:
-                return Deployment(files.get(_ENCODER), files[decoder.prompt], files[decoder.step])
+                return Deployment(
+                    files.get(_ENCODER),
+                    files[decoder.prompt],
+                    files[decoder.step],
+                    vision=files.get(_VISION),
+                    embedding=files.get(_EMBEDDING),
+                )
     raise _no_model_in(folder, graphs)
 
 

@@ -27,6 +27,14 @@ def workers_for(options: Options, workers: Workers) -> list[Worker]:
     return [workers.get(provider) for provider in dict.fromkeys(named)]
 
 
+def _without_unread_parts(sources: Deployment[Source]) -> Deployment[Source]:
+    """Return a deployment whose decoder takes tokens, without the files that would make embeddings for it."""
+    if "inputs_embeds" in sources.prompt.interface.input_names:
+        return sources
+    unread = [source.graph.path.name for source in (sources.vision, sources.embedding) if source]
+    return dataclasses.replace(sources, vision=None, embedding=None, others=(*sources.others, *unread))
+
+
 class OnnxKind(Kind):
     """A file that is given, the file that stands in for the model, or else the model's export."""
 
@@ -67,8 +75,10 @@ class OnnxKind(Kind):
             return Deployment.whole(Source.of_export(self.exported, scratch))
         if options.onnx is not None:
             path = hub_files.local(options.onnx, functools.partial(samples.note, reference.subject))
-            sources = folder.files_of(path).map(functools.partial(Source.of_file, scratch=scratch))
-            sources = dataclasses.replace(sources, name=str(options.onnx))
+            files = folder.files_of(path)
+            names = folder.names_in_reports(files)
+            sources = files.map(lambda file: Source.of_file(file, scratch, names[file]))
+            sources = dataclasses.replace(_without_unread_parts(sources), name=str(options.onnx))
         elif reference.graph:
             sources = Deployment.whole(Source(reference.graph))
         else:

@@ -17,6 +17,7 @@ from graphcheck.interface.ports import Interface, Origin
 from graphcheck.interface.state_links import ENCODED
 from graphcheck.reference import generation
 from graphcheck.reference.model import Reference
+from graphcheck.reference.pieces import FEATURES
 
 _LISTED_PORTS = 4  # of each file; the rest are its cache
 
@@ -34,6 +35,11 @@ def schedules_for(check: Check, deployment: Deployment[Runnable]) -> list[Schedu
         raise _no_model_in_parts(reference, deployment)
     if interface.origin is Origin.FOREIGN and generation.has_encoder(subject):
         _refuse_a_lone_encoder(reference, interface)
+    if interface.origin is Origin.FOREIGN and subject.with_a_picture and FEATURES in interface.outputs:
+        raise InputError(
+            f"{interface.name} is a vision encoder, which is checked with its decoder.",
+            "give their folder to --onnx.",
+        )
 
     if subject.state:
         links = recurrence.declared_links(interface, subject.state)
@@ -54,7 +60,7 @@ def schedules_for(check: Check, deployment: Deployment[Runnable]) -> list[Schedu
 def _generates(reference: Reference, deployment: Deployment[Runnable]) -> bool:
     """Say whether the candidate is the decoder of a transformers model, whose cache no sample holds."""
     interface = deployment.step.interface
-    decodes = deployment.encoder is not None or interface.state.loops or ENCODED in interface.input_names
+    decodes = bool(deployment.front) or interface.state.loops or ENCODED in interface.input_names
     # A conversion of the first sample has just that sample's inputs.
     may_take_a_cache = interface.origin is Origin.FOREIGN or interface.takes_any_call
     subject = reference.subject
@@ -62,18 +68,21 @@ def _generates(reference: Reference, deployment: Deployment[Runnable]) -> bool:
 
 
 def _for_generation(check: Check, deployment: Deployment[Runnable]) -> list[Schedule]:
-    script = generating.script_for(check.reference, deployment, check.options)
+    script = generating.script_for(check, deployment)
     if not deployment.step.interface.takes_any_call:
-        return [Steps(check, script)]
+        return [generating.GenerationSteps(check, script)]
 
     # Generation takes the padding and the labels out of a sample. Such a candidate can run it as it is too.
     if check.metrics.wants_texts:  # the steps go first, so that a fault in a sample does not cost the texts
         excusing = dataclasses.replace(check, metrics=Excusing(check.metrics))
-        return [Steps(check, script, probes=False), Samples(excusing, deployment.step)]
+        return [generating.GenerationSteps(check, script, probes=False), Samples(excusing, deployment.step)]
     # The metrics count each sample once: by its steps, if those were asked for.
     unmeasured = dataclasses.replace(check, metrics=Metrics(()))
     for_samples, for_steps = (unmeasured, check) if check.options.steps else (check, unmeasured)
-    return [Samples(for_samples, deployment.step), Steps(for_steps, script, probes=False)]
+    return [
+        Samples(for_samples, deployment.step),
+        generating.GenerationSteps(for_steps, script, probes=False),
+    ]
 
 
 def _no_model_in_parts(reference: Reference, deployment: Deployment[Runnable]) -> InputError:

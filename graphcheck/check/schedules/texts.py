@@ -30,6 +30,7 @@ from graphcheck.outputs.tallies import Obstacle, Text
 from graphcheck.reference import decoding, generation
 from graphcheck.reference.decoding import Greedy
 from graphcheck.reference.model import label_of
+from graphcheck.reference.pieces import EMBEDDINGS, FEATURES
 from graphcheck.results import Gap
 from graphcheck.tensors.convert import to_torch
 from graphcheck.verdict import State
@@ -110,7 +111,7 @@ class OwnTexts:
         has_encoder = generation.has_encoder(subject)
         usual = _TOKENS_AFTER_AN_ENCODER if has_encoder else _TOKENS_OF_A_CONTINUATION
         self._longest = self._check.options.steps or usual
-        self._check.metrics.expect_texts(self._logits, [_ENCODING] if has_encoder else [])
+        self._check.metrics.expect_texts(self._logits, [_ENCODING] if has_encoder else [FEATURES, EMBEDDINGS])
 
     def compare(self, prompt: Chunk) -> None:
         """Measure the two sides' texts for a prompt, or enter a gap for what could not be generated."""
@@ -170,7 +171,7 @@ class OwnTexts:
             for call in self._script.calls([prompt] * self._longest, lambda: leader.last):
                 if call.refusal:
                     return dataclasses.replace(written(), obstacle=call.refusal.error, is_a_fault=True)
-                if call.part.reference is not self._check.reference:  # the encoder
+                if call.part.precedes:
                     continue
                 if call.step and not any(leader.texts):
                     raise InputError("the file needs the cache of a prompt, which another file makes")
