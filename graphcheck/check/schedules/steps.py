@@ -82,7 +82,10 @@ class Steps:
 
     def observed(self, call: StepCall, *, adopting: bool = True) -> Examination[Runnable]:
         """Return a step recorded and observed; by default from the candidate's state."""
-        seen = observe(call.case(adopting=adopting), call.candidate, self._options_for(call.part))
+        options = self._options_for(call.part)
+        if call.part.inherits and not adopting:  # its outputs then have the error of the files before it
+            options = dataclasses.replace(options, precision=call.part.inherits)
+        seen = observe(call.case(adopting=adopting), call.candidate, options)
         return self.check.metrics.in_place_of_budgets(seen)
 
     def with_layers(self, seen: Examination[Runnable]) -> Examination[Runnable]:
@@ -142,8 +145,7 @@ class _Run:
                 yield _StepTurn(self, call)
                 if self._has_ended:
                     return
-                is_the_encoder = call.part.reference is not self.steps.check.reference
-                self._next_step = call.step if is_the_encoder else call.step + 1
+                self._next_step = call.step if call.part.precedes else call.step + 1
         except InputError as error:
             self.end(error)
 
@@ -164,7 +166,8 @@ class _Run:
 
     def _again(self) -> Iterator[StepCall]:
         """Yield the calls from step 1 on, made anew. To keep the states of all would fill the memory."""
-        return (call for call in self.steps.script.calls(self._chunks) if call.step)
+        calls = self.steps.script.calls(self._chunks)
+        return (call for call in calls if call.step and not call.part.precedes)
 
     def keep_if_news(self, seen: Examination[Runnable]) -> None:
         """For each new fault of a step, keep the first step that shows it. Enter the rest in the ledger."""
