@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from graphcheck.align.match.lookalikes import Lookalike, SampleIndex
+from graphcheck.align.match.lookalikes import Lookalike, SampleIndex, Surroundings
 from graphcheck.align.match.partner import Partner, Shape, fits_shape, is_readable, read_as
 from graphcheck.reference import sampling
 from graphcheck.reference.tape import Value
@@ -54,9 +54,12 @@ class Catalog:
             self.members[family].append(index)
 
         self.from_inputs = self._which_come_from_inputs()
+        self._products = {index for index, item in enumerate(self.items) if Op.PRODUCT in item.kind}
         self.claims: dict[int, list[Value]] = {}  # by family
         self._samples = SampleIndex(self.items)
         self._reordered_glimpses: dict[Partner, np.ndarray] = {}
+        # By the families of their roots. Each result asks several times, and they hold until a claim changes.
+        self._frontiers: dict[frozenset[int], list[int]] = {}
 
     def _data_parents(self, item: Traced) -> list[int]:
         """Return the tensors whose elements went into one, as opposed to those that gave it a size."""
@@ -107,11 +110,13 @@ class Catalog:
 
     def claim(self, index: int, value: Value) -> None:
         """Note that a value has adopted a tensor."""
+        self._frontiers.clear()
         self.claims.setdefault(self.family[index], []).append(value)
 
     def unclaim(self, index: int, value: Value) -> None:
         """Take one value's claim back."""
         family = self.family[index]
+        self._frontiers.clear()
         self.claims[family].remove(value)
         if not self.claims[family]:
             del self.claims[family]
@@ -160,7 +165,11 @@ class Catalog:
 
     def lookalikes(self, array: np.ndarray, within: float, *, constants: bool) -> list[Lookalike]:
         """Return the tensors whose sampled elements lie `within` a relative distance, nearest first."""
-        return self._samples.lookalikes(array, within, constants=constants)
+        return self.around(array, constants=constants).lookalikes(within)
+
+    def around(self, array: np.ndarray, *, constants: bool) -> Surroundings:
+        """Return the search for an array's look-alikes, for a caller that may need only the nearest."""
+        return self._samples.around(array, constants=constants)
 
     def transposed(self, array: np.ndarray, among: Iterable[int], within: float) -> list[Lookalike]:
         """Return those of a few tensors that look like the array in another axis order, nearest first."""
@@ -171,31 +180,36 @@ class Catalog:
 
         Without a graph, they are the unclaimed tensors that follow the last root.
         """
-        families = {self.family[root] for root in roots}
+        families = frozenset(self.family[root] for root in roots)
         if not self.has_graph:
             return self._unclaimed_after(max(families, default=-1))
+        if families not in self._frontiers:
+            self._frontiers[families] = self._unclaimed_from(families)
+        return list(self._frontiers[families])
+
+    def _unclaimed_from(self, families: frozenset[int]) -> list[int]:
+        """Return the frontier of some families in a graph."""
         # A mask may be made anew for each layer, so its partner does not say which layer has been reached.
         floats = {family for family in families if not self.is_exact(family)}
         last_root = max(floats or families, default=-1)
-
-        def precedence(index: int) -> tuple[bool, int]:
-            return index < last_root, index
-
-        frontier: list[int] = []
-        seen = set(families)
-        pending = [precedence(family) for family in families]
+        # Tensors are taken in the order of their turns: their indices, and after all those the earlier ones.
+        count = len(self.items)
+        pending = [family + count if family < last_root else family for family in families]
         heapq.heapify(pending)
-        while pending and len(frontier) < _FRONTIER_NODES:
-            _, index = heapq.heappop(pending)
+
+        turns: list[int] = []
+        seen = set(families)
+        while pending and len(turns) < _FRONTIER_NODES:
+            turn = heapq.heappop(pending)
+            index = turn % count
             if self.family[index] not in families:
-                frontier.append(index)
+                turns.append(turn)
             for child in self.children[index]:
-                if child in seen:
-                    continue
-                if self.family[child] in families or not self.claimed(child):
+                family = self.family[child]
+                if child not in seen and (family in families or family not in self.claims):
                     seen.add(child)
-                    heapq.heappush(pending, precedence(child))
-        return sorted(frontier, key=precedence)
+                    heapq.heappush(pending, child + count if child < last_root else child)
+        return [turn % count for turn in sorted(turns)]
 
     def _unclaimed_after(self, last_root: int) -> list[int]:
         """Return the next tensors of the trace that are neither claimed nor constants."""
@@ -209,10 +223,11 @@ class Catalog:
         """Return for each tensor of the frontier how many products in a row lead to it."""
         depths: dict[int, int] = {}
         for index in sorted(self.frontier(roots)):
-            depth = max((depths.get(parent, 0) for parent in self.parents[index]), default=0)
-            if Op.PRODUCT in self.items[index].kind:
-                depth += 1
-            depths[index] = depth
+            depth = 0
+            for parent in self.parents[index]:
+                if parent in depths and depths[parent] > depth:
+                    depth = depths[parent]
+            depths[index] = depth + 1 if index in self._products else depth
         return depths
 
     def leads_to(self, index: int, roots: Iterable[int]) -> bool:

@@ -1,6 +1,6 @@
 """Chooses the partner of one result, among the candidate's tensors that agree with it.
 
-Names play no part. Samples shortlist the tensors that look like the result, `ranking` puts the likeliest
+Names play no part. The `Shortlist` has the tensors that look like the result, with the likeliest
 first, and the first one that passes as a whole is the partner. Nothing here adopts it, or changes the
 alignment in any other way.
 """
@@ -11,15 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from graphcheck.align.match import folding, ranking, sorts
+from graphcheck.align.match import folding, sorts
 from graphcheck.align.match.catalog import NEXT_NODES
 from graphcheck.align.match.judging import judge_pair
-from graphcheck.align.match.lookalikes import Lookalike
 from graphcheck.align.match.partner import Partner
+from graphcheck.align.match.shortlist import Shortlist
 from graphcheck.align.match.state import Row, ShadowState
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.tape import Value
-from graphcheck.tensors.metrics import is_exact
 
 SMALLEST_TELLING = 4  # a constant with fewer elements equals some initializer by chance
 # A rounded replay of a longer span is so noisy that its limit would pass a stranger.
@@ -65,8 +64,7 @@ def agreeing_row(state: ShadowState, value: Value, tensor: Any, *, peek: bool = 
         return row
 
     roots = state.roots(value)
-    lookalikes = _shortlist(state, value, array, roots)
-    for gap, partner in ranking.likeliest(state, value, array, lookalikes, roots):
+    for gap, partner in Shortlist(state, value, array, roots):
         if peek and gap and folding.belongs_to_next(state, value, tensor, partner, gap):
             return None
         verdict = judge_pair(state, value, array, partner, calibrate_below=_calibration_ceiling(state, value))
@@ -84,22 +82,6 @@ def _output_row(state: ShadowState, value: Value, array: np.ndarray) -> Row | No
         return None
     verdict = judge_pair(state, value, array, partner)
     return Row(value, partner, verdict) if verdict.passed else None
-
-
-def _shortlist(state: ShadowState, value: Value, array: np.ndarray, roots: frozenset[int]) -> list[Lookalike]:
-    """Return the tensors that look like a result, and could be that result."""
-    catalog = state.catalog
-    lookalikes = catalog.lookalikes(array, state.gate, constants=not value.dynamic)
-    if not is_exact(array.dtype):  # the integers from before a cast are not its result
-        lookalikes = [lookalike for lookalike in lookalikes if not catalog.is_exact(lookalike.partner.index)]
-    # Other axis orders are many, so they are tried only if need be, and only among the next few tensors.
-    if value.dynamic and all(catalog.claimed(lookalike.partner.index) for lookalike in lookalikes):
-        lookalikes += catalog.transposed(array, catalog.frontier(roots)[:NEXT_NODES], state.gate)
-    if state.has_wide_gate:  # an operand may have taken a later look-alike, which the search repairs
-        lookalikes = [
-            lookalike for lookalike in lookalikes if not catalog.leads_to(lookalike.partner.index, roots)
-        ]
-    return lookalikes
 
 
 def _calibration_ceiling(state: ShadowState, value: Value) -> float:

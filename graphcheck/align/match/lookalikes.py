@@ -2,7 +2,7 @@
 
 Reading every tensor for every result would take too long. So each tensor is reduced to a small sample of
 its elements, at positions that depend on its size alone. The samples of all tensors of one size are the
-rows of one table, and a single subtraction compares a result with them all.
+rows of one `SampleTable`, which finds those that lie near a result's.
 
 A table is built when it is first asked for, and then kept. Samples only shortlist: no verdict rests on one.
 """
@@ -26,10 +26,14 @@ from graphcheck.align.match.partner import (
     read_as,
     real_size,
 )
+from graphcheck.align.match.sample_table import FEW_ROWS, Equals, SampleTable, Sought
+from graphcheck.precision import FP32
 from graphcheck.reference import sampling
 from graphcheck.tensors.trace import Traced
 
 ABOUT_EQUAL = 1.5  # two distances within this factor, taken from samples, cannot be told apart
+_FEW_LOOKALIKES = 16  # ranking so many costs less than finding out which of them need it
+_WIDENING = 4  # of a search that has found too little; all narrower ones then cost less than the last
 
 
 class Lookalike(NamedTuple):
@@ -39,21 +43,48 @@ class Lookalike(NamedTuple):
     partner: Partner
 
 
-class _SampleTable(NamedTuple):
-    """The samples of some tensors, one in each row."""
+class Surroundings:
+    """The tensors that can be read in one array's shape, by their distance from it."""
 
-    indices: list[int]
-    samples: np.ndarray
+    def __init__(self, array: np.ndarray, tables: list[SampleTable]) -> None:
+        self.shape = array.shape
+        self._sought = Sought(sampling.glimpse(array))
+        self._tables = tables
+        self._found: dict[float, list[Equals]] = {}
 
-    def near(
-        self, sample: np.ndarray, within: float, shape: Shape, order: sampling.Order = None
-    ) -> list[Lookalike]:
-        """Return the tensors that lie `within` a relative distance of a sample, as partners of `shape`."""
-        gaps = sampling.distances(self.samples, sample)
+    def lookalikes(self, within: float) -> list[Lookalike]:
+        """Return the tensors that lie `within` a relative distance, nearest first."""
         lookalikes = []
-        for row in np.flatnonzero(gaps <= within):
-            lookalikes.append(Lookalike(float(gaps[row]), Partner(self.indices[row], shape, order)))
-        return lookalikes
+        for gap, indices in self.groups(within):
+            lookalikes += [Lookalike(gap, Partner(index, self.shape)) for index in indices]
+        return sorted(lookalikes)
+
+    def groups(self, within: float) -> list[Equals]:
+        """Return the same tensors, with those that have equal samples together."""
+        if within not in self._found:
+            groups = [group for table in self._tables for group in table.near(self._sought, within)]
+            self._found[within] = sorted(groups, key=lambda group: group.gap)
+        return self._found[within]
+
+    def outwards(self, within: float) -> Iterator[Equals]:
+        """Yield the same groups, and search only about as far as the caller reads."""
+        radii = [within]
+        while radii[-1] > FP32.epsilon and self._has_many_rows(radii[-1]):
+            radii.append(radii[-1] / _WIDENING)
+        count = 0
+        for radius in reversed(radii):
+            groups = self.groups(radius)
+            yield from groups[count:]
+            count = len(groups)
+
+    def is_crowded(self, within: float) -> bool:
+        """Say whether it would take long to find or to rank all that lie `within` a distance."""
+        if self._has_many_rows(within):
+            return True
+        return sum(len(group.indices) for group in self.groups(within)) > _FEW_LOOKALIKES
+
+    def _has_many_rows(self, within: float) -> bool:
+        return sum(table.count_rows(self._sought, within) for table in self._tables) > FEW_ROWS
 
 
 class SampleIndex:
@@ -70,17 +101,13 @@ class SampleIndex:
             elif is_readable(item):
                 self._by_size[real_size(item)].append(index)
         self._samples: dict[int, np.ndarray] = {}
-        self._plain_tables: dict[tuple[int, bool], _SampleTable] = {}
-        self._blocked_tables: dict[tuple[str, Shape, Shape], _SampleTable] = {}
+        self._plain_tables: dict[tuple[int, bool], SampleTable | None] = {}
+        self._blocked_tables: dict[tuple[str, Shape, Shape], SampleTable] = {}
 
-    def lookalikes(self, array: np.ndarray, within: float, *, constants: bool) -> list[Lookalike]:
-        """Return the tensors whose sampled elements lie `within` a relative distance, nearest first."""
-        sample = sampling.glimpse(array)
-        lookalikes = []
-        for table in self._tables_for(array.shape, constants=constants):
-            if table.indices:
-                lookalikes += table.near(sample, within, array.shape)
-        return sorted(lookalikes)
+    def around(self, array: np.ndarray, *, constants: bool) -> Surroundings:
+        """Return the search for an array's look-alikes."""
+        tables = self._tables_for(array.shape, constants=constants)
+        return Surroundings(array, [table for table in tables if table is not None])
 
     def transposed(self, array: np.ndarray, among: Iterable[int], within: float) -> list[Lookalike]:
         """Return those of a few tensors that look like the array in another axis order, nearest first."""
@@ -91,14 +118,15 @@ class SampleIndex:
                 indices.append(index)
         if not indices:
             return []
-        table = self._table_of(indices)
+        samples = np.array([self._sample_of(index) for index in indices])
         lookalikes = []
         for order in sampling.other_orders(array.shape):
-            sample = sampling.glimpse(array.transpose(order))
-            lookalikes += table.near(sample, within, array.shape, order)
+            gaps = sampling.distances(samples, sampling.glimpse(array.transpose(order)))
+            for row in np.flatnonzero(gaps <= within):
+                lookalikes.append(Lookalike(float(gaps[row]), Partner(indices[row], array.shape, order)))
         return sorted(lookalikes)
 
-    def _tables_for(self, shape: Shape, *, constants: bool) -> Iterator[_SampleTable]:
+    def _tables_for(self, shape: Shape, *, constants: bool) -> Iterator[SampleTable | None]:
         """Yield the tables of all tensors that can be read in a shape."""
         size = math.prod(shape)
         yield self._plain_table(size, of_constants=False)
@@ -108,30 +136,29 @@ class SampleIndex:
             if math.prod(device_shape) >= size and layouts.fits(device_shape, layout, shape):
                 yield self._blocked_table(layout, device_shape, shape)
 
-    def _plain_table(self, size: int, *, of_constants: bool) -> _SampleTable:
-        """Return the table of one size. Constants have their own, so that no weight is read in vain."""
+    def _plain_table(self, size: int, *, of_constants: bool) -> SampleTable | None:
+        """Return the table of one size, if any. Constants have their own, so no weight is read in vain."""
         key = (size, of_constants)
         if key not in self._plain_tables:
-            indices = []
+            samples = {}
             for index in self._by_size.get(size, ()):
                 is_constant = self._items[index].role == "constant"
                 if is_constant == of_constants:
-                    indices.append(index)
-            self._plain_tables[key] = self._table_of(indices)
+                    samples[index] = self._sample_of(index)
+            self._plain_tables[key] = SampleTable(samples) if samples else None
         return self._plain_tables[key]
 
-    def _blocked_table(self, layout: str, device_shape: Shape, shape: Shape) -> _SampleTable:
+    def _blocked_table(self, layout: str, device_shape: Shape, shape: Shape) -> SampleTable:
         """Return the table of the tensors with one blocking, each unpacked to `shape`."""
         key = (layout, device_shape, shape)
         if key not in self._blocked_tables:
             indices = self._by_blocking[layout, device_shape]
-            samples = [sampling.glimpse(read_as(self._items[index], shape)) for index in indices]
-            self._blocked_tables[key] = _SampleTable(indices, np.array(samples))
+            samples = {index: sampling.glimpse(read_as(self._items[index], shape)) for index in indices}
+            self._blocked_tables[key] = SampleTable(samples)
         return self._blocked_tables[key]
 
-    def _table_of(self, indices: list[int]) -> _SampleTable:
-        """Return a table of tensors that have one size and no blocked layout."""
-        for index in indices:
-            if index not in self._samples:
-                self._samples[index] = glimpse_of_tensor(self._items[index])
-        return _SampleTable(indices, np.array([self._samples[index] for index in indices]))
+    def _sample_of(self, index: int) -> np.ndarray:
+        """Return the sample of a tensor that has no blocked layout."""
+        if index not in self._samples:
+            self._samples[index] = glimpse_of_tensor(self._items[index])
+        return self._samples[index]

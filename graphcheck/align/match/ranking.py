@@ -19,11 +19,11 @@ from graphcheck.reference import kinds
 from graphcheck.reference.tape import Value
 from graphcheck.tensors.metrics import difference
 
-_WHOLE_READS = 4  # a result, its casts and its quantized copies look alike
+WHOLE_READS = 4  # a result, its casts and its quantized copies look alike
 # A tensor's turn is a count of products. These are the turns of tensors that lie outside the frontier.
 _PAST = -1
 _FAR_AHEAD = math.inf
-_ONE_ROUNDING = FP32.epsilon  # a tensor that is so near is no worse than an equal one
+ONE_ROUNDING = FP32.epsilon  # a tensor that is so near is no worse than an equal one
 _ELSEWHERE = Misplacement(has_other_operands=True, has_other_op=True)
 
 
@@ -32,54 +32,80 @@ def likeliest(
 ) -> list[Lookalike]:
     """Return the few look-alikes of a result that are worth reading whole, likeliest first."""
     in_turn = _whose_turn_it_is(state, value, array.shape, lookalikes, roots)
+    return ranked(state, value, array, in_turn, roots)
+
+
+def ranked(
+    state: ShadowState, value: Value, array: np.ndarray, in_turn: list[Lookalike], roots: frozenset[int]
+) -> list[Lookalike]:
+    """Return the same, of look-alikes whose turn it is."""
 
     @functools.cache
     def misplacement_of(index: int) -> Misplacement:
         return wiring.misplacement(state.catalog, index, value.step, roots)
 
-    ranked = _nearest_first(state.catalog, in_turn, roots, misplacement_of)[:_WHOLE_READS]
+    nearest = _nearest_first(state.catalog, in_turn, roots, misplacement_of)[:WHOLE_READS]
     if state.has_wide_gate:
-        return _by_whole_error(state, value, ranked, array, misplacement_of)
-    return ranked
+        return _by_whole_error(state, value, nearest, array, misplacement_of)
+    return nearest
+
+
+def reach_of_first_place(state: ShadowState, least_gap: float) -> float:
+    """Return the gap beyond which no look-alike bears on which one is ranked first."""
+    reach = max(ABOUT_EQUAL * least_gap, ONE_ROUNDING)
+    if state.has_wide_gate and reach > ONE_ROUNDING:  # the first by samples then has rivals by whole error
+        return ABOUT_EQUAL * reach
+    return reach
+
+
+class Turns:
+    """Says of each tensor whether it lies as many products on from a result's operands as the result does.
+
+    Equal blocks and a loop's calls give results that look alike, and only this tells them apart.
+    """
+
+    def __init__(self, state: ShadowState, value: Value, shape: Shape, roots: frozenset[int]) -> None:
+        catalog = state.catalog
+        self._state = state
+        self._roots = roots
+        self.own = kinds.count_products(state.span(value))
+        self._depths = catalog.depths(roots) if catalog.has_graph else {}
+        self._end_of_frontier = max(self._depths, default=-1)
+        # Where none fits, the graph counts its products otherwise.
+        self.are_telling = any(
+            depth == self.own and catalog.fits(index, shape) for index, depth in self._depths.items()
+        )
+
+    def of(self, index: int) -> float:
+        """Return after how many products a tensor is due; that is `own` if it may be due now."""
+        catalog = self._state.catalog
+        family = catalog.family[index]
+        if family in self._roots:  # a step may change nothing, unless it is a product
+            return _PAST if self.own else 0
+        if index in self._depths:
+            return max(self._depths[index], self.own)
+        if not catalog.claimed(index):
+            return self.own if index < self._end_of_frontier else _FAR_AHEAD
+        # The graph may compute once what the reference computes twice.
+        if any(self._state.roots(holder) == self._roots for holder in catalog.claims[family]):
+            return self.own
+        return _PAST
 
 
 def _whose_turn_it_is(
     state: ShadowState, value: Value, shape: Shape, lookalikes: list[Lookalike], roots: frozenset[int]
 ) -> list[Lookalike]:
-    """Keep the look-alikes that lie as many products on from the operands as the result does.
-
-    Equal blocks and a loop's calls give results that look alike, and only this tells them apart.
-    """
-    catalog = state.catalog
-    if len(lookalikes) < 2 or not catalog.has_graph:
+    """Keep the look-alikes that may be due now; all, if their turns do not tell them apart."""
+    if len(lookalikes) < 2:
         return lookalikes
-    own_depth = kinds.count_products(state.span(value))
-    depths = catalog.depths(roots)
-    if not any(depth == own_depth and catalog.fits(index, shape) for index, depth in depths.items()):
-        return lookalikes  # the graph counts its products otherwise
+    turns = Turns(state, value, shape, roots)
+    if not turns.are_telling:
+        return lookalikes
 
-    turns = [_turn_of(state, lookalike.partner.index, roots, depths, own_depth) for lookalike in lookalikes]
-    if len(set(turns)) == 1 and _PAST not in turns:
+    theirs = [turns.of(lookalike.partner.index) for lookalike in lookalikes]
+    if len(set(theirs)) == 1 and _PAST not in theirs:
         return lookalikes  # a step that the graph makes of several products
-    return [lookalike for lookalike, turn in zip(lookalikes, turns, strict=True) if turn == own_depth]
-
-
-def _turn_of(
-    state: ShadowState, index: int, roots: frozenset[int], depths: dict[int, int], own_depth: int
-) -> float:
-    """Return after how many products a tensor is due; that is `own_depth` if it may be due now."""
-    catalog = state.catalog
-    family = catalog.family[index]
-    if family in roots:  # a step may change nothing, unless it is a product
-        return _PAST if own_depth else 0
-    if index in depths:
-        return max(depths[index], own_depth)
-    if not catalog.claimed(index):
-        return own_depth if index < max(depths) else _FAR_AHEAD
-    # The graph may compute once what the reference computes twice.
-    if any(state.roots(holder) == roots for holder in catalog.claims[family]):
-        return own_depth
-    return _PAST
+    return [lookalike for lookalike, turn in zip(lookalikes, theirs, strict=True) if turn == turns.own]
 
 
 def _nearest_first(
@@ -92,7 +118,7 @@ def _nearest_first(
     if len(lookalikes) < 2:
         return lookalikes
     as_good_as_best = ABOUT_EQUAL * min(lookalike.gap for lookalike in lookalikes)
-    within_rounding = max(as_good_as_best, _ONE_ROUNDING)
+    within_rounding = max(as_good_as_best, ONE_ROUNDING)
     last_root = max(roots, default=-1)
     frontier = set(catalog.frontier(roots)) if roots else set()
 
@@ -118,7 +144,7 @@ def _nearest_first(
 def _by_whole_error(
     state: ShadowState,
     value: Value,
-    ranked: list[Lookalike],
+    nearest: list[Lookalike],
     array: np.ndarray,
     misplacement_of: Callable[[int], Misplacement],
 ) -> list[Lookalike]:
@@ -126,15 +152,15 @@ def _by_whole_error(
 
     At low precision a sample cannot tell a result from itself before its bias, and the whole can.
     """
-    if not ranked or ranked[0].gap <= _ONE_ROUNDING:
-        return ranked
+    if not nearest or nearest[0].gap <= ONE_ROUNDING:
+        return nearest
     catalog = state.catalog
     rivals = []
-    for lookalike in ranked:
-        if lookalike.gap <= ABOUT_EQUAL * ranked[0].gap and not catalog.claimed(lookalike.partner.index):
+    for lookalike in nearest:
+        if lookalike.gap <= ABOUT_EQUAL * nearest[0].gap and not catalog.claimed(lookalike.partner.index):
             rivals.append(lookalike)
     if len(rivals) < 2:
-        return ranked
+        return nearest
 
     rivals.sort(key=lambda rival: difference(array, catalog.read(rival.partner), masks=True).l2)
     if state.tolerance.declared.grid and _ends_with_bias(value):  # noise may hide that even from the whole
@@ -142,7 +168,7 @@ def _by_whole_error(
         rivals.sort(key=lambda rival: rival.partner.index != with_bias)
     elif catalog.has_graph:
         rivals.sort(key=lambda rival: misplacement_of(rival.partner.index))
-    others = [lookalike for lookalike in ranked if lookalike not in rivals]
+    others = [lookalike for lookalike in nearest if lookalike not in rivals]
     return rivals + others
 
 

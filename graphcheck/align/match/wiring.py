@@ -36,6 +36,20 @@ def misplacement(catalog: Catalog, index: int, step: Step | None, roots: frozens
     )
 
 
+def successors(catalog: Catalog, roots: frozenset[int]) -> set[int]:
+    """Return some tensors, among which are all that have no other operands than the `roots`."""
+    # Such a tensor is made from each root, so the ways from any one lead to it.
+    last_root = max(roots)
+    reached = {last_root}
+    newest = [last_root]
+    for _ in range(_LONGEST_WAY + 1):
+        members = [member for family in newest for member in catalog.members[family]]
+        families = {catalog.family[child] for member in members for child in catalog.children[member]}
+        newest = [family for family in families - reached if not catalog.claimed(family)]
+        reached |= families
+    return {member for family in reached for member in catalog.members[family]}
+
+
 def _is_made_from(catalog: Catalog, index: int, roots: frozenset[int]) -> bool:
     """Say whether a tensor is computed from all of the `roots`, and from no other result's partner."""
     reached: set[int] = set()
