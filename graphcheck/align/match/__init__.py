@@ -3,8 +3,8 @@
 Start with `shadow`, which walks the tape. The other modules each answer one of its questions:
 
 - What has been paired so far? `state`.
-- Which tensors does the candidate have? `catalog`, with `partner` and `lookalikes`.
-- Which of them is this result? `choosing`, with `ranking`, `wiring`, `folding` and `sorts`.
+- Which tensors does the candidate have? `catalog`, with `partner`, `lookalikes` and `sample_table`.
+- Which of them is this result? `choosing`, with `shortlist`, `ranking`, `wiring`, `folding` and `sorts`.
 - Do the two agree? `judging`, with `limits`, `span` and `near_ties`.
 - Has a value only left the range of a sound int8 grid? `drift`, with `grids`, `span_grids`, `grid_limits`.
 - Has a quantizer only corrected a bias? `corrected_bias`.

@@ -24,6 +24,7 @@ from graphcheck.tensors.metrics import is_exact
 from graphcheck.tensors.trace import Op, Trace, Traced
 
 NEXT_NODES = 16  # an exporter makes one torch op into fewer nodes than this
+UNCLAIMED = -1
 _FRONTIER_NODES = 256  # far more than any one torch op becomes, and bounds the work for each result
 
 
@@ -56,6 +57,8 @@ class Catalog:
         self.from_inputs = self._which_come_from_inputs()
         self._products = {index for index, item in enumerate(self.items) if Op.PRODUCT in item.kind}
         self.claims: dict[int, list[Value]] = {}  # by family
+        # For each tensor, the index of the last value that claims its family.
+        self.last_holders = np.full(len(self.items), UNCLAIMED, np.int32)
         self._samples = SampleIndex(self.items)
         self._reordered_glimpses: dict[Partner, np.ndarray] = {}
         # By the families of their roots. Each result asks several times, and they hold until a claim changes.
@@ -110,16 +113,23 @@ class Catalog:
 
     def claim(self, index: int, value: Value) -> None:
         """Note that a value has adopted a tensor."""
-        self._frontiers.clear()
-        self.claims.setdefault(self.family[index], []).append(value)
+        family = self.family[index]
+        self.claims.setdefault(family, []).append(value)
+        self._note_claims(family)
 
     def unclaim(self, index: int, value: Value) -> None:
         """Take one value's claim back."""
         family = self.family[index]
-        self._frontiers.clear()
         self.claims[family].remove(value)
         if not self.claims[family]:
             del self.claims[family]
+        self._note_claims(family)
+
+    def _note_claims(self, family: int) -> None:
+        """Renew what follows from the claims, after those of one family have changed."""
+        self._frontiers.clear()
+        holders = (value.index for value in self.claims.get(family, ()))
+        self.last_holders[self.members[family]] = max(holders, default=UNCLAIMED)
 
     def readable(self, index: int) -> bool:
         """Say whether a tensor's values are there, and are numbers."""

@@ -46,23 +46,32 @@ class Lookalike(NamedTuple):
 class Surroundings:
     """The tensors that can be read in one array's shape, by their distance from it."""
 
-    def __init__(self, array: np.ndarray, tables: list[SampleTable]) -> None:
-        self.shape = array.shape
-        self._sought = Sought(sampling.glimpse(array))
+    def __init__(
+        self, shape: Shape, sought: Sought, tables: list[SampleTable], among: np.ndarray | None = None
+    ) -> None:
+        self._shape = shape
+        self._sought = sought
         self._tables = tables
+        self._among = among
         self._found: dict[float, list[Equals]] = {}
+
+    def among(self, allowed: np.ndarray) -> Surroundings:
+        """Return the same search, of only some tensors. `allowed` has a truth value for each of the trace."""
+        return Surroundings(self._shape, self._sought, self._tables, allowed)
 
     def lookalikes(self, within: float) -> list[Lookalike]:
         """Return the tensors that lie `within` a relative distance, nearest first."""
         lookalikes = []
         for gap, indices in self.groups(within):
-            lookalikes += [Lookalike(gap, Partner(index, self.shape)) for index in indices]
+            lookalikes += [Lookalike(gap, Partner(index, self._shape)) for index in indices.tolist()]
         return sorted(lookalikes)
 
     def groups(self, within: float) -> list[Equals]:
         """Return the same tensors, with those that have equal samples together."""
         if within not in self._found:
-            groups = [group for table in self._tables for group in table.near(self._sought, within)]
+            groups = []
+            for table in self._tables:
+                groups += table.near(self._sought, within, self._among)
             self._found[within] = sorted(groups, key=lambda group: group.gap)
         return self._found[within]
 
@@ -106,8 +115,8 @@ class SampleIndex:
 
     def around(self, array: np.ndarray, *, constants: bool) -> Surroundings:
         """Return the search for an array's look-alikes."""
-        tables = self._tables_for(array.shape, constants=constants)
-        return Surroundings(array, [table for table in tables if table is not None])
+        tables = [table for table in self._tables_for(array.shape, constants=constants) if table is not None]
+        return Surroundings(array.shape, Sought(sampling.glimpse(array)), tables)
 
     def transposed(self, array: np.ndarray, among: Iterable[int], within: float) -> list[Lookalike]:
         """Return those of a few tensors that look like the array in another axis order, nearest first."""

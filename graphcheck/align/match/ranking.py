@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from graphcheck.align.match import wiring
-from graphcheck.align.match.catalog import Catalog
+from graphcheck.align.match.catalog import UNCLAIMED, Catalog
 from graphcheck.align.match.lookalikes import ABOUT_EQUAL, Lookalike
 from graphcheck.align.match.partner import Shape
 from graphcheck.align.match.state import ShadowState
@@ -91,6 +91,30 @@ class Turns:
             return self.own
         return _PAST
 
+    def may_be_due(self) -> np.ndarray:
+        """Return a truth value for each tensor, which is true at least for all whose turn is `own`."""
+        catalog = self._state.catalog
+        # What has the same roots is computed from a holder of each, and so comes after that.
+        after = max(min(holder.index for holder in catalog.claims[root]) for root in self._roots)
+        allowed = catalog.last_holders > after
+        end = self._end_of_frontier + 1
+        allowed[:end] |= catalog.last_holders[:end] == UNCLAIMED
+        for root in self._roots:
+            allowed[catalog.members[root]] = True
+        return allowed
+
+    def tell_apart(self, indices: Iterable[int]) -> bool:
+        """Say whether those of some look-alikes that are not due must be left out; read as few as it takes.
+
+        One alone stays, and so do all that share a later turn: the graph makes that step of several products.
+        """
+        turns = set()
+        for count, index in enumerate(indices, 1):
+            turns.add(self.of(index))
+            if count > 1 and (len(turns) > 1 or _PAST in turns):
+                return True
+        return False
+
 
 def _whose_turn_it_is(
     state: ShadowState, value: Value, shape: Shape, lookalikes: list[Lookalike], roots: frozenset[int]
@@ -99,13 +123,9 @@ def _whose_turn_it_is(
     if len(lookalikes) < 2:
         return lookalikes
     turns = Turns(state, value, shape, roots)
-    if not turns.are_telling:
+    if not turns.are_telling or not turns.tell_apart(lookalike.partner.index for lookalike in lookalikes):
         return lookalikes
-
-    theirs = [turns.of(lookalike.partner.index) for lookalike in lookalikes]
-    if len(set(theirs)) == 1 and _PAST not in theirs:
-        return lookalikes  # a step that the graph makes of several products
-    return [lookalike for lookalike, turn in zip(lookalikes, theirs, strict=True) if turn == turns.own]
+    return [lookalike for lookalike in lookalikes if turns.of(lookalike.partner.index) == turns.own]
 
 
 def _nearest_first(

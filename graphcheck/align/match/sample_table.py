@@ -1,6 +1,6 @@
 """Finds the samples that lie near a given one, without measuring the distance to each.
 
-Two samples are at least as far apart as their *places* along any one direction. So the table keeps its samples
+Two samples are at least as far apart as their *places* along any one direction. So the table keeps them
 in the order of those, and a search measures only the *window* of rows whose place is near enough.
 
 The invariant: a search gives just what measuring every row would. Each bound leaves room for its rounding.
@@ -27,7 +27,7 @@ class Equals(NamedTuple):
     """The tensors that have one and the same sample."""
 
     gap: float  # its relative distance from the sample that was sought
-    indices: Mapping[int, None]  # a set, in the order of the trace
+    indices: np.ndarray  # in the order of the trace
 
 
 class SampleTable:
@@ -35,42 +35,53 @@ class SampleTable:
 
     def __init__(self, samples: Mapping[int, np.ndarray]) -> None:
         """`samples` has at least one, by the index of its tensor, in the order of the trace."""
-        holders: dict[bytes, dict[int, None]] = {}
-        distinct = []
+        holders: dict[bytes, list[int]] = {}
         for index, sample in samples.items():
-            key = (sample + 0.0).tobytes()  # the sum makes -0 into 0
-            if key not in holders:
-                holders[key] = {}
-                distinct.append(sample)
-            holders[key][index] = None
+            holders.setdefault((sample + 0.0).tobytes(), []).append(index)  # the sum makes -0 into 0
+        groups = list(holders.values())
 
-        rows = np.array(distinct)
+        rows = np.array([samples[group[0]] for group in groups])
         places = np.einsum("ij,j->i", rows, _direction(rows.shape[1]))
         order = np.argsort(places)
-        unordered_holders = list(holders.values())
-        self._holders = [unordered_holders[row] for row in order]
         self._places: list[float] = places[order].tolist()
         self._rows = rows[order]
         self._squares = np.einsum("ij,ij->i", self._rows, self._rows)
+        # The tensors, row by row, and where each row's begin.
+        self._indices = np.array([index for row in order for index in groups[row]])
+        self._starts = np.cumsum([0, *(len(groups[row]) for row in order)])
 
     def count_rows(self, sought: Sought, within: float) -> int:
         """Count the rows that a search would have to look at."""
         start, stop = self._window(sought, within)
         return stop - start
 
-    def near(self, sought: Sought, within: float) -> list[Equals]:
-        """Return the tensors that lie `within` a relative distance of a sample, in no order."""
+    def near(self, sought: Sought, within: float, among: np.ndarray | None = None) -> list[Equals]:
+        """Return the tensors that lie `within` a relative distance of a sample, in no order.
+
+        `among` says for each tensor of the trace whether it may be returned.
+        """
         start, stop = self._window(sought, within)
         if start == stop:
             return []
         rows = np.arange(start, stop)
+        if among is not None:
+            first, end = self._starts[start], self._starts[stop]
+            is_allowed = among[self._indices[first:end]]
+            rows = rows[np.logical_or.reduceat(is_allowed, self._starts[start:stop] - first)]
         if len(rows) > FEW_ROWS:
             # Written out as a product, a distance is quicker to get, and rougher.
-            squares = self._squares[start:stop] + sought.length**2
-            products = np.einsum("ij,j->i", self._rows[start:stop], sought.sample)
+            chosen = slice(start, stop) if among is None else rows
+            squares = self._squares[chosen] + sought.length**2
+            products = np.einsum("ij,j->i", self._rows[chosen], sought.sample)
             rows = rows[(1 - _ROUNDING) * squares - 2 * products <= sought.radius(within) ** 2]
+
         gaps = sampling.distances(self._rows[rows], sought.sample)
-        return [Equals(float(gaps[row]), self._holders[rows[row]]) for row in np.flatnonzero(gaps <= within)]
+        is_near = gaps <= within
+        groups = []
+        for row, gap in zip(rows[is_near].tolist(), gaps[is_near].tolist(), strict=True):
+            indices = self._indices[self._starts[row] : self._starts[row + 1]]
+            groups.append(Equals(gap, indices if among is None else indices[among[indices]]))
+        return groups
 
     def _window(self, sought: Sought, within: float) -> tuple[int, int]:
         radius = sought.radius(within)

@@ -2,9 +2,10 @@
 
 The list is defined by `Shortlist.whole`, which ranks every look-alike. In a *crowd*, such as a deep residual
 stream or the zeros of an untrained model, those are a share of the whole graph, for each of its results.
-But nearly always the first of the list is taken, and only the nearest few bear on which one that is.
+But only the nearest few bear on the list, and nearly always its first is taken. So a crowd is asked for its
+`leaders`, then for its `nearest`, and only then as a whole.
 
-The invariant: the shortcut gives the first of the whole list, or nothing. So a crowd changes only the time.
+The invariant: each of those gives a beginning of the whole list. So a crowd changes nothing but the time.
 """
 
 from __future__ import annotations
@@ -16,8 +17,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from graphcheck.align.match import ranking, wiring
-from graphcheck.align.match.catalog import NEXT_NODES
-from graphcheck.align.match.lookalikes import Lookalike
+from graphcheck.align.match.catalog import NEXT_NODES, UNCLAIMED
+from graphcheck.align.match.lookalikes import Lookalike, Surroundings
 from graphcheck.align.match.partner import Partner
 from graphcheck.align.match.sample_table import Equals
 from graphcheck.align.match.state import ShadowState
@@ -40,12 +41,13 @@ class Shortlist:
         self._around = state.catalog.around(array, constants=not value.dynamic)
 
     def __iter__(self) -> Iterator[Lookalike]:
-        first = self.first_by_shortcut() if self._around.is_crowded(self._state.gate) else None
-        if first is None:
+        if not self._around.is_crowded(self._state.gate):
             yield from self.whole()
-        else:
-            yield first
-            yield from self.whole()[1:]
+            return
+        leaders = self.leaders()
+        yield from leaders
+        nearest = self.nearest()
+        yield from (self.whole() if nearest is None else nearest)[len(leaders) :]
 
     def whole(self) -> list[Lookalike]:
         """Return the list, from a ranking of every tensor within the gate."""
@@ -71,41 +73,68 @@ class Shortlist:
             return catalog.transposed(self._array, next_tensors, self._state.gate)
         return []
 
-    def first_by_shortcut(self) -> Lookalike | None:
-        """Return the first of the list; None if the nearest tensors do not show which that is."""
+    def leaders(self) -> list[Lookalike]:
+        """Return as much of the list as the tensors that are about as near as the nearest show, if any."""
         least_gap = self._least_gap()
         if least_gap is None:
-            return None
+            return []
         reach = min(ranking.reach_of_first_place(self._state, least_gap), self._state.gate)
 
         rivals = []
         needs_wiring = False  # some equals were left out only because they have other operands
-        for group in self._around.groups(reach):
-            indices: Iterable[int] = group.indices
-            if len(group.indices) > _MANY_EQUALS and self._is_wired:
-                indices = self._successors_among(group)
+        for group in self._maybe_due.groups(reach):
+            if self._is_thinned_by_wiring(group):
+                rivals += self._contenders(group.gap, self._successors_among(group))
                 needs_wiring = True
-            elif len(group.indices) > _MANY_EQUALS and not self._roots:
-                indices = self._earliest_among(group)
-            for index in filter(self._contends, indices):
-                rivals.append(Lookalike(group.gap, Partner(index, self._array.shape)))
+            else:
+                rivals += self._contenders(group.gap, self._worth_ranking(group))
 
         has_the_nearest = bool(rivals) and rivals[0].gap == least_gap
         if not has_the_nearest or self._transposed_if_needed(rivals):
+            return []
+        if not needs_wiring:
+            return self._ranked(rivals)
+        if self._state.has_wide_gate and reach > ranking.ONE_ROUNDING:
+            return []  # whole errors decide among the first few, wherever those lie
+        return list(itertools.takewhile(self._has_the_same_operands, self._ranked(rivals)))
+
+    def nearest(self) -> list[Lookalike] | None:
+        """Return the list, from as many tensors as it takes to fill it; None if they do not settle it."""
+        contenders: list[Lookalike] = []
+        families: set[int] = set()
+        for group in self._maybe_due.outwards(self._state.gate):
+            if len(families) >= ranking.WHOLE_READS:
+                reach = ranking.reach_of_first_place(self._state, contenders[0].gap)
+                if group.gap > max(reach, contenders[-1].gap):
+                    break
+            for contender in self._contenders(group.gap, self._worth_ranking(group)):
+                contenders.append(contender)
+                families.add(self._catalog.family[contender.partner.index])
+
+        if self._transposed_if_needed(contenders):
             return None
-        first, *_ = ranking.ranked(self._state, self._value, self._array, sorted(rivals), self._roots)
-        if needs_wiring and not self._wins_by_wiring(first, reach):
-            return None
-        return first
+        if contenders or not self._turns.are_telling:
+            return self._ranked(contenders)
+        groups = self._around.outwards(self._state.gate)
+        others = (index for group in groups for index in map(int, group.indices))
+        eligible = (index for index in others if self._has_its_type(index) and not self._is_early(index))
+        return [] if self._turns.tell_apart(eligible) else None
 
     def _least_gap(self) -> float | None:
         """Return the gap of the nearest tensor that contends; None if none does."""
-        for group in self._around.outwards(self._state.gate):
-            is_large = len(group.indices) > _MANY_EQUALS
-            likely = self._successors_among(group) if is_large and self._is_wired else []
-            if any(map(self._contends, itertools.chain(likely, group.indices))):
+        for group in self._maybe_due.outwards(self._state.gate):
+            likely = self._successors_among(group) if self._is_thinned_by_wiring(group) else []
+            if any(map(self._contends, itertools.chain(likely, map(int, group.indices)))):
                 return group.gap
         return None
+
+    def _ranked(self, contenders: list[Lookalike]) -> list[Lookalike]:
+        return ranking.ranked(self._state, self._value, self._array, sorted(contenders), self._roots)
+
+    def _contenders(self, gap: float, indices: Iterable[int]) -> list[Lookalike]:
+        return [
+            Lookalike(gap, Partner(index, self._array.shape)) for index in filter(self._contends, indices)
+        ]
 
     def _contends(self, index: int) -> bool:
         """Say whether a look-alike is ranked, given that some look-alike is due now."""
@@ -118,35 +147,35 @@ class Shortlist:
     def _turns(self) -> ranking.Turns:
         return ranking.Turns(self._state, self._value, self._array.shape, self._roots)
 
-    @property
-    def _is_wired(self) -> bool:
-        """Whether equals are ranked by how they are made from the roots."""
-        return self._catalog.has_graph and bool(self._roots)
+    @functools.cached_property
+    def _maybe_due(self) -> Surroundings:
+        return self._around.among(self._turns.may_be_due()) if self._turns.are_telling else self._around
+
+    def _is_thinned_by_wiring(self, group: Equals) -> bool:
+        """Say whether there are many equals, of which those that are made from the roots are ranked first."""
+        return len(group.indices) > _MANY_EQUALS and self._catalog.has_graph and bool(self._roots)
 
     @functools.cached_property
-    def _successors(self) -> set[int]:
-        return wiring.successors(self._catalog, self._roots)
+    def _successors(self) -> np.ndarray:
+        """For each tensor, whether it may be made from the roots alone."""
+        is_successor = np.zeros(len(self._catalog.items), bool)
+        is_successor[list(wiring.successors(self._catalog, self._roots))] = True
+        return is_successor
 
     def _successors_among(self, group: Equals) -> list[int]:
-        return sorted(index for index in self._successors if index in group.indices)
+        return group.indices[self._successors[group.indices]].tolist()
 
-    def _earliest_among(self, group: Equals) -> list[int]:
-        """Return the equals that can be ranked where there are no roots: the first few that are unclaimed.
+    def _has_the_same_operands(self, lookalike: Lookalike) -> bool:
+        place = wiring.misplacement(self._catalog, lookalike.partner.index, self._value.step, self._roots)
+        return not place.has_other_operands
 
-        Where all but fewer are claimed, those are ranked too.
-        """
-        families, claims = self._catalog.family, self._catalog.claims
-        earliest: dict[int, int] = {}  # by family
-        for index in group.indices:
-            if families[index] not in claims and self._has_its_type(index):
-                earliest.setdefault(families[index], index)
+    def _worth_ranking(self, group: Equals) -> list[int]:
+        """Return some equals; without roots, only the first unclaimed ones, if those fill the list."""
+        if len(group.indices) > _MANY_EQUALS and not self._roots:
+            unclaimed = group.indices[self._catalog.last_holders[group.indices] == UNCLAIMED]
+            earliest: dict[int, int] = {}  # by family
+            for index in filter(self._has_its_type, map(int, unclaimed)):
+                earliest.setdefault(self._catalog.family[index], index)
                 if len(earliest) == ranking.WHOLE_READS:
                     return list(earliest.values())
-        return list(group.indices)
-
-    def _wins_by_wiring(self, first: Lookalike, reach: float) -> bool:
-        """Say whether a tensor is ranked before all that are about as near and have other operands."""
-        if self._state.has_wide_gate and reach > ranking.ONE_ROUNDING:
-            return False  # whole errors decide among the first few, wherever those lie
-        place = wiring.misplacement(self._catalog, first.partner.index, self._value.step, self._roots)
-        return not place.has_other_operands
+        return group.indices.tolist()
