@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graphcheck import disk, preflight
+from graphcheck import collector, disk, preflight
 from graphcheck.align.blame import Cause
 from graphcheck.candidates.dump.kind import DumpKind
 from graphcheck.candidates.kind import Kind, Setting
@@ -61,7 +61,7 @@ def compare(
         depth: "outputs" (no findings; for packs of operators), "layers" (no search for stages) or "stages".
         kept: Keeps the layers' tensors for afterwards.
     """
-    with contextlib.ExitStack() as stack:
+    with collector.paced(), contextlib.ExitStack() as stack:
         kind = kind or preflight.start(options, workers or stack.enter_context(Workers()))
         stack.callback(kind.close)
         scratch = kept.folder if kept else stack.enter_context(scratch_folder())
