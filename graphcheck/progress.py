@@ -1,82 +1,130 @@
-"""Tells whoever listens which long step is running. The library itself prints nothing."""
+"""Tells whoever listens which long step is running, and how far it has come. The library prints nothing."""
 
 from __future__ import annotations
 
 import contextlib
+import datetime
 import math
-import shutil
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import NamedTuple
 
-_REDRAW_SECONDS = 0.1
+_UPDATE_SECONDS = 0.1  # nobody reads faster, and layers and samples may take far less
+_BAR_CELLS = 20
 
 
 class Announcement(NamedTuple):
-    """A step that begins now."""
+    """A step that begins now, or how far it has come."""
 
     text: str
     runs_exporter: bool = False  # so a crash in it is the exporter's
+    is_update: bool = False  # it only says how far, and the next one outdates it
 
 
 Listener = Callable[[Announcement], None]
-_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+
+@dataclass
+class _Audience:
+    """A listener, and where the run is. The places are words for it, and empty outside their loops."""
+
+    hear: Listener
+    sample: str = ""
+    step: str = ""
+    updated: float = -math.inf
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() - self.updated >= _UPDATE_SECONDS
+
+    def update(self, detail: str = "") -> None:
+        self.hear(Announcement(", ".join(filter(None, (self.sample, self.step, detail))), is_update=True))
+        self.updated = time.monotonic()
+
+
+_audience: ContextVar[_Audience | None] = ContextVar("audience", default=None)
 
 
 def step(text: str, *, runs_exporter: bool = False) -> None:
     """Announce a step, such as "running the reference"."""
-    if hear := _listener.get():
-        hear(Announcement(text, runs_exporter=runs_exporter))
+    if audience := _audience.get():
+        audience.hear(Announcement(text, runs_exporter=runs_exporter))
+        audience.updated = -math.inf
+
+
+def at_layer(doing: str, module: str, share: float | None = None) -> None:
+    """Say which module a pass over the layers has reached, and what share of the pass is done, if known."""
+    audience = _audience.get()
+    if audience and audience.is_due:
+        done = "" if share is None else f" ({share:.0%})"
+        audience.update(f"{doing}{done} at {module or 'the model'}")
 
 
 def listener() -> Listener | None:
     """Return whoever hears the steps now."""
-    return _listener.get()
-
-
-def redraw(text: str) -> str:
-    """Return what overwrites the terminal's current line, without codes that Windows' old console lacks."""
-    width = shutil.get_terminal_size().columns - 1
-    return f"\r{text[:width]:{width}}\r"
+    audience = _audience.get()
+    return audience.hear if audience else None
 
 
 @contextlib.contextmanager
 def listening(hear: Listener | None) -> Iterator[None]:
     """Send the steps inside the block to `hear`."""
-    token = _listener.set(hear)
+    token = _audience.set(None if hear is None else _Audience(hear))
     try:
         yield
     finally:
-        _listener.reset(token)
+        _audience.reset(token)
+
+
+@contextlib.contextmanager
+def stepping(total: int) -> Iterator[Callable[[int], None]]:
+    """Yield a function to call as each step of a generation begins, with the number that are done."""
+    audience = _audience.get() or _Audience(_ignore)
+
+    def begin(done: int) -> None:
+        if done < total:
+            audience.step = f"step {done + 1}/{total}"
+            audience.update()
+
+    try:
+        yield begin
+    finally:
+        audience.step = ""
 
 
 @contextlib.contextmanager
 def counting(total: int | None, done: int = 0) -> Iterator[Callable[[], None]]:
-    """Yield a function to call after each sample. It draws a bar if somebody listens, on a terminal."""
-    if not (_listener.get() and sys.stderr.isatty()):
-        yield lambda: None
-        return
-    from rich import progress as bars
-    from rich.console import Console
+    """Yield a function to call after each sample, of which so many are `done` already."""
+    audience = _audience.get() or _Audience(_ignore)
+    began, done_before = time.monotonic(), done
 
-    console, drawn = Console(stderr=True), -math.inf
-    if console.legacy_windows:
-        console = Console(stderr=True, color_system=None)
-    clock = bars.TimeRemainingColumn() if total else bars.TimeElapsedColumn()
-    bar = bars.Progress("samples", bars.BarColumn(), bars.MofNCompleteColumn(), clock, console=console)
-    task = bar.add_task("", total=total, completed=done)
+    def name_next_sample() -> None:
+        if total != 1:
+            audience.sample = f"sample {min(done + 1, total)}/{total}" if total else f"sample {done + 1}"
 
     def advance() -> None:
-        nonlocal drawn
-        bar.advance(task)
-        if time.monotonic() - drawn >= _REDRAW_SECONDS:
-            # It shares one line with the steps, so rich only renders it, and runs no display of its own.
-            with console.capture() as capture:
-                console.print(bar.get_renderable())
-            sys.stderr.write(f"{redraw('')}{capture.get().rstrip()}\r")
-            sys.stderr.flush()
-            drawn = time.monotonic()
+        nonlocal done
+        done += 1
+        name_next_sample()
+        if audience.is_due and done != total:
+            each = (time.monotonic() - began) / (done - done_before)
+            audience.update(_bar(done, total, each) if total and done < total else "")
 
-    yield advance
+    name_next_sample()
+    try:
+        yield advance
+    finally:
+        audience.sample = ""
+
+
+def _bar(done: int, total: int, seconds_each: float) -> str:
+    """Return a bar with the time that is left, in characters that every console has."""
+    filled = "#" * (_BAR_CELLS * done // total)
+    left = datetime.timedelta(seconds=round(seconds_each * (total - done)))
+    return f"[{filled:.<{_BAR_CELLS}}] {left} left"
+
+
+def _ignore(_: Announcement) -> None:
+    """Stand in for a listener where there is none."""

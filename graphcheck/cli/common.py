@@ -6,14 +6,14 @@ import contextlib
 import functools
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import click
 
-from graphcheck import files, progress
-from graphcheck.cli import supervise
+from graphcheck import files
+from graphcheck.cli import progress_line, supervise
 from graphcheck.errors import GraphcheckError, InputError, RunError, first_line
 from graphcheck.report.console import make_console, printable
 from graphcheck.report.destinations import REPORTS, Destinations, check_report
@@ -49,7 +49,7 @@ def reporting(function: Callable[..., Outcome]) -> Callable[..., None]:
             destinations.retract()
             supervise.start()
             # A model file may print; standard output is kept for the result.
-            with _showing_progress(), contextlib.redirect_stdout(sys.stderr):
+            with progress_line.showing(), contextlib.redirect_stdout(sys.stderr):
                 outcome = function(**arguments)
             # rich exits if its reader has left, as `head` does. The verdict and its report still stand.
             with contextlib.suppress(SystemExit):
@@ -113,23 +113,3 @@ def _write_json(path: str | None, document: dict[str, Any]) -> None:
     elif path is not None:
         check_report(path)  # again, since the command may have written a dump there
         files.write_atomically(path, files.json_text(document))
-
-
-@contextlib.contextmanager
-def _showing_progress() -> Iterator[None]:
-    """One line that rewrites itself on a terminal; a line for each step in a log."""
-    stream = sys.stderr
-    live = stream.isatty()
-
-    def show(step: progress.Announcement) -> None:
-        supervise.note(step)
-        line = f"{printable(step.text)}..."
-        stream.write(progress.redraw(line) if live else f"{line}\n")
-        stream.flush()
-
-    try:
-        with progress.listening(show):
-            yield
-    finally:
-        if live:
-            stream.write(progress.redraw(""))

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphcheck import progress
 from graphcheck.align.match import choosing, judging
 from graphcheck.align.match.limits import Judgement
 from graphcheck.align.match.partner import Partner
@@ -83,6 +84,7 @@ class Shadow(ShadowState):
             if all(value in self.rows or value not in self.live for value in step.outputs):
                 replay.release(step)
                 continue
+            progress.at_layer("comparing layers", step.site.module, position / len(self.steps))
             for value, tensor in zip(step.outputs, replay.advance(step), strict=True):
                 if tensor is None or not (self.seeks_partner(value) or value in self.outputs):
                     continue
