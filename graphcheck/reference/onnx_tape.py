@@ -12,6 +12,7 @@ import onnxruntime
 import torch
 from onnx import helper
 
+from graphcheck import progress
 from graphcheck.errors import RunError, first_line
 from graphcheck.graph import unrolling
 from graphcheck.graph.file import Graph
@@ -43,6 +44,7 @@ def _recorded(graph: Graph, feeds: Mapping[str, np.ndarray], runner: NodeRunner)
         tape.inputs.append(known[name])
     last_read = {name: node.name for node in graph.nodes for name in graph.reads[node.name]}
     for node in graph.needed(graph.outputs, feeds):
+        progress.at_layer("recording the reference", node.name)
         names = list(dict.fromkeys(graph.reads[node.name]))
         for name in names:
             if name not in known:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from graphcheck import progress
 from graphcheck.errors import InputError
 from graphcheck.loading import trees
 from graphcheck.loading.guard import preserved
@@ -62,6 +63,7 @@ class _Recorder(Watching):
         if len(self.tape.steps) > self._most_steps:
             raise Endless(f"The model has not ended after {self._most_steps} ops.", "use another input.")
         site = self.sites.current()
+        progress.at_layer("recording the reference", site.module)
         name = getattr(op, "overloadpacket", op).__name__
         if getattr(op, "namespace", "") in ("profiler", "prim"):
             return op(*args, **kwargs)

@@ -141,11 +141,14 @@ class _Run:
 
     def turns(self) -> Iterator[Turn]:
         try:
-            for call in self.steps.script.calls(self._chunks):
-                yield _StepTurn(self, call)
-                if self._has_ended:
-                    return
-                self._next_step = call.step if call.part.precedes else call.step + 1
+            with progress.stepping(len(self._chunks)) as begin:
+                begin(0)
+                for call in self.steps.script.calls(self._chunks):
+                    yield _StepTurn(self, call)
+                    if self._has_ended:
+                        return
+                    self._next_step = call.step if call.part.precedes else call.step + 1
+                    begin(self._next_step)
         except InputError as error:
             self.end(error)
 
