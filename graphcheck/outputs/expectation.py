@@ -15,12 +15,12 @@ import numpy as np
 from graphcheck.align.match import limits
 from graphcheck.outputs import offsets, parts
 from graphcheck.outputs.parts import Part, PartOrigin
-from graphcheck.outputs.rounding import Rounding, steps_before
+from graphcheck.outputs.rounding import Lineage, Rounding
 from graphcheck.precision import Tolerance
 from graphcheck.reference import kinds, noise, sampling
 from graphcheck.reference.model import Case
 from graphcheck.reference.replay import Given, Replay, ReplayMode
-from graphcheck.reference.tape import Value, span
+from graphcheck.reference.tape import Step, Value, span
 from graphcheck.tensors.metrics import difference
 from graphcheck.verdict.excuses import OVER_NOISE, TIGHT
 
@@ -86,9 +86,17 @@ class Expectation:
     def _origins(self, position: int) -> list[PartOrigin]:
         return list(parts.origins_of(self.value(position), self.shape(position), self.given))
 
+    def steps_before(self, position: int) -> list[Step]:
+        """Return the steps that compute something on the way to an output."""
+        return self._lineage.steps_before(position)
+
+    @functools.cached_property
+    def _lineage(self) -> Lineage:
+        return Lineage(self.case.tape.outputs)
+
     def rounding(self, position: int) -> Rounding:
         if position not in self._roundings:
-            self._roundings[position] = Rounding.of(steps_before(self.value(position)), self.tolerance)
+            self._roundings[position] = Rounding.of(self.steps_before(position), self.tolerance)
         return self._roundings[position]
 
     def floor(self, position: int, part: Part | None = None, rms: float = 0.0) -> float:
@@ -107,9 +115,7 @@ class Expectation:
 
     def is_smooth(self, position: int) -> bool:
         """Say whether a replay's noise is free of jumps, or low precision dwarfs them anyway."""
-        return self.tolerance.policy.lossy or not any(
-            map(kinds.is_discrete, steps_before(self.value(position)))
-        )
+        return self.tolerance.policy.lossy or not any(map(kinds.is_discrete, self.steps_before(position)))
 
     def offset(self, position: int) -> np.ndarray | None:
         """Return the constant that the model adds to an output last; None where that is not known."""
@@ -120,7 +126,7 @@ class Expectation:
 
     def terms(self, position: int, part: Part) -> float:
         """Return how large the terms of a part's last product are, relative to the part; 0 without one."""
-        products = [step for step in steps_before(self.value(position)) if kinds.is_product(step)]
+        products = [step for step in self.steps_before(position) if kinds.is_product(step)]
         operands = [value for step in products[-1:] for value in step.inputs if value.dynamic]
         if not operands:
             return 0.0

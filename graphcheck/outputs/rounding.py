@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from dataclasses import dataclass
 
@@ -14,6 +15,25 @@ from graphcheck.reference.tape import Step, Value, span
 def steps_before(output: Value) -> list[Step]:
     """Return the steps that compute something on the way to an output."""
     return [step for step in span([output], ())[0] if not step.moves]
+
+
+class Lineage:
+    """The same for all of a tape's outputs, from one walk. A cache has two outputs for each layer."""
+
+    def __init__(self, outputs: list[Value]) -> None:
+        reached: dict[Step | None, int] = collections.defaultdict(int)  # a bit for each output that it feeds
+        for position, output in enumerate(outputs):
+            reached[output.step] |= 1 << position
+        steps, _ = span(outputs, ())
+        for step in reversed(steps):
+            for operand in step.inputs:
+                reached[operand.step] |= reached[step]
+        self._computing = [(step, reached[step]) for step in steps if not step.moves]
+
+    def steps_before(self, position: int) -> list[Step]:
+        """Return the steps that compute something on the way to the output at a position."""
+        bit = 1 << position
+        return [step for step, reached in self._computing if reached & bit]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 from graphcheck.outputs import parts
 from graphcheck.outputs.expectation import Expectation
 from graphcheck.outputs.parts import Part, PartOrigin
-from graphcheck.outputs.rounding import Rounding, steps_before
+from graphcheck.outputs.rounding import Rounding
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.padding import Inputs
 from graphcheck.reference.tape import Step, Value, span
@@ -44,7 +44,7 @@ class Precedent:
 
     def _least_rounding(self, position: int) -> Rounding:
         """Return that of a smaller sample, which may have shorter sums and fewer turns of a loop."""
-        steps = filter(_rounds_alike, steps_before(self.recorded.value(position)))
+        steps = filter(_rounds_alike, self.recorded.steps_before(position))
         once = {(step.site, step.op): step for step in steps}
         least = Rounding.of(list(once.values()), self.recorded.tolerance)
         return dataclasses.replace(least, noisiest=list(filter(kinds.is_product, least.noisiest)), last=[])
