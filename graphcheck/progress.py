@@ -101,7 +101,8 @@ def counting(total: int | None, done: int = 0) -> Iterator[Callable[[], None]]:
     began, done_before = time.monotonic(), done
 
     def name_next_sample() -> None:
-        if total != 1:
+        may_be_the_only_one = total == 1 or not (total or done)
+        if not may_be_the_only_one:
             audience.sample = f"sample {min(done + 1, total)}/{total}" if total else f"sample {done + 1}"
 
     def advance() -> None:

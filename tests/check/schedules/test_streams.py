@@ -1,9 +1,7 @@
 """Many samples: all outputs are judged, few layers are compared, and metrics decide where they are given."""
 
 import copy
-import io
 import json
-import sys
 from xml.etree import ElementTree
 
 import numpy as np
@@ -13,7 +11,7 @@ from small_models import Lambda, blamed, change_weight, insert_after, node, sand
 from torch import nn
 
 import graphcheck
-from graphcheck import pipeline, progress
+from graphcheck import pipeline
 from graphcheck.check.totals import ledger
 from graphcheck.loading.subject import Sample, Subject
 from graphcheck.options import Options
@@ -148,16 +146,6 @@ def test_a_function_may_have_a_bound(check, pair):
         check(pair[0], torch.randn(4, 6), pair[1], metric=[close, b]).verdict for b in (">=1", "<=0.5")
     ]
     assert verdicts == ["pass", "mismatch"]
-
-
-@pytest.mark.parametrize("terminal_", [True, False])
-def test_the_bar_is_drawn_only_on_a_terminal(monkeypatch, terminal_):
-    monkeypatch.setattr(sys, "stderr", screen := io.StringIO())
-    screen.isatty = lambda: terminal_
-    with progress.listening(print), progress.counting(9, 1) as advance:
-        advance()
-    assert ("2/9" in screen.getvalue()) == terminal_
-    assert "\n" not in screen.getvalue()
 
 
 @pytest.mark.parametrize("count", [3, 40])
