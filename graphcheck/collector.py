@@ -40,7 +40,8 @@ def paced() -> Iterator[None]:
     began = rests_until = 0.0
 
     def set_oldest(threshold: int) -> None:
-        gc.set_threshold(*gc.get_threshold()[:_OLDEST], threshold)
+        young, middle, _ = gc.get_threshold()
+        gc.set_threshold(young, middle, threshold)
 
     def pace(phase: str, facts: dict[str, int]) -> None:
         nonlocal began, rests_until
