@@ -88,7 +88,7 @@ class Surroundings:
 
     def is_crowded(self, within: float) -> bool:
         """Say whether it would take long to find or to rank all that lie `within` a distance."""
-        if self._has_many_rows(within):
+        if any(table.count_likely_rows(self._sought, within) > FEW_ROWS for table in self._tables):
             return True
         return sum(len(group.indices) for group in self.groups(within)) > _FEW_LOOKALIKES
 
