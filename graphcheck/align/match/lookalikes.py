@@ -68,6 +68,9 @@ class Surroundings:
 
     def groups(self, within: float) -> list[Equals]:
         """Return the same tensors, with those that have equal samples together."""
+        for searched, found in self._found.items():
+            if searched > within:
+                return [group for group in found if group.gap <= within]
         if within not in self._found:
             groups = []
             for table in self._tables:

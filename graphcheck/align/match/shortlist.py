@@ -157,13 +157,12 @@ class Shortlist:
 
     @functools.cached_property
     def _successors(self) -> np.ndarray:
-        """For each tensor, whether it may be made from the roots alone."""
-        is_successor = np.zeros(len(self._catalog.items), bool)
-        is_successor[list(wiring.successors(self._catalog, self._roots))] = True
-        return is_successor
+        return np.array(sorted(wiring.successors(self._catalog, self._roots)))
 
     def _successors_among(self, group: Equals) -> list[int]:
-        return group.indices[self._successors[group.indices]].tolist()
+        """Return the equals that may be made from the roots alone. They are looked up, as equals are many."""
+        positions = np.searchsorted(group.indices, self._successors).clip(max=len(group.indices) - 1)
+        return self._successors[group.indices[positions] == self._successors].tolist()
 
     def _has_the_same_operands(self, lookalike: Lookalike) -> bool:
         place = wiring.misplacement(self._catalog, lookalike.partner.index, self._value.step, self._roots)
