@@ -1,7 +1,7 @@
 """Float tensors whose elements are worked out when an op reads them, a tile at a time.
 
 The idea: a large model's weights need not be in memory as floats. They lie in a mapped checkpoint in 16 bits,
-or in a graph's file in 4. A `Deferred` has the shape, strides and dtype of the float tensor, and a `Source`
+or in a graph's file in 4. A `Deferred` has the shape, strides and dtype of the float tensor, and a `ElementSource`
 in place of its storage. Its views are deferred too. A product or a lookup reads it tile by tile, and any
 other op gets an ordinary copy that lasts for that op.
 

@@ -11,7 +11,7 @@ from typing import Protocol
 import torch
 
 
-class Source(Protocol):
+class ElementSource(Protocol):
     @property
     def size(self) -> int:
         """How many elements it has."""
@@ -42,7 +42,7 @@ class Pieces:
 
 
 @dataclass(frozen=True)
-class Rows:
+class ComputedRows:
     """A matrix whose rows a function works out."""
 
     compute: Callable[[slice], torch.Tensor]

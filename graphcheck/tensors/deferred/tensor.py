@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from graphcheck.tensors.deferred import tiles
-from graphcheck.tensors.deferred.sources import Pieces, Rows, Source
+from graphcheck.tensors.deferred.sources import ComputedRows, ElementSource, Pieces
 
 _aten = torch.ops.aten
 _FEWEST_ELEMENTS = 1 << 16  # a smaller tensor takes less time to widen than an op takes to get here
@@ -28,7 +28,7 @@ def is_large(shape: Sequence[int]) -> bool:
 class Storage:
     """What a tensor shares with its views. A write gives it another source."""
 
-    source: Source
+    source: ElementSource
 
 
 class Deferred(torch.Tensor):
@@ -48,7 +48,9 @@ class Deferred(torch.Tensor):
         return tensor
 
     @classmethod
-    def over(cls, source: Source, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Deferred:
+    def over(
+        cls, source: ElementSource, shape: Sequence[int], dtype: torch.dtype = torch.float32
+    ) -> Deferred:
         """Return a whole source in some shape."""
         return cls(Storage(source), torch.empty(shape, dtype=dtype, device="meta"))
 
@@ -62,7 +64,7 @@ class Deferred(torch.Tensor):
         cls, compute: Callable[[slice], torch.Tensor], shape: Sequence[int], dtype: torch.dtype
     ) -> Deferred:
         """Return the tensor whose entries along the first axis a function works out."""
-        return cls.over(Rows(compute, shape[0], math.prod(shape[1:])), shape, dtype)
+        return cls.over(ComputedRows(compute, shape[0], math.prod(shape[1:])), shape, dtype)
 
     def ordinary(self) -> torch.Tensor:
         """Return a copy in memory."""

@@ -9,20 +9,20 @@ from collections.abc import Iterator
 
 import torch
 
-from graphcheck.tensors.deferred.sources import Source
+from graphcheck.tensors.deferred.sources import ElementSource
 
 # Elements. A tile is still in the cache when its product reads it, and takes far longer than Python's step.
 TILE = 1 << 19
 
 
-def read(source: Source, layout: torch.Tensor) -> torch.Tensor:
+def read(source: ElementSource, layout: torch.Tensor) -> torch.Tensor:
     """Return a view as an ordinary tensor, with its axes in the same order in memory."""
     tensor = torch.empty_like(layout, device="cpu")
     _fill(tensor, source, layout)
     return tensor
 
 
-def read_rows(source: Source, layout: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+def read_rows(source: ElementSource, layout: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     """Return a view's entries along its first axis, arranged as the indices `rows` are."""
     wanted, places = rows.unique(return_inverse=True)
     found = torch.empty((len(wanted), *layout.shape[1:]), dtype=layout.dtype)
@@ -31,7 +31,7 @@ def read_rows(source: Source, layout: torch.Tensor, rows: torch.Tensor) -> torch
     return found[places]
 
 
-def product(left: torch.Tensor, source: Source, layout: torch.Tensor) -> torch.Tensor:
+def product(left: torch.Tensor, source: ElementSource, layout: torch.Tensor) -> torch.Tensor:
     """Return the product of a matrix with a view that is one."""
     axis = _outermost_axis(layout)
     result = left.new_zeros(len(left), layout.shape[1])
@@ -49,7 +49,7 @@ def product(left: torch.Tensor, source: Source, layout: torch.Tensor) -> torch.T
 
 
 def grouped_product(
-    left: torch.Tensor, source: Source, layout: torch.Tensor, ends: list[int]
+    left: torch.Tensor, source: ElementSource, layout: torch.Tensor, ends: list[int]
 ) -> torch.Tensor:
     """Return each group of rows times its own matrix. An expert that no token chose is not read."""
     result = left.new_zeros(len(left), layout.shape[2])
@@ -61,7 +61,7 @@ def grouped_product(
     return result
 
 
-def _fill(target: torch.Tensor, source: Source, layout: torch.Tensor) -> None:
+def _fill(target: torch.Tensor, source: ElementSource, layout: torch.Tensor) -> None:
     if not layout.numel():
         return
     if _extent(layout) <= TILE:
@@ -93,6 +93,6 @@ def _extent(layout: torch.Tensor) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(layout.shape, layout.stride(), strict=True))
 
 
-def _as_stored(source: Source, layout: torch.Tensor) -> torch.Tensor:
+def _as_stored(source: ElementSource, layout: torch.Tensor) -> torch.Tensor:
     start = int(layout.storage_offset())
     return source.read(start, start + _extent(layout)).as_strided(layout.shape, layout.stride())
