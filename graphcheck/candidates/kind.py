@@ -69,6 +69,9 @@ class Kind(abc.ABC):
         self.options = options
         self.workers = workers
 
+    def look_ahead(self) -> None:  # noqa: B027
+        """Start on the candidate's files while the model loads, which is known to leave them alone."""
+
     @abc.abstractmethod
     def open(self, setting: Setting) -> dict[str, Deployment[Any]]:
         """Return what is to be checked, by the name of its provider. More than one is a sweep."""

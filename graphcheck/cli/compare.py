@@ -31,12 +31,15 @@ def command(model: str, html: str | None, junit: str | None, **arguments: Any) -
     torchvision:NAME, model.pt2 or model.onnx.
     """
     from graphcheck import preflight
+    from graphcheck.loading import specs
     from graphcheck.report import saving, terminal
     from graphcheck.runtime.client import Workers
 
     options = dataclasses.replace(to_options(arguments), pictures=html is not None)
     with Workers() as workers:
         kind = preflight.begin(model, options, workers)
+        if specs.on_hub(model):  # whereas a model file may write the candidate as it runs
+            kind.look_ahead()
         with collector.seldom():
             from graphcheck import pipeline
             from graphcheck.loading import models

@@ -10,6 +10,7 @@ import sys
 import threading
 import uuid
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -49,6 +50,7 @@ class Worker:
         self._keys = itertools.count()
         self._inlined = False
         self.is_closed = False
+        self.head_start: tuple[object, Future[Session]] | None = None  # see `head_start.py`
         self._start()
 
     def _start(self) -> None:

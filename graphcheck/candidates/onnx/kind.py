@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from graphcheck import disk
 from graphcheck.candidates.kind import Kind, SecondRun, Setting
 from graphcheck.errors import InputError, ProviderError
+from graphcheck.loading import specs
 from graphcheck.options import Options
-from graphcheck.runtime import providers
+from graphcheck.runtime import head_start, providers
 from graphcheck.runtime.client import Worker, Workers
 
 if TYPE_CHECKING:
@@ -42,6 +44,22 @@ class OnnxKind(Kind):
         super().__init__(options, workers)
         self._chosen = workers_for(options, workers)
         self.exported: Exported | None = None  # a caller that has exported the model already puts it here
+
+    def look_ahead(self) -> None:
+        from graphcheck.candidates.onnx import folder
+
+        options, (worker, *others) = self.options, self._chosen
+        # Another provider's device and its sizes are not known to be right yet.
+        if (
+            options.onnx is None
+            or specs.on_hub(options.onnx)
+            or others
+            or worker.provider.name != providers.CPU
+        ):
+            return
+        files = folder.files_of(Path(options.onnx))
+        if len(files.parts) == 1:
+            head_start.begin(worker, head_start.Loading(files.step, options.opt_level, options.threads))
 
     def open(self, setting: Setting) -> dict[str, Deployment[OnnxCandidate]]:
         if len(self._chosen) == 1:

@@ -28,7 +28,7 @@ from graphcheck.errors import ProviderCrash, ProviderError
 from graphcheck.graph import arithmetic, stored, unrolling
 from graphcheck.graph.file import Graph, size_in_bytes
 from graphcheck.interface.assignments import Inputs
-from graphcheck.runtime import tensor_files
+from graphcheck.runtime import head_start, tensor_files
 from graphcheck.runtime.client import Session, TensorFile, Worker
 from graphcheck.runtime.providers import CPU
 from graphcheck.runtime.shelf import Shelf
@@ -146,13 +146,15 @@ class LoadedGraph:
         return sizes
 
     def _load(self, fixed_dims: dict[str, int]) -> Session:
+        path = self._rounded_file if self.rounds else self.graph.path
+        session = head_start.claim(self.worker, head_start.Loading(path, self.opt_level, self.threads))
+        if session is not None:
+            return session
         if self.rounds:
             return self.worker.open(
-                self._rounded_file, data_dir=self.graph.data_dir, opt_level="none", threads=self.threads
+                path, data_dir=self.graph.data_dir, opt_level="none", threads=self.threads
             )
-        return self.worker.open(
-            self.graph.path, opt_level=self.opt_level, threads=self.threads, fixed_dims=fixed_dims
-        )
+        return self.worker.open(path, opt_level=self.opt_level, threads=self.threads, fixed_dims=fixed_dims)
 
     @functools.cached_property
     def _rounded_file(self) -> Path:
