@@ -11,7 +11,6 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -20,6 +19,7 @@ from graphcheck.tensors.deferred import Deferred, is_large
 
 # In float32. Any laptop holds so much, and ordinary weights are faster while they fit in the caches.
 MOST_WIDENED_BYTES = 1 << 30
+_NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"  # a mode holds only in the thread that entered it
 _NARROW_TYPES = (torch.bfloat16, torch.float16)
 
 
@@ -51,9 +51,17 @@ def deferred(tensors: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def deferring_casts() -> Iterator[None]:
-    """Have transformers load weights as deferred tensors. Its threads would not see the mode."""
-    with mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"), _DeferringCasts():
-        yield
+    """Have transformers load weights as deferred tensors."""
+    before = os.environ.get(_NO_THREADS)
+    os.environ[_NO_THREADS] = "1"
+    try:
+        with _DeferringCasts():
+            yield
+    finally:
+        if before is None:
+            del os.environ[_NO_THREADS]
+        else:
+            os.environ[_NO_THREADS] = before
 
 
 def widen_if_small(model: torch.nn.Module) -> None:
