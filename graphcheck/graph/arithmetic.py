@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from onnx import TensorProto
+from onnx import NodeProto, TensorProto
 
 from graphcheck.graph.file import Graph
 from graphcheck.precision import BF16, FP8, FP16, FP32, INT4, INT8, PrecisionPolicy, coarsest
@@ -19,7 +19,9 @@ _GRIDS = {
     for name, number in TensorProto.DataType.items()
     if name.startswith(("FLOAT8E4", "FLOAT8E5", "FLOAT4", "INT4", "UINT4", "INT2", "UINT2"))
 }
-_PACKING = ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized")  # several weights to a byte
+# These keep weights in a few bits, and compute with floats. Each has its first weight at this operand.
+_PACKING = {"GatherBlockQuantized": 0, "MatMulNBits": 1, "MatMulBnb4": 1, "QMoE": 2}
+_PACKING |= {"MatMulBlockQuantizedFp4Weight": 1, "MatMulBlockQuantizedFp8Weight": 1}
 _MATRIX_VOTES = 4  # converters leave norms and biases in float32, and a layer has up to three of those
 # These hand integers on with their scale.
 _KEEP_SCALE = frozenset(
@@ -38,9 +40,17 @@ def quantized_policy(graph: Graph) -> PrecisionPolicy | None:
     shown = [_GRIDS.get(tensor.data_type, FP32) for tensor in graph.weights.values()]
     for node in graph.every_node():
         if node.op_type in _PACKING:
-            bits = next((each.i for each in node.attribute if each.name == "bits"), INT4.bits)
-            shown.append(INT8 if bits == INT8.bits else INT4)
+            shown.append(_policy_of_packing(node, graph))
     return coarsest(INT8, *shown)
+
+
+def _policy_of_packing(node: NodeProto, graph: Graph) -> PrecisionPolicy:
+    """Return the grid of a node's weights. A type of their own says it, and for bytes the node does."""
+    weight = graph.weights.get(node.input[_PACKING[node.op_type]])
+    if weight is not None and weight.data_type in _GRIDS:
+        return _GRIDS[weight.data_type]
+    widths = [each.i for each in node.attribute if each.name.endswith("bits")]
+    return INT8 if min(widths, default=INT4.bits) == INT8.bits else INT4
 
 
 def rounds_to_integers(graph: Graph) -> bool:

@@ -43,6 +43,11 @@ def is_product(step: Step) -> bool:
     return Op.PRODUCT in kind_of(step.name)
 
 
+def runs_experts(step: Step) -> bool:
+    """A product that takes each of some groups of rows through another matrix of a stack."""
+    return "grouped_mm" in step.name
+
+
 def policy_of(steps: Iterable[Step]) -> PrecisionPolicy:
     """Return the arithmetic that the reference itself computes these steps in."""
     return coarsest(*map(of_dtype, {value.dtype for step in steps for value in step.outputs}))

@@ -23,7 +23,9 @@ class Op(enum.Flag):
     CONSTANT = enum.auto()
     PRODUCT = enum.auto()
     ATTENDS = enum.auto()  # a whole attention, with its rotation and its cache, in one node
-    CACHES = enum.auto()  # a further result of such a node
+    RECURS = enum.auto()  # a convolution or a linear attention, with its state, in one node
+    CACHES = enum.auto()  # a further result of either sort of node
+    ROUTES = enum.auto()  # chooses experts, runs them and mixes their results, in one node
     NORM = enum.auto()
     AFFINE = enum.auto()  # scales or shifts each element
     SORTS = enum.auto()
@@ -83,6 +85,7 @@ class Stored:
     block: int  # 0 where the whole has one scale
     epsilon: float = 0.0  # the relative step of a small float
     gathered: bool = False  # rows are looked up in it, as in an embedding
+    experts: int = 0  # whose matrices lie one under another in it
 
 
 @dataclass
