@@ -22,6 +22,12 @@ from graphcheck.tensors.trace import Op, Traced
 _ByPosition = Mapping[int, Traced]  # a node's operands; those that it leaves out are absent
 _Attributes = Mapping[str, Any]
 
+_WEIGHTS_OF_SKIP_NORMS = {
+    "SkipLayerNormalization": slice(2, 4),
+    "SkipSimplifiedLayerNormalization": slice(2, 3),
+}
+_SUM_AT = 3  # among a skip norm's outputs
+
 
 @dataclasses.dataclass(frozen=True)
 class _InnerResult:
@@ -70,6 +76,18 @@ def inside(node: onnx.NodeProto, known: Mapping[str, Traced], provider: str | No
             whole = inner.operands[0]
             traced = dataclasses.replace(traced, node=whole.node, op=whole.op, provider=whole.provider)
         yield traced
+
+
+def sum_of(node: onnx.NodeProto) -> str | None:
+    """Return the output in which a skip norm gives the sum that its other results are computed from."""
+    if node.op_type not in _WEIGHTS_OF_SKIP_NORMS or len(node.output) <= _SUM_AT:
+        return None
+    return node.output[_SUM_AT] or None
+
+
+def weights_of_norm(node: onnx.NodeProto) -> list[str]:
+    """Return what a skip norm applies to its sum."""
+    return [name for name in node.input[_WEIGHTS_OF_SKIP_NORMS[node.op_type]] if name]
 
 
 def _query_key_value(widths: Sequence[int]) -> dict[str, slice]:

@@ -198,6 +198,8 @@ class _ResultDescriber:
         names = [name for name in node.output if name]
         if Op.ATTENDS in kind:  # an attention fills its cache before it reads it
             names.reverse()
+        own_sum = fused.sum_of(node)
+        names.sort(key=lambda name: name != own_sum)
         described = functools.partial(
             Traced,
             node=node.name,
@@ -209,7 +211,10 @@ class _ResultDescriber:
         results = []
         for name in names:
             own_kind = kind if name == node.output[0] else _kind_of_further_result(kind)
-            for tensor in self._as_stored(name, functools.partial(described, kind=own_kind)):
+            describe = functools.partial(described, kind=own_kind)
+            if own_sum and name != own_sum:
+                describe = functools.partial(describe, parents=(own_sum, *fused.weights_of_norm(node)))
+            for tensor in self._as_stored(name, describe):
                 results.append(self._comparable(tensor, name))
         return results
 
@@ -247,7 +252,7 @@ class _ResultDescriber:
 
 def _kind_of_further_result(kind: Op) -> Op:
     """Return what a node does for a result after its first. Dropout's mask is no rearranged operand."""
-    if Op.ATTENDS in kind:
+    if kind & (Op.ATTENDS | Op.RECURS):
         return Op.CACHES
     return kind & ~Op.REARRANGES
 
