@@ -27,11 +27,25 @@ def holders_of(shadow: Shadow, value: Value, row: Row) -> list[Site]:
     noted = _site_of_extra_nodes(shadow, value, row, returns)
     if noted is not None:
         sites.append(noted)
+    if _is_one_layers_state(shadow, value, reader):
+        sites.append(reader.site)
     sites += reversed(_decisions_between(shadow, value, reader))
     sites += _passing_through(shadow, row, returns)
     if value.step is None:
         sites.append(Site())  # before the first layer, there is only the model itself
     return sites
+
+
+def _is_one_layers_state(shadow: Shadow, value: Value, reader: Step) -> bool:
+    """Say whether a value is an input that one module alone reads, and that module also hands on its like."""
+    module = reader.site.module
+    if value.step is not None or any(step.site.module != module for step in value.users):
+        return False
+    for output in shadow.tape.outputs:
+        maker = output.step.inputs[0].step if output.step else None
+        if maker is not None and maker.site.module == module and output.name == value.name:
+            return True
+    return False
 
 
 def _first_reader(steps: list[Step], value: Value) -> Step:

@@ -5,7 +5,7 @@ Start with `shadow`, which walks the tape. The other modules each answer one of 
 - What has been paired so far? `state`.
 - Which tensors does the candidate have? `catalog`, with `partner`, `lookalikes` and `sample_table`.
 - Which of them is this result? `choosing`, with `shortlist`, `ranking`, `wiring`, `folding` and `sorts`.
-- Do the two agree? `judging`, with `limits`, `span` and `near_ties`.
+- Do the two agree? `judging`, with `limits`, `span`, `near_ties` and `routing`.
 - Has a value only left the range of a sound int8 grid? `drift`, with `grids`, `span_grids`, `grid_limits`.
 - Has a quantizer only corrected a bias? `corrected_bias`.
 - Which weights does the candidate keep in a few bits, and are they right? `few_bits`.

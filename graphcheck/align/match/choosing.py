@@ -24,6 +24,10 @@ SMALLEST_TELLING = 4  # a constant with fewer elements equals some initializer b
 # A rounded replay of a longer span is so noisy that its limit would pass a stranger.
 _MOST_CALIBRATED_PRODUCTS = 2
 _MOST_CALIBRATED_STEPS = 48
+# Within a low precision's gate, a smaller result looks like some tensor of a later layer by chance, as one
+# token's norm or its router's scores do. So its partner may lie no further on than its own products explain.
+_FEWEST_BEYOND_CHANCE = 16
+_NODES_PER_PRODUCT = 2  # an attention is one step, and two products of a graph
 
 
 def input_row(state: ShadowState, value: Value) -> Row | None:
@@ -65,6 +69,8 @@ def agreeing_row(state: ShadowState, value: Value, tensor: Any, *, peek: bool = 
 
     roots = state.roots(value)
     for gap, partner in Shortlist(state, value, array, roots):
+        if _is_alike_by_chance(state, value, array, partner.index, roots):
+            continue
         if peek and gap and folding.belongs_to_next(state, value, tensor, partner, gap):
             return None
         verdict = judge_pair(state, value, array, partner, calibrate_below=_calibration_ceiling(state, value))
@@ -82,6 +88,20 @@ def _output_row(state: ShadowState, value: Value, array: np.ndarray) -> Row | No
         return None
     verdict = judge_pair(state, value, array, partner)
     return Row(value, partner, verdict) if verdict.passed else None
+
+
+def _is_alike_by_chance(
+    state: ShadowState, value: Value, array: np.ndarray, index: int, roots: frozenset[int]
+) -> bool:
+    """Say whether a result tells too little for a tensor in another place to be its partner."""
+    catalog = state.catalog
+    family = catalog.family[index]
+    is_an_unread_input = catalog.has_graph and not catalog.items[family].node and family not in roots
+    if value.dynamic and is_an_unread_input and not array.any():  # every layer's state starts as zeros
+        return True
+    if state.has_wide_gate and array.size < _FEWEST_BEYOND_CHANCE and array.dtype.kind == "f":
+        return catalog.count_products(index) > _NODES_PER_PRODUCT * kinds.count_products(state.span(value))
+    return False
 
 
 def _calibration_ceiling(state: ShadowState, value: Value) -> float:

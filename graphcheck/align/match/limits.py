@@ -19,10 +19,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphcheck.align.match import near_ties
+from graphcheck.align.match import near_ties, routing
 from graphcheck.align.match.span import SHAKE, Span
 from graphcheck.precision import FP32, PrecisionPolicy, Tolerance
-from graphcheck.reference import kinds, noise
+from graphcheck.reference import kinds, noise, sampling
+from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Step
 from graphcheck.tensors.metrics import as_real, difference, is_exact, mask_fill
 from graphcheck.verdict.excuses import OVER_NOISE
@@ -32,6 +33,9 @@ _FAST_CONVOLUTION = 5e-5  # an estimate for Winograd's method and FFTs; not meas
 _MOST_FOR_LOG1P = 1e-3  # ONNX has only log(1 + x) and exp(x) - 1; past this, their cancellation is a fault
 _CONDITION_IN_THE_FLOOR = 2  # the floor already allows for a span that magnifies rounding by so much
 _OVER_FLOOR_FOR_SUMS = 2.0  # shaken operands do not show what the order of a sum costs
+# So few sums, as of one token's gate, may all be near zero by chance, and one replay is no measure of their
+# noise. They are held to the size of their terms.
+_FEW_SUMS = 16
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,11 @@ def judge_span(span: Span, expected: np.ndarray, actual: np.ndarray, *, calibrat
         fill = mask_fill(expected, actual) if measured.unusual else None
         return Judgement(error, limit, passed=error <= limit, fill=fill)
 
+    if not exact and routing.is_routed(span):
+        if error >= calibrate_below and not math.isinf(calibrate_below):
+            return Judgement(error, limit, passed=False)
+        return _judge_routed(span, expected, actual, least=limit, error=error)
+
     if not exact and error < calibrate_below:
         limit = _measured_limit(span, expected, actual, least=limit, error=error)
     if error <= limit:
@@ -74,6 +83,25 @@ def judge_span(span: Span, expected: np.ndarray, actual: np.ndarray, *, calibrat
         flips = near_ties.excused_flips(span, as_real(expected), as_real(actual), limit)
         if flips is not None:
             return Judgement(flips.remaining_error, limit, passed=True, excuse="flip", flipped=flips.share)
+    return Judgement(error, limit, passed=False)
+
+
+def _judge_routed(
+    span: Span, expected: np.ndarray, actual: np.ndarray, *, least: float, error: float
+) -> Judgement:
+    """Judge the result of some experts, where a token at a tie may have been sent to either of them."""
+    limit = least
+    if math.isfinite(error):
+        limit = _measured_limit(routing.with_routes_held(span), expected, actual, least=least, error=error)
+    if error <= limit:
+        return Judgement(error, limit, passed=True)
+
+    rerouted = routing.nearest_at_ties(span, expected, actual)
+    if rerouted is not None:
+        measured = difference(rerouted.result, actual, masks=True)
+        remaining = span.policy.error(rerouted.result, actual, measured)
+        if remaining <= limit:
+            return Judgement(remaining, limit, passed=True, excuse="flip", flipped=rerouted.share)
     return Judgement(error, limit, passed=False)
 
 
@@ -125,7 +153,7 @@ def _measured_limit(
 ) -> float:
     """Return a limit from replays of the span. Further ones are run only while `error` is still over it."""
     # A jump would pass for bad conditioning, so flips are excused one by one.
-    is_smooth = not any(map(kinds.is_discrete, span.steps))
+    is_smooth = routing.is_routed(span) or not any(map(kinds.is_discrete, span.steps))
     if span.policy.lossy:
         limit = _limit_at_low_precision(span, expected, actual, least=least, error=error)
     elif is_smooth:
@@ -146,7 +174,22 @@ def _limit_at_low_precision(
     limit = span.policy.limit(least, lost, span.tolerance.rough)
     if error > limit:
         limit = max(limit, span.policy.unscaled_limit(lost, expected, actual))
+    if error > limit and expected.size < _FEW_SUMS and not span.policy.grid:
+        limit = max(limit, least * _cancellation(span, expected))
     return limit
+
+
+def _cancellation(span: Span, expected: np.ndarray) -> float:
+    """Return how many times smaller a matrix product is than sums of such terms usually are; else 1."""
+    last = next((step for step in reversed(span.steps) if not step.moves), None)
+    if last is None or last.name not in ("mm", "addmm"):
+        return 1.0
+    left, right = Replay(span.given).get_all(last.inputs[-2:])
+    size = float(np.linalg.norm(expected))
+    if left is None or right is None or not size:
+        return 1.0
+    squares = as_real(sampling.plain(left)) ** 2 @ as_real(sampling.plain(right)) ** 2
+    return float(np.sqrt(squares.sum())) / size
 
 
 def _magnification(span: Span, expected: np.ndarray) -> float:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from graphcheck.align.match import routing
 from graphcheck.align.match.catalog import Catalog
 from graphcheck.align.match.few_bits import adopting
 from graphcheck.align.match.grids import Grid, grids_of
@@ -77,6 +78,9 @@ class ShadowState:
         self.live = set(targets)
         for step in self.steps:
             self.live.update(step.inputs)
+
+        has_fused_experts = any(Op.ROUTES in item.kind for item in trace.tensors)
+        self._inside_experts = routing.inside_experts(self.steps) if has_fused_experts else set()
 
         self.gate = self._widest_healthy_gap()
         self.weights = adopting.rounded_weights(self.steps, trace.stored)
@@ -204,7 +208,7 @@ class ShadowState:
         """Say whether a value is a computed result that the outputs depend on, and is still alone."""
         if value.step is None or value.step.inner or value.opaque:
             return False
-        if value not in self.live or value in self.rows:
+        if value not in self.live or value in self.rows or value in self._inside_experts:
             return False
         if not value.step.moves:
             return True
@@ -227,9 +231,16 @@ class ShadowState:
         if not is_cut_from_the_whole:
             return False
         depths = self.catalog.depths(self.roots(product))
-        return bool(depths) and not any(
-            depth <= 1 and self.catalog.fits(index, product.shape) for index, depth in depths.items()
-        )
+        wholes = [
+            index for index, depth in depths.items() if depth <= 1 and self.catalog.fits(index, product.shape)
+        ]
+        return bool(depths) and all(self._is_a_state(index) for index in wholes)
+
+    def _is_a_state(self, index: int) -> bool:
+        """Say whether a tensor is one that a fused node takes or hands on, beside its result."""
+        items = self.catalog.items
+        is_read_by_one = any(Op.CACHES in items[child].kind for child in self.catalog.children[index])
+        return Op.CACHES in items[index].kind or (is_read_by_one and not items[index].node)
 
     def _lone_source(self, view: Value) -> Value | None:
         """Return the result that a chain of views starts from; None if one of them has a partner."""

@@ -2,7 +2,7 @@
 
 Start with `resync`, which drives the search. The other modules each answer one of its questions:
 
-- Which tensors might a result without a partner be? `suspects`, with `resemblance` and `fused_attention`.
+- Which tensors might a result without a partner be? `suspects`, with `resemblance` and `fused_nodes`.
 - Do later layers bear one of them out? `confirming`, with `trial`, and `random_partners` for a draw.
 - Which step is then at fault? `placing`, with `operands`, `factors` and `weights`.
 

@@ -23,13 +23,14 @@ from graphcheck.align.match.catalog import Catalog
 from graphcheck.align.match.choosing import SMALLEST_TELLING
 from graphcheck.align.match.partner import Partner, Shape
 from graphcheck.align.match.shadow import Shadow
-from graphcheck.align.search import fused_attention, random_partners, trial
+from graphcheck.align.search import fused_nodes, random_partners, trial
 from graphcheck.align.search.resemblance import CLOSE, Suspect, as_resized, as_suspect
 from graphcheck.align.search.tape_queries import count_graph_products
 from graphcheck.reference import kinds, sampling
 from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Step, Value, descendants
 from graphcheck.tensors.metrics import is_exact
+from graphcheck.tensors.trace import Op
 
 # Each suspect costs a trial. These bound the suspects of one sort, and the far ones where there is a graph.
 _FEW = 4
@@ -93,7 +94,11 @@ def _open_frontier(shadow: Shadow, value: Value, steps: list[Step]) -> list[int]
     if roots or (value.dynamic and not catalog.has_graph):
         frontier = catalog.frontier(roots)
 
-    reachable = fused_attention.within_reach(catalog, frontier, value, steps)
+    if fused_nodes.is_inside_recurrence(catalog, frontier, value, steps):
+        return None
+    if fused_nodes.is_inside_norm(catalog, roots, value, steps):
+        return None
+    reachable = fused_nodes.within_reach(catalog, frontier, value, steps)
     some_are_barred = len(reachable) < len(frontier)
     if some_are_barred and all(catalog.items[index].role == "input" for index in reachable):
         return None  # the value lies inside a fused attention
@@ -127,8 +132,10 @@ def _dynamic_suspects(shadow: Shadow, lone: LoneResult, frontier: list[int]) -> 
 
     near = _near_suspects(shadow, lone, measured)
     far = _far_suspects(catalog, lone, measured)
+    if fused_nodes.recurrence_comes_next(catalog, frontier):  # it is there, and its operands set its shape
+        return _deeper_ones_last(catalog, lone, near + far)
     operands = _operands_as_suspects(shadow, lone, inherited)
-    resized = _resized_suspects(catalog, lone, frontier, inherited)
+    resized = _resized_suspects(shadow, lone, frontier, inherited)
     if shadow.tolerance.policy.lossy:
         # Wide limits would confirm that a step was dropped when it is merely wrong.
         suspects = near + far + operands + resized
@@ -183,7 +190,12 @@ def _far_suspects(catalog: Catalog, lone: LoneResult, measured: list[Suspect]) -
         most = 0
     else:
         most = _MOST_FAR
-    far = [suspect for suspect in measured if not suspect.near][:most]
+    all_far = [suspect for suspect in measured if not suspect.near]
+    # One such node does the work of any number of products.
+    far = (
+        all_far[:most]
+        or [each for each in all_far if Op.RECURS in catalog.items[each.partner.index].kind][:1]
+    )
     return sorted(far, key=lambda suspect: suspect.gap > _WILD)
 
 
@@ -202,14 +214,44 @@ def _operands_as_suspects(shadow: Shadow, lone: LoneResult, inherited: sampling.
 
 
 def _resized_suspects(
-    catalog: Catalog, lone: LoneResult, frontier: list[int], inherited: sampling.Order
+    shadow: Shadow, lone: LoneResult, frontier: list[int], inherited: sampling.Order
 ) -> list[Suspect]:
     """Return the first few tensors that differ from the result in the length of an axis or two."""
     if not lone.unsettled or _is_deep(lone) or lone.value.dtype.is_complex:
         return []
-    resized = [as_resized(catalog, index, lone.array, inherited) for index in frontier]
+    catalog = shadow.catalog
+    # A state may be a shorter piece of the model's, as the candidate takes it and as it hands it on.
+    rightly_shaped = {index for index in frontier if _is_a_converted_input(catalog, index)}
+    rightly_shaped.update(index for index in frontier if catalog.items[index].kind & (Op.CACHES | Op.RECURS))
+    for output, index in shadow.outputs.items():
+        if catalog.items[index].shape == output.shape:
+            rightly_shaped.update(catalog.members[catalog.family[index]])
+    resized = [
+        as_resized(catalog, index, lone.array, inherited) for index in frontier if index not in rightly_shaped
+    ]
     partners = [partner for partner in resized if partner and not _is_a_readers_mean(lone.value, partner)]
+    partners = [partner for partner in partners if not _has_done_more(catalog, partner.index, lone)]
     return [Suspect(partner, math.inf, near=False) for partner in partners[:_FEW]]
+
+
+def _has_done_more(catalog: Catalog, index: int, lone: LoneResult) -> bool:
+    """Say whether a tensor comes from a product or a whole norm that a result has yet to go through.
+
+    Its shape is then that of a later layer. Each step inside a norm has many such neighbours.
+    """
+    if not catalog.has_graph:
+        return False
+    if count_graph_products(lone.steps) == 0 and catalog.count_products(index) > 0:
+        return True
+    ends_a_norm = any("norm" in step.name for step in lone.steps)
+    return Op.NORM in catalog.items[index].kind and not ends_a_norm
+
+
+def _is_a_converted_input(catalog: Catalog, index: int) -> bool:
+    """Say whether a tensor is what graphcheck itself made of one of the model's inputs."""
+    item = catalog.items[index]
+    is_from_inputs = all(catalog.items[parent].role == "input" for parent in catalog.parents[index])
+    return catalog.has_graph and is_from_inputs and not item.node and Op.SUPPLIED not in item.kind
 
 
 def _is_a_readers_mean(value: Value, partner: Partner) -> bool:
@@ -245,6 +287,8 @@ def _constant_suspects(shadow: Shadow, lone: LoneResult) -> list[Suspect]:
     too, as after a sigmoid and its inverse, whose span then has the limit of the whole chain.
     """
     catalog = shadow.catalog
+    if not lone.array.any():  # zeros, as of a fresh state, have no size by which a small tensor would be far
+        return []
     later_samples = _samples_of_later_constants(shadow, lone.value)
     suspects = []
     for gap, partner in catalog.lookalikes(lone.array, CLOSE, constants=True):

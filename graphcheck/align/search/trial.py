@@ -136,7 +136,9 @@ class _TrialRun:
             if effect is _RowEffect.MUCH_BETTER:
                 self._note_agreement()
         elif tensor is not None and value in shadow.live:
-            if _agrees_anew(shadow, value, tensor, on_trial=self._row):
+            # The best few of some scores stay the same under a large change, as a later router's do.
+            is_a_distant_choice = depth > 0 and value not in shadow.outputs and _is_a_choice(value)
+            if not is_a_distant_choice and _agrees_anew(shadow, value, tensor, on_trial=self._row):
                 if self._unsettled:
                     return TrialResult(agreed_after=self._busy_steps, cost=self._result.cost)
                 self._note_agreement()
@@ -179,10 +181,17 @@ def _effect_on(shadow: Shadow, row: Row, tensor: Any) -> _RowEffect:
     return _RowEffect.AS_IT_WAS
 
 
+def _is_a_choice(value: Value) -> bool:
+    """Say whether a value holds the indices of the largest or smallest elements."""
+    is_index = not value.dtype.is_floating_point
+    return is_index and value.step is not None and kinds.selection_axis(value.step) is not None
+
+
 def _agrees_anew(shadow: Shadow, value: Value, tensor: Any, *, on_trial: Row) -> bool:
     """Say whether a lone value now finds a partner that is evidence for the row on trial."""
     if value in shadow.outputs:
-        return choosing.agreeing_row(shadow, value, tensor) is not None
+        agrees = choosing.agreeing_row(shadow, value, tensor) is not None
+        return agrees and not (_says_dropped(shadow, on_trial) and _agrees_anyway(shadow, value, on_trial))
     if not shadow.seeks_partner(value):
         return False
     row = choosing.agreeing_row(shadow, value, tensor)
@@ -190,7 +199,28 @@ def _agrees_anew(shadow: Shadow, value: Value, tensor: Any, *, on_trial: Row) ->
         return False
     if row.partner.index < on_trial.partner.index:
         return False  # the candidate cannot have computed it from the tensor on trial
-    return _is_telling(sampling.plain(tensor))
+    array = sampling.plain(tensor)
+    return _is_telling(array) and not _only_copies_an_operand(shadow, array, on_trial)
+
+
+def _only_copies_an_operand(shadow: Shadow, array: np.ndarray, on_trial: Row) -> bool:
+    """Say whether the row on trial says that a step was dropped, and a later result is that operand still.
+
+    Then a product with 1 has merely met some copy of the operand, which shows nothing about the step.
+    """
+    return _says_dropped(shadow, on_trial) and np.array_equal(array, shadow.catalog.read(on_trial.partner))
+
+
+def _says_dropped(shadow: Shadow, on_trial: Row) -> bool:
+    """Say whether the row on trial gives a result the partner of an earlier value."""
+    return len(shadow.catalog.claims[shadow.catalog.family[on_trial.partner.index]]) > 1
+
+
+def _agrees_anyway(shadow: Shadow, output: Value, on_trial: Row) -> bool:
+    """Say whether an output agrees without the row on trial, as a state does that a repeated token keeps."""
+    given = {value: read for value, read in shadow.given.items() if value is not on_trial.value}
+    tensor = Replay(given).get(output)
+    return tensor is not None and choosing.agreeing_row(shadow, output, tensor) is not None
 
 
 def _is_telling(array: np.ndarray) -> bool:

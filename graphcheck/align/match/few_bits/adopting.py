@@ -14,7 +14,14 @@ from typing import Any
 import torch
 
 from graphcheck.align.match.catalog import Catalog
-from graphcheck.align.match.few_bits.locating import RoundedCopy, WeightKey, as_rows, key_of, locate_copies
+from graphcheck.align.match.few_bits.locating import (
+    RoundedCopy,
+    WeightKey,
+    as_rows,
+    from_rows,
+    key_of,
+    locate_copies,
+)
 from graphcheck.align.match.few_bits.scaling import Factors, factors_of
 from graphcheck.precision import FP16
 from graphcheck.reference import kinds, sampling
@@ -50,7 +57,7 @@ class Weight:
             rows: torch.Tensor = Deferred.of_rows(self._rows, shape, torch.float32)
         else:
             rows = self._rows(slice(0, shape[0]))
-        arranged = rows.T if self.match.transposed else rows.reshape(self.operand.shape)
+        arranged = from_rows(rows, self.operand.shape, transposed=self.match.transposed)
         return arranged.to(self.operand.device, self.operand.dtype)
 
     def _rows(self, rows: slice) -> torch.Tensor:
@@ -69,7 +76,7 @@ def rounded_weights(steps: list[Step], stored: Sequence[Stored]) -> list[Weight]
     new_tensors: dict[WeightKey, torch.Tensor] = {}
     for step, operand in _weight_operands(steps):
         tensor = Replay().get(operand).detach()
-        key = key_of(tensor, gathered=not kinds.is_product(step))
+        key = key_of(tensor, gathered=not kinds.is_product(step), is_stack=kinds.runs_experts(step))
         keys[step, operand] = key
         if key not in copies:
             new_tensors[key] = tensor
@@ -96,7 +103,8 @@ def unscaled(weight: Weight) -> Weight:
     known = _FACTORS.setdefault(weight.stored, {})
     start = weight.match.rows.start
     if start not in known:
-        exact = as_rows(Replay().get(weight.operand).detach(), transposed=weight.match.transposed)
+        tensor = Replay().get(weight.operand).detach()
+        exact = as_rows(tensor, transposed=weight.match.transposed, is_stack=bool(weight.stored.experts))
         known[start] = factors_of(exact, weight.stored, weight.match.rows)
     return dataclasses.replace(weight, factors=known[start])
 
@@ -141,15 +149,16 @@ def _is_also_exact(weight: Weight, catalog: Catalog) -> bool:
 
 
 def _weight_operands(steps: list[Step]) -> Iterator[tuple[Step, Value]]:
-    """Yield each product and lookup with each float matrix or kernel that it reads as a weight."""
+    """Yield each product and lookup with each matrix, kernel or stack that it reads as a weight."""
     for step in steps:
         if not (kinds.is_product(step) or step.name in ("embedding", "gather")):
             continue
         for operand in step.inputs:
             is_matrix = len(operand.shape) == 2
             is_kernel = len(operand.shape) > 2 and "conv" in step.name
+            is_stack = len(operand.shape) == 3 and kinds.runs_experts(step)
             has_floats = operand.size > 0 and operand.dtype.is_floating_point
-            if (is_matrix or is_kernel) and has_floats and _is_weight(operand):
+            if (is_matrix or is_kernel or is_stack) and has_floats and _is_weight(operand):
                 yield step, operand
 
 

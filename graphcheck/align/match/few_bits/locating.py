@@ -2,7 +2,8 @@
 
 One stored matrix may hold several of the reference's one under another, as it does query, key and value. So
 a weight is looked for by its *sketch*, which is the start of one of its rows. The cosine of that with each
-stored row says where the weight may begin, and the best few places are then measured in full.
+stored row says where the weight may begin, and the best few places are then measured in full. A
+stack of experts is looked for as a whole, by `stacks`.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from graphcheck.align.match.few_bits import stacks
 from graphcheck.align.match.few_bits.measuring import RELATED, chunks_of, measure_copy
 from graphcheck.align.match.limits import Judgement
 from graphcheck.tensors.trace import Stored
@@ -30,6 +32,7 @@ class WeightKey(NamedTuple):
     shape: tuple[int, ...]
     elements: bytes  # a sample of them
     gathered: bool  # rows are looked up in it, as in an embedding
+    is_stack: bool  # it has a matrix for each expert
 
 
 class RoundedCopy(NamedTuple):
@@ -61,13 +64,13 @@ class _PossibleCopy(NamedTuple):
     transposed: bool
 
 
-def key_of(tensor: torch.Tensor, *, gathered: bool) -> WeightKey:
+def key_of(tensor: torch.Tensor, *, gathered: bool, is_stack: bool = False) -> WeightKey:
     """Return the key of a weight, which reads only a few thousand of its elements."""
-    rows = tensor.flatten(1)
+    rows = tensor[:, 0] if is_stack else tensor.flatten(1)
     row_stride = rows.shape[0] // _KEY_LINES + 1
     column_stride = rows.shape[1] // _KEY_LINES + 1
     sample = rows[::row_stride, ::column_stride]
-    return WeightKey(tuple(tensor.shape), sample.double().cpu().numpy().tobytes(), gathered)
+    return WeightKey(tuple(tensor.shape), sample.double().cpu().numpy().tobytes(), gathered, is_stack)
 
 
 def locate_copies(
@@ -75,7 +78,18 @@ def locate_copies(
 ) -> dict[WeightKey, RoundedCopy]:
     """Return the copy of each weight that has one."""
     copies = {}
-    for key, places in _possible_copies(weights, stored).items():
+    has_stacks = any(key.is_stack for key in weights)
+    sketches = stacks.sketches_of(stored) if has_stacks else {}
+    for key, tensor in weights.items():
+        found = stacks.copy_of(tensor, sketches) if key.is_stack else None
+        if found is not None:
+            rows = slice(0, found.stored.shape[0])
+            copies[key] = RoundedCopy(stored.index(found.stored), rows, found.transposed, *found.measured)
+
+    # A model that runs its experts one by one has their matrices in the stored stacks. Others do not.
+    searched = [matrix for matrix in stored if not (matrix.experts and has_stacks)]
+    matrices = {key: tensor for key, tensor in weights.items() if not key.is_stack}
+    for key, places in _possible_copies(matrices, searched).items():
         places.sort(key=lambda place: -place.cosine)
         for place in places[:_MOST_PLACES]:
             exact = as_rows(weights[key], transposed=place.transposed)
@@ -143,9 +157,17 @@ def _best_place(matrix: Stored, sketch: _Sketch, cosine_by_row: np.ndarray) -> _
     return None
 
 
-def as_rows(tensor: torch.Tensor, *, transposed: bool) -> torch.Tensor:
+def as_rows(tensor: torch.Tensor, *, transposed: bool, is_stack: bool = False) -> torch.Tensor:
     """Return a weight as the matrix that a graph would store."""
-    return tensor.T if transposed else tensor.flatten(1)
+    matrices = tensor.mT if transposed else tensor
+    return matrices.flatten(0, -2) if is_stack else matrices.flatten(1)
+
+
+def from_rows(rows: torch.Tensor, shape: tuple[int, ...], *, transposed: bool) -> torch.Tensor:
+    """Return a stored matrix as the weight of that shape."""
+    if transposed:
+        return rows.reshape(*shape[:-2], shape[-1], shape[-2]).mT
+    return rows.reshape(shape)
 
 
 def _unit_rows(rows: np.ndarray) -> np.ndarray:
