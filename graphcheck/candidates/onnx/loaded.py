@@ -163,6 +163,8 @@ class LoadedGraph:
         model.CopyFrom(self.graph.model)
         del model.graph.node[:]
         model.graph.node.extend(self.graph.nodes)  # which are in order
+        # Buffers are shared by their declared shapes. With the copies, a wrong one may matter that did not.
+        del model.graph.value_info[:]
         rounding.round_each_result(model.graph)
         path = Path(tempfile.mkdtemp(dir=self.scratch), self.graph.path.name)
         onnx.save_model(model, path)
