@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from graphcheck.interface import assignments
+from graphcheck.interface import assignments, state_links
 from graphcheck.interface.assignments import Inputs
 from graphcheck.interface.candidate import Runnable
 from graphcheck.interface.feeding import OWN, Call, Feeding
@@ -68,12 +68,15 @@ def empty_state(
     if like is not None and like.ndim != len(declared):
         like = None
     batch, sizes = _sizes_of(given, interface)
+    grows = not state_links.has_fixed_size(interface.state.takes.get(port.name, ""))
 
     shape = []
     for position, axis in enumerate(declared):
-        holds_positions = like is not None and position == len(declared) - 2
+        holds_positions = grows and like is not None and position == len(declared) - 2
         if isinstance(axis, int):
             shape.append(axis)
+        elif not grows and like is not None and position:
+            shape.append(like.shape[position])
         elif holds_positions or _GROWING_AXIS.search(axis or ""):
             shape.append(0)
         elif sizes.get(axis):
@@ -93,7 +96,8 @@ def _sizes_of(given: Inputs, interface: Interface) -> tuple[int, dict[object, in
         if port.name not in given:
             continue
         shape = given[port.name].shape
-        batches += shape[:1]
+        if port.name != "position_ids":  # which may start with an axis for time, height and width
+            batches += shape[:1]
         for axis, size in zip(port.shape or (), shape, strict=False):
             if axis:
                 sizes[axis] = size

@@ -13,6 +13,9 @@ from graphcheck.interface.assignments import Inputs
 from graphcheck.interface.feeding import OWN, Call, Feeding
 from graphcheck.interface.ports import Interface
 from graphcheck.interface.state_links import ENCODED
+from graphcheck.tensors.port import Port
+
+_ROTARY_AXES = 3  # time, height and width
 
 
 class _Text:
@@ -38,7 +41,8 @@ class _Text:
             return self.inputs[self.mask_path].shape[1] - self.ids.shape[1]
         lengths = [0]
         for path, slot in state_links.slots(self.inputs).items():
-            if "encoder" not in slot and self.inputs[path].ndim > 1:
+            grows = "encoder" not in slot and not state_links.has_fixed_size(slot)
+            if grows and self.inputs[path].ndim > 1:
                 lengths.append(self.inputs[path].shape[-2])
         return max(lengths)
 
@@ -64,6 +68,7 @@ def feeding_of(interface: Interface, prompt: Inputs, cache: Inputs) -> Feeding:
     cache_ports = interface.state.takes
     path_of = _paths(interface, prompt, cache)
     _require_known_ports(interface, path_of, prompt)
+    _refuse_a_quantized_cache(interface, path_of, cache)
 
     def convert(call: Call) -> Inputs:
         text = _Text(call.inputs)
@@ -74,6 +79,8 @@ def feeding_of(interface: Interface, prompt: Inputs, cache: Inputs) -> Feeding:
             elif name in _MADE_BY_GENERATION:
                 arrays[name] = _MADE_BY_GENERATION[name](text)
         for port in interface.inputs:
+            if port.name == "position_ids":
+                arrays[port.name] = _for_each_axis(arrays[port.name], port)
             is_missing = port.name not in arrays
             if is_missing or (port.name in cache_ports and not assignments.fits(port, arrays[port.name])):
                 like = cache.get(path_of[port.name])
@@ -84,7 +91,18 @@ def feeding_of(interface: Interface, prompt: Inputs, cache: Inputs) -> Feeding:
     for name in interface.input_names:
         is_the_models = name in cache_ports or path_of.get(name) in prompt
         paths[name] = path_of[name] if is_the_models else OWN
-    return Feeding(paths, convert)
+    notices = []
+    if interface.gives_last_logits:
+        notices.append("The file gives the logits of the last position only, so only those were compared.")
+    return Feeding(paths, convert, notices)
+
+
+def _for_each_axis(positions: np.ndarray, port: Port) -> np.ndarray:
+    """Return a text's positions for a port that may want them for time, height and width, which are equal."""
+    if positions.ndim != 2 or len(port.shape or ()) != 3:
+        return positions
+    axes = port.shape[0] if port.shape and isinstance(port.shape[0], int) else _ROTARY_AXES
+    return np.broadcast_to(positions, (axes, *positions.shape))
 
 
 def _paths(interface: Interface, prompt: Inputs, cache: Inputs) -> dict[str, str]:
@@ -100,6 +118,22 @@ def _paths(interface: Interface, prompt: Inputs, cache: Inputs) -> dict[str, str
     for name, slot in interface.state.takes.items():
         path_of[name] = path_in_slot.get(slot, OWN)
     return path_of
+
+
+def _refuse_a_quantized_cache(interface: Interface, path_of: dict[str, str], cache: Inputs) -> None:
+    """Raise for a cache of codes. Taken for keys and values, they would fail every attention."""
+    for port in interface.inputs:
+        ours = cache.get(path_of.get(port.name, OWN))
+        if (
+            ours is not None
+            and ours.dtype.kind == "f"
+            and port.dtype is not None
+            and port.dtype.itemsize == 1
+        ):
+            raise InputError(
+                f"{interface.name} keeps its cache quantized, as {port}, which graphcheck cannot follow.",
+                "check the same file built with a cache of floats.",
+            )
 
 
 def _require_known_ports(interface: Interface, path_of: dict[str, str], prompt: Inputs) -> None:

@@ -41,6 +41,7 @@ class Interface:
     why_fixed: str | None = None  # it was made here with fixed sizes, although the model has dynamic axes
     channels_last: bool = False  # by its format's custom, inputs and outputs may have their channels last
     lacks_unit_axes: bool = False  # its format does not keep an output's axes of size 1
+    gives_last_logits: bool = False  # it declares logits for one position, however many tokens it takes
 
     @property
     def input_names(self) -> list[str]:

@@ -14,6 +14,7 @@ from graphcheck.loading.subject import Sample, Subject
 
 CACHES = ("cache", "past_key_values")  # as newer and older versions of transformers call it
 ENCODED = "encoder_outputs"
+LOGITS_TO_KEEP = "logits_to_keep"
 # What transformers' own generation hands to the prompt alone, since the cache then holds its effect.
 _OF_THE_PROMPT = ("labels", *prompting.TOKEN_TYPES, "cache_position")
 _OF_PICTURES = ("pixel_", "image_", "spatial_shapes")  # how their names start
@@ -71,6 +72,13 @@ def prompts(subject: Subject, sample: Sample, *, cached: bool, positioned: bool)
     ):  # it counts the tokens that a window forgets
         given.setdefault("attention_mask", torch.ones_like(given["input_ids"]))
     yield from unpadded(subject, Sample((), given, sample.name), positioned=positioned)
+
+
+def with_last_logits_only(subject: Subject, prompt: Sample) -> Sample:
+    """Return a prompt that asks for the logits of its last position alone, if the model can be asked so."""
+    if not _takes(subject, LOGITS_TO_KEEP):
+        return prompt
+    return Sample(prompt.args, prompt.kwargs | {LOGITS_TO_KEEP: 1}, prompt.name)
 
 
 def unpadded(subject: Subject, sample: Sample, *, positioned: bool) -> Iterator[Sample]:

@@ -152,6 +152,14 @@ class Tape:
         self.outputs.append(output)
         self.results.append(result)
 
+    def keep_end_of_output(self, position: int, columns: int) -> None:
+        """Make an output only its last columns, as a candidate may keep no more of a state."""
+        output = self.outputs[position]
+        assert output.step is not None
+        output.step.run = lambda tensors, _: [tensors[0][..., -columns:]]
+        output.shape, output.stride = (*output.shape[:-1], columns), None
+        self.results[position] = self.results[position][..., -columns:]
+
     def make_random(self, output: Value, draws: list[Value]) -> None:
         """Note that an output depends on these draws in a way that no step shows."""
         assert output.step is not None

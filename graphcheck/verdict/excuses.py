@@ -108,6 +108,15 @@ def carried_rounding(error: float) -> Excuse | None:
     return _within(CARRIED_ROUNDING, error, TIGHT)
 
 
+def carried_flips(error: float, flips: Flips, place: str) -> Excuse | None:
+    """Rounding sent some tokens to other experts, and the state carries on what those made of them.
+
+    Needs: from the candidate's own state, every layer and output of this step and of each earlier one agrees.
+    Covers: the budget's share of the routers' choices, and a loss that leaves the output related.
+    """
+    return near_tie(flips, place) if error <= UNRELATED else None
+
+
 def near_zero(error_of_terms: float, budget: float) -> Excuse | None:
     """A lone logit may be near zero by chance, which makes any loss a large relative error.
 

@@ -29,7 +29,19 @@ def interface_of(graph: Graph, origin: Origin, input_paths: Mapping[str, str] | 
         input_paths=input_paths,
         windows=_windows(graph),
         part=None if origin is Origin.CONVERTED else graph.path.name,
+        gives_last_logits=_gives_last_logits(graph),
     )
+
+
+def _gives_last_logits(graph: Graph) -> bool:
+    """Say whether a decoder declares the logits of one position for a text of any length."""
+    texts = [port.shape for port in graph.inputs if port.name in ("input_ids", "inputs_embeds")]
+    takes_several = any(shape and len(shape) > 1 and shape[1] != 1 for shape in texts)
+    for output in graph.model.graph.output:
+        axes = output.type.tensor_type.shape.dim
+        if output.name == "logits" and len(axes) == 3:
+            return takes_several and axes[1].dim_value == 1
+    return False
 
 
 def _is_named_after_its_op(output: str, graph: Graph) -> bool:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from graphcheck.align.blame import Cause
 from graphcheck.check.call import excusing
 from graphcheck.check.call.examination import Examination
+from graphcheck.check.schedules.rerouting import Rerouting
 from graphcheck.check.schedules.step_call import Chunk, Script, StepCall
 from graphcheck.loading import trees
 from graphcheck.reference import noise
@@ -19,7 +20,9 @@ from graphcheck.verdict import excuses
 class RunDrift:
     """The drift of one run of steps."""
 
-    def __init__(self, script: Script, run: list[Chunk]) -> None:
+    def __init__(self, script: Script, run: list[Chunk], examined: Callable[[StepCall], Examination]) -> None:
+        """`examined` compares the layers of a step, from the candidate's state."""
+        self._rerouting = Rerouting(script, run, examined)
         self._script = script
         self._run = run
         self._shaken: Iterator[StepCall] | None = None  # the same run, on inputs that differ by a rounding
@@ -32,10 +35,21 @@ class RunDrift:
             place = meant[0].finding.modules[0] or "the model"
             return excuses.accepted(output.error, excusing.budget_for(seen, position, meant), place)
         tolerance = seen.tolerance
-        if tolerance.budgeted or tolerance.fixed or output.limit == tolerance.max_error:
-            return None  # such a limit is for the whole error, however it arose
-        small = excuses.carried_rounding(output.error)
-        return small or excuses.rounding_alone(output.error, self._moved_by_rounding(call, position))
+        if tolerance.fixed or output.limit == tolerance.max_error:
+            return None  # the user's limit is for the whole error, however it arose
+        if tolerance.budgeted:  # and a default budget is for all rounding
+            return self._excuse_by_flips(call, seen, output)
+        return (
+            excuses.carried_rounding(output.error)
+            or self._excuse_by_flips(call, seen, output)
+            or excuses.rounding_alone(output.error, self._moved_by_rounding(call, position))
+        )
+
+    def _excuse_by_flips(self, call: StepCall, seen: Examination, output: Output) -> Excuse | None:
+        flips = self._rerouting.flips_until(call.step, seen)
+        if flips is None or self._rerouting.place is None:
+            return None
+        return excuses.carried_flips(output.error, flips, self._rerouting.place)
 
     def _moved_by_rounding(self, call: StepCall, position: int) -> float:
         """Return how far the model's output moves if the inputs of all steps so far differ by a rounding."""

@@ -62,6 +62,8 @@ class Generation:
     def calls(self, run: list[Chunk], chosen: Chosen = likeliest) -> Iterator[StepCall]:
         reference = self.prompt.reference
         index, sample = run[0]
+        if self.prompt.candidate.interface.gives_last_logits:
+            sample = generation.with_last_logits_only(reference.subject, sample)
         state: Slots = {}
         if self.encoder:
             call = StepCall(self.encoder, 0, index, generation.for_encoder(sample), state)
@@ -265,5 +267,5 @@ def _decoder_part(
         StateLinks(takes, interface.state.gives),
         paths=path_in_slot,
         optional_outputs=(*generation.CACHES, "encoder_last_hidden_state"),
-        made_inputs=(mask, "position_ids", "cache_position"),
+        made_inputs=(mask, "position_ids", "cache_position", generation.LOGITS_TO_KEEP),
     )

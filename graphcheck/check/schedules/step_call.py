@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from graphcheck.interface import carrying
+from graphcheck.interface import carrying, state_links
 from graphcheck.interface.candidate import Observation, Refusal, Runnable
 from graphcheck.interface.feeding import Misfit
 from graphcheck.interface.state_links import StateLinks
@@ -81,6 +81,9 @@ class StepCall:
         self.output, self.named = run_plainly(part.reference, sample, after)
         self.results = [sampling.plain(torch.as_tensor(leaf)) for leaf in self.named.values()]
         self._observation = self._observed()
+        self._kept_columns = self._shorter_states()
+        for position, columns in self._kept_columns.items():
+            self.results[position] = self.results[position][..., -columns:]
 
     def _observed(self) -> Observation:
         observation = self.candidate.observe(self)
@@ -95,6 +98,23 @@ class StepCall:
         if not is_a_fault:
             raise refusal.error
         return observation
+
+    def _shorter_states(self) -> dict[int, int]:
+        """Return how many columns the candidate keeps of each output that it keeps fewer of, by position.
+
+        transformers keeps as many inputs as a kernel is long, and the next step reads all but the oldest.
+        A file that keeps too few shows that in its next convolution.
+        """
+        positions = {name: position for position, name in enumerate(self.named)}
+        kept = {}
+        for name, path in self.candidate.cache.items():
+            if name not in self.deployed or path not in positions:
+                continue
+            theirs, ours = self.deployed[name].shape, self.results[positions[path]].shape
+            is_of_a_convolution = state_links.holds_last_inputs(self.part.links.gives[name])
+            if is_of_a_convolution and theirs[:-1] == ours[:-1] and 0 < theirs[-1] < ours[-1]:
+                kept[positions[path]] = theirs[-1]
+        return kept
 
     @property
     def refusal(self) -> Refusal | None:
@@ -134,11 +154,7 @@ class StepCall:
         for slot, path in self.part.paths.items():
             if slot not in self.state or path not in leaves:
                 continue
-            theirs, ours = self.state[slot], leaves[path]
-            if theirs.ndim == ours.dim() > 2 and theirs.shape[-2] > ours.shape[-2]:
-                # A windowed layer of the model keeps only the last positions.
-                theirs = theirs[..., theirs.shape[-2] - ours.shape[-2] :, :]
-            yield path, theirs, ours
+            yield path, _at_our_length(self.state[slot], leaves[path], slot), leaves[path]
 
     def case(self, *, adopting: bool) -> Case:
         """Return the step recorded. `adopting` the candidate's state leaves it no error of earlier steps."""
@@ -151,7 +167,21 @@ class StepCall:
                     adopted[path] = to_torch(theirs).to(ours)
             sample = generation.replaced(reference.subject, sample, adopted)
         case = reference.run(sample, self.index, after=self.after)
+        for position, columns in self._kept_columns.items():
+            case.tape.keep_end_of_output(position, columns)
         return dataclasses.replace(case, step=self.step, file=self.part.file)
+
+
+def _at_our_length(theirs: np.ndarray, ours: torch.Tensor, slot: str) -> np.ndarray:
+    """Return a part of the candidate's state for as many of the latest positions as the model keeps."""
+    if theirs.ndim != ours.dim() or theirs.ndim <= 2:
+        return theirs
+    if state_links.holds_last_inputs(slot) and theirs.shape[:-1] == ours.shape[:-1]:
+        older = max(ours.shape[-1] - theirs.shape[-1], 0)  # columns that only the model has
+        return np.concatenate([sampling.plain(ours)[..., :older], theirs[..., -ours.shape[-1] :]], axis=-1)
+    if not state_links.has_fixed_size(slot) and theirs.shape[-2] > ours.shape[-2]:
+        return theirs[..., theirs.shape[-2] - ours.shape[-2] :, :]  # the model's layer has a window
+    return theirs
 
 
 def likeliest() -> None:

@@ -134,7 +134,7 @@ class _Run:
         self.examined_step = len(chunks) - 1 if examines_its_end else None
         self._log = steps.check.log
         self._chunks = chunks
-        self._drift = RunDrift(steps.script, chunks)
+        self._drift = RunDrift(steps.script, chunks, lambda call: steps.with_layers(steps.observed(call)))
         self._next_step = 0
         self._has_ended = False
         self._sound_until = 0  # up to this step, each is right from the candidate's own state
@@ -238,6 +238,7 @@ class _Run:
     def _excused_as_drift(self, call: StepCall, seen: Examination, failing: Measured) -> Measured:
         """Return all failing outputs excused, or none."""
         handed_on = {name for name in call.part.links.gives if math.prod(call.deployed[name].shape)}
+        handed_on.difference_update(call.candidate.interface.windows)  # the attention that fills one reads it
         state_was_compared = handed_on <= set(seen.pairs.values())
         if not state_was_compared or any(output.kind != "value" for output in failing.values()):
             return {}
