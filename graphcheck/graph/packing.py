@@ -16,6 +16,11 @@ def codes(packed: np.ndarray, bits: int) -> np.ndarray:
         spread = np.unpackbits(packed, axis=1, bitorder="little")
         whole = spread[:, : spread.shape[1] // bits * bits].reshape(len(packed), -1, bits)
         return whole @ (1 << np.arange(bits, dtype=np.uint8))
+    if bits == 4:  # by far the commonest: each byte becomes two at once, which is several times as fast
+        pairs = packed.astype("<u2")
+        pairs |= pairs << 4
+        pairs &= 0x0F0F
+        return np.ascontiguousarray(pairs).view(np.uint8)
     numbers = np.empty((*packed.shape, 8 // bits), np.uint8)
     for place in range(8 // bits):
         np.bitwise_and(packed >> place * bits, 2**bits - 1, out=numbers[..., place])

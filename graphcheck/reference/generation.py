@@ -130,6 +130,15 @@ def with_cache(sample: Sample, output: Any) -> Sample:
     return Sample((), given | {name: value for name, value in output.items() if name in CACHES}, sample.name)
 
 
+def with_positions(subject: Subject, sample: Sample) -> Sample:
+    """Give a step its tokens' positions, as transformers' own loop does. Bamba would start again from 0."""
+    length, tokens = length_of_text(sample), tokens_of(subject, sample)
+    if "position_ids" in sample.kwargs or not _takes(subject, "position_ids") or not length or tokens is None:
+        return sample
+    positions = torch.arange(length - tokens.shape[1], length, device=tokens.device).repeat(len(tokens), 1)
+    return Sample(sample.args, sample.kwargs | {"position_ids": positions}, sample.name)
+
+
 def advanced(
     subject: Subject,
     sample: Sample,

@@ -98,6 +98,8 @@ class Generation:
             )
             if self.cached:
                 sample = generation.with_cache(sample, output)
+            if self.cached and "position_ids" in self.later.candidate.interface.input_names:
+                sample = generation.with_positions(reference.subject, sample)
 
     def _lacks_a_prompt_part(self, state: Slots) -> bool:
         """Say whether it reads a part of the cache that no file makes, as a decoder with past does."""
