@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import ml_dtypes
 import numpy as np
 
 from graphcheck.align import blame
@@ -119,6 +120,16 @@ def _result_in_fp16(deviation: Deviation) -> str | None:
     one_rounding = np.abs(expected) * FP16.epsilon / 2 + deviation.noise + _SMALLEST_FP16
     if (np.abs(deviation.delta) <= one_rounding).all():
         return "the result is rounded to fp16"
+    return None
+
+
+def _result_in_bf16(deviation: Deviation) -> str | None:
+    expected, actual = deviation.expected, deviation.actual
+    if not deviation.is_ordinary or expected.size < _FEWEST or expected.dtype.kind != "f":
+        return None
+    rounded = expected.astype(ml_dtypes.bfloat16).astype(expected.dtype)
+    if np.array_equal(rounded, actual) and not _is_whole(actual):
+        return "the result is rounded to bf16, as when a converter computes in the checkpoint's own type"
     return None
 
 
@@ -240,6 +251,7 @@ def _border(deviation: Deviation) -> str | None:
 _PATTERNS: tuple[Callable[[Deviation], str | None], ...] = (
     _overflow,
     _result_in_fp16,
+    _result_in_bf16,
     _one_offset_or_factor,
     _whole_numbers,
     _few_channels,

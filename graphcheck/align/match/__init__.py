@@ -8,5 +8,6 @@ Start with `shadow`, which walks the tape. The other modules each answer one of 
 - Do the two agree? `judging`, with `limits`, `span`, `near_ties` and `routing`.
 - Has a value only left the range of a sound int8 grid? `drift`, with `grids`, `span_grids`, `grid_limits`.
 - Has a quantizer only corrected a bias? `corrected_bias`.
+- Has a converter only worked out a constant in 16 bits? `rounded_constants`.
 - Which weights does the candidate keep in a few bits, and are they right? `few_bits`.
 """

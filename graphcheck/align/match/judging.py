@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from graphcheck.align.match import corrected_bias, drift, limits
+from graphcheck.align.match import corrected_bias, drift, limits, rounded_constants
 from graphcheck.align.match.limits import Judgement
 from graphcheck.align.match.partner import Partner
 from graphcheck.align.match.span import Span
@@ -43,6 +43,8 @@ def judge_pair(
         return drift.judge_on_own_grids(state, span, partner, expected, actual) or verdict
     if not verdict.passed and state.tolerance.declared.grid:
         return corrected_bias.judge_correction(state, span, expected, verdict) or verdict
+    if not verdict.passed and state.tolerance.declared.lossy:
+        return rounded_constants.judge_rounding(span, expected, actual, verdict) or verdict
     return verdict
 
 
