@@ -48,6 +48,13 @@ def recurrence_comes_next(catalog: Catalog, frontier: list[int]) -> bool:
     return any(catalog.count_products(index) == 1 for index in recurrences)
 
 
+def leads_into_experts(catalog: Catalog, index: int) -> bool:
+    """Say whether fused experts are the next product to read a tensor. They take a score for each expert."""
+    frontier = catalog.frontier([index])
+    products = [later for later in frontier if catalog.items[later].kind & (Op.PRODUCT | Op.ROUTES)]
+    return bool(products) and Op.ROUTES in catalog.items[min(products)].kind
+
+
 def is_inside_recurrence(catalog: Catalog, frontier: list[int], value: Value, steps: list[Step]) -> bool:
     """Say whether a value leads into a fused recurrence, and is not its end.
 

@@ -135,7 +135,10 @@ def _dynamic_suspects(shadow: Shadow, lone: LoneResult, frontier: list[int]) -> 
     if fused_nodes.recurrence_comes_next(catalog, frontier):  # it is there, and its operands set its shape
         return _deeper_ones_last(catalog, lone, near + far)
     operands = _operands_as_suspects(shadow, lone, inherited)
-    resized = _resized_suspects(shadow, lone, frontier, inherited)
+    resized = []
+    for suspect in _resized_suspects(shadow, lone, frontier, inherited):
+        if not fused_nodes.leads_into_experts(catalog, suspect.partner.index):
+            resized.append(suspect)
     if shadow.tolerance.policy.lossy:
         # Wide limits would confirm that a step was dropped when it is merely wrong.
         suspects = near + far + operands + resized

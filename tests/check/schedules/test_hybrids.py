@@ -103,6 +103,7 @@ def test_states_are_known_by_the_names_of_transformers_js(checkpoint, compare, e
         ("qwen3.5", "fp32", "recurrent state: read a fifth down", 1),
         ("llama-mha", "fp32", "epsilon: of a norm", 0),
         ("lfm2-moe", "fp32", "experts: swapped", 0),
+        ("lfm2-moe", "fp16-cuda", "experts: swapped", 0),
         ("lfm2-moe", "int4", "experts: 15% up", 0),
         ("gpt-oss", "int4", "router: one expert fewer", 0),
     ],
