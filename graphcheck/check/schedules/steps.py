@@ -59,7 +59,7 @@ class Steps:
     def turns(self) -> Iterator[Turn]:
         progress.step(f"running the steps on {self.script.later.candidate.provider}")
         own_texts = OwnTexts(self.check, self.script)
-        with progress.counting(self.check.reference.subject.total) as advance:
+        with progress.counting(self.check.reference.subject.count) as advance:
             for number, chunks in enumerate(self.script.runs(self._chunks())):
                 own_texts.prepare(chunks[0])
                 run = _Run(self, chunks, examines_its_end=number < _EXAMINED_RUNS)
