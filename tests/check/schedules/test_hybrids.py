@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import onnx
 import pytest
+import transformers
 from families import building, faults, oracle
 from generation_faults import File
 from onnx import helper
@@ -116,6 +117,17 @@ def test_a_fault_is_one_finding_at_its_module_and_step(
     ((module, found_at),) = errors_of(compare(site.source, site.folder, steps=step + 1))
     assert re.fullmatch(modules, module)
     assert found_at == step
+
+
+@pytest.mark.parametrize("projection", ["q_proj", "k_proj"])
+def test_a_wrong_int4_weight_before_a_rotation_is_judged_by_itself(checkpoint, compare, tmp_path, projection):
+    source, module = checkpoint("llama-mha"), f"model.layers.0.self_attn.{projection}"
+    wrong = transformers.AutoModelForCausalLM.from_pretrained(source).requires_grad_(False)
+    wrong.get_submodule(module).weight.mul_(1.1)
+    folder = building.convert(building.save(wrong, tmp_path / "wrong"), tmp_path / "file", "int4")
+    report = compare(source, folder, steps=1)
+    assert errors_of(report) == [(module, 0)]
+    assert "times the model's" in report.findings[0].detail
 
 
 @pytest.mark.parametrize("position", [-1, -2])

@@ -170,12 +170,15 @@ def _is_weight(value: Value) -> bool:
 
 
 def _is_scaled_next(step: Step) -> bool:
-    """Say whether a step's result, views aside, goes into a batch norm or is scaled by a constant."""
+    """Say whether a step's result, views aside, only goes into a batch norm or is only scaled by a constant.
+
+    With another reader, no scale can be folded. A rotation, for one, is a product with a constant and more.
+    """
     value = step.outputs[0]
     while len(value.users) == 1 and value.users[0].moves and value.users[0].outputs:
         value = value.users[0].outputs[0]
-    for reader in value.users:
-        scales = "batch" in reader.name or reader.name in ("mul", "div")
-        if scales and sum(operand.dynamic for operand in reader.inputs) == 1:
-            return True
-    return False
+    if len(value.users) != 1:
+        return False
+    (reader,) = value.users
+    scales = "batch" in reader.name or reader.name in ("mul", "div")
+    return scales and sum(operand.dynamic for operand in reader.inputs) == 1
