@@ -41,6 +41,7 @@ class _ErrorSums(NamedTuple):
     errors: torch.Tensor  # of the errors' squares
     allowed: torch.Tensor  # what `errors` is on average after rounding to the nearest step
     crossed_variance: torch.Tensor  # the variance that such rounding gives `crossed`
+    clipped: torch.Tensor  # what `crossed` may lose where a grid cannot reach both ends of a block
 
 
 class _Block(NamedTuple):
@@ -110,6 +111,7 @@ def _worst_row(sums: _ErrorSums, grid: str, *, subject: str) -> CopyVerdict | No
     # The best scale shrinks a row by the share of it that rounding loses.
     shrinkage = _OVER_ROUNDING * rounding_error**2
     gain_limits = shrinkage + _SIGMAS * sums.crossed_variance.sqrt() / squares + _STORED_SCALES
+    gain_limits += (sums.clipped / squares).where(gains < 0, 0)
     row = _furthest_over(gains.abs(), gain_limits)
     if row is not None:
         detail = f"{subject.format(row=row)} is {1 + gains[row]:.3g} times the model's: check its scales"
@@ -188,7 +190,8 @@ def _sums_of_chunk(
     """Return the sums of each block, given the exact weights and their errors in blocks."""
     block_length = weights.shape[2]
     squares = _sums_of_squares(weights)
-    ranges = weights.abs().amax(2) if shared_range is None else torch.full_like(squares, shared_range)
+    lowest, highest = weights.amin(2), weights.amax(2)
+    ranges = highest.maximum(-lowest) if shared_range is None else torch.full_like(squares, shared_range)
     step = ranges / (2 ** (stored.bits - 1) - 1)  # a symmetric grid, which is the coarsest
     # A small float's step also grows with the number, by its epsilon.
     fourth_powers = _sums_of_squares(weights.square()) if stored.epsilon else 0.0
@@ -198,7 +201,21 @@ def _sums_of_chunk(
         errors=_sums_of_squares(errors),
         allowed=(block_length * step**2 + stored.epsilon**2 * squares) / _UNIFORM_VARIANCE_DIVISOR,
         crossed_variance=(step**2 * squares + stored.epsilon**2 * fourth_powers) / _UNIFORM_VARIANCE_DIVISOR,
+        clipped=_count_clipped(weights, lowest, highest) * ranges**2 / 2 ** (stored.bits - 1),
     )
+
+
+def _count_clipped(weights: torch.Tensor, lowest: torch.Tensor, highest: torch.Tensor) -> torch.Tensor:
+    """Count in each block the elements that a grid from -8 to 7 must cut by a whole step.
+
+    Those are the ones at one end, where both ends are equally far out. That is rare, but for weights that had
+    few values already, as GPT-OSS's have.
+    """
+    counts = torch.zeros_like(highest)
+    is_tied = highest == -lowest
+    blocks, ends = weights[is_tied], highest[is_tied][:, None]
+    counts[is_tied] = (blocks == ends).sum(1).maximum((blocks == -ends).sum(1)).to(counts.dtype)
+    return counts
 
 
 def _sums_of_squares(blocks: torch.Tensor) -> torch.Tensor:
