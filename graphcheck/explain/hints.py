@@ -12,7 +12,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-import ml_dtypes
 import numpy as np
 
 from graphcheck.align import blame
@@ -22,6 +21,7 @@ from graphcheck.explain.deviation import CLEARLY, Deviation
 from graphcheck.precision import FP16, FP32
 from graphcheck.reference import channels, sampling
 from graphcheck.reference.tape import Step
+from graphcheck.tensors.convert import to_torch
 from graphcheck.tensors.metrics import difference
 from graphcheck.tensors.trace import Traced
 
@@ -127,7 +127,7 @@ def _result_in_bf16(deviation: Deviation) -> str | None:
     expected, actual = deviation.expected, deviation.actual
     if not deviation.is_ordinary or expected.size < _FEWEST or expected.dtype.kind != "f":
         return None
-    rounded = expected.astype(ml_dtypes.bfloat16).astype(expected.dtype)
+    rounded = to_torch(expected).bfloat16().float().numpy()
     if np.array_equal(rounded, actual) and not _is_whole(actual):
         return "the result is rounded to bf16, as when a converter computes in the checkpoint's own type"
     return None
