@@ -57,12 +57,9 @@ def listing(path: Path) -> Listing | None:
         return None
 
     def entries() -> Iterator[Entry]:
-        is_header = columns.header is not None
-        for record in tables.records(path):
+        for record in tables.body(path, has_header=columns.header is not None):
             if isinstance(record, Gap):
                 yield record
-            elif is_header:
-                is_header = False
             else:
                 yield from _entries(*record, columns)
 

@@ -46,12 +46,9 @@ def listing(path: Path) -> Listing | None:
     of_prompts = _prompt_column(rows, {key: str(name) for key, name in names.items()})
 
     def entries() -> Iterator[Entry]:
-        is_header = has_header
-        for record in tables.records(path):
+        for record in tables.body(path, has_header=has_header):
             if isinstance(record, Gap):
                 yield record
-            elif is_header:
-                is_header = False
             else:
                 place, cells = record[0], _cells(record[1])
                 yield _entry(place, [cells.get(key) for key in of_pictures], cells.get(of_prompts), path)

@@ -36,6 +36,16 @@ def records(path: Path) -> Iterator[Record]:
         yield Gap(path.name, f"it cannot be read: {error.strerror}")
 
 
+def body(path: Path, *, has_header: bool) -> Iterator[Record]:
+    """Yield the records but for the header, which is the first that can be read."""
+    is_header = has_header
+    for record in records(path):
+        if is_header and not isinstance(record, Gap):
+            is_header = False
+        else:
+            yield record
+
+
 def _opened(path: Path) -> IO[str]:
     with path.open("rb") as file:
         is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # Excel's "Unicode text"

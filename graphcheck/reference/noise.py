@@ -12,7 +12,7 @@ from graphcheck.precision import FP32, PrecisionPolicy
 from graphcheck.reference import kinds
 from graphcheck.reference.replay import ReplayMode
 from graphcheck.reference.tape import Step, Value, is_dense
-from graphcheck.tensors.deferred import Deferred
+from graphcheck.tensors.deferred import Deferred, tiles
 
 _TYPICAL = 6  # a step's floor is its worst error, and about so many times its usual one
 _LARGEST_COUNT = 2**15  # a larger float32 is a whole number too often by chance
@@ -44,8 +44,7 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Cast a tensor and keep its strides. CUDA's attention takes a mask only as a slice of a padded one."""
     if tensor.dtype == dtype or is_dense(tensor) or not tensor.numel():
         return tensor.to(dtype)
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided([last + 1], [1]).to(dtype).as_strided(tensor.shape, tensor.stride())
+    return tensor.as_strided([tiles.extent(tensor)], [1]).to(dtype).as_strided(tensor.shape, tensor.stride())
 
 
 class Shaken(ReplayMode):

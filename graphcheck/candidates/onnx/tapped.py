@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from graphcheck.align.match.partner import is_readable
+from graphcheck.align.match.partner import glimpse_of_tensor, is_readable
 from graphcheck.candidates.onnx import fused, windows
 from graphcheck.candidates.onnx.taps import Tapping
 from graphcheck.check.call.examination import Examination
@@ -23,7 +23,6 @@ from graphcheck.errors import ProviderCrash, ProviderError
 from graphcheck.graph import arithmetic
 from graphcheck.graph.file import Graph
 from graphcheck.graph.names import module_of
-from graphcheck.reference import sampling
 from graphcheck.runtime import tensor_files
 from graphcheck.runtime.shelf import Shelved
 from graphcheck.tensors.trace import Op, Trace, Traced
@@ -157,7 +156,7 @@ class _TraceBuilder:
 def _with_glimpse(tensor: Traced) -> Traced:
     if tensor.layout or not is_readable(tensor):
         return tensor
-    return dataclasses.replace(tensor, glimpse=sampling.glimpse(sampling.plain_array(tensor.read())))
+    return dataclasses.replace(tensor, glimpse=glimpse_of_tensor(tensor))
 
 
 def _inputs(tapping: Tapping) -> list[Traced]:

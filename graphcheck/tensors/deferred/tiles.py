@@ -64,7 +64,7 @@ def grouped_product(
 def _fill(target: torch.Tensor, source: ElementSource, layout: torch.Tensor) -> None:
     if not layout.numel():
         return
-    if _extent(layout) <= TILE:
+    if extent(layout) <= TILE:
         target.copy_(_as_stored(source, layout))
         return
     axis = _outermost_axis(layout)
@@ -88,11 +88,11 @@ def _outermost_axis(layout: torch.Tensor) -> int:
     return max(range(layout.dim()), key=lambda axis: (layout.shape[axis] > 1, layout.stride(axis)))
 
 
-def _extent(layout: torch.Tensor) -> int:
+def extent(layout: torch.Tensor) -> int:
     """Return how many elements of the source lie from a view's first to its last."""
     return 1 + sum((size - 1) * stride for size, stride in zip(layout.shape, layout.stride(), strict=True))
 
 
 def _as_stored(source: ElementSource, layout: torch.Tensor) -> torch.Tensor:
     start = int(layout.storage_offset())
-    return source.read(start, start + _extent(layout)).as_strided(layout.shape, layout.stride())
+    return source.read(start, start + extent(layout)).as_strided(layout.shape, layout.stride())
