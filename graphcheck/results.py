@@ -243,10 +243,15 @@ class Output:
 
 @dataclass(frozen=True)
 class Coverage:
-    """Reference results that found a partner, of those that compute something."""
+    """How many of the reference's operations were checked, of those that compute something."""
 
-    aligned: int = 0
+    aligned: int = 0  # each has a tensor of its own on the other side
     total: int = 0
+    with_neighbour: int = 0  # has none, and was checked as a step towards one that has
+
+    @property
+    def checked(self) -> int:
+        return self.aligned + self.with_neighbour
 
 
 @dataclass(frozen=True)

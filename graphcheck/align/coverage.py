@@ -1,4 +1,4 @@
-"""Counts how many of the reference's results found a partner, among those that could have."""
+"""Counts how many of the reference's results were checked: by a partner, or as a step towards one."""
 
 from __future__ import annotations
 
@@ -11,10 +11,13 @@ from graphcheck.tensors.metrics import is_exact
 from graphcheck.tensors.trace import Op
 
 _FUSED = Op.PRODUCT | Op.CACHES | Op.NORM  # the kinds of node that may do the work of many steps
+# An attention that is written out has about as many steps. A longer span is several layers, and a fault in
+# it is neither placed nor told from their rounding.
+_MOST_NEIGHBOURS = 16
 
 
 def coverage_of(shadow: Shadow) -> Coverage:
-    """Count the results that are computed from the input on the way to an output, and the aligned ones."""
+    """Count the results that are computed from the input on the way to an output, and the checked ones."""
     fused: set[Value] = set()
     for row in shadow.rows.values():
         fused.update(_hidden_in_fused_node(shadow, row))
@@ -27,7 +30,20 @@ def coverage_of(shadow: Shadow) -> Coverage:
             if value.dynamic and value in shadow.live and value not in fused:
                 counted.append(value)
     aligned = [value for value in counted if value in shadow.rows]
-    return Coverage(aligned=len(aligned), total=len(counted))
+    with_neighbour = _in_short_spans(shadow, set(counted).difference(aligned))
+    return Coverage(aligned=len(aligned), total=len(counted), with_neighbour=len(with_neighbour))
+
+
+def _in_short_spans(shadow: Shadow, lone: set[Value]) -> set[Value]:
+    """Return those of the lone results that a nearby row was computed from, as a folded convolution's is."""
+    checked: set[Value] = set()
+    for paired in shadow.rows:
+        inside: set[Value] = set()
+        for step in shadow.span(paired):
+            inside.update(lone.intersection(step.inputs))
+        if len(inside) <= _MOST_NEIGHBOURS:
+            checked |= inside
+    return checked
 
 
 def _hidden_in_fused_node(shadow: Shadow, row: Row) -> list[Value]:

@@ -11,6 +11,7 @@ from graphcheck.results import (
     Attempt,
     Comparison,
     Cost,
+    Coverage,
     Detail,
     Element,
     Excuse,
@@ -304,7 +305,19 @@ def probes(report: Comparison) -> str:
 
 
 def coverage(report: Comparison) -> str:
-    return f"{report.coverage.aligned} of {report.coverage.total} results aligned"
+    """Say what share of the model was checked, and how much of that only with a neighbour."""
+    of = report.coverage
+    said = share_checked(of)
+    if of.with_neighbour:
+        said += f": {of.aligned} alone, {of.with_neighbour} with a neighbour"
+    return said
+
+
+def share_checked(of: Coverage) -> str:
+    if not of.total:
+        return "only the outputs checked"
+    percent = 100 * of.checked // of.total  # rounded down, so that 100% is all
+    return f"{percent}% of {counted(of.total, 'operation')} checked"
 
 
 def placement(report: Comparison) -> str:

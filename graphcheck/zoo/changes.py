@@ -6,7 +6,8 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from graphcheck.results import Comparison
+from graphcheck.report import wording
+from graphcheck.results import Comparison, Coverage
 from graphcheck.zoo import baseline
 from graphcheck.zoo.baseline import Baseline, BaselineEntry, Known
 from graphcheck.zoo.job import summarize
@@ -33,6 +34,13 @@ class ZooRow:
     @property
     def verdict(self) -> str:
         return self.summary["verdict"]
+
+    @property
+    def coverage(self) -> str:
+        """How much of the model was checked, in words; empty if the check could not be made."""
+        if self.verdict == "error":
+            return ""
+        return wording.share_checked(Coverage(**self.summary["coverage"]))
 
     def to_dict(self) -> dict[str, Any]:
         facts = {
@@ -185,7 +193,10 @@ def _drift(before: BaselineEntry, now: BaselineEntry, summary: Mapping[str, Any]
         grown = f"from {before.output_error:.0e} to {now.output_error:.0e}"
         yield f"the outputs' error grew {grown}; the worst layer is {modules}"
     if now.aligned / max(now.total, 1) < before.aligned / max(before.total, 1) - COVERAGE_LOSS:
-        yield f"coverage fell to {now.aligned} of {now.total}; it was {before.aligned} of {before.total}"
+        yield (
+            f"coverage fell: {now.aligned} of {now.total} operations were checked alone, "
+            f"and {before.aligned} of {before.total} in the baseline"
+        )
 
 
 def _pair(

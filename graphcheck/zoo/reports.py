@@ -97,7 +97,7 @@ def show(run: ZooRun, console: Any) -> None:
         line = Text(f"{printable(str(row.key)):{width}}  ")
         for word in (row.verdict, row.change) if run.has_baseline else (row.verdict,):
             line.append(f"{word:10}", _COLOURS.get(word, ""))
-        line.append(_aligned(row), "dim")
+        line.append(row.coverage, "dim")
         console.print(line, soft_wrap=True)
         for text in row.explanation():
             console.print("    " + printable(text, lines=True).replace("\n", "\n    "), soft_wrap=True)
@@ -108,10 +108,6 @@ def show(run: ZooRun, console: Any) -> None:
         style="bold green" if run.verdict == "pass" else "bold red",
         soft_wrap=True,
     )
-
-
-def _aligned(row: ZooRow) -> str:
-    return "" if row.verdict == "error" else "{aligned} of {total} aligned".format(**row.summary["coverage"])
 
 
 def junit_text(run: ZooRun) -> str:
@@ -137,7 +133,7 @@ def markdown_text(run: ZooRun) -> str:
                 literal(str(r.key)),
                 r.verdict,
                 r.change if run.has_baseline else "",
-                "<br>".join(map(literal, r.explanation())) or _aligned(r),
+                "<br>".join(map(literal, r.explanation())) or r.coverage,
             )
             for r in rows
         )

@@ -28,6 +28,7 @@ from small_models import (
 from torch import nn
 
 from graphcheck.candidates.onnx import taps
+from graphcheck.report import wording
 from graphcheck.runtime.client import Session
 
 
@@ -70,6 +71,7 @@ def test_a_correct_network_is_silent_and_covered(check, exported, trained):
     assert (result.verdict, result.findings) == ("pass", [])
     assert ["blocks.1.conv1", "blocks.1.bn1"] in [layer.modules for layer in result.layers]
     assert result.coverage.total - result.coverage.aligned == 4  # the folded convolutions
+    assert wording.coverage(result) == "100% of 18 operations checked: 14 alone, 4 with a neighbour"
 
 
 @pytest.mark.parametrize(

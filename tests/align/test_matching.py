@@ -13,6 +13,7 @@ from graphcheck.align.alignment import align
 from graphcheck.align.search import trial
 from graphcheck.graph.ops import kind_of
 from graphcheck.precision import FP16, POLICIES, Tolerance
+from graphcheck.results import Coverage
 from graphcheck.tensors.trace import Stored, Trace, Traced
 
 X = torch.randn(12, 16, generator=torch.Generator().manual_seed(1))
@@ -55,9 +56,20 @@ def test_every_result_finds_its_partner_in_any_form(record, store):
     assert ([row.partner.index for row in alignment.rows], alignment.causes) == ([1, 2, 3, 4, 5, 6], ())
 
 
-def test_a_fused_layer_lowers_the_coverage_and_is_no_fault(record):
-    alignment = aligned(record, model := stack(), traced(model, without=[2]))
-    assert (alignment.coverage.aligned, alignment.coverage.total, alignment.causes) == (5, 6, ())
+@pytest.mark.parametrize(
+    ("hidden", "alone", "with_neighbour"),
+    [
+        pytest.param([2], 19, 1, id="fused-with-the-next"),
+        pytest.param([18, 19], 18, 0, id="nothing-follows"),
+        pytest.param(range(1, 19), 2, 0, id="too-far-from-the-next"),
+    ],
+)
+def test_a_hidden_result_is_no_fault_and_is_checked_only_with_a_neighbour(
+    record, hidden, alone, with_neighbour
+):
+    alignment = aligned(record, model := stack(10), traced(model, without=hidden))
+    assert alignment.coverage == Coverage(aligned=alone, total=20, with_neighbour=with_neighbour)
+    assert alignment.causes == ()
 
 
 @pytest.mark.parametrize("factor", [1.0001, 1.1, -1.0])

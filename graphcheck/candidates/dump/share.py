@@ -74,7 +74,7 @@ def judged(alignment: Alignment, dump: Dump, matched: set[str]) -> JudgedShare:
         explained = matched | dump.steps_towards(matched)
         unexplained = [name for name in results if name not in explained]
         some_layer_agrees = count_agreeing(shadow) > 0
-    share = f"{len(results) - len(unexplained)} of the dump's {len(results)} results"
+    share = f"{len(results) - len(unexplained)} of the dump's {len(results)} tensors"
 
     half_is_explained = 2 * len(unexplained) <= len(results)
     if causes:
@@ -82,14 +82,14 @@ def judged(alignment: Alignment, dump: Dump, matched: set[str]) -> JudgedShare:
     else:
         is_enough = some_layer_agrees and half_is_explained
     if is_enough and unexplained:
-        return JudgedShare(causes, f"{share} aligned; the first that did not is {unexplained[0]}.")
+        return JudgedShare(causes, f"{share} match the model; the first that does not is {unexplained[0]}.")
     if is_enough:
         return JudgedShare(causes)
 
     if not causes:
         _refuse_too_little_to_compare(dump, results=len(results), unexplained=len(unexplained))
     if some_layer_agrees:
-        detail = f"only {share} align; the first that does not is {unexplained[0]}"
+        detail = f"only {share} match the model; the first that does not is {unexplained[0]}"
     else:
         detail = f"no layer of {dump.path} agrees, so it is of another model, other weights or other inputs"
     return JudgedShare((_cause_at_first_lone_steps(shadow, detail),))

@@ -36,7 +36,7 @@ def about_the_method(subject: Subject, seen: Examination, coverage: Coverage) ->
         )
     if coverage.aligned < _LOW_COVERAGE * coverage.total:
         yield (
-            f"Low coverage: only {coverage.aligned} of {coverage.total} results found a partner. "
+            f"Low coverage: only {coverage.aligned} of {coverage.total} operations could be checked alone. "
             "A fault among the others is placed less exactly, or missed if no output shows it."
         )
 

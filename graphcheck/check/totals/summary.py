@@ -111,7 +111,11 @@ def _by_file(examined: Sequence[Examination]) -> list[list[Examination]]:
 
 def _coverage(shown: list[Examination]) -> Coverage:
     parts = [seen.alignment.coverage for seen in shown if seen.alignment]
-    return Coverage(sum(part.aligned for part in parts), sum(part.total for part in parts))
+    return Coverage(
+        aligned=sum(part.aligned for part in parts),
+        total=sum(part.total for part in parts),
+        with_neighbour=sum(part.with_neighbour for part in parts),
+    )
 
 
 def _widest_budget(shown: list[Examination]) -> float | None:

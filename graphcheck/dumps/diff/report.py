@@ -50,9 +50,8 @@ def diff(
     gaps = list(dict.fromkeys([*gaps, *left.gaps, *right.gaps]))
     rows = [pair for pair in parting.limits if pair.entry(0).role == "result" or pair is parting.first]
     findings = [_finding(parting, parting.first)] if parting.first else ends.findings(parting)
-    results = parting.results[parting.side]
     paired = {pair.entry(parting.side) for pair in rows if pair.named or pair.distance.l2 <= RELATED}
-    coverage = Coverage(sum(entry in paired or entry in pairing.echoes for entry in results), len(results))
+    coverage = _coverage(parting, paired)
     layers = [
         _layer(pair, parting.limits[pair], options.pictures and not pairing.by_statistics) for pair in rows
     ]
@@ -76,15 +75,14 @@ def diff(
             f"{close[0].entry(0).name} and {close[0].entry(1).name} differ by {close[0].distance.error:.1e}, "
             f"yet what follows agrees; {len(close)} such pairs were taken for different tensors."
         )
-    inside = pairing.dumps[parting.side].steps_towards({entry.name for entry in paired})
-    explained = sum(e in paired or e in pairing.echoes or e.name in inside for e in results)
-    too_few = 2 * explained < coverage.total or not _says_something(parting, rows)
+    too_few = 2 * coverage.checked < coverage.total or not _says_something(parting, rows)
     losing = max(pairing.dumps, key=lambda dump: dump.lost_results)
-    if too_few and not findings and losing.unread and 2 * (explained + losing.lost_results) >= coverage.total:
+    lost_ones_might_suffice = 2 * (coverage.checked + losing.lost_results) >= coverage.total
+    if too_few and not findings and losing.unread and lost_ones_might_suffice:
         raise losing.nothing_compared()
     if too_few:
         notices.append(
-            f"Too little aligned ({coverage.aligned} of {coverage.total} results). "
+            f"Only {coverage.aligned} of {coverage.total} tensors match one in the other dump. "
             + ("Either the fault spoils all after it, or the" if findings else "The")
             + " dumps are of different models, weights or inputs."
         )
@@ -101,6 +99,19 @@ def diff(
         notices=notices,
         gaps=gaps,
         cumulative=True,
+    )
+
+
+def _coverage(parting: Parting, paired: set[Entry]) -> Coverage:
+    """Count the shorter dump's results that have a partner or repeat one, and the steps towards those."""
+    pairing = parting.pairing
+    results = parting.results[parting.side]
+    lone = [entry for entry in results if entry not in paired and entry not in pairing.echoes]
+    steps = pairing.dumps[parting.side].steps_towards({entry.name for entry in paired})
+    return Coverage(
+        aligned=len(results) - len(lone),
+        total=len(results),
+        with_neighbour=sum(entry.name in steps for entry in lone),
     )
 
 

@@ -147,7 +147,7 @@ def test_a_dump_of_which_under_half_aligns_fails(tiny, tmp_path):
     strangers = list(np.random.default_rng(0).normal(size=(4, 7, 7)).astype("f4"))
     folder = vendors.write_plain(tmp_path, dict(enumerate(results + strangers)))
     (finding,) = graphcheck.compare(*tiny, dump=folder).findings
-    assert "only 3 of the dump's 7 results align" in finding.detail
+    assert "only 3 of the dump's 7 tensors match the model" in finding.detail
 
 
 @pytest.mark.parametrize("part", ["", "outputs", "outputs/0000000001.json"])
