@@ -1,0 +1,61 @@
+"""What a report says about the model's outputs, and about why one is excused."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from graphcheck.report.wording._phrases import occasion
+from graphcheck.results import (
+    Comparison,
+    Excuse,
+    Output,
+)
+from graphcheck.verdict import excuses
+
+
+def worst_output(rows: Sequence[Output]) -> Output:
+    return max(rows, key=lambda o: (not o.passed, bool(o.excuse), o.error / o.limit if o.limit else o.error))
+
+
+def by_urgency(rows: Sequence[Output]) -> list[Output]:
+    """Return the wrong outputs, then the excused ones, then the others."""
+    return sorted(rows, key=lambda row: (row.passed, row.excuse is None))
+
+
+def output_size(output: Output) -> str:
+    said = output.detail or f"error {output.error:.1e}" + (
+        f", limit {output.limit:.1e}" if output.limit else ""
+    )
+    return f"{said}, {excuse(output.excuse)}" if output.excuse else said
+
+
+def excuse(of: Excuse) -> str:
+    if of.reason == excuses.METRIC:  # whether that bound is met is known only at the end
+        return "left to the bound of --metric"
+    return f"excused as {grounds(of)}"
+
+
+def grounds(of: Excuse) -> str:
+    """Say why something is over its limit, how much that covers, and how much it could."""
+    amount = f"{of.amount:.2g}" if of.most is None else f"{of.amount:.2g} of at most {of.most:.2g}"
+    return f"{of.reason}{f' in {of.place}' if of.place else ''} ({amount})"
+
+
+def output(row: Output) -> str:
+    where = occasion(row)
+    return f"{row.name}{f' on {where}' * bool(where)}: {output_size(row)}"
+
+
+def outputs(report: Comparison) -> str:
+    """Say how many outputs differ, and which is the worst."""
+    rows = report.outputs
+    total, failing = sum(o.count for o in rows), sum(o.count for o in rows if not o.passed)
+    share = f"{failing} of {total} differ" if failing else f"{total} compared"
+    if excused := sum(o.count for o in rows if o.excuse):
+        share += f", {excused} excused"
+    if (steps := len({output.step for output in rows} - {None})) > 1:
+        first = min((o.step for o in rows if not o.passed and o.step is not None), default=None)
+        share += f" over {steps} steps" + f", from step {first} on" * (first is not None)
+    if report.findings and all(finding.probe for finding in report.findings):
+        share = f"on your samples, {share}"
+    return f"{share}; worst is {output(worst_output(rows))}"
