@@ -14,7 +14,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from graphcheck.errors import GraphcheckError, InputError, RunError
+from graphcheck import temporary
+from graphcheck.errors import GraphcheckError, InputError, RunError, Unwritable, first_line
 
 BUDGET_VARIABLE = "GRAPHCHECK_TEMP_MB"
 # This holds all tensors of most models, and several layers' of a large one at 2,048 tokens.
@@ -69,13 +70,33 @@ def explaining() -> Iterator[None]:
     """Turn an error that comes from a full disk into `DiskFull`. Use it before the files are deleted."""
     try:
         yield
-    except DiskFull:
+    except (DiskFull, Unwritable):  # the latter is about another place
         raise
     except Exception as error:
         is_the_users = isinstance(error, InputError)
         if _comes_from_a_full_disk(error) or (not is_the_users and free_bytes() < LEAST_BYTES):
             raise _filled_up() from error
         raise
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Give the block a temporary folder, and say so if that fills up."""
+    with contextlib.ExitStack() as stack:
+        with explaining():
+            folder = stack.enter_context(temporary.folder())
+        with explaining():
+            yield folder
+
+
+def explanation_of(error: Exception) -> DiskFull | None:
+    """Return what to say of an error that nobody foresaw, if some disk is full."""
+    if not _comes_from_a_full_disk(error):
+        return None
+    return DiskFull(
+        f"A disk is full, so the run was not finished: {first_line(error)}",
+        f"free some space. If it is that of the temporary folder {_folder()}, TMPDIR can name another.",
+    )
 
 
 def bytes_in(folder: Path, *, without: Path) -> int:
@@ -109,10 +130,10 @@ def _filled_up() -> DiskFull:
 
 
 def _folder() -> Path:
-    """Return the temporary folder as the user knows it. The command works in one of its own inside that."""
+    """Return the temporary folder as the user knows it. Commands and jobs work in their own inside that."""
     folder = Path(tempfile.gettempdir())
-    is_the_commands = folder.name.startswith("graphcheck-") and folder != Path(os.environ.get("TMPDIR", ""))
-    return folder.parent if is_the_commands else folder
+    ours = [path for path in (folder, *folder.parents) if temporary.is_ours(path)]
+    return ours[-1].parent if ours else folder
 
 
 def _amount(size: int) -> str:

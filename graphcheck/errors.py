@@ -36,6 +36,14 @@ class MetricError(InputError):
     """The user's own metric raised an exception."""
 
 
+class Unwritable(InputError):
+    """A place that the user named cannot take what is to be written there."""
+
+    @classmethod
+    def of(cls, path: object, error: OSError) -> Unwritable:
+        return cls(f"Cannot write {path}: {error.strerror or error}.", "choose another place.")
+
+
 class RunError(GraphcheckError):
     """The input is fine, but something could not run."""
 

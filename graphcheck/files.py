@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
 import shlex
+import signal
 import subprocess
 import sys
-import uuid
-from collections.abc import Callable, Sequence
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from graphcheck.errors import InputError
+from graphcheck import temporary
+from graphcheck.errors import InputError, Unwritable
 
 StrPath = str | os.PathLike[str]
 
@@ -57,6 +61,28 @@ def check_writable(path: StrPath, ours: Callable[[Path], bool] = has_mark) -> No
         )
 
 
+def check_place(path: StrPath, *, is_folder: bool = False) -> None:
+    """Refuse a place where a file, or the files of a folder, could not be written. Nothing is left there.
+
+    It is tried, since permissions tell nothing of a full disk or of a folder such as /proc.
+    """
+    if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path) or is_folder):
+        return  # a pipe or a device, which is written as it is
+    target = Path(os.path.realpath(path))
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            target.stat()  # raises for a name that is too long, or that leads through a file
+        folder = target if is_folder else target.parent
+        while not folder.exists() and folder != folder.parent:  # the missing ones will be made
+            folder = folder.parent
+        if not folder.is_dir():
+            raise InputError(f"{path} is a file.", "name a folder.")
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:
+            trial.write(b"\0")
+    except OSError as error:
+        raise Unwritable.of(path, error) from error
+
+
 def write_atomically(path: StrPath, data: str | bytes, ours: Callable[[Path], bool] = has_mark) -> None:
     """Write a whole file or nothing."""
     check_writable(path, ours)
@@ -65,16 +91,41 @@ def write_atomically(path: StrPath, data: str | bytes, ours: Callable[[Path], bo
         if Path(path).exists() and not Path(path).is_file():  # a pipe or a device cannot be renamed over
             Path(path).write_bytes(payload)
             return
-        target = Path(path).resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-        try:
+        with replacing(path) as partial:
             partial.write_bytes(payload)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.", "choose another place.") from error
+        raise Unwritable.of(path, error) from error
+
+
+@contextlib.contextmanager
+def replacing(path: StrPath) -> Iterator[Path]:
+    """Give the block a file to write, which takes the place of `path` once the block has succeeded."""
+    target = Path(path).resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with temporary.folder(beside=target) as folder:  # only a rename within one file system is atomic
+        partial = folder / "file"
+        yield partial
+        partial.replace(target)
+
+
+@contextlib.contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Hold back Ctrl-C and SIGTERM during the block, and then raise the first that came."""
+    if threading.current_thread() is not threading.main_thread():  # which alone may handle signals
+        yield
+        return
+
+    received: list[int] = []
+    handlers_before = {}
+    for number in (signal.SIGINT, signal.SIGTERM):
+        handlers_before[number] = signal.signal(number, lambda arrived, _frame: received.append(arrived))
+    try:
+        yield
+    finally:
+        for number, handler in handlers_before.items():
+            signal.signal(number, handler)
+        if received:
+            signal.raise_signal(received[0])
 
 
 def command_line(words: Sequence[str]) -> str:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,7 +62,7 @@ def compare(
     with collector.paced(), contextlib.ExitStack() as stack:
         kind = kind or preflight.start(options, workers or stack.enter_context(Workers()))
         stack.callback(kind.close)
-        scratch = kept.folder if kept else stack.enter_context(scratch_folder())
+        scratch = kept.folder if kept else stack.enter_context(disk.scratch_folder())
         stack.enter_context(disk.explaining())
         disk.require(disk.LEAST_BYTES)
         job = Job.of(subject, options, kind, scratch, depth, kept)
@@ -77,13 +75,6 @@ def compare(
         if len(deployments) == 1:
             return job.against(*deployments.values()).comparison
         return sweep.joined({name: job.attempt(deployment) for name, deployment in deployments.items()})
-
-
-@contextlib.contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """Give a job a folder for its tensors and graphs, and delete it afterwards."""
-    with tempfile.TemporaryDirectory(prefix="graphcheck-", ignore_cleanup_errors=True) as folder:
-        yield Path(folder)
 
 
 @dataclass(frozen=True)

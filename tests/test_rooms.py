@@ -33,7 +33,7 @@ ROOMS = [
     "layouts results options progress disk cache_dir collector versions",
     "backend_registry",
     "files",
-    "errors _version",
+    "errors _version temporary",
 ]
 LEVEL = {name: level for level, names in enumerate(ROOMS) for name in names.split()}
 INNER_ROOMS = {

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import click
 
-from graphcheck import files
+from graphcheck import disk, files
 from graphcheck.cli import progress_line, supervise
 from graphcheck.errors import GraphcheckError, InputError, RunError, first_line
 from graphcheck.report.console import make_console, printable
@@ -29,6 +29,7 @@ class Outcome:
     document: dict[str, Any]  # for --json; has a "format"
     show: Callable[[Any], None]  # prints the result on a rich console
     status: int = 0
+    save: Callable[[], None] = lambda: None  # writes its pages; if that fails, the result is still printed
 
 
 def reporting(function: Callable[..., Outcome]) -> Callable[..., None]:
@@ -51,9 +52,12 @@ def reporting(function: Callable[..., Outcome]) -> Callable[..., None]:
             # A model file may print; standard output is kept for the result.
             with progress_line.showing(), contextlib.redirect_stdout(sys.stderr):
                 outcome = function(**arguments)
-            # rich exits if its reader has left, as `head` does. The verdict and its report still stand.
-            with contextlib.suppress(SystemExit):
-                outcome.show(make_console(stderr=json_path == "-"))
+            try:
+                outcome.save()
+            finally:
+                # rich exits if its reader has left, as `head` does. The verdict and its report still stand.
+                with contextlib.suppress(SystemExit):
+                    outcome.show(make_console(stderr=json_path == "-"))
             _write_json(json_path, outcome.document)
         except (BrokenPipeError, click.Abort):
             supervise.settle(1)
@@ -102,7 +106,7 @@ def _explain(error: Exception) -> GraphcheckError:
         return error
     if isinstance(error, click.ClickException):
         return InputError(error.format_message())
-    return RunError(
+    return disk.explanation_of(error) or RunError(
         f"graphcheck itself failed: {first_line(error)}", "run again with --debug, and report the traceback."
     )
 

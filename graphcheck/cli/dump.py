@@ -62,11 +62,7 @@ def command(
     from graphcheck import layouts
     from graphcheck.dumps import writer
 
-    # Both are checked before torch is imported, which takes seconds.
-    writer.check_destination(Path(out))
     layout = layouts.canonical(layout) if layout else None
-    from graphcheck import dump_command
-
     options = to_options(arguments)
     if side is None:
         names_a_candidate = model.lower().endswith(".onnx") or any(map(arguments.get, _OF_A_CANDIDATE))
@@ -74,8 +70,11 @@ def command(
     other_side = "onnx" if options.runtime == ONNXRUNTIME else "candidate"
     sides = {"torch": ("torch",), "both": ("torch", other_side)}.get(side, (other_side,))
     optimized = arguments["opt_level"] not in (None, "none")
-    request = dump_command.DumpRequest(Path(out), sides, layout, only, not stats, optimized)
-    document = dump_command.dump(model, options, request)
+    with writer.staged(Path(out), sides) as folders:  # before torch is imported, which takes seconds
+        from graphcheck import dump_command
+
+        request = dump_command.DumpRequest(Path(out), sides, layout, only, not stats, optimized)
+        document = dump_command.dump_into(folders, model, options, request)
 
     def show(console: Any) -> None:
         for written in document["sides"]:

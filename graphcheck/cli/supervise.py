@@ -3,28 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
 import mmap
 import os
-import shutil
 import signal
 import sys
 import tempfile
 import threading
 from typing import NoReturn
 
+from graphcheck import temporary
 from graphcheck.errors import RunError
 from graphcheck.progress import Announcement
+from graphcheck.runtime.process import end_with_the_parent
 
 _PAGE_BYTES = 1024
-_PR_SET_PDEATHSIG = 1
+# A child that was told to stop has so long to tidy up. Then it is killed, since it may hang in native code.
+# CI services and container runtimes wait 7.5 to 10 s before they kill us all.
+_TIDYING_SECONDS = 5
 
 # The child shares one page with the parent. These are its places.
 _STATUS = 0  # one more than the exit status, once that is known
 _RUNS_EXPORTER = 1  # whether the current step does
 _TEXT = 2  # of the current step, up to a zero byte
 _page: mmap.mmap | None = None
+_scratch: temporary.TemporaryFolder | None = None  # kept, as a lock that is collected frees itself
 
 
 def start() -> None:
@@ -32,27 +35,33 @@ def start() -> None:
 
     Does nothing inside another program, such as a test runner, where forking is not safe.
     """
-    global _page
+    global _page, _scratch
     embedded = "torch" in sys.modules or sys.stdout is not sys.__stdout__ or threading.active_count() > 1
     if embedded or _page is not None or not hasattr(os, "fork"):
         return
     page = mmap.mmap(-1, _PAGE_BYTES)
-    scratch = tempfile.mkdtemp(prefix="graphcheck-")  # a child that dies cannot tidy up
+    _scratch = temporary.TemporaryFolder()  # a child that dies cannot tidy up
+    stopping = _stopping_signals()
     sys.stdout.flush()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, stopping)  # until each side has its handlers
     child = os.fork()
     if not child:
-        _page, tempfile.tempdir = page, scratch
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        _page, tempfile.tempdir = page, str(_scratch.path)
+        end_with_the_parent()
+        _unwind_on(stopping)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return
+    received = _forward(stopping, child)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     try:
-        code, interrupted = _wait(child)
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        signal.alarm(0)
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        _scratch.remove()
     if page[_STATUS]:
         os._exit(page[_STATUS] - 1)
-    if interrupted:
-        os._exit(128 + interrupted)
+    if received:
+        os._exit(128 + received[0])
     text = page[_TEXT:].partition(b"\0")[0].decode(errors="replace")
     raise _death(code, Announcement(text, runs_exporter=bool(page[_RUNS_EXPORTER])))
 
@@ -84,29 +93,52 @@ def leave(status: int) -> NoReturn:
     sys.exit(status)
 
 
-def _wait(child: int) -> tuple[int, int]:
-    """Return the child's exit code, and the signal that somebody sent to stop us, or 0."""
-    received = [0]
+def _stopping_signals() -> list[int]:
+    """Return those that ask us to stop, less any that our caller ignores, as nohup does."""
+    asking = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    return [number for number in asking if signal.getsignal(number) != signal.SIG_IGN]
+
+
+def _unwind_on(numbers: list[int]) -> None:
+    """Treat the first of these signals as Ctrl-C, so that all is tidied up, and pass over any further one.
+
+    A signal to the process group comes twice, as the parent forwards it. The second would cut that short.
+    """
+    is_stopping = False
+
+    def stop(*_: object) -> None:
+        nonlocal is_stopping
+        if not is_stopping:
+            is_stopping = True
+            raise KeyboardInterrupt
+
+    usual = {number: signal.signal(number, stop) for number in numbers}
+
+    def restore() -> None:  # a model's own forks, such as a pool's, count on the usual handlers
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+    os.register_at_fork(after_in_child=restore)
+
+
+def _forward(numbers: list[int], child: int) -> list[int]:
+    """Pass these signals on to the child, and kill it if it then lingers. Return the list that gets them."""
+    received: list[int] = []
+
+    def send(number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(child, number)
 
     def forward(number: int, _: object) -> None:
+        if not received:
+            send(number)
+            signal.alarm(_TIDYING_SECONDS)
         received.append(number)
-        # Ctrl-C has reached the child already, and a second one would cut its tidying short.
-        if not (number == signal.SIGINT and _in_foreground()):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(child, number)
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, forward)
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), received[-1]
-
-
-def _in_foreground() -> bool:
-    try:
-        with open("/dev/tty", "rb") as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
+    signal.signal(signal.SIGALRM, lambda *_: send(signal.SIGKILL))
+    for number in numbers:
+        signal.signal(number, forward)
+    return received
 
 
 def _death(code: int, step: Announcement) -> RunError:

@@ -1,5 +1,5 @@
 """Dumps a model's layers, from torch or from onnxruntime."""
 
-from graphcheck.dump_command.run import DumpRequest, compare_statistics, dump
+from graphcheck.dump_command.run import DumpRequest, compare_statistics, dump, dump_into
 
-__all__ = ["DumpRequest", "compare_statistics", "dump"]
+__all__ = ["DumpRequest", "compare_statistics", "dump", "dump_into"]

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from graphcheck import layouts, progress
+from graphcheck import disk, layouts, progress
 from graphcheck.align import blame
 from graphcheck.align.alignment import align
 from graphcheck.align.match.shadow import Shadow
@@ -42,12 +40,12 @@ def write(
     )
     with (
         Workers() as workers,
-        tempfile.TemporaryDirectory(prefix="graphcheck-", ignore_cleanup_errors=True) as folder,
+        disk.scratch_folder() as folder,
         contextlib.closing(registry.kind_for(options, workers)) as kind,
     ):
-        reference = Reference(first_alone, options.seed, Path(folder))
+        reference = Reference(first_alone, options.seed, folder)
         case = reference.cases[0]
-        (deployment,) = kind.open(Setting(reference, options, workers, Path(folder))).values()
+        (deployment,) = kind.open(Setting(reference, options, workers, folder)).values()
         if deployment.name and len(deployment.parts) > 1:
             raise InputError(f"{deployment.name} holds a model in several files.", "name one with --onnx.")
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import dataclasses
 import fnmatch
 import importlib.metadata
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graphcheck import progress
+from graphcheck import disk, progress
 from graphcheck._version import __version__
 from graphcheck.candidates.dump.candidate import DumpCandidate
 from graphcheck.dump_command.torch_side import TorchSide
@@ -51,6 +50,12 @@ class DumpRequest:
 
 def dump(spec: str, options: Options, request: DumpRequest) -> dict[str, Any]:
     """Write the first sample's run, and return what was written."""
+    with staged(request.folder, request.sides) as folders:
+        return dump_into(folders, spec, options, request)
+
+
+def dump_into(folders: dict[str, Path], spec: str, options: Options, request: DumpRequest) -> dict[str, Any]:
+    """Do the same, for a caller who has `staged` the folders of the sides."""
     subject = load(spec, options)
     if subject.module is None and "torch" in request.sides:
         raise InputError(f"{spec} has no torch side.", "give --side onnx.")
@@ -61,20 +66,19 @@ def dump(spec: str, options: Options, request: DumpRequest) -> dict[str, Any]:
         count = subject.total if subject.more else len(subject.samples)
         notices.append(f"The first of {count or 'the'} samples was dumped.")
     notices += [f"Passed over {gap.what}: {gap.why}" for gap in subject.gaps]
-    with staged(request.folder, request.sides) as folders:
-        for side, folder in folders.items():
-            writer = Writer(folder, request.layout, request.values)
-            notices += _write_side(side, subject, options, request, writer)
-            path = destination(request.folder, side, request.sides)
-            sides.append({"side": side, "path": str(path), "tensors": len(writer.records)})
+    for side, folder in folders.items():
+        writer = Writer(folder, request.layout, request.values)
+        notices += _write_side(side, subject, options, request, writer)
+        path = destination(request.folder, side, request.sides)
+        sides.append({"side": side, "path": str(path), "tensors": len(writer.records)})
     return {"format": REPORT_FORMAT, "model": spec, "sides": sides, "notices": list(dict.fromkeys(notices))}
 
 
 def compare_statistics(subject: Subject, options: Options, candidate: Dump) -> Comparison:
     """Check a dump that has no values to adopt, against the statistics of the reference's own run."""
     side = "onnx" if subject.module is None else "torch"
-    with tempfile.TemporaryDirectory(prefix="graphcheck-", ignore_cleanup_errors=True) as folder:
-        request = DumpRequest(Path(folder), (side,), values=False)
+    with disk.scratch_folder() as folder:
+        request = DumpRequest(folder, (side,), values=False)
         plain = dataclasses.replace(options, dump=None, opt_level="none")
         notices = _write_side(side, subject, plain, request, Writer(request.folder, values=False))
         gaps = DumpCandidate(candidate, options).gaps

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from graphcheck import files, layouts
+from graphcheck import files, layouts, temporary
 from graphcheck.dumps.checks import NARROW
 from graphcheck.dumps.native import FORMAT, MANIFEST, STAGING, STAMP, SWAPPING
 from graphcheck.dumps.statistics import summarize
-from graphcheck.errors import InputError
+from graphcheck.errors import InputError, Unwritable
 
 SIDES = ("torch", "onnx", "candidate")
 _NAME_LENGTH = 80
@@ -32,7 +32,8 @@ class Writer:
             None if layout is None or layouts.canonical(layout) in layouts.HOST else layouts.canonical(layout)
         )
         self.records: list[dict[str, Any]] = []
-        folder.mkdir(exist_ok=True)
+        with _writing(folder):
+            folder.mkdir(exist_ok=True)
 
     def add(self, name: str, array: np.ndarray, role: str, **described: Any) -> dict[str, Any]:
         """Write one tensor, and return its record in the manifest."""
@@ -46,7 +47,8 @@ class Writer:
             record["file"] = f"{len(self.records):05}_{stem}.npy"
             stored = layouts.to_device(array, layout) if layout else np.asarray(array, order="C")
             widened = stored.astype(np.float32) if array.dtype.name in NARROW else stored
-            np.save(self.folder / record["file"], widened, allow_pickle=False)
+            with _writing(self.folder):
+                np.save(self.folder / record["file"], widened, allow_pickle=False)
         self.records.append(record)
         return record
 
@@ -57,7 +59,8 @@ class Writer:
         for key, records in (("tensors", self.records), ("calls", calls)):
             lines = (f"\n    {json.dumps(files.strict_json(record), allow_nan=False)}" for record in records)
             text += f',\n  "{key}": [{",".join(lines)}\n  ]'
-        (self.folder / MANIFEST).write_text(text + "\n}\n", encoding="utf-8")
+        with _writing(self.folder):
+            (self.folder / MANIFEST).write_text(text + "\n}\n", encoding="utf-8")
 
     def _takes_layout(self, array: np.ndarray) -> bool:
         if self.layout is None:
@@ -83,32 +86,58 @@ def check_destination(folder: Path) -> None:
 @contextlib.contextmanager
 def staged(folder: Path, sides: tuple[str, ...]) -> Iterator[dict[str, Path]]:
     """Yield a scratch folder for each side; they replace the earlier dump only once all are whole."""
-    staging = folder / STAGING
-    try:
-        check_destination(folder)
-        made = [path for path in (folder, *folder.parents) if not path.exists()]
-        shutil.rmtree(staging, ignore_errors=True)
-        staging.mkdir(parents=True)
-        try:
-            yield {side: staging / side for side in sides}
-            targets = {side: destination(folder, side, sides) for side in sides}
+    with _claimed(folder) as staging:
+        yield {side: staging / side for side in sides}
+        targets = {side: destination(folder, side, sides) for side in sides}
+        with _writing(folder), files.signals_deferred():
             for side, target in targets.items():
                 _check_free(staging / side, target)
-        except BaseException:
-            shutil.rmtree(staging, ignore_errors=True)
-            for path in made:
-                with contextlib.suppress(OSError):  # something else was put there meanwhile, and stays
-                    path.rmdir()
-            raise
-        (staging / SWAPPING).touch()  # until it is gone, readers refuse the whole folder
-        for old in (*(folder / side for side in SIDES), folder):
-            _clear(old, keep_folder=old == folder)
-        for side, target in targets.items():
-            _move(staging / side, target)
-        shutil.rmtree(staging)
+            (staging / SWAPPING).touch()  # until it is gone, readers refuse the whole folder
+            for old in (*(folder / side for side in SIDES), folder):
+                _clear(old, keep_folder=old == folder)
+            for side, target in targets.items():
+                _move(staging / side, target)
+            (staging / SWAPPING).unlink()
+
+
+@contextlib.contextmanager
+def _claimed(folder: Path) -> Iterator[Path]:
+    """Keep other runs out of a folder, and yield its staging folder, cleared of what a killed run left."""
+    staging = folder / STAGING
+    with _writing(folder):
+        made = [path for path in (folder, *folder.parents) if not path.exists()]
+        if not staging.exists():  # or else another run may be moving its files, and the lock comes first
+            check_destination(folder)
+        staging.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = temporary.lock_of(staging)
+        except temporary.Locked:
+            cause = f"Another run is writing a dump to {folder}."
+            raise InputError(cause, "wait for it, or name another folder.") from None
+    try:
+        with _writing(folder):
+            check_destination(folder)
+            for side in SIDES:
+                shutil.rmtree(staging / side, ignore_errors=True)
+        yield staging
+    finally:
+        if not (staging / SWAPPING).exists():  # half a dump must go on being refused
+            temporary.remove_locked(staging, lock)
+        elif lock:
+            lock.release()
+        for path in made:
+            with contextlib.suppress(OSError):  # it holds the dump, or what somebody put there meanwhile
+                path.rmdir()
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    """Report an error of the block as that of the dump's folder, by the name that the user gave."""
+    try:
+        yield
     except OSError as error:
-        raise InputError(
-            f"Cannot write {folder}: {error.strerror or error}.", "choose another place."
+        raise Unwritable.of(
+            folder.parent.parent if folder.parent.name == STAGING else folder, error
         ) from error
 
 

@@ -10,16 +10,13 @@ from __future__ import annotations
 
 import contextlib
 import difflib
-import shutil
-import tempfile
 import weakref
 import zlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 
-from graphcheck import disk
+from graphcheck import disk, temporary
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause
 from graphcheck.align.match.partner import Partner
@@ -40,8 +37,10 @@ class Kept:
     """A job's scratch folder and its shadow runs. The folder goes when this does."""
 
     def __init__(self) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="graphcheck-"))
-        self.discard = weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
+        with disk.explaining():
+            made = temporary.TemporaryFolder()
+        self.folder = made.path
+        self.discard = weakref.finalize(self, made.remove)
         self._causes: list[Cause] = []
         self._shadows: list[Shadow] = []
         self._checksums: dict[int, int] = {}  # of each weight and input, by its tensor's id

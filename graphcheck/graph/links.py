@@ -13,10 +13,8 @@ from pathlib import Path
 
 import onnx
 
-from graphcheck import progress
-from graphcheck.errors import InputError, RunError
-
-_GIGABYTE = 1e9
+from graphcheck import disk, progress
+from graphcheck.errors import InputError
 
 
 def without_links(path: Path, external: Iterable[onnx.TensorProto], scratch: Path) -> Path:
@@ -36,13 +34,7 @@ def without_links(path: Path, external: Iterable[onnx.TensorProto], scratch: Pat
                 "if that is meant, copy the folder with its links resolved, as `cp -rL` does.",
             )
     targets[path.name] = path
-    needed = sum(target.stat().st_size for target in targets.values())
-    if needed > shutil.disk_usage(scratch).free:
-        raise RunError(
-            f"onnx reads no weights behind links, and {scratch} lacks the {needed / _GIGABYTE:.2g} GB for a "
-            f"copy of {path}.",
-            "set TMPDIR to a folder with more room.",
-        )
+    disk.require(sum(target.stat().st_size for target in targets.values()))
     progress.step(f"copying {path.name}, whose weights lie behind links")
     copy = Path(tempfile.mkdtemp(dir=scratch))
     for name, target in targets.items():

@@ -8,15 +8,14 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import psutil
 
+from graphcheck import temporary
 from graphcheck.jobs.server import EVENT
 from graphcheck.runtime.process import describe_exit
 
@@ -57,8 +56,8 @@ class JobSlot:
     """One server, and the folder through which jobs reach it."""
 
     def __init__(self, setup: SlotSetup) -> None:
-        self._temporary = tempfile.TemporaryDirectory(prefix="graphcheck-jobs-", ignore_cleanup_errors=True)
-        self._folder = Path(self._temporary.name)
+        self._temporary = temporary.TemporaryFolder()
+        self._folder = self._temporary.path
         self._setup = setup
         self._lock = threading.Lock()
         self._closed = False
@@ -144,7 +143,7 @@ class JobSlot:
         """End the server and any running job."""
         self._closed = True
         self._stop()
-        self._temporary.cleanup()
+        self._temporary.remove()
 
 
 class _Clock:

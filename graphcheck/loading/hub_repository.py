@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import os
 import shutil
 import urllib.parse
-import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from graphcheck import progress
 from graphcheck.cache_dir import cache_dir
 from graphcheck.errors import GraphcheckError, InputError, RunError
-from graphcheck.files import StrPath
+from graphcheck.files import StrPath, replacing
 from graphcheck.loading import hub_access
 
 _REF_SEGMENTS = 3  # of refs/pr/1, and of each other revision that starts with refs/
@@ -126,15 +124,10 @@ class Repository:
 
 def _write(target: Path, fill: Callable[[Path], object]) -> None:
     """Write a whole file or none, also while another run does the same."""
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        fill(partial)
-        partial.replace(target)
+        with replacing(target) as partial:
+            fill(partial)
     except OSError as error:
         raise RunError(
             f"Cannot write {target}: {error.strerror}.", "free some space, or set GRAPHCHECK_CACHE_DIR."
         ) from error
-    finally:
-        with contextlib.suppress(OSError):  # it is gone if all went well
-            partial.unlink()

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from graphcheck import files
 from graphcheck.errors import GraphcheckWarning, InputError
 from graphcheck.files import StrPath
 from graphcheck.ops import known as known_failures
@@ -82,6 +83,8 @@ def check(
     groups = list(generated.groups({"pattern": _as_pattern(what)}, request, settings))
     if not groups:
         raise AssertionError("The pattern is enabled on none of these configurations.")
+    if settings.repro:
+        files.check_place(settings.repro, is_folder=True)
     with Workers() as workers:
         work.greet(settings, workers)
         executor = sweep.InProcess(lambda task: work.perform(task, workers))

@@ -9,17 +9,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from graphcheck import files
-from graphcheck.errors import InputError
 from graphcheck.ops import model
 from graphcheck.ops.rows import OpRow
 
 _NAME_LENGTH = 120
-
-
-def check_folder(folder: files.StrPath) -> None:
-    """Refuse a destination that cannot be a folder, before the work is done."""
-    if Path(folder).exists() and not Path(folder).is_dir():
-        raise InputError(f"{folder} is a file.", "give --repro a folder.")
 
 
 def write(rows: Iterable[OpRow], folder: files.StrPath) -> None:

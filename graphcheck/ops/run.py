@@ -69,8 +69,6 @@ def run(
     # Each operator brings its own samples, and it is the provider's own arithmetic that is tested.
     options = dataclasses.replace(with_short_names(options), probe=False, round_fp16=False)
     targets = targets_of(options, threads)
-    if options.repro:
-        repros.check_folder(options.repro)
     with contextlib.ExitStack() as stack:
         runner = stack.enter_context(_runner(request, options, machines))
         progress.step("loading torch and the providers")

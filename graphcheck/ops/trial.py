@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from graphcheck import pipeline
+from graphcheck import disk, pipeline
 from graphcheck.candidates.kind import Kind, NothingToRun
 from graphcheck.errors import ExportError, ProviderCrash, ProviderError, RunError
 from graphcheck.interface.candidate import Description
@@ -35,7 +35,7 @@ class PackRun(NamedTuple):
 @contextlib.contextmanager
 def running(members: Sequence[Ready], kind: Kind, options: Options) -> Iterator[PackRun]:
     """Open and run a pack, whose outputs can be read in the block. Raises `NoResult` or a breakdown."""
-    with pipeline.scratch_folder() as scratch, contextlib.closing(kind):
+    with disk.scratch_folder() as scratch, contextlib.closing(kind):
         job = pipeline.Job.of(pack.subject_of(members), options, kind, scratch, "outputs")
         with _failing_as(model.REFUSED):
             (deployment,) = kind.open(job).values()

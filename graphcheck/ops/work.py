@@ -7,12 +7,12 @@ import dataclasses
 import functools
 import importlib
 import platform
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from graphcheck import disk
 from graphcheck._version import __version__
 from graphcheck.candidates import registry
 from graphcheck.candidates.onnx.kind import OnnxKind
@@ -82,8 +82,8 @@ def _diagnose(call: OpCall, diagnosis: ExaminedFailure, options: Options, bench:
     if failure.outcome not in (model.MISMATCH, model.REJECTED) or failure.kind in ("fusion", "kernel"):
         return diagnosis
     member = pack.prepare(failure.index, call, options.seed)
-    with tempfile.TemporaryDirectory(prefix="graphcheck-ops-", ignore_cleanup_errors=True) as folder:
-        diagnosis = bench.examine(member, diagnosis, Path(folder) if options.repro else None)
+    with disk.scratch_folder() as folder:
+        diagnosis = bench.examine(member, diagnosis, folder if options.repro else None)
         if diagnosis.repro is None:
             return diagnosis
         script = Path(diagnosis.repro)

@@ -9,14 +9,13 @@ from __future__ import annotations
 import json
 import math
 import shutil
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from graphcheck import files
-from graphcheck.errors import InputError
+from graphcheck import files, temporary
+from graphcheck.errors import InputError, Unwritable
 from graphcheck.loading import hub_files
 from graphcheck.loading.external_data import locations
 from graphcheck.repair import writing
@@ -178,7 +177,7 @@ class _Folder:
                 f"{out} holds {stranger.relative_to(out)}, which is not as fix wrote it.",
                 "choose another name, or remove the folder.",
             )
-        writing.check_parent_is_writable(out)
+        files.check_place(out)
 
     def size(self, graphs: Sequence[Path]) -> int:
         listed = len(self._side_files) + 2 * len(graphs)  # a graph may have a data file
@@ -192,14 +191,12 @@ class _Folder:
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             # Only a rename within one file system is atomic, so the folder is made beside its target.
-            with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=target.parent) as staging:
+            with temporary.folder(beside=target) as staging:
                 partial = Path(staging, "new")
                 self._fill(partial, graphs)
                 _exchange(partial, target, aside=Path(staging, "old"))
         except OSError as error:
-            raise InputError(
-                f"Cannot write {self._out}: {error.strerror}.", "choose another place."
-            ) from error
+            raise Unwritable.of(self._out, error) from error
         return sum(path.stat().st_size for path in _files_in(target))
 
     def _fill(self, folder: Path, graphs: Sequence[Path]) -> None:
@@ -245,7 +242,7 @@ def _first_stranger_in(folder: Path) -> Path | None:
 
 def _exchange(partial: Path, target: Path, *, aside: Path) -> None:
     """Put a folder in another's place. That takes two renames, so a signal waits until both are done."""
-    with writing.signals_deferred():
+    with files.signals_deferred():
         if target.exists():
             target.rename(aside)
         try:

@@ -14,13 +14,13 @@ import functools
 import time
 from pathlib import Path
 
-from graphcheck import progress
+from graphcheck import disk, progress
 from graphcheck.candidates.onnx.export.patches import exporter_tables_kept
 from graphcheck.candidates.onnx.kind import OnnxKind
 from graphcheck.loading import mapping
 from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
-from graphcheck.pipeline import Job, scratch_folder
+from graphcheck.pipeline import Job
 from graphcheck.repair import fusions, next_step
 from graphcheck.repair.bugs import advice
 from graphcheck.repair.bugs.search import BugSearch
@@ -47,7 +47,7 @@ from graphcheck.runtime.client import Workers
 def fix(subject: Subject, options: Options, request: FixRequest, workers: Workers) -> Comparison:
     """Write files that pass, and return their report; or return the first ones', with what was tried."""
     mapping.widen(subject.module)  # most repairs export a part of it
-    with scratch_folder() as scratch, exporter_tables_kept():
+    with disk.scratch_folder() as scratch, exporter_tables_kept():
         job = Job.of(subject, options, OnnxKind(options, workers), scratch, "stages")
         reference = RememberingReference(job.reference.subject, options.seed, scratch)
         job = dataclasses.replace(job, reference=reference)

@@ -8,19 +8,13 @@ replace, from any other file, and from a result that somebody has edited since.
 
 from __future__ import annotations
 
-import contextlib
 import filecmp
 import hashlib
-import os
 import shutil
-import signal
-import tempfile
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 
-from graphcheck import files
-from graphcheck.errors import InputError
+from graphcheck import files, temporary
+from graphcheck.errors import InputError, Unwritable
 from graphcheck.loading.external_data import locations
 
 LARGE_BYTES = 1 << 30  # weights past this go to a data file; protobuf ends at twice as much
@@ -47,18 +41,7 @@ def check_destination(out: Path, given: Path | None) -> None:
     files.check_writable(_data_file_of(out), may_replace_data)
     if given and given.is_file():
         check_weights_survive(out, given)
-    check_parent_is_writable(out)
-
-
-def check_parent_is_writable(out: Path) -> None:
-    """Refuse a destination that lies in no folder which exists, or can be made, and may be written."""
-    folder = out.resolve().parent
-    while not folder.exists() and folder != folder.parent:  # the missing ones will be made
-        folder = folder.parent
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise InputError(
-            f"Cannot write {out}: {folder} is no folder that may be written.", "choose another place."
-        )
+    files.check_place(out)
 
 
 def check_weights_survive(out: Path, given: Path) -> None:
@@ -86,12 +69,12 @@ def write(source: Path, out: Path, given: Path | None) -> None:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         # Only a rename within one file system is atomic, so the file is made beside its target.
-        with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=target.parent) as folder:
+        with temporary.folder(beside=target) as folder:
             partial = Path(folder, target.name)
             save(source, partial, given, _data_file_of(partial).name)
             _move_into_place(partial, target)
     except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}.", "choose another place.") from error
+        raise Unwritable.of(out, error) from error
 
 
 def size_of(path: Path) -> int:
@@ -123,32 +106,12 @@ def save(source: Path, partial: Path, given: Path | None, data_name: str) -> Non
 
 def _move_into_place(partial: Path, target: Path) -> None:
     """Replace a graph and its data. They are two files, so a signal waits until both are in place."""
-    with signals_deferred():
+    with files.signals_deferred():
         if _data_file_of(partial).exists():
             _data_file_of(partial).replace(_data_file_of(target))
         else:
             _data_file_of(target).unlink(missing_ok=True)
         partial.replace(target)
-
-
-@contextlib.contextmanager
-def signals_deferred() -> Iterator[None]:
-    """Hold back Ctrl-C and SIGTERM during the block, and then raise the first that came."""
-    if threading.current_thread() is not threading.main_thread():  # which alone may handle signals
-        yield
-        return
-
-    received: list[int] = []
-    handlers_before = {}
-    for number in (signal.SIGINT, signal.SIGTERM):
-        handlers_before[number] = signal.signal(number, lambda arrived, _frame: received.append(arrived))
-    try:
-        yield
-    finally:
-        for number, handler in handlers_before.items():
-            signal.signal(number, handler)
-        if received:
-            signal.raise_signal(received[0])
 
 
 # The signature.

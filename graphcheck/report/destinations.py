@@ -29,6 +29,7 @@ class Destinations:
         self._title = f"graphcheck {command}".strip()
         self._outputs = {name: Path(arguments[name]) for name in OUTPUTS if arguments.get(name)}
         self._pages = None
+        self._new_baseline = arguments.get("baseline") if arguments.get("update_baseline") else None
         self._folders = ("repro",) if command == "fix" else _FOLDERS
         if command == "zoo" and "html" in self._outputs:
             self._outputs["html"], self._pages = index_and_pages(arguments["html"])
@@ -44,9 +45,14 @@ class Destinations:
         named: dict[str, Path] = {}
         for name, path in self._outputs.items():
             self._check(name, path)
+            files.check_place(path, is_folder=name in self._folders)
             if twin := next((other for other in named if _same_file(named[other], path)), None):
                 raise InputError(f"--{twin} and --{name} both name {path}.", "give each a file of its own.")
             named[name] = path
+        if self._pages:
+            files.check_place(self._pages, is_folder=True)
+        if self._new_baseline:
+            files.check_place(self._new_baseline)
 
     def retract(self) -> None:
         """Take back an earlier run's reports, so that not even a killed run leaves them standing."""

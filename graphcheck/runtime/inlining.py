@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from graphcheck import disk
 from graphcheck.files import StrPath
 
 _MOST_BYTES = 2**31 - 2**20  # protobuf's limit, less room for the framing
@@ -27,7 +27,7 @@ def inlined(path: StrPath, data_dir: StrPath | None) -> Iterator[Path | None]:
         yield None
         return
     external.load_external_data_for_model(model, str(folder))
-    with tempfile.TemporaryDirectory(prefix="graphcheck-", ignore_cleanup_errors=True) as scratch:
-        onnx.save_model(model, copy := Path(scratch, "inlined.onnx"))
+    with disk.scratch_folder() as scratch:
+        onnx.save_model(model, copy := scratch / "inlined.onnx")
         del model, outside
         yield copy

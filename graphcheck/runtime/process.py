@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import json
 import os
 import re
@@ -19,6 +20,7 @@ _REPLY = b"graphcheck-reply:"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # A time stamp, then "[E:onnxruntime:Default, file.cc:12 Function]".
 _LOG_PREFIX = re.compile(r"^\d{4}-\d\d-\d\d [\d:.]+ \[([A-Z]):[^\]]*\] *")
+_PR_SET_PDEATHSIG = 1
 # They do what `Entry.caches` do.
 _CACHE_VARIABLES = ("ORT_TENSORRT_ENGINE_CACHE_ENABLE", "ORT_MIGRAPHX_MODEL_CACHE_PATH")
 
@@ -55,6 +57,12 @@ def is_own_fault(status: int) -> bool:
     return -status in (signal.SIGSEGV, signal.SIGFPE, signal.SIGILL)
 
 
+def end_with_the_parent() -> None:
+    """Have the kernel kill this forked process when the thread that forked it ends, however that does."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 class Process:
     """One run of a worker's script. Replies come in the order of the requests."""
 
@@ -65,6 +73,7 @@ class Process:
         # numpy only moves bytes there, so it needs no pool of threads.
         environment = {"ORT_DISABLE_TELEMETRY": "1", **os.environ, "OPENBLAS_NUM_THREADS": "1"}
         environment = {name: value for name, value in environment.items() if name not in _CACHE_VARIABLES}
+        environment["TMPDIR"] = tempfile.gettempdir()  # a command's own, which goes with all that is in it
         try:
             self._child = subprocess.Popen(
                 [python, str(script), description, *map(str, self._lifeline[:1])],

@@ -6,10 +6,9 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import os
-import tempfile
-from pathlib import Path
 from typing import Any
 
+from graphcheck import disk
 from graphcheck.errors import GraphcheckError
 from graphcheck.loading import reading, sources
 from graphcheck.options import Options
@@ -85,8 +84,8 @@ def _compare(model: str, options: dict[str, Any], folder: str | None) -> Compari
 def _compare_shipped(
     model: str, options: dict[str, Any], folder: str | None, parcel: dict[str, Any]
 ) -> Comparison:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, contextlib.chdir(scratch):
-        shipping.unpack(parcel, Path(scratch))
+    with disk.scratch_folder() as scratch, contextlib.chdir(scratch):
+        shipping.unpack(parcel, scratch)
         there, here = parcel["root"], os.path.join(scratch, "")
 
         def moved(path: str) -> str:

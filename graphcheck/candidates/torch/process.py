@@ -22,7 +22,7 @@ import torch
 
 from graphcheck.candidates.torch.executor import ModuleExecutor, Placement
 from graphcheck.errors import GraphcheckError, KernelCrash, ProviderCrash, ProviderError, RunError, first_line
-from graphcheck.runtime.process import describe_exit, is_own_fault
+from graphcheck.runtime.process import describe_exit, end_with_the_parent, is_own_fault
 
 _PICKLING_ERRORS = (pickle.PicklingError, AttributeError, TypeError)
 
@@ -120,6 +120,7 @@ class ExecutorProcess:
 
 def _be_the_child(placement: Placement, connection: Connection) -> NoReturn:
     try:
+        end_with_the_parent()
         # OpenMP keeps a pool for each thread, and the threads of the forking one's did not come along.
         server = threading.Thread(target=_serve, args=(placement, connection))
         server.start()

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import re
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import onnxscript
 
+from graphcheck import disk
 from graphcheck.candidates.onnx.export import export
 from graphcheck.candidates.onnx.export.patches import exporter_tables_kept
 from graphcheck.candidates.onnx.kind import workers_for
@@ -47,10 +47,10 @@ class OnnxBench(Bench):
         follow_ups: list[
             Iterator[Verdicts]
         ] = []  # they start only after this pack's files and errors are gone
-        with tempfile.TemporaryDirectory(prefix="graphcheck-ops-", ignore_cleanup_errors=True) as folder:
+        with disk.scratch_folder() as folder:
             try:
                 with exporter_tables_kept(), blame.translating_on():
-                    exported = export(subject, self.options, Path(folder))
+                    exported = export(subject, self.options, folder)
             except pack.Uncaptured as error:
                 follow_ups.append(self._uncaptured(members, targets, error.reasons))
             except blame.Untranslated as error:

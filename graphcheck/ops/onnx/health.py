@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import onnx
 
+from graphcheck import disk
 from graphcheck.errors import ProviderCrash, ProviderError
 from graphcheck.runtime.client import Workers
 from graphcheck.runtime.providers import Provider
@@ -54,8 +53,8 @@ def _breakdown(error: ProviderError, workers: Workers, provider: Provider) -> Pr
 
 def _symptom(workers: Workers, provider: Provider) -> str | None:
     """Only whether it runs counts: the limits of a provider's values are not this module's business."""
-    with tempfile.TemporaryDirectory(prefix="graphcheck-ops-", ignore_cleanup_errors=True) as folder:
-        onnx.save(onnx.parser.parse_model(_CONTROL), path := Path(folder, "control.onnx"))
+    with disk.scratch_folder() as folder:
+        onnx.save(onnx.parser.parse_model(_CONTROL), path := folder / "control.onnx")
         try:
             with workers.get(provider).open(path, threads=1, require_nodes=False) as session:
                 session.run({"x": np.ones((1, 4), np.float32)}, folder)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import tempfile
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from graphcheck import reproducer
+from graphcheck import disk, reproducer
 from graphcheck.candidates.onnx.export import export
 from graphcheck.ops.model import Result
 from graphcheck.ops.onnx.trial import feeds_of
@@ -26,8 +25,8 @@ def write(member: Ready, failure: Result, options: Options, workers: Workers) ->
     """Write the graph, its data and the script into `options.repro`, and return the script."""
     provider = providers.resolve(options.ep[0], options.ep_options, options.ep_python)
     subject = subject_of([member])
-    with tempfile.TemporaryDirectory(prefix="graphcheck-ops-", ignore_cleanup_errors=True) as folder:
-        exported = export(subject, options, Path(folder))
+    with disk.scratch_folder() as folder:
+        exported = export(subject, options, folder)
         model = onnx.load(exported.path)
     position = len(member.expected) - 1 if failure.output is None else failure.output
     expected = to_numpy(member.expected[position])

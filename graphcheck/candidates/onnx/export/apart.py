@@ -20,6 +20,7 @@ from graphcheck.candidates.onnx.export.exported import Exported
 from graphcheck.errors import ExportError, GraphcheckError, first_line
 from graphcheck.loading import trees
 from graphcheck.loading.subject import Subject
+from graphcheck.runtime.process import end_with_the_parent
 
 _MOST_SECONDS = 900  # an exporter that takes longer is taken to hang
 
@@ -68,6 +69,7 @@ def _run_job(job: Callable[[], Exported]) -> Exported:
 
 def _export_and_exit(job: Callable[[], Exported], outcome_file: Path) -> NoReturn:
     try:
+        end_with_the_parent()
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         # Wherever there is a GPU, dynamo saves the state of its generator, which raises in a fork.
         torch.cuda.is_available = torch.xpu.is_available = lambda: False

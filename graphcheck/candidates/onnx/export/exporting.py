@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from graphcheck import disk
 from graphcheck.candidates.onnx.export import cache, cache_key, export_options, footprint
 from graphcheck.candidates.onnx.export.attempts import export_afresh
 from graphcheck.candidates.onnx.export.exported import Capture, Exported
@@ -58,8 +58,8 @@ def _capture_by_exporting(export_to: Callable[[Path], Exported], file_name: str)
 
     @functools.cache
     def captured() -> Callable[..., Any]:
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            return export_to(Path(scratch, file_name)).captured()
+        with disk.scratch_folder() as scratch:
+            return export_to(scratch / file_name).captured()
 
     return captured
 

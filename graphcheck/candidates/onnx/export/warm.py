@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import tempfile
-from pathlib import Path
-
 import torch
 
+from graphcheck import disk
 from graphcheck.candidates.onnx.export import footprint
 from graphcheck.candidates.onnx.export.exporting import export
 from graphcheck.candidates.onnx.export.patches import exporter_tables_kept
@@ -19,6 +17,6 @@ def export_once() -> None:
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()).eval().requires_grad_(False)
     samples = [Sample((torch.zeros(batch, 2),)) for batch in (2, 3)]  # two sizes make the axis dynamic
     subject = Subject("warm-up", samples, model)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, exporter_tables_kept():
-        export(subject, Options(), Path(folder))
+    with disk.scratch_folder() as folder, exporter_tables_kept():
+        export(subject, Options(), folder)
     footprint.prepare()
