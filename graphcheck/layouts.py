@@ -1,6 +1,11 @@
 """Device layouts: a table of data, and one rule that pads, splits, transposes and merges axes.
 
 A logical array is in torch's order: NCHW, NCDHW, OIHW, or a plain matrix.
+
+A new layout is a row of `_RULES`, which the property test picks up. A short shape widens as in MindSpore: in
+NC1HWC0, [a] is [1,a,1,1], [a,b] is [1,a,b,1] and [a,b,c] is [1,a,b,c]. The tests hold pairs of arrays that
+vendors' converters confirmed, except for CHWN, DHWCN, NFC and grouped FRACTAL_Z_3D, which have only a round
+trip.
 """
 
 from __future__ import annotations

@@ -7,4 +7,6 @@ hints.py        what kind of difference the numbers of a `deviation` show
 other_side.py   the same place in a candidate that has source code
 repro.py        the reproducer, with its `torch_code`
 keeping.py      a layer's tensors, for `report.tensors`, found by their `layer_names`
+
+A new hint is a function in `_PATTERNS` of `hints.py`.
 """

@@ -1,6 +1,8 @@
 """One policy for each arithmetic. Nothing else branches on a precision's name.
 
 Start with `policies`. A candidate declares its `arithmetic`, which with the options gives a `tolerance`.
+
+A new precision is a policy, and its name in `options.py`.
 """
 
 from graphcheck.precision.arithmetic import Arithmetic

@@ -202,6 +202,12 @@ class WeightGrid(PrecisionPolicy):
         return ((kept / step).round() * step).where(ordinary & (step > 0), tensor)
 
 
+# The budgets come from the errors of pretrained models in `benchmarks/budgets`:
+# - int8 and fp8 lie between the worst usable file, 0.22, and the best ruined one, 0.43.
+# - int4 is twice the worst usable file, and bf16 three times.
+# - fp16 is eight times the worst healthy file, as a provider that also sums in 16 bits loses more.
+# - A token's logits err by up to 0.34 in usable int8 files, and 0.62 in int4. Another position's err by 0.7
+#   to 1.1, so int4's budget for a token catches only the grossest faults, and its layers do the checking.
 FP32 = PrecisionPolicy("fp32", 2.0**-23, 1e-3, None, Drift(3e-5, 10.0, 1e-2))
 TF32 = NarrowFloat("tf32", 2.0**-10, 0.05, 0.05, Drift(5e-3, 4.0, 0.1), products_only=True)
 FP16 = NarrowFloat("fp16", 2.0**-10, 0.05, 0.05, Drift(5e-3, 4.0, 0.1), "float16", largest=metrics.FP16_MAX)

@@ -10,4 +10,8 @@ Start with `run`, which takes one call from the first comparison to the written 
 - `writing` puts the result in its place.
 
 The package is not named `fix`, which would hide the function of that name.
+
+A new move against a bug is a file of `bugs/moves/`, ordered in its `order.py`; an op's definition goes in
+`bugs/ways/definitions.py`. A further low precision is a `Lowering`, chosen in `lowering/preparing.py`, and a
+further use of a rounded weight is a `WeightUse` in `lowering/in_place/`.
 """

@@ -6,4 +6,7 @@
   texts, and with the `boxes` that `heads` finds in a detector's outputs.
 
 `convert` goes between torch and numpy, `picture` shrinks a pair for the page, and `heap` gives memory back.
+
+A new metric goes in `agreement`, or in `outputs/tallies.py` if it is no mean of rows. An op that should read
+a large weight in tiles goes in `_KERNELS` of `deferred/tensor.py`.
 """

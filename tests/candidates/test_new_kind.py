@@ -1,9 +1,8 @@
-"""The kind of candidate that docs/architecture.md writes works as it says, with no change to the core."""
+"""The kind of candidate in the docstring of `candidates` works as it says, with no change to the core."""
 
 import re
 import sys
 import types
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,10 +10,9 @@ import torch
 from torch import nn
 
 import graphcheck
-from graphcheck import options
+from graphcheck import candidates, options
 from graphcheck.candidates import registry
 
-PAGE = Path(__file__).parents[2] / "docs" / "architecture.md"
 PORT = """
 import numpy as np
 
@@ -33,7 +31,7 @@ def steps(x):
 def against_numpy(monkeypatch, tmp_path):
     kind = types.ModuleType("numpy_kind")
     monkeypatch.setitem(sys.modules, kind.__name__, kind)
-    for code in re.findall(r"^```python\n(.*?)^```", PAGE.read_text(encoding="utf-8"), re.M | re.S):
+    for code in re.findall(r"^```python\n(.*?)^```", candidates.__doc__, re.M | re.S):
         exec(code, vars(kind))
     monkeypatch.setattr(options, "RUNTIMES", (*options.RUNTIMES, "numpy"))
     monkeypatch.setitem(registry._KINDS, "numpy", "numpy_kind:NumpyKind")

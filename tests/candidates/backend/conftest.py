@@ -1,25 +1,21 @@
-"""The runtime that docs/runtimes.md writes, installed as another package would be."""
+"""The runtime that the docstring of `backends` writes, installed as another package would be."""
 
 import re
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from graphcheck import backend_registry
-
-PAGE = Path(__file__).parents[3] / "docs" / "runtimes.md"
+from graphcheck import backend_registry, backends
 
 
 @pytest.fixture
 def install(tmp_path, monkeypatch):
-    """Installs the page's runtime, with more lines at the end of its module."""
-    page = PAGE.read_text(encoding="utf-8")
-    (code,) = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
-    group, entry = re.search(r'entry-points\."(.+)"\]\n(.+)', page).groups()
+    """Installs that runtime, with more lines at the end of its module."""
+    (code,) = re.findall(r"^```python\n(.*?)^```", backends.__doc__, re.M | re.S)
+    group, entry = re.search(r'entry-points\."(.+)"\]\n(.+)', backends.__doc__).groups()
 
     def install(more=""):
         info = tmp_path / "site" / "mlp-1.0.dist-info"
