@@ -33,7 +33,8 @@ _scratch: temporary.TemporaryFolder | None = None  # kept, as a lock that is col
 def start() -> None:
     """Fork. The child returns; the parent exits as the child did, or raises `RunError` if it died.
 
-    Does nothing inside another program, such as a test runner, where forking is not safe.
+    Does nothing inside another program, such as a test runner, where forking is not safe. Nor on
+    Windows, which cannot fork, so that a crash there ends the process without a report.
     """
     global _page, _scratch
     embedded = "torch" in sys.modules or sys.stdout is not sys.__stdout__ or threading.active_count() > 1

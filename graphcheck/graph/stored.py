@@ -51,6 +51,7 @@ def _unshaped(name: str, makers: dict[str, onnx.NodeProto]) -> str:
 
 
 def _matmul_n_bits(of: NodeOperands) -> Iterator[Stored]:
+    # A layout that is not known is not unpacked, so such a weight is judged by its layer's results alone.
     is_reordered = of.name(4) or of.settings.get("weight_prepacked")  # by groups, or for a GPU
     if not is_reordered and of.stored(1, 2, 3) and all(of.shape(1)):
         yield _packed(of, (1, 2, 3), (of.settings["N"], of.settings["K"]), gathered=False)

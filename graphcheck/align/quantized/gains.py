@@ -2,6 +2,7 @@
 
 The idea: rounding noise points nowhere, and a gain points one way. So a row's error is fitted to what scaling
 one of its weights would do to the result. Over many channels the noise cancels in that fit, and a gain stays.
+So a noisy layer with few channels can hide one.
 
 The invariant: a gain is a fault only if it is far beyond what chance and rounding explain. The
 pairs whose gain a later layer undoes on purpose have been taken back by then, in `equalized`.

@@ -2,7 +2,8 @@
 
 `match.drift` tells drift from a wrong grid by rounding the reference's own values. That cannot reach a grid
 inside one of the reference's ops, such as that of an attention's scores, or of a product before its bias.
-There the candidate itself is asked.
+There the candidate itself is asked. A QOperator file has no float operands to replace, so it cannot be asked,
+and such drift stays a finding in it.
 
 The invariant: a row is cleared only if the candidate's own nodes, given the model's own operands, make the
 model's result within that span's limit.

@@ -1,4 +1,9 @@
-"""The key of an export: all that could change the graph and is known before it is made."""
+"""The key of an export: all that could change the graph and is known before it is made.
+
+Neither the key nor the `footprint` sees the clock, or what native code alone reads or holds. Within one
+process they also miss an assignment to a plain global of torch outside its exporters, and one to a library's
+object whose name is computed. Each matters only if it changes the export and not the eager run.
+"""
 
 from __future__ import annotations
 
