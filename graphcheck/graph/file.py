@@ -20,6 +20,7 @@ from graphcheck.files import StrPath
 from graphcheck.graph import links
 from graphcheck.graph.ops import kind_of
 from graphcheck.graph.weight_arrays import WeightArrays
+from graphcheck.loading import look_alikes
 from graphcheck.tensors.port import Port
 from graphcheck.tensors.trace import Op
 
@@ -177,6 +178,7 @@ def _check_present(path: Path) -> None:
         why = "is a folder" if path.is_dir() else "does not exist"
         raise InputError(f"{path} {why}.", "name an ONNX file.")
     if not 0 < path.stat().st_size < _LARGEST_FILE:
+        look_alikes.refuse(path)
         why = "is over 2 GB, which an ONNX file cannot be" if path.stat().st_size else "is empty"
         raise InputError(f"{path} {why}.", "export it again; large weights go in external data.")
 
@@ -184,14 +186,16 @@ def _check_present(path: Path) -> None:
 def _skeleton(path: Path, scratch: Path, data_dir: Path | None) -> tuple[onnx.ModelProto, Path, Path]:
     """Return the model without its large weights, the folder of those, and the file that a runtime loads."""
     _check_present(path)
-    again = "export or copy it again; a file from Git LFS needs `git lfs pull`."
+    again = "export or copy it again."
     try:
         model = onnx.load_model_from_string(path.read_bytes())
     except DecodeError as error:
+        look_alikes.refuse(path)
         raise InputError(f"{path} is truncated, or is not an ONNX file.", again) from error
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.", "check its permissions.") from error
     if not model.graph.output or not model.opset_import:
+        look_alikes.refuse(path)
         raise InputError(f"{path} is truncated, or holds no ONNX graph.", again)
     external = [
         *filter(external_data_helper.uses_external_data, external_data_helper._get_all_tensors(model))

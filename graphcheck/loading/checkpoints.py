@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import argparse
 import collections
 import dataclasses
-import pickle
 import re
+import warnings
 import zipfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.serialization import get_safe_globals, safe_globals
 
 from graphcheck.errors import InputError
 from graphcheck.files import StrPath
-from graphcheck.loading import data_files, inert_pickle, shards, specs
+from graphcheck.loading import data_files, inert_pickle, look_alikes, shards, specs
 from graphcheck.loading.inert_pickle import Inert, as_mapping
 
 _NESTED_UNDER = ("state_dict", "model_state_dict", "model")  # where training scripts put the weights
+_DEEPEST = 3  # of the tables in a checkpoint, as in {"state": {"models": {"net": weights}}}
 _AVERAGED = ("state_dict_ema", "model_ema")
 # What DataParallel and Lightning's usual attribute prepend; torch.compile's name may stand at any depth.
 _WRAPPERS = re.compile(r"((module|model)\.)*")
@@ -46,10 +45,14 @@ def read(
     `renamed` gives the name that the model's library makes of a stored one.
     """
     path, key = specs.weights_of(spec)
-    content, load = _open(path)
-    table, key = _table_in(content, path, key, notices)
-    state = {uncompiled(str(name)): value for name, value in (as_mapping(table) or {}).items()}
-    prefix = f"{key}." if key else _prefix(state, set(map(uncompiled, own)), renamed, path)
+    plain_names = set(map(uncompiled, own))
+
+    def is_own(name: str) -> bool:
+        return any(rest in plain_names or renamed(rest) in plain_names for _, rest in _splits(name))
+
+    table, key = _table_in(_open(path), path, key, is_own, notices)
+    state = {uncompiled(str(name)): value for name, value in table.items()}
+    prefix = f"{key}." if key else _prefix(state, plain_names, renamed, path)
     inside = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
     if not inside:
         raise InputError(f"{path} has no weights under {key or 'any key'}.", "give this model's checkpoint.")
@@ -58,11 +61,9 @@ def read(
             f"The weights under {prefix[:-1]} in {path} were loaded, "
             f"and not {len(others)} more, such as {others[0]}."
         )
-    with data_files.reading(path, "a file from torch.save"):
-        tensors = load(inside)
-    if unread := [name for name, value in tensors.items() if isinstance(value, Inert)]:
+    if unread := [name for name, value in inside.items() if isinstance(value, Inert)]:
         raise _pickled(path, f"{unread[0]} in ")
-    return Checkpoint(path, tensors, _versions(table, prefix))
+    return Checkpoint(path, inside, _versions(table, prefix))
 
 
 def uncompiled(name: str) -> str:
@@ -70,9 +71,9 @@ def uncompiled(name: str) -> str:
     return _COMPILED.sub("", name)
 
 
-def _versions(table: Any, prefix: str) -> dict[str, Any] | None:
+def _versions(table: Table, prefix: str) -> dict[str, Any] | None:
     """Return the `_metadata` of the modules under a prefix; None if the table has none."""
-    metadata = as_mapping(inert_pickle.attribute(table, "_metadata"))
+    metadata = as_mapping(getattr(table, "_metadata", None))
     if not metadata:
         return None
     versions = {}
@@ -87,7 +88,7 @@ def _versions(table: Any, prefix: str) -> dict[str, Any] | None:
 
 def hyper_parameters(spec: StrPath, wanted: Callable[[str], bool], notices: list[str]) -> dict[str, Any]:
     """Return the wanted arguments of the constructor in a Lightning checkpoint, if they are plain values."""
-    content = as_mapping(_open(specs.weights_of(spec)[0])[0]) or {}
+    content = as_mapping(_open(specs.weights_of(spec)[0])) or {}
     saved = as_mapping(content.get("hyper_parameters")) or {}
     plain = {name: value for name, value in saved.items() if wanted(name) and _is_plain(value)}
     if plain:
@@ -105,64 +106,103 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, str | int | float)
 
 
-def _open(path: Path) -> tuple[Any, Callable[[Table], dict[str, Any]]]:
-    """Return the content of a file, or of all shards, and what gives a table of it real tensors."""
+def _open(path: Path) -> Any:
+    """Return the content of a file, or of all shards."""
     files = shards.files_of(path)
     if len(files) == 1:
         return _open_file(files[0])
     merged: dict[str, Any] = {}
     for file in files:
-        content, load = _open_file(file)
-        tensors = load(as_mapping(content) or {})
+        tensors = as_mapping(_open_file(file)) or {}
         if twice := merged.keys() & tensors.keys():
             raise InputError(f"{file} holds {min(twice)}, as another shard does.", "save the model again.")
         merged |= tensors
-    return merged, dict
+    return merged
 
 
-def _open_file(path: Path) -> tuple[Any, Callable[[Table], dict[str, Any]]]:
+def _open_file(path: Path) -> Any:
     data_files.check_file(path)
+    if look_alikes.format_of(path) is look_alikes.Format.TORCHSCRIPT:
+        raise InputError(
+            f"{path} is a TorchScript archive, which holds code, and no table of tensors.",
+            f"if you trust it, save torch.jit.load({str(path)!r}).state_dict() with torch.save.",
+        )
+    if path.suffix.lower() == ".onnx":
+        raise InputError(
+            f"{path} is named like an ONNX file, and --weights is for torch.", "give it with --onnx."
+        )
     if path.suffix.lower() == ".safetensors":
-        return data_files.read_safetensors(path), dict
-    try:
-        # timm has always saved its arguments, also in torch's format from before 1.6, which is no zip file.
-        with safe_globals(list({argparse.Namespace} - set(get_safe_globals()))):
-            return data_files.read_torch(path, mapped=zipfile.is_zipfile(path)), dict
-    except InputError as error:
-        if not (isinstance(error.__cause__, pickle.UnpicklingError) and zipfile.is_zipfile(path)):
-            raise
-    with data_files.reading(path, "a file from torch.save"):
-        archive = inert_pickle.Archive(path)
-    return archive.content, archive.tensors
+        return data_files.read_safetensors(path)
+    reading = data_files.reading(path, "a file from torch.save", look_alikes.Format.WEIGHTS)
+    with reading, warnings.catch_warnings(action="ignore"):
+        # torch warns of a pickle protocol that is not its own. Its format from before 1.6 is no zip file.
+        return inert_pickle.load(path, mapped=zipfile.is_zipfile(path))
 
 
-def _table_in(content: Any, path: Path, key: str | None, notices: list[str]) -> tuple[Any, str | None]:
-    """Return the table of weights or its stand-in, and the user's key if that is still to be a prefix."""
-    top = as_mapping(content)
-    if top is None:
-        if isinstance(content, Inert):
-            raise _pickled(path)
+def _table_in(
+    content: Any, path: Path, key: str | None, is_own: Callable[[str], bool], notices: list[str]
+) -> tuple[Table, str | None]:
+    """Return the table of weights, and the user's key if that is still to be a prefix of its names."""
+    if isinstance(content, Inert) and not content.entries:
+        raise _pickled(path)
+    tables = dict(_tables(content))
+    if not tables:
         raise InputError(f"{path} holds a {type(content).__name__}.", "save the model's state_dict().")
-    tables = {name: table for name, value in top.items() if (table := as_mapping(value)) is not None}
-    if key in tables:
-        return top[key], None
-    weighty = [name for name, table in tables.items() if table and all(map(_is_tensor, table.values()))]
-    name = next((name for name in _NESTED_UNDER if name in tables), None)
-    if name is None and weighty and not any(map(_is_tensor, top.values())):
-        if len(weighty) > 1:
-            raise _several(path, weighty)
-        name = weighty[0]
-    if name is None:
-        if any(isinstance(top.get(name), Inert) for name in _NESTED_UNDER):
+    weighty = {place: names for place, table in tables.items() if (names := _names_of_tensors(table))}
+    if key in weighty:
+        return tables[key], None
+    if key and (below := [place for place in weighty if place.startswith(f"{key}.")]):
+        weighty, key = {place: weighty[place] for place in below}, None
+
+    places = [place for place, names in weighty.items() if any(map(is_own, names))]
+    if "" in places and len(weighty[""]) < max(len(weighty[place]) for place in places):
+        places.remove("")  # a score or a count beside the weights, which has the name of one
+    if not places:  # a hook of the model may know these names, or they are another model's
+        top = tables.get("", {})
+        if any(isinstance(top.get(name), Inert) and name not in tables for name in _NESTED_UNDER):
             raise _pickled(path)
-        return content, key
-    if averaged := next((other for other in _AVERAGED if other in tables and other != name), None):
-        notices.append(f"The {name} of {path} was loaded. For its averaged weights, give {path}:{averaged}.")
-    return top[name], key
+        most = max(map(len, weighty.values()), default=0)
+        places = [place for place, names in weighty.items() if place in _NESTED_UNDER or len(names) == most]
+    if not places:
+        raise InputError(f"{path} holds no tensors.", "save the model's state_dict().")
+
+    place = _usual(places, path)
+    if averaged := next((other for other in _AVERAGED if other in weighty and other != place), None):
+        notices.append(f"The {place} of {path} was loaded. For its averaged weights, give {path}:{averaged}.")
+    return tables[place], key
 
 
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) or inert_pickle.is_tensor(value)
+def _tables(content: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[str, Table]]:
+    """Yield each dict in a checkpoint with its dotted place, which is "" for the top."""
+    children: Iterable[tuple[Any, Any]] = ()
+    if (table := as_mapping(content)) is not None:
+        yield ".".join(place), table
+        children = table.items()
+    elif isinstance(content, list | tuple):
+        children = enumerate(content)
+    if len(place) < _DEEPEST:
+        for name, child in children:
+            yield from _tables(child, (*place, str(name)))
+
+
+def _names_of_tensors(table: Table) -> list[str]:
+    return [uncompiled(str(name)) for name, value in table.items() if isinstance(value, torch.Tensor)]
+
+
+def _usual(places: list[str], path: Path) -> str:
+    """Return the one place, or of several that where training scripts put the weights."""
+    if len(places) == 1:
+        return places[0]
+    for name in (*_NESTED_UNDER, ""):
+        if name in places:
+            return name
+    raise _several(path, places)
+
+
+def _splits(name: str) -> Iterator[tuple[str, str]]:
+    """Yield each prefix of a dotted name, the empty one first, with the rest."""
+    for start in (0, *(dot.end() for dot in re.finditer(r"\.", name))):
+        yield name[:start], name[start:]
 
 
 def _prefix(state: Table, own: set[str], renamed: Callable[[str], str], path: Path) -> str:
@@ -171,8 +211,7 @@ def _prefix(state: Table, own: set[str], renamed: Callable[[str], str], path: Pa
         return ""
     known, unchanged = collections.Counter[str](), collections.Counter[str]()
     for name in state:
-        for start in (0, *(dot.end() for dot in re.finditer(r"\.", name))):
-            prefix, rest = name[:start], name[start:]
+        for prefix, rest in _splits(name):
             unchanged[prefix] += rest in own
             known[prefix] += rest in own or renamed(rest) in own
     if not known.total():  # a hook of the model may know these names, so only a wrapper's are taken off

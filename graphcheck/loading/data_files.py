@@ -16,6 +16,8 @@ import torch
 from graphcheck.dumps import arrays, checks, onnx_data, polygraphy
 from graphcheck.errors import InputError, first_line
 from graphcheck.files import StrPath
+from graphcheck.loading import look_alikes
+from graphcheck.loading.look_alikes import Format
 from graphcheck.tensors.convert import to_torch
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
@@ -54,7 +56,7 @@ def read_inputs(file: StrPath) -> Any:
     check_file(path)
     suffix = path.suffix.lower()
     if suffix in _TORCH_SUFFIXES:
-        return read_torch(path)
+        return _read_torch(path)
     if suffix == ".json":
         return [named(feed.items(), ordered=True) for feed in polygraphy.read_inputs(path)]
     if suffix == ".npy":
@@ -65,7 +67,7 @@ def read_inputs(file: StrPath) -> Any:
         return [named(read_safetensors(path).items())]
     raise InputError(
         f"{path} is no known kind of input file.",
-        "give .npz, .npy, .pt, .safetensors, Polygraphy's .json, an image, .wav, .txt, .tsv, .csv, "
+        "give .npz, .npy, .pt, .safetensors, Polygraphy's .json, an image, a sound, .txt, .tsv, .csv, "
         ".jsonl or a folder; "
         "for another kind, define preprocess(item) in a model file.",
     )
@@ -82,13 +84,14 @@ def check_file(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def reading(path: Path, kind: str) -> Iterator[None]:
-    """Turn whatever a damaged file raises into an error that names it."""
+def reading(path: Path, kind: str, expected: Format | None = None) -> Iterator[None]:
+    """Turn whatever a damaged file raises, or one of another format, into an error that names it."""
     try:
         yield
     except InputError:
         raise
     except Exception as error:
+        look_alikes.refuse(path, unless=expected)
         raise InputError(
             f"{path} is truncated, damaged, or not {kind} ({first_line(error, 160)}).",
             "save or copy it again.",
@@ -107,16 +110,17 @@ def read_safetensors(path: Path) -> dict[str, torch.Tensor]:
     """Return the tensors of a safetensors file."""
     import safetensors.torch
 
-    with reading(path, "a safetensors file"):
+    with reading(path, "a safetensors file", Format.WEIGHTS):
         return safetensors.torch.load_file(path)
 
 
-def read_torch(path: Path, *, mapped: bool = False) -> Any:
-    """Return what `torch.save` wrote, if that is only tensors and plain values, read or `mapped`."""
-    with reading(path, "a file from torch.save"):
+def _read_torch(path: Path) -> Any:
+    """Return what `torch.save` wrote, if that is only tensors and plain values."""
+    with reading(path, "a file from torch.save", Format.WEIGHTS):
         try:
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+            return torch.load(path, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
+            look_alikes.refuse(path, unless=Format.WEIGHTS)
             raise InputError(
                 f"{path} holds more than tensors, or is not from torch.save; such a pickle could run code.",
                 "save plain tensors, such as model.state_dict().",

@@ -6,18 +6,21 @@ import contextlib
 import difflib
 import functools
 import importlib
+import json
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from graphcheck.errors import InputError, RunError, first_line
-from graphcheck.loading import hub_access, pretrained, processors, prompting, prompts, trees
+from graphcheck.loading import hub_access, pretrained, processors, prompting, prompts, texts, trees
 from graphcheck.loading.quiet import quiet
 from graphcheck.loading.subject import Sample, Subject
 
 _PACKAGES = {"hf": "transformers", "timm": "timm", "torchvision": "torchvision"}
 
+_TIMM_FOLDER = "local-dir:"
 _SENTENCES = (prompting.USUAL_TEXT, "It rained all day.")
 _AUDIO_SAMPLES = 16000
 
@@ -62,7 +65,9 @@ def _fetching(
     except Exception as error:
         if refusal := hub_access.refusal(spec, error):
             raise refusal from error
-        if arg and isinstance(error, TypeError | ValueError | AssertionError):
+        if isinstance(error.__cause__ or error.__context__, json.JSONDecodeError | UnicodeError):
+            failure, next_step = InputError, "make that file valid JSON in UTF-8, in a folder of your own."
+        elif arg and isinstance(error, TypeError | ValueError | AssertionError):
             failure, next_step = InputError, "check --arg against the model's constructor."
         raise failure(f"Cannot load {spec}: {first_line(error)}", next_step) from error
 
@@ -77,10 +82,13 @@ def _timm(timm: Any, name: str, arg: Mapping[str, Any], with_weights: bool) -> S
         known = timm.list_pretrained() if "." in name else timm.list_models()
         if name not in known:
             raise _unknown("timm", name, known)
+    source = name
+    if name.startswith(_TIMM_FOLDER):
+        source = _TIMM_FOLDER + texts.without_marks(name.removeprefix(_TIMM_FOLDER))
     with _fetching(
         f"timm:{name}", arg, RunError, "check the network, or give the weights with --weights FILE."
     ):
-        model, unfilled = pretrained.from_timm(timm, name, arg, with_weights)
+        model, unfilled = pretrained.from_timm(timm, source, arg, with_weights)
     channels, *size = model.pretrained_cfg.get("input_size", (3, 224, 224))
     size = arg.get("img_size") or size
     sides = size if isinstance(size, list | tuple) else (size, size)
@@ -118,10 +126,14 @@ def _torchvision(torchvision: Any, name: str, arg: Mapping[str, Any], with_weigh
 
 
 def _transformers(transformers: Any, spec: str, home: hub_access.ModelHome) -> Subject:
-    name, arg = home.source, home.arg
+    name, arg = texts.without_marks(home.source, home.arg.get("subfolder")), home.arg
     next_step = "check the model's id, the network, and for a private one HF_TOKEN."
     if home.cached:
         next_step = f"check the network and HF_HUB_OFFLINE. {home.cached.notice}"
+    elif os.path.isdir(name):
+        next_step = (
+            "check that the folder holds a valid config.json and the weights, as save_pretrained writes."
+        )
     with _fetching(spec, arg, InputError, next_step):
         model, unfilled = pretrained.from_transformers(transformers, name, arg)
     for module in model.modules():

@@ -1,104 +1,101 @@
 """Reads the tensors of a `torch.save` file whose pickle also names classes, and imports or calls none.
 
-torch's own safe loader refuses the whole file for one `argparse.Namespace`, numpy scalar or Hydra config.
+torch's safe loader refuses the whole file for one `argparse.Namespace`, numpy scalar or Hydra config. Stubs
+in `safe_globals` do not cure that: it sets items on no stub, so a `defaultdict` or an `EasyDict` still fails,
+and it reads no pickle of protocol 4. So `torch.load` reads the file, with an unpickler that has a stand-in
+for every name but those that make a tensor.
 """
 
 from __future__ import annotations
 
+import collections
+import functools
 import pickle
-import zipfile
+import types
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
-_STORAGES = {
-    "Double": torch.float64,
-    "Float": torch.float32,
-    "Half": torch.float16,
-    "BFloat16": torch.bfloat16,
-    "Long": torch.int64,
-    "Int": torch.int32,
-    "Short": torch.int16,
-    "Char": torch.int8,
-    "Byte": torch.uint8,
-    "Bool": torch.bool,
-    "ComplexFloat": torch.complex64,
-    "ComplexDouble": torch.complex128,
-}
-_DTYPES = {f"torch.{name}Storage": dtype for name, dtype in _STORAGES.items()}
-_DTYPES |= {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
-_TENSOR, _TYPED_TENSOR = "torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_tensor_v3"
-_PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
+_MAKERS_OF_TENSORS = (  # in torch._utils; torch's safe loader calls them too
+    "_rebuild_tensor",
+    "_rebuild_tensor_v2",
+    "_rebuild_tensor_v3",
+    "_rebuild_parameter",
+    "_rebuild_parameter_with_state",
+)
+_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
 class Inert:
-    """Stands for any class or function that a pickle names, and only remembers what it was given."""
+    """Stands for any class or function that a pickle names, and keeps only the items that it is given."""
 
-    name = ""
-    args: tuple[Any, ...]
     entries: dict[Any, Any]
-    attributes: Any = None
 
-    def __new__(cls, *args: Any, **_: Any) -> Inert:
+    def __new__(cls, *_: Any, **__: Any) -> Inert:
         self = super().__new__(cls)
-        self.args, self.entries = args, {}
+        self.entries = {}
         return self
 
-    def __call__(self, *args: Any) -> Inert:
-        return Inert(*args)
+    def __call__(self, *_: Any) -> Inert:
+        return Inert()
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.entries[key] = value
 
-    def __setstate__(self, attributes: Any) -> None:
-        self.attributes = attributes
-
     def _ignore(self, _: Any) -> None:
         pass
 
-    append = extend = add = _ignore
+    __setstate__ = append = extend = add = _ignore
 
 
 class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type[Inert]:
-        return type("Inert", (Inert,), {"name": f"{module}.{name}"})
+    def find_class(self, module: str, name: str) -> Any:
+        """Return what is immutable or new, since a pickle can set attributes on whatever it names."""
+        path = f"{module}.{name}"
+        if module == "torch._utils" and name in _MAKERS_OF_TENSORS:
+            return functools.partial(getattr(torch._utils, name))
+        if path == "torch.storage.UntypedStorage":  # torch asks the class of a storage only for its dtype
+            return types.SimpleNamespace(dtype=torch.uint8)
+        if path == "collections.OrderedDict":
+            return collections.OrderedDict
+        if path in _DTYPES:
+            return _DTYPES[path]
+        return type("Inert", (Inert,), {})
 
-    def persistent_load(self, pid: Any) -> Any:
-        return pid  # ("storage", its class, its file in the archive, its device, its length)
+    def load(self) -> Any:
+        """Hand only storages to torch. For a module's class in an old file, it may write a patch file."""
+        of_torch = getattr(self, "persistent_load", None)
 
+        def persistent_load(saved: Any) -> Any:
+            if of_torch and saved[0] == "storage":
+                return of_torch(saved)
+            return type("Inert", (Inert,), {})
 
-class Archive:
-    """Such a file. Its tensors are read only when asked for, so an optimizer's state costs nothing."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        with zipfile.ZipFile(path) as archive:
-            self._root = archive.namelist()[0].partition("/")[0]
-            with archive.open(f"{self._root}/data.pkl") as file:
-                self.content = _Unpickler(file).load()
-
-    def tensors(self, table: Mapping[str, Any]) -> dict[str, Any]:
-        """Return a part of `content` with real tensors in place of their stand-ins."""
-        with zipfile.ZipFile(self._path) as archive:
-            return {name: self._tensor(archive, value) for name, value in table.items()}
-
-    def _tensor(self, archive: zipfile.ZipFile, value: Any) -> Any:
-        if not is_tensor(value):
-            return value
-        if value.name in _PARAMETERS:
-            return self._tensor(archive, value.args[0])
-        (_, storage, key, *_), offset, shape, strides = value.args[:4]
-        dtype = _DTYPES[(value.args[6] if value.name == _TYPED_TENSOR else storage).name]
-        data = bytearray(archive.read(f"{self._root}/data/{key}"))
-        flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
-        return flat.as_strided(shape, strides, offset)
+        self.persistent_load = persistent_load  # type: ignore[method-assign]
+        return super().load()
 
 
-def is_tensor(value: Any) -> bool:
-    """Say whether this stands for a tensor."""
-    return isinstance(value, Inert) and value.name in (_TENSOR, _TYPED_TENSOR, *_PARAMETERS)
+class _InertPickle:
+    """What `torch.load` uses of a pickle module."""
+
+    __name__ = "inert_pickle"
+    Unpickler = _Unpickler
+
+    def load(self, file: IO[bytes], **keywords: Any) -> Any:
+        return _Unpickler(file, **keywords).load()
+
+
+def load(path: Path, *, mapped: bool) -> Any:
+    """Return what `torch.save` wrote, with an `Inert` for each object that is no tensor or plain value."""
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    except pickle.UnpicklingError:
+        # The safe loader must come first. It refuses TorchScript with another error, and this call would not.
+        return torch.load(
+            path, map_location="cpu", weights_only=False, pickle_module=_InertPickle(), mmap=mapped
+        )
 
 
 def as_mapping(value: Any) -> Mapping[Any, Any] | None:
@@ -106,10 +103,3 @@ def as_mapping(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, Inert):
         return value.entries or None
     return value if isinstance(value, Mapping) else None
-
-
-def attribute(value: Any, name: str) -> Any:
-    """Return an attribute of an object, or the one that its stand-in was given; None if there is none."""
-    if isinstance(value, Inert):
-        return (as_mapping(value.attributes) or {}).get(name)
-    return getattr(value, name, None)

@@ -11,7 +11,7 @@ from typing import Any
 
 from graphcheck.dumps.checks import natural
 from graphcheck.errors import InputError
-from graphcheck.loading import data_files, media
+from graphcheck.loading import data_files, media, texts
 from graphcheck.results import Gap
 
 IMAGE, SOUND, ARRAY, TEXT, PAIR = "image", "sound", "array", "text", "pair"
@@ -19,7 +19,7 @@ PICTURED = "picture and text"
 
 _KINDS = {
     **dict.fromkeys(media.IMAGE_SUFFIXES, IMAGE),
-    **dict.fromkeys((".wav", ".wave"), SOUND),
+    **dict.fromkeys((*media.SOUND_SUFFIXES, *media.UNREAD_SOUND_SUFFIXES), SOUND),
     **dict.fromkeys((".npy", ".npz", ".safetensors", ".pt", ".pth"), ARRAY),
     ".txt": TEXT,
 }
@@ -49,6 +49,8 @@ def listing(path: Path, *, any_kind: bool) -> Listing:
     """List a folder or one file. Of a folder's kinds of file, the commonest is taken."""
     if not path.is_dir():
         data_files.check_file(path)
+        if kind_of(path) == TEXT:
+            texts.require_decodable(path)
         return _of_files(kind_of(path), {path.name: path}, [], None)
     files, gaps = _walk(path)
     counts = collections.Counter(map(kind_of, files.values()))
@@ -56,7 +58,7 @@ def listing(path: Path, *, any_kind: bool) -> Listing:
     usable = [kind for kind in (*known, *(sorted(counts) if any_kind else ())) if counts[kind]]
     if not usable:
         raise InputError(
-            f"{path} holds no image, .wav, array or .txt file, and no input_0.pb.",
+            f"{path} holds no image, sound, array or .txt file, and no input_0.pb.",
             "check the path; for other files, define preprocess(item) in a model file.",
         )
     kind = max(usable, key=lambda kind: (kind not in _BESIDE, counts[kind]))
@@ -101,14 +103,11 @@ def _walk(root: Path) -> tuple[dict[str, Path], list[Gap]]:
 
 def _lines(name: str, file: Path) -> Iterator[Entry]:
     try:
-        with file.open(encoding="utf-8-sig", errors="replace") as lines:
-            for number, line in enumerate(lines, 1):
-                if "\0" in line:
-                    yield Gap(f"{name}:{number}, and all after it", "it is not UTF-8 text; save it as UTF-8")
-                    return
-                if "\N{REPLACEMENT CHARACTER}" in line:
-                    yield Gap(f"{name}:{number}", "it is not UTF-8 text; save it as UTF-8")
-                elif line.strip():
-                    yield f"{name}:{number}", line.removesuffix("\n")
-    except OSError as error:
-        yield Gap(name, f"it cannot be read: {error.strerror}")
+        texts.require_decodable(file)
+    except InputError as error:
+        yield Gap(name, error.clause)
+        return
+    with file.open(encoding=texts.ENCODING) as lines:
+        for number, line in enumerate(lines, 1):
+            if line.strip():
+                yield f"{name}:{number}", line.removesuffix("\n")

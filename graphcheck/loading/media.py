@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -30,6 +29,10 @@ IMAGE_SUFFIXES: tuple[str, ...] = (
     ".avif",
 )
 IMAGE_SUFFIXES += (".ppm", ".pgm", ".pbm", ".pnm")
+# libsndfile reads these.
+SOUND_SUFFIXES: tuple[str, ...] = (".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".sph")
+SOUND_SUFFIXES += (".aif", ".aiff", ".aifc", ".au", ".caf", ".w64", ".rf64")
+UNREAD_SOUND_SUFFIXES = (".m4a", ".aac", ".wma", ".amr")
 MODES = {1: "L", 3: "RGB"}  # Pillow's, by the number of channels
 
 _SAMPLE_FORMAT = 339  # a tag of TIFF
@@ -167,20 +170,17 @@ def _with_true_sign(values: np.ndarray, image: Any) -> np.ndarray:
 
 
 def read_sound(path: Path, rate: int) -> np.ndarray:
-    """Return a `.wav` file as one float32 channel, from -1 to 1, at this rate."""
-    from scipy.io import wavfile
+    """Return a sound file as one float32 channel, from -1 to 1, at this rate."""
+    import soundfile
 
     data_files.check_file(path)
-    # scipy warns of chunks that hold no sound, and of the wrong length that a recorder leaves in a header.
-    with data_files.reading(path, "a PCM or float .wav file"), warnings.catch_warnings(action="ignore"):
-        own_rate, stored = wavfile.read(path)
-    if not stored.size or not own_rate:
+    if path.suffix.lower() in UNREAD_SOUND_SUFFIXES:
+        raise InputError(f"{path} is a kind of sound that is not read; convert it to WAV or FLAC.")
+    with data_files.reading(path, "WAV, FLAC, MP3, Ogg or another sound that libsndfile reads"):
+        channels, own_rate = soundfile.read(path, dtype="float32", always_2d=True)
+    if not channels.size:
         raise InputError(f"{path} holds no sound.", "save or copy it again.")
-    sound = stored.astype(np.float32)
-    if stored.dtype.kind != "f":
-        half = 2 ** (8 * stored.itemsize - 1)
-        sound = sound / half - (stored.dtype.kind == "u")
-    sound = sound.reshape(len(sound), -1).mean(axis=1)
+    sound = channels.mean(axis=1)
     if own_rate != rate:
         from scipy.signal import resample_poly  # it takes most of a second to import
 

@@ -24,6 +24,7 @@ from graphcheck.loading import (
     hooks,
     hub_files,
     hubs,
+    look_alikes,
     processors,
     script,
     specs,
@@ -92,6 +93,8 @@ def _from_spec(spec: str, options: Options, *, own_inputs: bool) -> tuple[Subjec
             spec, arg=options.arg, with_weights=options.weights is None, own_inputs=own_inputs
         ), None
 
+    if (path / "config.json").is_file():
+        raise InputError(f"{path} is a folder.", f"write a transformers model's folder as hf:{path}.")
     data_files.check_file(path)
     suffix = path.suffix.lower()
     if options.arg and suffix in (".onnx", ".pt2"):
@@ -99,12 +102,15 @@ def _from_spec(spec: str, options: Options, *, own_inputs: bool) -> tuple[Subjec
     if suffix == ".onnx":
         return Subject(spec, [], onnx=path), None
     if suffix == ".pt2":
-        with data_files.reading(path, "a saved exported program"), quiet(), path.open("rb") as file:
+        look_alikes.refuse(path, unless=look_alikes.Format.PROGRAM)
+        reading = data_files.reading(path, "a saved exported program", look_alikes.Format.PROGRAM)
+        with reading, quiet(), path.open("rb") as file:
             program = torch.export.load(file)
         return _from_program(spec, program, options), None
     if suffix == ".py":
         return _from_code(spec, script.run_file(path), str(path), name, options)
 
+    look_alikes.refuse(path)
     advice = "give a .py, .pt2 or .onnx file, package.module:Name, hf:ID, timm:NAME or torchvision:NAME."
     advice += " A converted file (.xml, .tflite, .pte, .param) goes with --against."
     if suffix in (".pt", ".pth", ".ckpt", ".tar", ".safetensors"):
@@ -165,9 +171,7 @@ def _finish_onnx(subject: Subject, path: Path, inputs: Any, options: Options, gi
         home = hub_files.tokenizer_home(options.onnx)
         subject.tokenizer_home, subject.arg = home.source, home.arg
     if inputs is None and options.inputs is None and not options.asks_for_prompts:
-        subject.samples, subject.made_up = [onnx_inputs.make_up(model, path)], True
-        made = failures.describe(subject, subject.samples[0])
-        subject.notices.append(f"The inputs were made up ({made}); give real ones with --inputs.")
+        onnx_inputs.adopt(subject, onnx_inputs.make_up(model, path))
         return subject
     declared = onnx_inputs.interface(model, path)
     subject.samples = [onnx_inputs.placeholder(model, path)]

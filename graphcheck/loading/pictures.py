@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from graphcheck.errors import GraphcheckError, InputError, RunError, first_line
-from graphcheck.loading import guard, media, pretrained, prompting, samples, trees
+from graphcheck.loading import guard, media, pretrained, prompting, samples, texts, trees
 from graphcheck.loading.quiet import quiet
 from graphcheck.loading.subject import Preprocess, Sample, Subject
 from graphcheck.loading.tokenizing import OWN_WAY
@@ -96,12 +96,13 @@ def made_up(subject: Subject) -> Iterator[Sample]:
 def _processor_of(subject: Subject) -> Any:
     if not subject.tokenizer_home:
         raise InputError(f"No processor came with {subject.name}.", OWN_WAY)
+    home = texts.without_marks(subject.tokenizer_home, subject.arg.get("subfolder"))
     try:
         with quiet():
             from transformers import AutoProcessor
 
             processor = AutoProcessor.from_pretrained(
-                subject.tokenizer_home, trust_remote_code=False, **pretrained.location(subject.arg)
+                home, trust_remote_code=False, **pretrained.location(subject.arg)
             )
     except ImportError as error:
         raise RunError(

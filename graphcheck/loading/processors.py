@@ -80,7 +80,7 @@ def _image_processor(subject: Subject, name: str) -> Preprocess:
 
 
 def _feature_extractor(subject: Subject, name: str) -> Preprocess:
-    import scipy.io  # noqa: F401  # if it is missing, that is said once and not for each file
+    import scipy  # noqa: F401  # if it is missing, that is said once and not for each file
     from transformers import AutoFeatureExtractor
 
     extractor = AutoFeatureExtractor.from_pretrained(
@@ -215,7 +215,7 @@ def _image(subject: Subject, path: Path, channels: int = 3) -> Any:
 def _cannot(subject: Subject, kind: str) -> InputError:
     known = {
         items.IMAGE: "an image",
-        items.SOUND: "a .wav file",
+        items.SOUND: "a sound",
         items.TEXT: "a text",
         items.PAIR: "a pair of texts",
     }

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from graphcheck.loading import texts
 from graphcheck.results import Gap
 
 _JSON_LINES = (".jsonl", ".ndjson")
@@ -17,7 +18,6 @@ SUFFIXES = (".tsv", ".csv", *_JSON_LINES, ".json")
 FIRST_ROWS = 100  # that show a file's form
 _SEPARATORS = "\t,;|"  # the likeliest first: a text may well hold a comma, and seldom a tab
 _EXCEL_HINT = "sep="  # a first line that names the separator
-_NOT_UTF8 = "it is not UTF-8 text; save it as UTF-8"
 
 Record = tuple[str, Any] | Gap  # a place such as `pairs.csv:3`, with a list of cells or a JSON value
 
@@ -26,6 +26,7 @@ def records(path: Path) -> Iterator[Record]:
     """Yield each record that is not blank, or the gap that it leaves."""
     suffix = path.suffix.lower()
     try:
+        texts.require_decodable(path, _encoding(path))
         if suffix == ".json":
             yield from _of_json(path)
         elif suffix in _JSON_LINES:
@@ -46,14 +47,14 @@ def body(path: Path, *, has_header: bool) -> Iterator[Record]:
             yield record
 
 
-def _opened(path: Path) -> IO[str]:
+def _encoding(path: Path) -> str:
     with path.open("rb") as file:
         is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # Excel's "Unicode text"
-    return path.open(encoding="utf-16" if is_wide else "utf-8-sig", errors="replace", newline="")
+    return "utf-16" if is_wide else texts.ENCODING
 
 
-def _is_garbled(text: str) -> bool:
-    return "\N{REPLACEMENT CHARACTER}" in text or "\0" in text
+def _opened(path: Path) -> IO[str]:
+    return path.open(encoding=_encoding(path), newline="")
 
 
 def _of_json(path: Path) -> Iterator[Record]:
@@ -71,9 +72,7 @@ def _of_json_lines(path: Path) -> Iterator[Record]:
     with _opened(path) as lines:
         for number, line in enumerate(lines, 1):
             place = f"{path.name}:{number}"
-            if _is_garbled(line):
-                yield Gap(place, _NOT_UTF8)
-            elif line.strip():
+            if line.strip():
                 try:
                     yield place, json.loads(line)
                 except (ValueError, RecursionError) as error:
@@ -87,9 +86,7 @@ def _of_separated(path: Path) -> Iterator[Record]:
     try:
         for line, cells in _rows(path, separator, quoting=quoting):
             place, width = f"{path.name}:{line}", width or len(cells)
-            if any(map(_is_garbled, cells)):
-                yield Gap(place, _NOT_UTF8)
-            elif any(cell.strip() for cell in cells[width:]):
+            if any(cell.strip() for cell in cells[width:]):
                 yield Gap(place, f"it has {len(cells)} cells, and the first row {width}")
             else:
                 yield place, cells[:width]

@@ -9,7 +9,7 @@ from typing import Any
 
 from graphcheck.errors import InputError, RunError, first_line
 from graphcheck.files import StrPath
-from graphcheck.loading import pretrained, prompting, samples, specs
+from graphcheck.loading import pretrained, prompting, samples, specs, texts
 from graphcheck.loading.quiet import quiet
 from graphcheck.loading.subject import Subject
 
@@ -40,12 +40,13 @@ def tokenizer_of(subject: Subject) -> Any:
     """Return the model's tokenizer, or raise an error that says why it has none."""
     if not subject.tokenizer_home:
         raise NoTokenizer(f"No tokenizer came with {subject.name}.", OWN_WAY)
+    home = texts.without_marks(subject.tokenizer_home, subject.arg.get("subfolder"))
     try:
         with quiet():
             from transformers import AutoTokenizer
 
             tokenizer = AutoTokenizer.from_pretrained(
-                subject.tokenizer_home, trust_remote_code=False, **pretrained.location(subject.arg)
+                home, trust_remote_code=False, **pretrained.location(subject.arg)
             )
         if len(tokenizer) <= len(set(tokenizer.all_special_ids)):  # transformers makes one up for want of any
             raise FileNotFoundError("it has no vocabulary")
@@ -72,14 +73,14 @@ def tokenize_for(subject: Subject, *, length: int | None = None, **keywords: Any
         return _prompt_maker(subject, tokenizer, limit, length, keywords)
 
     def tokenize(item: str | tuple[str, str]) -> Any:
-        texts = (item,) if isinstance(item, str) else item
-        tokens = tokenizer(*texts, verbose=False, truncation=False, **keywords)
+        parts = (item,) if isinstance(item, str) else item
+        tokens = tokenizer(*parts, verbose=False, truncation=False, **keywords)
         if not tokens["input_ids"].numel():
             raise InputError("The tokenizer makes no token of it.")
         if tokens["input_ids"].shape[1] <= limit:
             return tokens
         samples.note(subject, f"Texts were cut to {limit} tokens, which is all that the model takes.")
-        return tokenizer(*texts, **keywords | {"truncation": True, "max_length": limit})
+        return tokenizer(*parts, **keywords | {"truncation": True, "max_length": limit})
 
     return tokenize
 

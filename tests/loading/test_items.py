@@ -6,6 +6,7 @@ import wave
 import numpy as np
 import onnx
 import pytest
+import soundfile
 import torch
 from PIL import Image
 
@@ -131,7 +132,7 @@ def test_a_folder_of_arrays():
     [
         (b"a b\n \xc3\xa9\n", ["p.txt:1", "p.txt:2"]),
         (b"\xef\xbb\xbfa b\r\n\r\n  \r\n \xc3\xa9", ["p.txt:1", "p.txt:4"]),
-        (b"a b\r\xe9\r \xc3\xa9\r", ["p.txt:1", "no p.txt:2", "p.txt:3"]),
+        (b"a b\r\r \xc3\xa9\r", ["p.txt:1", "p.txt:3"]),
     ],
 )
 def test_each_line_is_a_text_as_it_is(tmp_path, content, expected):
@@ -141,10 +142,45 @@ def test_each_line_is_a_text_as_it_is(tmp_path, content, expected):
     assert names(items) == expected and seen == ["a b", " é"]
 
 
-def test_utf_16_is_refused(tmp_path):
-    (tmp_path / "p.txt").write_text("a\nb\n", encoding="utf-16")
-    with pytest.raises(InputError, match="save it as UTF-8"):
-        read("conv.py", "p.txt", lambda line: torch.zeros(1))
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_a_text_in_another_encoding_gets_one_message(tmp_path, encoding):
+    (tmp_path / "data/a.txt").write_text("fine")
+    (tmp_path / "data/p.txt").write_text("plain\ncafé\nnaïve\n", encoding=encoding)
+    with pytest.raises(InputError, match=r"p\.txt is not UTF-8.*UTF-16 or cp1252"):
+        read("conv.py", "data/p.txt", lambda line: torch.zeros(1))
+    assert names(read("conv.py", "data", lambda line: torch.zeros(1, 3, 4, 6))[1]) == ["a.txt:1", "no p.txt"]
+
+
+@pytest.mark.parametrize(
+    ("name", "subtype"),
+    [
+        ("a.flac", "PCM_24"),
+        ("a.MP3", "MPEG_LAYER_III"),
+        ("a.wav", "ULAW"),
+        ("a.wav", "ALAW"),
+        ("a.ogg", "VORBIS"),
+        ("a.ogg", "OPUS"),
+        ("a.aiff", "PCM_16"),
+    ],
+)
+def test_compressed_sound_gives_the_same_tone(tmp_path, name, subtype):
+    soundfile.write(name, np.stack([1.5 * tone(16000), 0.5 * tone(16000)], axis=1), 16000, subtype)
+    _, (sample,) = read("conv.py", name, lambda path: torch.from_numpy(media.read_sound(path, 16000)))
+    np.testing.assert_allclose(sample.args[0].ravel()[500:-500], tone(16000)[500:-500], atol=0.04)
+
+
+@pytest.mark.parametrize(("suffix", "prefix"), [("flac", ""), ("m4a", "no ")])
+def test_the_transcripts_of_librispeech_are_no_samples(tmp_path, suffix, prefix):
+    files = ["19/198/19-198-0000.flac", f"19/198/19-198-0001.{suffix}", "103/1240/103-1240-0000.flac"]
+    for name in files:
+        path = tmp_path / "data" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        soundfile.write(path, tone(16000), 16000, format="FLAC")
+        path.with_name(f"{path.stem[:-5]}.trans.txt").write_text(f"{path.stem} SOME WORDS\n" * 9)
+    for name in ("README.TXT", "SPEAKERS.TXT"):
+        (tmp_path / "data" / name).write_text("words")
+    items = read("conv.py", "data", lambda path: torch.from_numpy(media.read_sound(path, 16000)))[1]
+    assert names(items) == [files[0], prefix + files[1], files[2]]
 
 
 @pytest.mark.parametrize(
@@ -172,8 +208,8 @@ def test_whisper_gets_its_features_and_its_start_prompt(tmp_path):
     generation = {"lang_to_id": {"<|en|>": 2, "<|de|>": 3}, "task_to_id": {"translate": 4, "transcribe": 5}}
     generation |= {"no_timestamps_token_id": 6, "language": "german", **ids}
     (tmp_path / "w/generation_config.json").write_text(json.dumps(generation))
-    pytest.importorskip("scipy.io.wavfile").write("a.wav", 8000, tone(8000).astype(np.float32))
-    for inputs in (None, "a.wav"):
+    soundfile.write("a.flac", tone(8000), 8000)
+    for inputs in (None, "a.flac"):
         subject, (sample,) = read("hf:w", inputs)
         assert sample.kwargs["decoder_input_ids"].tolist() == [[1, 3, 5, 6]]
         assert subject.module(**sample.kwargs).logits.shape == (1, 4, 9)

@@ -13,7 +13,7 @@ import torch
 from graphcheck.candidates.onnx.export import cache_key
 from graphcheck.cli.flags import to_options
 from graphcheck.errors import InputError
-from graphcheck.loading import filling, models
+from graphcheck.loading import checkpoints, filling, models
 
 NETS = """
 import torch
@@ -144,6 +144,12 @@ TIMM = {"args": argparse.Namespace(model="x"), "optimizer": {"state": {}}, "metr
         ({**TIMM, "state_dict": under("_orig_mod.module."), "state_dict_ema": OTHER}, "", ":state_dict_ema"),
         ({**TIMM, "state_dict": OTHER, "state_dict_ema": under("module.")}, ":state_dict_ema", None),
         ({"epoch": 1, "net": STATE}, "", None),
+        ({"net": STATE, "acc": torch.tensor(0.9), "rng": {"cpu": torch.ones(9)}}, "", None),
+        ({"model": {"depth": 2}, "net": STATE}, "", None),
+        ({"state": {"models": {"net": STATE}}}, "", None),
+        ({"a": {"net": STATE}, "b": {"net": OTHER}}, ":a", None),
+        ((STATE, 3), "", None),
+        (Settings(net=Settings(STATE)), "", None),
     ],
 )
 def test_the_weights_of_a_training_checkpoint_are_found(content, key, notice):
@@ -154,10 +160,33 @@ def test_the_weights_of_a_training_checkpoint_are_found(content, key, notice):
     assert not os.path.exists("ran")
 
 
-@pytest.mark.parametrize("how", [{"pickle_protocol": 4}, {"_use_new_zipfile_serialization": False}])
+OLD = {"_use_new_zipfile_serialization": False}
+
+
+@pytest.mark.parametrize("how", [{"pickle_protocol": 4}, OLD, OLD | {"pickle_protocol": 4}])
 def test_other_ways_to_save(how):
-    torch.save({**TIMM, "state_dict": STATE}, "last.pth.tar", **how)
-    torch.testing.assert_close(filled("last.pth.tar", []), STATE, check_dtype=False)
+    torch.save(
+        {**TIMM, **lightning(STATE), "best": np.float64(1), "loss": torch.nn.ReLU()}, "a.pth.tar", **how
+    )
+    torch.testing.assert_close(filled("a.pth.tar", []), STATE, rtol=0, atol=0, check_dtype=False)
+    assert not os.path.exists("ran")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.uint16, torch.bool])
+def test_views_and_parameters_of_any_dtype_are_read_beside_objects(dtype):
+    whole = torch.arange(12.0).reshape(3, 4).to(dtype)
+    state = {"view": whole.T[1:], "parameter": torch.nn.Parameter(whole, requires_grad=False)}
+    torch.save(lightning(state), "last.ckpt")
+    found = checkpoints.read("last.ckpt", state, []).tensors
+    assert all(
+        found[name].dtype == dtype and found[name].float().equal(state[name].float()) for name in state
+    )
+
+
+def test_a_score_that_is_named_like_a_weight_is_not_taken_for_the_model():
+    state = torch.nn.Linear(3, 2).state_dict()
+    torch.save({"net": state, "bias": torch.tensor(0.1)}, "last.ckpt")
+    assert checkpoints.read("last.ckpt", state, []).tensors.keys() == state.keys()
 
 
 @pytest.mark.parametrize(

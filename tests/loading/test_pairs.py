@@ -60,9 +60,15 @@ def test_a_query_with_several_passages_gives_a_pair_for_each(tmp_path):
 
 
 def test_a_bad_row_is_a_gap_at_its_line(tmp_path):
-    found = entries(tmp_path, "p.csv", b'query,doc\na b,"c\nd"\nalone\ne,f,g\ncaf\xe9,h\ni,j\n')
-    assert [each.what for each in found if isinstance(each, Gap)] == ["p.csv:4", "p.csv:5", "p.csv:6"]
-    assert [found[0], found[-1]] == [("p.csv:2", ("a b", "c\nd")), ("p.csv:7", ("i", "j"))]
+    found = entries(tmp_path, "p.csv", b'query,doc\na b,"c\nd"\nalone\ne,f,g\ni,j\n')
+    assert [each.what for each in found if isinstance(each, Gap)] == ["p.csv:4", "p.csv:5"]
+    assert [found[0], found[-1]] == [("p.csv:2", ("a b", "c\nd")), ("p.csv:6", ("i", "j"))]
+
+
+@pytest.mark.parametrize("name", ["p.csv", "p.jsonl"])
+def test_a_table_in_cp1252_is_refused_as_a_whole(tmp_path, name):
+    with pytest.raises(InputError, match=f"{name} is not UTF-8.*cp1252"):
+        entries(tmp_path, name, '["a b","c d"]\n["café","e f"]\n'.encode("cp1252"))
 
 
 def test_a_label_is_no_second_text(tmp_path):
