@@ -58,6 +58,7 @@ class BaselineEntry:
     cause: str | None = None  # of an error
     gaps: tuple[str, ...] | None = None
     unmet: tuple[str, ...] = ()  # the metrics that miss their bound
+    losses: Mapping[str, float] = dataclasses.field(default_factory=dict)  # of those, from full agreement
     layer_error: float = NOISE  # the largest own error of a layer that is within its limit
     output_error: float = NOISE
     aligned: int = 0
@@ -65,6 +66,14 @@ class BaselineEntry:
     cpu_nodes: int = 0  # that another provider left to the CPU
     zoo: str = ""  # the folder or manifest that it came from
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def is_vague(self) -> bool:
+        """Whether it lacks a fact that tells its failure from others, and so accepts those too."""
+        if self.verdict == "error":
+            return self.cause is None
+        lacks_a_signature = any(known.signature is None for known in self.findings)
+        return lacks_a_signature or any(name not in self.losses for name in self.unmet)
 
 
 Baseline = dict[Key, BaselineEntry]
@@ -80,7 +89,8 @@ def entry_of(key: Key, summary: Mapping[str, Any], zoo: str) -> BaselineEntry:
     for output in summary["outputs"]:
         # After a random op or a flip, the error of an output in float32 means nothing.
         has_limit = output["limit"] is not None and not output.get("excuse")
-        measured = has_limit or POLICIES[summary["precision"]].lossy
+        is_drawn = output["kind"] == "distribution"
+        measured = has_limit or (POLICIES[summary["precision"]].lossy and not is_drawn)
         error = _coarse(output["error"]) if measured else NOISE
         largest = max(largest, error)
         if not output["passed"]:
@@ -92,6 +102,7 @@ def entry_of(key: Key, summary: Mapping[str, Any], zoo: str) -> BaselineEntry:
         cause=_gist(summary["error"] or "") if summary["verdict"] == "error" else None,
         gaps=tuple(sorted({gap["what"] for gap in summary["gaps"]})),
         unmet=tuple(sorted(unmet_metrics(summary))),
+        losses={name: _coarse(_loss(metric)) for name, metric in sorted(unmet_metrics(summary).items())},
         layer_error=_coarse((summary["worst_layer"] or {}).get("error", 0)),
         output_error=largest,
         aligned=summary["coverage"]["aligned"],
@@ -106,6 +117,17 @@ def unmet_metrics(summary: Mapping[str, Any]) -> dict[str, Any]:
     """Return the metrics that miss their bound, under their names in a baseline."""
     missed = (metric for metric in summary["metrics"] if not metric["passed"])
     return {f"{m['name']} of {m['output']}, bound {float(m['bound']):g}": m for m in missed}
+
+
+def _loss(metric: Mapping[str, Any]) -> float:
+    """Return a metric as an error: 0 where both sides agree in full, and larger the worse it is."""
+    value = float(metric["value"])
+    if metric["at_most"]:
+        return value
+    if metric["name"] == "snr":  # in dB
+        return 10 ** (-value / 20)
+    best = max(1.0, float(metric["bound"]))  # 1 for shares and cosines; the user's own may have any scale
+    return best - value
 
 
 def _signature(finding: Mapping[str, Any]) -> str:
@@ -123,7 +145,7 @@ def _gist(message: str) -> str:
 
 
 def _coarse(error: float | str) -> float:
-    return math.inf if math.isnan(float(error)) else float(f"{max(float(error), NOISE):.0e}")
+    return math.inf if math.isnan(float(error)) else float(f"{max(float(error), NOISE):.1e}")
 
 
 def read(path: Path) -> Baseline:
@@ -169,6 +191,7 @@ def _read_entry(row: dict[str, Any], environment: dict[str, str]) -> tuple[Key, 
         cause=row.get("cause"),
         gaps=None if gaps is None else tuple(map(str, gaps)),
         unmet=tuple(map(str, row.get("unmet", ()))),
+        losses={name: _coarse(loss) for name, loss in row.get("losses", {}).items()},
         layer_error=_coarse(row.get("layer_error", NOISE)),
         output_error=_coarse(row.get("output_error", NOISE)),
         aligned=int(row.get("aligned", 0)),

@@ -14,7 +14,9 @@ from graphcheck.zoo.job import summarize
 from graphcheck.zoo.plan import Key, Plan, ZooJob
 from graphcheck.zoo.upgrading import NEW_CHECKS, without_new_checks
 
-GROWTH = 4  # an error may grow by this factor; rounding it to one digit accounts for up to 2
+_GROWTH = 1.5  # of any error. An entry may hold one digit of it, and 0.1 then stands for up to 0.15
+_GROWTH_OF_ROUNDING = 4  # another machine sums in another order, which moves a rounding error so far
+_MOST_ROUNDING = 1e-3  # that this adds, even in fp16
 COVERAGE_LOSS = 0.05  # as a share of all results
 
 
@@ -87,7 +89,18 @@ def judge(job: ZooJob, summary: Mapping[str, Any], before: BaselineEntry | None)
         reasons = (gone or ["runs and passes again"]) + stale
         return ZooRow(job.key, summary, "fixed", False, reasons, None, versions)
     waiver = (job.waiver or before.waiver) if failing else None
-    return ZooRow(job.key, summary, "same", False, _faults(summary) + gone + stale, waiver, versions)
+    reasons = _faults(summary) + gone + stale
+    if failing and before.is_vague:
+        reasons.append(
+            "its entry is too old to tell this failure from another or a worse one; "
+            "--update-baseline records which it is"
+        )
+    return ZooRow(job.key, summary, "same", False, reasons, waiver, versions)
+
+
+def _grew(then: float, now: float) -> bool:
+    """Say whether an error is larger than another run of the same model and file could make it."""
+    return now > min(_GROWTH_OF_ROUNDING * then, _GROWTH * then + _MOST_ROUNDING)
 
 
 def _new_checks_behind(job: ZooJob, before: BaselineEntry, summary: Mapping[str, Any]) -> list[str]:
@@ -127,17 +140,19 @@ def _steadied(entry: BaselineEntry, before: BaselineEntry) -> BaselineEntry:
     """Keep the recorded errors while they hold, so that noise makes no diff and cannot creep up either."""
 
     def kept(now: float, then: float) -> float:
-        return then if now * GROWTH >= then else now
+        return now if _grew(now, then) else then
 
     findings = entry.findings
     if [(f.module, f.kind) for f in findings] == [(f.module, f.kind) for f in before.findings]:
         pairs = zip(findings, before.findings, strict=True)
         findings = tuple(dataclasses.replace(new, error=kept(new.error, old.error)) for new, old in pairs)
     wrong, recorded = entry.wrong_outputs, before.wrong_outputs or {}
+    losses = {name: kept(now, before.losses.get(name, now)) for name, now in entry.losses.items()}
     return dataclasses.replace(
         entry,
         findings=findings,
         wrong_outputs=wrong and {name: kept(now, recorded.get(name, now)) for name, now in wrong.items()},
+        losses=losses,
         layer_error=kept(entry.layer_error, before.layer_error),
         output_error=kept(entry.output_error, before.output_error),
     )
@@ -155,13 +170,14 @@ def _regressions(before: BaselineEntry, now: BaselineEntry, summary: Mapping[str
         f"new finding: {describe(finding)}" if known is None else f"{describe(finding)}; it was {_was(known)}"
         for (finding, known), current in zip(pairs, now.findings, strict=True)
         if known is None
-        or current.error > GROWTH * known.error
+        or _finding_grew(known, current, finding, summary)
         or (known.severity, current.severity) == ("warning", "error")
     ]
     if not worse and now.verdict == "mismatch" and before.verdict != "mismatch":
         worse = _faults(summary)
     worse = worse or list(_spoilt_outputs(before, now))
     worse += [line for line in _unmet(summary, before.unmet) if line not in worse]
+    worse += _worsened_metrics(before, now, summary)
     yield from worse
     if before.verdict == "error":
         return
@@ -174,6 +190,28 @@ def _regressions(before: BaselineEntry, now: BaselineEntry, summary: Mapping[str
         yield from _drift(before, now, summary)
 
 
+def _finding_grew(
+    known: Known, current: Known, finding: Mapping[str, Any], summary: Mapping[str, Any]
+) -> bool:
+    """Say whether a finding's error is worse than the one on record."""
+    unmet_values = [metric["value"] for metric in baseline.unmet_metrics(summary).values()]
+    if current.kind == "budget" and finding["error"] in unmet_values:
+        return False  # that is a metric's value, of which more may be better; its loss is compared instead
+    if current.kind == "distribution":  # each run has other draws
+        return current.error > _GROWTH_OF_ROUNDING * known.error
+    return _grew(known.error, current.error)
+
+
+def _worsened_metrics(before: BaselineEntry, now: BaselineEntry, summary: Mapping[str, Any]) -> Iterator[str]:
+    """Yield each metric that missed its bound already, and now misses it by more."""
+    for name, metric in baseline.unmet_metrics(summary).items():
+        if name in before.losses and _grew(before.losses[name], now.losses[name]):
+            yield (
+                f"{metric['name']} of {metric['output']} got worse: at {float(metric['value']):.4g} it loses "
+                f"{now.losses[name]:g}, and it lost {before.losses[name]:g}"
+            )
+
+
 def _spoilt_outputs(before: BaselineEntry, now: BaselineEntry) -> Iterator[str]:
     """A second fault can lie behind the finding of the first, and show only in the outputs."""
     if before.wrong_outputs is None or now.wrong_outputs is None:
@@ -181,16 +219,16 @@ def _spoilt_outputs(before: BaselineEntry, now: BaselineEntry) -> Iterator[str]:
     for name, error in now.wrong_outputs.items():
         if name not in before.wrong_outputs:
             yield f"output {name} is now wrong too"
-        elif error > GROWTH * before.wrong_outputs[name]:
-            yield f"the error of output {name} grew from {before.wrong_outputs[name]:.0e} to {error:.0e}"
+        elif _grew(before.wrong_outputs[name], error):
+            yield f"the error of output {name} grew from {before.wrong_outputs[name]:.1e} to {error:.1e}"
 
 
 def _drift(before: BaselineEntry, now: BaselineEntry, summary: Mapping[str, Any]) -> Iterator[str]:
     modules = ", ".join(map(_name, (summary["worst_layer"] or {}).get("modules", ()))) or _name("")
-    if now.layer_error > GROWTH * before.layer_error:
-        yield f"the error of {modules} grew to {now.layer_error:.0e}; none was over {before.layer_error:.0e}"
-    elif now.output_error > GROWTH * before.output_error:
-        grown = f"from {before.output_error:.0e} to {now.output_error:.0e}"
+    if _grew(before.layer_error, now.layer_error):
+        yield f"the error of {modules} grew to {now.layer_error:.1e}; none was over {before.layer_error:.1e}"
+    elif _grew(before.output_error, now.output_error):
+        grown = f"from {before.output_error:.1e} to {now.output_error:.1e}"
         yield f"the outputs' error grew {grown}; the worst layer is {modules}"
     if now.aligned / max(now.total, 1) < before.aligned / max(before.total, 1) - COVERAGE_LOSS:
         yield (
@@ -253,7 +291,7 @@ def describe(finding: Mapping[str, Any]) -> str:
 
 
 def _was(known: Known) -> str:
-    return f"{'an error' if known.severity == 'error' else 'a warning'} of {known.error:.0e}"
+    return f"{'an error' if known.severity == 'error' else 'a warning'} of {known.error:.1e}"
 
 
 def _name(module: str) -> str:

@@ -42,9 +42,8 @@ def check_zoo(
         baseline.update(baseline_path, lambda current: changes.updated(current, rows, plan, reason))
     journal.discard()
     updated = str(baseline_path) if update else None
-    return ZooRun(
-        plan.origin, rows, baseline_path is not None, updated, _notices(rows, update and not reason)
-    )
+    notices = [*plan.notices, *_notices(rows, update and not reason)]
+    return ZooRun(plan.origin, rows, baseline_path is not None, updated, notices)
 
 
 def _results(

@@ -10,7 +10,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -79,6 +79,7 @@ class Plan:
     selected: list[ZooJob]
     fixed_matrix: bool = False  # the manifest alone chose providers and precisions
     finds_missing: bool = True
+    notices: Sequence[str] = ()
 
     @property
     def whole(self) -> bool:
@@ -127,6 +128,7 @@ def make_plan(
         fixed_matrix=is_manifest and not given.keys() & {"providers", "precisions"},
         # One shard reports what is missing, so that a CI matrix says it once.
         finds_missing=index == 1 and not only and (is_manifest or path.is_dir()),
+        notices=list(_passed_over(path, entries)) if path.is_dir() else [],
     )
 
 
@@ -143,13 +145,42 @@ def _entries_of(path: Path) -> list[dict[str, Any]]:
     listed = sorted(path.iterdir()) if path.is_dir() else [path]
     by_stem: dict[str, Path] = {}
     for suffix, file in itertools.product(_MODEL_SUFFIXES, listed):
-        if file.suffix.lower() == suffix and not file.name.startswith(("_", ".")) and not file.is_dir():
+        if file.suffix.lower() == suffix and _may_be_a_model(file):
             by_stem.setdefault(file.stem, file)
     if not by_stem:
         raise InputError(
             f"{path} holds no model.", "name a folder with .py, .pt2 or .onnx files, or a .toml manifest."
         )
     return [{"name": name, "model": str(file)} for name, file in by_stem.items()]
+
+
+def _may_be_a_model(file: Path) -> bool:
+    return file.suffix.lower() in _MODEL_SUFFIXES and not _is_a_helper(file) and not file.is_dir()
+
+
+def _is_a_helper(path: Path) -> bool:
+    return path.name.startswith(("_", "."))
+
+
+def _passed_over(folder: Path, entries: list[dict[str, Any]]) -> Iterator[str]:
+    """Yield what in a folder looks like a model and gets no job, so that nobody takes it to be guarded."""
+    models = {entry["name"]: Path(entry["model"]) for entry in entries}
+    for path in sorted(folder.iterdir()):
+        if _may_be_a_model(path) and path != models[path.stem]:
+            yield (
+                f"Not checked: {path.name}, since {models[path.stem].name} is the model of that name. "
+                "A manifest can list both, or check one against the other."
+            )
+        elif _is_a_folder_of_models(path):
+            yield f"Not checked: the subfolder {path.name}. A manifest can list its models."
+
+
+def _is_a_folder_of_models(path: Path) -> bool:
+    if _is_a_helper(path) or not path.is_dir():
+        return False
+    inside = list(path.glob("*"))
+    is_a_package = path / "__init__.py" in inside  # that the models import
+    return not is_a_package and any(map(_may_be_a_model, inside))
 
 
 def _jobs(entry: dict[str, Any], devices: Mapping[str, Mapping[str, Any]], origin: Path) -> list[ZooJob]:

@@ -9,7 +9,7 @@ import pytest
 
 from graphcheck.errors import InputError
 from graphcheck.report import html
-from graphcheck.results import Comparison, Coverage, Finding, Gap, Layer, Output
+from graphcheck.results import Comparison, Coverage, Finding, Gap, Layer, Metric, Output
 from graphcheck.zoo import baseline, changes, reports, shipping
 from graphcheck.zoo.job import summarize
 from graphcheck.zoo.plan import Key, Plan, ZooJob, make_plan
@@ -57,7 +57,9 @@ def judged(before, now, job=JOB):
         pytest.param(CRASH, CRASH, "same", False, "SIGSEGV", id="known-crash"),
         pytest.param(CRASH, result(cpu=3), "fixed", False, "again", id="runs-again"),
         pytest.param(result(fault()), result(fault(error=2e-3)), "same", False, "block.act", id="known"),
-        pytest.param(result(fault()), result(fault(error=0.1)), "regressed", True, "1e-03", id="known-grew"),
+        pytest.param(
+            result(fault()), result(fault(error=0.1)), "regressed", True, "1.0e-03", id="known-grew"
+        ),
         pytest.param(result(fault()), result(fault("head")), "regressed", True, "head", id="moved"),
         pytest.param(result(fault()), result(fault(), fault()), "regressed", True, "new", id="second"),
         pytest.param(
@@ -141,6 +143,55 @@ def test_an_accepted_error_does_not_hide_another(tmp_path, error, change):
     assert after_accepting(tmp_path, *summaries).change == change
 
 
+@pytest.mark.parametrize(
+    ("before", "now", "change"),
+    [
+        pytest.param(result(output=0.05), result(output=0.15), "regressed", id="int8-loses-three-times-more"),
+        pytest.param(result(output=0.05), result(output=0.06), "same", id="int8-on-another-machine"),
+        pytest.param(result(output=3e-4), result(output=9e-4), "same", id="fp16-on-another-machine"),
+        pytest.param(result(layer=0.02), result(layer=0.06), "regressed", id="a-layer"),
+        pytest.param(result(fault(error=0.06)), result(fault(error=0.2)), "regressed", id="a-known-fault"),
+    ],
+)
+def test_only_rounding_may_grow_several_times(tmp_path, before, now, change):
+    assert after_accepting(tmp_path, before, now).change == change
+
+
+def test_an_error_on_record_with_one_digit_still_holds():
+    entry = dataclasses.replace(baseline.entry_of(JOB.key, result(), ""), output_error=0.1)
+    assert changes.judge(JOB, result(output=0.149), entry).change == "same"
+
+
+@pytest.mark.parametrize(
+    ("name", "bound", "before", "now", "change"),
+    [
+        ("top1", 0.98, 0.97, 0.1, "regressed"),
+        ("top1", 0.98, 0.97, 0.965, "same"),
+        ("top1", 0.98, 0.1, 0.9, "same"),
+        ("cosine", 0.99, 0.988, 0.95, "regressed"),
+        ("snr", 30, 25, 15, "regressed"),
+        ("snr", 30, 5, 29, "same"),
+        ("kl", 0.01, 0.02, 0.05, "regressed"),
+    ],
+)
+def test_an_accepted_metric_may_get_better_and_not_worse(tmp_path, name, bound, before, now, change):
+    def unmet(value):
+        metric = Metric(name, "y", value, bound, passed=False, at_most=name == "kl")
+        finding = Finding([""], None, None, [], "budget", value, bound, detail=f"{name} of y is {value}")
+        return summarize(Comparison("mismatch", findings=[finding], metrics=[metric]))
+
+    assert after_accepting(tmp_path, unmet(before), unmet(now)).change == change
+
+
+def test_what_looks_like_a_model_and_gets_no_job_is_named(tmp_path):
+    for name in ("net.py", "net.onnx", "speech/asr.py", "layers/__init__.py", "layers/norm.py", "data/x.npy"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    beside, subfolder = make_plan(tmp_path, {}).notices
+    assert beside.startswith("Not checked: net.onnx, since net.py")
+    assert subfolder.startswith("Not checked: the subfolder speech.")
+
+
 GAP = summarize(Comparison("pass", gaps=[Gap("output aux", "the file leaves it out")]))
 
 
@@ -160,7 +211,9 @@ def test_an_entry_without_details_keeps_its_meaning_through_another_ones_update(
     entry = baseline.read(path)[JOB.key]
     assert entry == baseline.read(sample)[JOB.key]
     other = dataclasses.replace(ACCEPTED, modules=["block.fc", "block.act"])
-    assert changes.judge(JOB, result(other) | {"gaps": GAP["gaps"]}, entry).change == "same"
+    row = changes.judge(JOB, result(other) | {"gaps": GAP["gaps"]}, entry)
+    assert row.change == "same"
+    assert "too old to tell this failure from another" in row.reasons[-1]
 
 
 @pytest.mark.parametrize(
