@@ -56,7 +56,7 @@ def start() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     try:
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        signal.alarm(0)
+        signal.setitimer(signal.ITIMER_REAL, 0)
     finally:
         _scratch.remove()
     if page[_STATUS]:
@@ -133,7 +133,7 @@ def _forward(numbers: list[int], child: int) -> list[int]:
     def forward(number: int, _: object) -> None:
         if not received:
             send(number)
-            signal.alarm(_TIDYING_SECONDS)
+            signal.setitimer(signal.ITIMER_REAL, _TIDYING_SECONDS)
         received.append(number)
 
     signal.signal(signal.SIGALRM, lambda *_: send(signal.SIGKILL))

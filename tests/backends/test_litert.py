@@ -1,10 +1,13 @@
 """LiteRT's files against their models. The files are kept, so these need no converter."""
 
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 import torch
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.tools import flatbuffer_utils
 from click.testing import CliRunner
 
 sys.path.insert(0, str(Path(__file__).parent / "files" / "litert"))
@@ -171,3 +174,21 @@ def test_a_dump_of_a_file_with_its_channels_last_passes(check, tmp_path):
     ]
     assert CliRunner().invoke(main, list(map(str, command))).exit_code == 0
     assert check(*tiny_models.cnn(), dump=tmp_path / "dump").verdict == "pass"
+
+
+def test_a_reproducer_has_none_of_the_files_notes(check, reproduce, tmp_path):
+    secret = b"/home/alice/train.py"
+    model = flatbuffer_utils.read_model(str(kept("nearest_scale")))
+    model.description = b"trained by " + secret
+    model.metadata.append(schema.MetadataT())
+    model.metadata[-1].name, model.metadata[-1].buffer = b"debug_metadata", len(model.buffers)
+    model.buffers.append(schema.BufferT())
+    model.buffers[-1].data = list(secret)
+    flatbuffer_utils.write_model(model, str(path := tmp_path / "noted.tflite"))
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("metadata.json", secret)
+    assert path.read_bytes().count(secret) == 3
+
+    (finding,) = check(*tiny_models.nearest_scale(), against=path, repro=tmp_path / "repro").findings
+    assert not [file for file in Path(finding.repro).parent.iterdir() if b"alice" in file.read_bytes()]
+    assert "MISMATCH" in reproduce(finding.repro).stdout

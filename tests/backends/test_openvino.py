@@ -272,3 +272,12 @@ def test_dump_zoo_and_ops_take_the_runtime(tmp_path, monkeypatch):
     jobs = json.loads(Path("zoo.json").read_text())["models"]
     assert {job["name"]: job["verdict"] for job in jobs} == {"made": "pass", "given": "mismatch"}
     assert status("ops bmm --runtime openvino --html ops.html") == 0
+
+
+def test_a_reproducer_has_none_of_the_files_notes(check, tmp_path):
+    converted = plain.converted(with_gain(cnn(), "middle", 1.05), (IMAGE,))
+    converted.set_rt_info("/home/alice/train.py", ["conversion_parameters", "input_model"])
+    path = plain.saved(converted, tmp_path)
+    assert "alice" in Path(path).read_text()
+    (finding,) = check(cnn(), IMAGE, against=path, repro=tmp_path / "repro").findings
+    assert not [file for file in Path(finding.repro).parent.iterdir() if b"alice" in file.read_bytes()]

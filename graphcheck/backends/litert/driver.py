@@ -6,7 +6,6 @@ import dataclasses
 import importlib
 import json
 import re
-import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -169,7 +168,7 @@ class _Tflite(Executable):
         return (weights.unpacked(self._file, constant) for constant in self._graph.constants)
 
     def expose(self, result: str, folder: Path) -> tuple[str, str]:
-        shutil.copyfile(self._path, folder / "model.tflite")
+        (folder / "model.tflite").write_bytes(self._file.without_notes())
         index = self._graph.index_of(result)
         place = {
             "signature": self._entry.signature,

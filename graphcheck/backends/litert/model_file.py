@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import mmap
 import struct
+import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,17 @@ IDENTIFIER = b"TFL3"
 _HEAD = 8  # bytes: the offset of the root table, and the identifier
 _WORD = 4  # bytes of an offset, a length or a tensor's index
 _OUTPUTS_FIELD = 8  # where a subgraph's table of fields has its outputs
+_DESCRIPTION_FIELD = 10  # of the model's table
+_DATA_FIELD = 4  # of a buffer's
 _LEFT_OUT = -1  # in place of an optional operand
+# The entries of a file's metadata that the runtime or a delegate reads.
+_READ_BY_THE_RUNTIME = (
+    "min_runtime_version",
+    "keep_stablehlo_constant",
+    "reduced_precision_support",
+    "model_control_dependencies",
+    "buffer_location",
+)
 
 
 def _names_in(enumeration: type) -> dict[int, str]:
@@ -48,6 +59,7 @@ class ModelFile:
     """
 
     def __init__(self, path: Path) -> None:
+        self._path = path
         with open(path, "rb") as file:
             if file.read(_HEAD)[_WORD:] != IDENTIFIER:
                 raise BadFile("it does not begin as a .tflite file does")
@@ -88,6 +100,25 @@ class ModelFile:
                 return self.data(entry.buffer).tobytes()
         return None
 
+    def without_notes(self) -> bytearray:
+        """Return the file's content less what may name its maker's paths and source. Nothing else moves.
+
+        That is its description, its metadata, and the archive of labels and settings that tools append.
+        """
+        content = bytearray(self._bytes)
+        if zipfile.is_zipfile(self._path):
+            with zipfile.ZipFile(self._path) as archive:
+                del content[min((each.header_offset for each in archive.infolist()), default=len(content)) :]
+
+        spans = [_vector_in(self._root._tab, _DESCRIPTION_FIELD)]
+        for entry in self.model.metadata or ():
+            if text(entry.name) not in _READ_BY_THE_RUNTIME:
+                buffer = self._root.Buffers(entry.buffer)
+                spans += [_vector_in(buffer._tab, _DATA_FIELD), (buffer.Offset(), buffer.Size())]
+        for start, length in spans:
+            content[start : start + length] = b" " * length
+        return content
+
     def op_of(self, node: Any) -> str:
         """Return a node's type, such as CONV_2D. A custom or composite op goes by its own name."""
         code = self.model.operatorCodes[node.opcodeIndex]
@@ -124,6 +155,12 @@ class ModelFile:
         vector = struct.pack(f"<I{len(outputs)}i", len(outputs), *outputs)
         content = memoryview(self._bytes)
         return b"".join((content[:field], offset, content[field + _WORD :], padding, vector))
+
+
+def _vector_in(table: Any, field: int) -> tuple[int, int]:
+    """Return where a table's string or vector of bytes starts, and its length; 0 for one that is absent."""
+    offset = table.Offset(field)
+    return (table.Vector(offset), table.VectorLen(offset)) if offset else (0, 0)
 
 
 def _called_by(node: Any) -> Iterator[int]:

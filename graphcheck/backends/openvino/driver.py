@@ -31,6 +31,7 @@ from graphcheck.backends.openvino.weights import IrWeights
 
 _NARROW = {"bf16": "bf16", "f16": "fp16"}  # OpenVINO's names for floats, and ours
 _EXPOSED = "exposed"
+_READ_BY_THE_RUNTIME = "runtime_options"  # of a model's `rt_info`
 _BOILERPLATE = re.compile(
     r"Exception (from|happened during)|Check '|FrontEnd API failed|Model wasn't fully|Summary:"
 )
@@ -198,5 +199,8 @@ class _Ir(Executable):
         source = graph.source_of(result)
         is_an_output = result in graph.outputs.values()
         (source if is_an_output else graph.add_output(source)).get_tensor().add_names({_EXPOSED})
+        notes = graph.model.get_rt_info()  # converters keep their arguments here, and so the user's paths
+        for key in [key for key in notes if key != _READ_BY_THE_RUNTIME]:
+            del notes[key]
         ov.save_model(graph.model, folder / "model.xml", compress_to_fp16=False)  # which keeps what is fp16
         return "model.xml", _EXPOSED
