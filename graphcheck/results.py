@@ -180,6 +180,7 @@ class Metric:
     rows: int = 0  # that the value is the mean of
     layers: list[Cost] = field(default_factory=list)  # those that cost most, on the worst examined sample
     provider: str | None = None
+    more_tied: int = 0  # the samples that `worst` has no room for, and that are as bad as its last
 
 
 @dataclass(frozen=True)
@@ -220,6 +221,9 @@ class Layer:
     step: int | None = None
     file: str | None = None
     excuse: Excuse | None = None  # some elements flipped at near ties, and `error` is that of the others
+    ops: list[str] = field(default_factory=list)  # all of its span; `op` is the one that a finding would name
+    sources: list[str] = field(default_factory=list)  # likewise
+    incomparable: str | None = None  # why its `error` of 0 shows nothing, as "its operands are NaN"
 
 
 @dataclass(frozen=True)
@@ -239,6 +243,7 @@ class Output:
     sample_name: str | None = None
     count: int = 1  # in a long stream, the samples that are not listed, and of which this is the worst
     excuse: Excuse | None = None
+    incomparable: str | None = None  # why its `error` of 0 shows nothing, as "it is empty on both sides"
 
 
 @dataclass(frozen=True)
@@ -341,6 +346,7 @@ class Comparison:
     frozen: dict[str, float] = field(default_factory=dict)  # Python numbers that the graph has no input for
     runtime: RuntimeVersion | None = None  # None for a dump
     costs: list[Cost] = field(default_factory=list)  # the layers whose low precision costs the outputs most
+    next: str | None = None  # the command to try next
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as strict JSON data."""

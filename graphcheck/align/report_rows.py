@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from graphcheck.align import blame
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
@@ -13,6 +15,7 @@ from graphcheck.reference.replay import own_value
 from graphcheck.reference.tape import Step, Value
 from graphcheck.results import Excuse, Layer, Picture
 from graphcheck.tensors.convert import dtype_name
+from graphcheck.tensors.metrics import as_real
 from graphcheck.verdict.excuses import NEAR_TIE
 
 
@@ -32,6 +35,7 @@ def layer_of(shadow: Shadow, row: Row, *, pictures: bool) -> Layer:
     value = row.value
     verdict = row.verdict
     steps = blame.busy_steps(shadow, value)
+    likeliest = blame.likeliest_first(steps)[0] if steps else None
     item = shadow.catalog.items[row.partner.index]
     return Layer(
         modules=blame.modules_of(_steps_of_layer(shadow, value) or steps),
@@ -39,15 +43,43 @@ def layer_of(shadow: Shadow, row: Row, *, pictures: bool) -> Layer:
         error=verdict.error,
         limit=verdict.limit,
         inherited=_inherited_error(shadow, row),
-        op=steps[-1].op if steps else None,
-        source=steps[-1].site.source if steps else None,
+        op=likeliest.op if likeliest else None,
+        source=likeliest.site.source if likeliest else None,
+        ops=list(dict.fromkeys(step.op for step in steps)),
+        sources=list(dict.fromkeys(step.site.source for step in steps if step.site.source)),
         shape=blame.known_shape(value),
         dtype=dtype_name(item.dtype),
         provider=item.provider,
         picture=_picture_of_own_error(shadow, row) if pictures else None,
         nodes=blame.nodes_of(shadow, row.partner),
         excuse=Excuse(NEAR_TIE, amount=verdict.flipped, most=None) if verdict.flipped else None,
+        incomparable=_why_incomparable(shadow, row),
     )
+
+
+def _why_incomparable(shadow: Shadow, row: Row) -> str | None:
+    """Say why a pair agrees whatever the layer computes: it holds no number. None for any other pair."""
+    if row.verdict.error != 0 or not row.value.dtype.is_floating_point:
+        return None
+    if shadow.catalog.glimpse(row.partner).any():  # which has 0 for NaN and infinity, and saves a read
+        return None
+    actual = as_real(shadow.catalog.read(row.partner))
+    if not actual.size or np.isfinite(actual).any():
+        return None
+
+    has_nan = bool(np.isnan(actual).any())
+    has_infinite_operand = False
+    for operand in sorted(shadow.operands(row.value), key=lambda each: not each.dynamic):  # weights last
+        array = own_value(shadow.given, operand, adopted=True) if operand.dtype.is_floating_point else None
+        if array is None:
+            continue
+        if has_nan and np.isnan(as_real(array)).any():
+            return "its operands are NaN"
+        has_infinite_operand |= bool(np.isinf(as_real(array)).any())
+    if has_infinite_operand:
+        return "its operands are infinite"
+    # Infinities from ordinary operands are a result like any other, such as a mask.
+    return "it is NaN on both sides" if has_nan else None
 
 
 def _steps_of_layer(shadow: Shadow, value: Value) -> list[Step]:

@@ -205,9 +205,16 @@ class Tallies:
         for each, output, tally in self._each_tally():
             mean = tally.mean()
             if mean.rows:
-                passed = each.is_met(mean.value)
                 yield Metric(
-                    each.name, output, mean.value, each.bound, passed, mean.worst, each.at_most, mean.rows
+                    name=each.name,
+                    output=output,
+                    value=mean.value,
+                    bound=each.bound,
+                    passed=each.is_met(mean.value),
+                    worst=mean.worst,
+                    more_tied=mean.more_tied,
+                    at_most=each.at_most,
+                    rows=mean.rows,
                 )
 
     @property

@@ -61,6 +61,7 @@ class Mean:
     _weight: float = 0.0
     _worst: list[Scored] = field(default_factory=list)
     _last: tuple[Scored, float, float] | None = None  # the latest sample, with its own total and weight
+    _unlisted: tuple[float, int] = (math.inf, 0)  # the goodness of the worst that `_worst` lost, and how many
 
     def add_rows(self, source: FromSample, values: np.ndarray) -> None:
         """Enter rows that weigh the same."""
@@ -79,7 +80,7 @@ class Mean:
             total += earlier_total
             weight += earlier_weight
         else:
-            self._worst = self.worst
+            self._worst, self._unlisted = self._ranking()
         self._last = dataclasses.replace(scored, value=total / max(weight, 1)), total, weight
 
     @property
@@ -88,8 +89,26 @@ class Mean:
 
     @property
     def worst(self) -> list[Scored]:
+        worst, _ = self._ranking()
+        return worst
+
+    @property
+    def more_tied(self) -> int:
+        """How many samples that are not among the `worst` are as bad as the last of them."""
+        worst, (goodness, count) = self._ranking()
+        return count if worst and goodness == self._goodness(worst[-1]) else 0
+
+    def _ranking(self) -> tuple[list[Scored], tuple[float, int]]:
+        """Return `_worst` and `_unlisted` as they are with the latest sample."""
         latest = [self._last[0]] if self._last else []
-        return sorted([*self._worst, *latest], key=self._goodness)[:_WORST]
+        ranked = sorted([*self._worst, *latest], key=self._goodness)
+        least, count = self._unlisted
+        for goodness in map(self._goodness, ranked[_WORST:]):
+            if goodness < least:
+                least, count = goodness, 1
+            elif goodness == least:
+                count += 1
+        return ranked[:_WORST], (least, count)
 
     def _goodness(self, scored: Scored) -> float:
         if math.isnan(scored.value):

@@ -43,6 +43,9 @@ def show(comparison: Comparison, console: Console) -> None:
     _grid(console, list(_summary(comparison)), indent=0)
     if comparison.repair:
         _show_repair(comparison, comparison.repair, console)
+    if comparison.next:
+        advice = f"\nTo search for a file that passes:\n  {printable(comparison.next)}"
+        console.print(Text(advice), soft_wrap=True)
 
 
 def _show_findings(comparison: Comparison, console: Console) -> None:

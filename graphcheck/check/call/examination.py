@@ -119,10 +119,14 @@ class Examination(Generic[C]):
     @property
     def reported(self) -> dict[int, Output]:
         """The outputs or, for a call that the candidate refused, one row that says so."""
-        if self.refusal is None:
-            return dict(self.outputs)
-        name = self.case.tape.outputs[0].name
-        return {0: Output(name, self.case.index, math.inf, 0.0, False, "shape", self.refusal.message)}
+        if self.refusal:
+            name = self.case.tape.outputs[0].name
+            return {0: Output(name, self.case.index, math.inf, 0.0, False, "shape", self.refusal.message)}
+        rows = dict(self.outputs)
+        for position, output in self.outputs.items():
+            if output.passed and not output.error and self.is_blank(position):
+                rows[position] = dataclasses.replace(output, incomparable=self._why_blank(position))
+        return rows
 
     def actual(self, position: int) -> np.ndarray:
         """Return the candidate's values for one of the reference's outputs, as deployed."""
@@ -145,6 +149,10 @@ class Examination(Generic[C]):
     def is_blank(self, position: int) -> bool:
         """Say whether an output is empty or all NaN, and so agrees with any other such."""
         return bool(np.isnan(as_real(self.case.tape.results[position])).all())
+
+    def _why_blank(self, position: int) -> str:
+        what = "all NaN" if self.case.tape.outputs[position].size else "empty"
+        return f"it is {what} on both sides"
 
     # What is wrong.
 
@@ -225,8 +233,7 @@ class Examination(Generic[C]):
         if self.case.probe:  # a probe only adds to the samples
             return None
         if state is State.BLANK:
-            what = "all NaN" if value.size else "empty"
-            return Gap(f"{value.name} on {self.case.label}", f"it is {what} on both sides")
+            return Gap(f"{value.name} on {self.case.label}", self._why_blank(position))
         if state is State.EXCUSED:
             return excuses.gap_of(self.outputs[position], self.case.label)
         return None

@@ -22,6 +22,9 @@ from graphcheck.results import Gap, Metric, Output
 from graphcheck.tensors.lazy import Outputs
 from graphcheck.verdict import Evidence, State
 
+# Of the costliest layer's effect. Errors add up in their squares, so a layer below it adds a millionth.
+_NEGLIGIBLE_SHARE = 1e-3
+
 
 class Metrics(Tallies):
     """The metrics of one check. It is false if the user asked for none."""
@@ -149,7 +152,10 @@ def _cause(unmet: list[Metric], seen: Examination, costly: list[Costly]) -> Caus
     cause = Cause(finding, seen.alignment.shadow if seen.alignment else None, over_budget=unmet[0].output)
     if costly:
         cause = costs.placed(cause, costly[0])
-    modules = [layer.cost.modules[0] for layer in costly if layer.cost.modules]
+    modules = []
+    for layer in costly:
+        if layer.cost.effect >= _NEGLIGIBLE_SHARE * costly[0].cost.effect:
+            modules += layer.cost.modules[:1]
     return cause.but(
         modules=list(dict.fromkeys(modules)) or [""],
         sample=seen.case.index,

@@ -160,7 +160,16 @@ def _layer(pair: EntryPair, limit: float, drawn: bool) -> Layer:
         dtype=entries[1].dtype.name,
         nodes=[entry.node for entry in entries[1:] if entry.node],
         picture=picture(*views.read_both(pair.left, pair.right)) if drawn and pair.fits else None,
+        incomparable="it is all NaN on both sides" if _is_all_nan(pair) else None,
     )
+
+
+def _is_all_nan(pair: EntryPair) -> bool:
+    """Say whether a pair agrees only because neither side holds a number."""
+    if pair.distance.error != 0 or not pair.left.entry.load or not pair.left.size:
+        return False
+    shows_no_number = not pair.left.sketch.any()  # a sketch has 0 for NaN
+    return shows_no_number and bool(np.isnan(metrics.as_real(pair.left.read())).all())
 
 
 def _span(parting: Parting, side: int, last: Entry) -> list[Entry]:

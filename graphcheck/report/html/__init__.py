@@ -12,7 +12,7 @@ from graphcheck._version import __version__
 from graphcheck.files import MARK
 from graphcheck.report import wording
 from graphcheck.report.console import printable
-from graphcheck.report.html import layers, steps
+from graphcheck.report.html import layers, numbers, steps
 from graphcheck.results import Comparison
 
 __all__ = ["framed", "page", "render"]
@@ -28,6 +28,7 @@ def render(comparison: Comparison) -> str:
         "report/html/comparison.html.j2",
         report=comparison,
         data=layers.page_data(comparison),
+        row_of_cost=functools.partial(layers.row_of_cost, layers=comparison.layers),
         changed=[layers.row_of_change(change, comparison.layers) for change in comparison.changes],
         steps=steps.chart(comparison.outputs),
     )
@@ -44,7 +45,7 @@ def page(template: str, **context: Any) -> str:
 
     A whole page extends "report/html/base.html.j2", whose blocks are `title`, `style`, `body` and `script`.
     """
-    return _environment().get_template(template).render(context)
+    return numbers.kept_whole(_environment().get_template(template).render(context))
 
 
 @functools.cache

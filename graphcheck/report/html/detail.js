@@ -11,23 +11,31 @@ function drawDetail() {
   $("detail-facts").replaceChildren();
   for (const [label, text, style = ""] of factsOf(chosen).filter(([, text]) => text)) {
     add($("detail-facts"), "dt", {}, label);
-    add($("detail-facts"), "dd", { class: style }, text);
+    addText(add($("detail-facts"), "dd", { class: style }), text);
   }
-  for (const figure of document.querySelectorAll("#detail figure")) figure.hidden = !chosen.picture;
-  $("no-picture").hidden = Boolean(chosen.picture);
-  if (!chosen.picture) return;
+  const drawn = Boolean(chosen.picture) && !chosen.incomparable;
+  for (const figure of document.querySelectorAll("#detail figure")) figure.hidden = !drawn;
+  $("no-numbers").hidden = !chosen.incomparable;
+  $("no-picture").hidden = drawn || Boolean(chosen.incomparable);
+  if (!drawn) return;
   const [range, packed, rows, shape, axis, worst, nonfinite, ofOperand] = chosen.picture;
   const [low, high, peak] = range.map(Number);
   const [bars, shades] = packed.map((text) => Array.from(atob(text), (c) => c.charCodeAt(0)));
   drawHistograms(low, high, bars.slice(0, bars.length / 2), bars.slice(bars.length / 2), nonfinite);
-  drawMap({ peak, rows, shades, shape, axis, worst, ofOperand });
+  drawMap({ peak, rows, shades, shape, axis, worst, ofOperand, nonfinite });
+}
+
+function errorInWords(layer) {
+  if (layer.incomparable) return `${NOT_COMPARABLE}: ${layer.incomparable}`;
+  if (!layer.over) return `${layer.text.error}, within its limit of ${layer.text.limit}`;
+  const spoilt = data.cumulative && !layer.findings.length ? ", which it may inherit from the finding" : "";
+  return `${layer.text.error}, over its limit of ${layer.text.limit}${spoilt}`;
 }
 
 function factsOf(layer) {
-  const spoilt = data.cumulative && !layer.findings.length ? ", which it may inherit from the finding" : "";
-  const standing = layer.over ? `over its limit of ${layer.text.limit}${spoilt}` : `within its limit of ${layer.text.limit}`;
+  const isEndless = !layer.incomparable && !Number.isFinite(layer.error);
   // A finding's row may hold an output's error, or a weight's, which only the finding's words explain.
-  const told = layer.findings.some(({ error }) => !Number.isFinite(layer.error) || error === layer.text.error);
+  const told = layer.findings.some(({ error }) => isEndless || error === layer.text.error);
   return [
     ...layer.findings.flatMap(({ number, warning, size, worst, hint, leniency }) => [
       [`${warning ? "Warning" : "Finding"} ${number}`, size, "toned"],
@@ -35,12 +43,13 @@ function factsOf(layer) {
       ["Hint", hint],
       ["Only a warning", leniency],
     ]),
-    [data.words.error, told ? "" : `${layer.text.error}, ${standing}`],
+    [data.words.error, told ? "" : errorInWords(layer)],
     ["With inherited", told ? "" : layer.text.inherited],
     ["Excused", layer.excuse],
     ["Input", layer.input],
     ["Op", layer.op],
-    ["Source", layer.source],
+    ["Source", layer.sources[0]],
+    ["Fused with", [...layer.ops.slice(1), ...layer.sources.slice(1)].join(", ")],
     ["Tensor", layer.dtype && `${layer.value}: ${layer.dtype} [${layer.shape.join(", ")}]`],
     ["Ran on", layer.provider],
   ];
@@ -68,7 +77,7 @@ function drawHistograms(low, high, expected, actual, nonfinite) {
   $("nonfinite-counts").textContent = `${nonfinite[1]} checked, ${nonfinite[0]} in the reference`;
 }
 
-function drawMap({ peak, rows, shades, shape, axis, worst, ofOperand }) {
+function drawMap({ peak, rows, shades, shape, axis, worst, ofOperand, nonfinite }) {
   const svg = $("map");
   svg.replaceChildren();
   const [left, floor, columns] = [axis === null ? 0 : 46, Math.max(0, svg.clientHeight - AXIS_ROOM), shades.length / rows];
@@ -96,7 +105,7 @@ function drawMap({ peak, rows, shades, shape, axis, worst, ofOperand }) {
   $("map-note").textContent = [
     `${ofOperand ? "Both pictures are of the operand that this layer read, of shape" : "Shape"} [${shape.join(", ")}].`,
     axis === null ? "" : `Axis ${axis} holds ${channels === 1 ? "one channel" : `the ${channels} channels`}.`,
-    worst ? `Worst at ${place(...worst)}.` : "All elements are equal.",
+    worst ? `Worst at ${place(...worst)}.` : nonfinite.some(Boolean) ? "The finite elements are equal." : "All elements are equal.",
   ].join(" ");
   $("map-cell").textContent = "Point at a cell for its size.";
   $("peak").textContent = scientific(peak);
@@ -118,7 +127,9 @@ function startDetail() {
   $("next").onclick = () => choose(layers[chosen.index + 1]);
   $("to-table").onclick = () => $("scroller").scrollIntoView({ block: "center" });
   $("map").onpointerover = ({ target }) => {
-    if (target.matches(".cell")) $("map-cell").textContent = target.textContent;
+    if (!target.matches(".cell")) return;
+    $("map-cell").replaceChildren();
+    addText($("map-cell"), target.textContent);
   };
   views.push(drawDetail);
 }

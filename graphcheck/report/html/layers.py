@@ -10,7 +10,8 @@ from typing import Any
 
 from graphcheck.report import wording
 from graphcheck.report.console import printable
-from graphcheck.results import Change, Comparison, Finding, Layer, Picture
+from graphcheck.report.html import numbers
+from graphcheck.results import Change, Comparison, Cost, Finding, Layer, Picture
 from graphcheck.tensors.picture import NOT_FINITE, PEAK
 
 MOST_PICTURES = 8000  # past this many layers, the page draws those nearest to their limits
@@ -19,7 +20,10 @@ _TALLEST = 255  # a bar is one byte
 
 
 def with_rows(comparison: Comparison) -> Comparison:
-    """Give a row to each finding that names none, as in a stored report or where two dumps stop pairing."""
+    """Give each finding a row that shows its module, its op and its line.
+
+    A finding names no row in a stored report, or where two dumps stop pairing.
+    """
     layers, findings = list(comparison.layers), []
     for finding in comparison.findings:
         row = _likest(finding, comparison.layers) if finding.layer is None else finding.layer
@@ -27,8 +31,26 @@ def with_rows(comparison: Comparison) -> Comparison:
             row, name = len(layers), next(iter(finding.nodes), finding.kind)
             own = Layer(finding.modules, name, finding.error, finding.limit, None, finding.op, finding.source)
             layers.append(dataclasses.replace(own, sample=finding.sample, probe=finding.probe))
+        if all(earlier.layer != row for earlier in findings):
+            layers[row] = _showing(finding, layers[row])
         findings.append(dataclasses.replace(finding, layer=row))
     return dataclasses.replace(comparison, layers=layers, findings=findings)
+
+
+def _showing(finding: Finding, layer: Layer) -> Layer:
+    """Return a layer with the finding's place before its own, which may be of an op that was fused in."""
+    return dataclasses.replace(
+        layer,
+        modules=_each_once(*finding.modules[:1], *layer.modules),
+        op=finding.op or layer.op,
+        source=finding.source or layer.source,
+        ops=_each_once(layer.op, *layer.ops),
+        sources=_each_once(layer.source, *layer.sources),
+    )
+
+
+def _each_once(*names: str | None) -> list[str]:
+    return [name for name in dict.fromkeys(names) if name is not None]
 
 
 def _likest(finding: Finding, layers: Sequence[Layer]) -> int | None:
@@ -47,6 +69,33 @@ def row_of_change(change: Change, layers: Sequence[Layer]) -> int | None:
     return max((n for n, like in enumerate(likeness) if any(like)), key=likeness.__getitem__, default=None)
 
 
+def row_of_cost(cost: Cost, layers: Sequence[Layer]) -> int | None:
+    """Return the row of a layer that costs an output much. Its first node is its product, if it has one."""
+    likeness = {}
+    for row, layer in enumerate(layers):
+        has_module = not {*cost.modules[:1]}.isdisjoint(layer.modules)
+        has_node = not {*cost.nodes[:1]}.isdisjoint(layer.nodes)
+        if layer.file == cost.file and (has_module or has_node):
+            likeness[row] = has_module, has_node, cost.op in layer.ops
+    return max(likeness, key=likeness.__getitem__, default=None)
+
+
+def _marks(finding: Finding, comparison: Comparison) -> dict[int, str]:
+    """Return each row that a finding names, with its name there. An unmet metric names several."""
+    assert finding.layer is not None
+    marks = {finding.layer: wording.culprits(finding)[0]}
+    if finding.kind != "budget":
+        return marks
+    for metric in comparison.metrics:
+        if not metric.passed and metric.provider == finding.provider:
+            for cost in metric.layers[1:]:
+                row = row_of_cost(cost, comparison.layers)
+                if row is not None and not {*cost.modules[:1]}.isdisjoint(finding.modules):
+                    marks.setdefault(row, wording.modules(cost.modules)[0])
+            break  # the finding names the layers of the first
+    return marks
+
+
 def page_data(comparison: Comparison) -> dict[str, Any]:
     """Return JSON data in which each text stands once, and layers refer to it by number.
 
@@ -59,16 +108,19 @@ def page_data(comparison: Comparison) -> dict[str, Any]:
 
     layers = comparison.layers
     drawn = set(sorted(range(len(layers)), key=lambda index: -_badness(layers[index]))[:MOST_PICTURES])
-    drawn |= {finding.layer for finding in comparison.findings if finding.layer is not None}
+    findings = [_finding(finding, comparison) for finding in comparison.findings]
+    drawn |= {row for finding in findings for row, _ in finding["marks"]}
     rows = []
     for index, layer in enumerate(layers):
         sizes = layer.error, layer.limit, layer.inherited
         given = "" if comparison.cumulative else wording.occasion(layer, always=True)
         excuse = wording.grounds(layer.excuse) if layer.excuse else None
-        names = layer.value, layer.op, layer.source, layer.dtype, layer.provider, given, excuse
+        names = layer.value, layer.dtype, layer.provider, given, excuse, layer.incomparable
+        ops = _each_once(layer.op, *layer.ops)
+        sources = _each_once(layer.source, *layer.sources)
         rows.append(
             [
-                [text(module) for module in layer.modules],
+                [[*map(text, several)] for several in (layer.modules, ops, sources)],
                 [*map(text, names)],
                 [*map(_number, sizes)],
                 [text(None if size is None else wording.scientific(size)) for size in sizes],
@@ -80,7 +132,8 @@ def page_data(comparison: Comparison) -> dict[str, Any]:
     return {
         "texts": [_clip(printable(value)) for value in texts],
         "layers": rows,
-        "findings": [_finding(finding, comparison) for finding in comparison.findings],
+        "findings": findings,
+        "numberPattern": numbers.PATTERN,
         "cumulative": comparison.cumulative,
         "words": {"model": wording.MODEL, "error": wording.sentence(wording.layer_error(comparison))},
         "shades": {"peak": PEAK, "notFinite": NOT_FINITE, "tallest": _TALLEST},
@@ -91,8 +144,9 @@ def _finding(finding: Finding, comparison: Comparison) -> dict[str, Any]:
     shows_error = wording.size_opens_with_error(finding, comparison)
     return {
         "layer": finding.layer,
+        "marks": [[row, _clip(printable(name))] for row, name in _marks(finding, comparison).items()],
+        "nodes": [_clip(printable(node)) for node in finding.nodes],
         "warning": finding.severity == "warning",
-        "name": _clip(printable(wording.culprits(finding)[0])),
         "size": printable(wording.size(finding, comparison)[1]),
         "error": wording.scientific(finding.error) if shows_error else None,
         "worst": finding.worst and wording.element(finding.worst),

@@ -3,28 +3,42 @@ const $ = (id) => document.getElementById(id);
 const data = JSON.parse($("data").textContent);
 const textOf = (number) => data.texts[number];
 
-const layers = data.layers.map(([moduleNumbers, names, sizes, spelt, shape, over, picture], index) => {
-  const modules = moduleNumbers.map(textOf);
-  const [value, op, source, dtype, provider, input, excuse] = names.map(textOf);
+const NOT_COMPARABLE = "not comparable";
+
+const layers = data.layers.map(([lists, names, sizes, spelt, shape, over, picture], index) => {
+  const [modules, ops, sources] = lists.map((numbers) => numbers.map(textOf));
+  const [value, dtype, provider, input, excuse, incomparable] = names.map(textOf);
   const [error, limit, inherited] = sizes.map((size) => (size === null ? null : Number(size)));
-  const name = modules.map((module) => module || data.words.model).join(", ") || value;
-  return {
-    index, modules, name, value, op, source, dtype, input, excuse, error, limit, inherited, shape, over, picture,
+  const layer = {
+    index, modules, ops, sources, value, dtype, input, excuse, incomparable, error, limit, inherited, shape, over, picture,
+    name: modules.map((module) => module || data.words.model).join(", ") || value,
+    op: ops[0] ?? "",
     provider: provider.replace(/ExecutionProvider$/, ""),
     text: { error: textOf(spelt[0]), limit: textOf(spelt[1]), inherited: textOf(spelt[2]) },
     ratio: error === 0 ? 0 : error / limit,
-    words: [name, value, op, source, provider, excuse && `excused ${excuse}`].join("\n").toLowerCase(),
     findings: [],
   };
+  if (!incomparable) return layer;
+  return { ...layer, error: null, ratio: null, inherited: null, text: { ...layer.text, error: NOT_COMPARABLE, inherited: "" } };
 });
-data.findings.forEach((finding, index) => layers[finding.layer].findings.push({ ...finding, number: index + 1 }));
+
+data.findings.forEach((finding, index) => {
+  for (const [row, name] of finding.marks) {
+    // The worst element, the hint and the nodes are those of the finding's own row.
+    const { warning, size } = finding;
+    layers[row].findings.push({ ...(row === finding.layer ? finding : { warning, size, nodes: [] }), name, number: index + 1 });
+  }
+});
 
 // How a layer stands, the mildest first. Only a finding is red, so that it stands out from what it spoils.
-const TONES = ["sound", "over", "warned", "blamed"];
-for (const layer of layers) {
-  const blamed = layer.findings.some((finding) => !finding.warning);
-  layer.tone = blamed ? "blamed" : layer.findings.length ? "warned" : layer.over ? "over" : "sound";
+const TONES = ["blank", "sound", "over", "warned", "blamed"];
+
+function toneOf(layer) {
+  if (layer.findings.length) return layer.findings.every((finding) => finding.warning) ? "warned" : "blamed";
+  if (layer.incomparable) return "blank";
+  return layer.over ? "over" : "sound";
 }
+for (const layer of layers) layer.tone = toneOf(layer);
 
 // For ordering: an absent number is the least, and NaN the worst.
 const rank = (number) => (number === null ? -1 : Number.isNaN(number) ? Infinity : number);
@@ -32,7 +46,7 @@ const isWorse = (a, b) => (TONES.indexOf(a.tone) - TONES.indexOf(b.tone) || rank
 const worstOf = (some) => some.reduce((worst, layer) => (isWorse(layer, worst) ? layer : worst));
 
 // Every part of the page shows this one layer: each adds a function to `views`, and changes it through `choose`.
-let chosen = layers.find((layer) => layer.tone === "blamed") ?? worstOf(layers);
+let chosen = layers[data.findings.find((finding) => !finding.warning)?.layer] ?? worstOf(layers);
 const views = [];
 
 function choose(layer = chosen) {
@@ -77,4 +91,12 @@ function add(parent, tag, attributes = {}, text = "") {
 // A long name wraps after its dots and slashes, and is never cut.
 function addName(parent, name) {
   for (const part of name.split(/(?<=[^ ][./])/)) parent.append(part, document.createElement("wbr"));
+}
+
+// Adds a text whose numbers stay on one line, as numbers.py has them in the rest of the page.
+function addText(parent, text) {
+  text.split(new RegExp(`(${data.numberPattern})`)).forEach((part, at) => {
+    if (at % 2) add(parent, "span", { class: "whole" }, part);
+    else parent.append(part);
+  });
 }

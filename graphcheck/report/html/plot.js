@@ -37,7 +37,7 @@ function drawPlot() {
   markPlot();
 }
 
-// Draws a logarithmic axis, with a row of its own for zero and for non-finite errors, and returns its scale.
+// Draws a logarithmic axis, with a row of its own for zero and for errors that are no number, and returns its scale.
 function drawAxes(svg) {
   const numbers = layers.flatMap((layer) => [layer.error, layer.limit, layer.inherited ?? 0]);
   const powers = numbers.filter((number) => number > 0 && number < Infinity).map(Math.log10);
@@ -103,7 +103,9 @@ function layerAt(event) {
 
 function showTip(event) {
   const [layer, tip, box] = [layerAt(event), $("tip"), $("plot-box")];
-  tip.textContent = `${layer.index}. ${layer.name}\n${layer.op}\nerror ${layer.text.error}, limit ${layer.text.limit}`;
+  const size = layer.incomparable ? errorInWords(layer) : `error ${layer.text.error}, limit ${layer.text.limit}`;
+  tip.replaceChildren();
+  addText(tip, `${layer.index}. ${layer.name}\n${layer.op}\n${size}`);
   const x = plot.x(layer) - box.scrollLeft;
   tip.style.left = x < box.clientWidth / 2 ? `${box.offsetLeft + x + 12}px` : "";
   tip.style.right = x < box.clientWidth / 2 ? "" : `${box.clientWidth - x + 12}px`;

@@ -10,14 +10,20 @@ const COLUMNS = [
   { key: "provider", label: "Ran on", wide: true, text: (layer) => layer.provider, absent: !varies("provider") },
   { key: "error", label: data.words.error, number: true, text: (layer) => layer.text.error },
   { key: "limit", label: "Limit", number: true, text: (layer) => layer.text.limit },
-  { key: "ratio", label: "× limit", number: true, wide: true, text: ({ ratio }) => (ratio < 10 ? ratio.toFixed(2) : plain(ratio)) },
+  { key: "ratio", label: "× limit", number: true, wide: true, text: ratioText },
   {
     key: "inherited", label: "With inherited", number: true, wide: true, text: (layer) => layer.text.inherited,
     absent: layers.every((layer) => layer.inherited === null),
   },
 ].filter((column) => !column.absent);
-const table = { rows: [], first: 0, column: COLUMNS[0], descending: false };
+// While `byCloseness`, the filter's text orders the rows before the column does. `entered` is the row that Enter last chose.
+const table = { rows: [], first: 0, column: COLUMNS[0], descending: false, byCloseness: false, entered: null };
 const styleOf = ({ key, number, wide }) => `${key}${number ? " number" : ""}${wide ? " wide" : ""}`;
+
+function ratioText({ ratio }) {
+  if (ratio === null) return "";
+  return ratio < 10 ? ratio.toFixed(2) : plain(ratio);
+}
 
 // The modules of one span mostly share a parent, which is then written once: "features.block1.conv, .norm".
 function shortName({ modules, name }) {
@@ -30,16 +36,18 @@ function shortName({ modules, name }) {
 }
 
 function listRows() {
-  const words = $("filter").value.toLowerCase().split(/\s+/);
+  const typed = $("filter").value;
   const { key, number } = table.column;
   const collator = new Intl.Collator("en", { numeric: true });
   const order = number ? (a, b) => rank(a[key]) - rank(b[key]) || 0 : (a, b) => collator.compare(a[key], b[key]);
-  table.rows = layers
-    .filter((layer) => (layer.tone !== "sound" || !$("only-over").checked) && words.every((word) => layer.words.includes(word)))
+  table.rows = matching(typed)
+    .filter((layer) => !$("only-over").checked || layer.over || layer.findings.length)
     .sort((a, b) => (table.descending ? order(b, a) : order(a, b)));
-  for (const column of COLUMNS) {
-    column.header.ariaSort = column !== table.column ? null : table.descending ? "descending" : "ascending";
-  }
+  table.byCloseness &&= Boolean(typed.trim());
+  if (table.byCloseness) table.rows = closestFirst(table.rows, typed);
+  table.entered = null;
+  for (const column of COLUMNS) column.header.ariaSort = null;
+  if (!table.byCloseness) table.column.header.ariaSort = table.descending ? "descending" : "ascending";
   $("count").textContent = `${table.rows.length} of ${layers.length}`;
   drawPage(0);
 }
@@ -87,14 +95,22 @@ function startTable() {
     column.header = add($("layers").tHead.rows[0], "th", { class: styleOf(column) });
     add(column.header, "button", {}, column.label).onclick = () => {
       const worstFirst = Boolean(column.number) && column.key !== "index";
-      table.descending = table.column === column ? !table.descending : worstFirst;
+      table.descending = table.column === column && !table.byCloseness ? !table.descending : worstFirst;
       table.column = column;
+      table.byCloseness = false;
       listRows();
     };
   }
-  $("filter").oninput = $("only-over").oninput = listRows;
+  $("only-over").oninput = listRows;
+  $("filter").oninput = () => {
+    table.byCloseness = true;
+    listRows();
+  };
   $("filter").onkeydown = (event) => {
-    if (event.key === "Enter" && table.rows.length) reveal(table.rows[(table.rows.indexOf(chosen) + 1) % table.rows.length]);
+    if (event.key !== "Enter" || !table.rows.length) return;
+    const goesOn = table.entered === chosen; // else the first row is meant, even if it is chosen already
+    table.entered = table.rows[goesOn ? (table.rows.indexOf(chosen) + 1) % table.rows.length : 0];
+    reveal(table.entered);
   };
   $("scroller").onkeydown = (event) => {
     if (event.target !== $("scroller") || !table.rows.length) return;

@@ -33,7 +33,12 @@ def below_the_mean(metric: Metric) -> list[Scored]:
 
 
 def worst_samples(metric: Metric) -> list[str]:
-    return [f"{scored.name} ({scored.value:.4g})" for scored in below_the_mean(metric)]
+    """Name the worst samples with their values, and count those that tie with the last."""
+    named = below_the_mean(metric)
+    texts = [f"{scored.name} ({scored.value:.4g})" for scored in named]
+    if metric.more_tied and len(named) == len(metric.worst):
+        texts.append(f"and {metric.more_tied} more at {named[-1].value:.4g}")
+    return texts
 
 
 def both_texts(metric: Metric) -> list[tuple[str, str]]:

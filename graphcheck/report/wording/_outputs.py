@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from graphcheck.report.wording._phrases import occasion
@@ -18,11 +19,18 @@ def worst_output(rows: Sequence[Output]) -> Output:
 
 
 def by_urgency(rows: Sequence[Output]) -> list[Output]:
-    """Return the wrong outputs, then the excused ones, then the others."""
-    return sorted(rows, key=lambda row: (row.passed, row.excuse is None))
+    """Return the wrong outputs, then the excused ones, then the others; each with the largest error first."""
+
+    def rank(row: Output) -> tuple[bool, bool, float]:
+        error = math.inf if math.isnan(row.error) else row.error
+        return row.passed, row.excuse is None, -error
+
+    return sorted(rows, key=rank)
 
 
 def output_size(output: Output) -> str:
+    if output.incomparable:
+        return f"not comparable, as {output.incomparable}"
     said = output.detail or f"error {output.error:.1e}" + (
         f", limit {output.limit:.1e}" if output.limit else ""
     )
