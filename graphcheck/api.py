@@ -117,6 +117,7 @@ def compare(
     dump: StrPath | None = None,
     ep_options: Mapping[str, Any] | None = None,
     ep_python: StrPath | None = None,
+    custom_ops: StrPath | Sequence[StrPath] = (),
     opt_level: str = "all",
     exporter: str | None = None,
     opset: int | None = None,
@@ -133,6 +134,7 @@ def compare(
     html: StrPath | None = None,
     junit: StrPath | None = None,
     repro: StrPath | None = None,
+    save: StrPath | None = None,
     skip_output: str | Sequence[str] = (),
     skip_input: str | Sequence[str] = (),
     accept: str | Sequence[str] = (),
@@ -214,6 +216,9 @@ def fix(
     asked = request.FixRequest(Path(out), time_limit, max_size)
     asked.check(model, settings)
 
+    from graphcheck.runtime import default_build
+
+    default_build.provide()  # whose quantizer `run` imports
     from graphcheck.repair import run
 
     return _run(
@@ -227,10 +232,11 @@ def _options(call: Mapping[str, Any]) -> Options:
     """Read the arguments of `compare`."""
 
     def several(given: Any) -> tuple[Any, ...]:
-        return (given,) if isinstance(given, str) or callable(given) else tuple(given)
+        return (given,) if isinstance(given, str | os.PathLike) or callable(given) else tuple(given)
 
     fields = {field.name: call[field.name] for field in dataclasses.fields(Options) if field.name in call}
-    fields |= {name: several(call[name]) for name in ("ep", "skip_output", "skip_input", "accept", "metric")}
+    for name in ("ep", "custom_ops", "skip_output", "skip_input", "accept", "metric"):
+        fields[name] = several(call[name])
     fields["ep_options"] = {key: str(value) for key, value in (call["ep_options"] or {}).items()}
     fields["inputs"] = call["inputs"] if isinstance(call["inputs"], str | os.PathLike) else None
     fields["device"] = None if call["device"] is None else str(call["device"])

@@ -28,6 +28,8 @@ class Backend:
     suffixes: tuple[str, ...]  # of its files, in lower case
     install: str  # the command that gets it
     driver: str  # "module:Class" of its `backends.driver.Driver`
+    beside: tuple[str, ...] = ()  # the suffixes of namesakes that its converter writes too, such as ".bin"
+    requirements: tuple[str, ...] = ()  # for pip, so that `providers install` can get it
     # What its converter takes: the result of `torch.jit.trace`, or of `torch.export.export`.
     capture: Literal["trace", "export"] | None = None
     converts_onnx: bool = False

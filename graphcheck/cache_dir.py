@@ -1,4 +1,4 @@
-"""Where graphcheck keeps what it can make again: exports, and the results of an interrupted zoo run."""
+"""Where graphcheck keeps what it can make again: exports, runtimes, and an interrupted zoo run's results."""
 
 from __future__ import annotations
 

@@ -26,6 +26,7 @@ OF_ONNXRUNTIME = {
     "ep": "--ep",
     "ep_options": "--ep-option",
     "ep_python": "--ep-python",
+    "custom_ops": "--custom-ops",
     "opt_level": "--opt-level",
     "exporter": "--exporter",
     "opset": "--opset",
@@ -45,6 +46,7 @@ class Options:
     ep: tuple[str, ...] = ("cpu",)
     ep_options: Mapping[str, str] = field(default_factory=dict)
     ep_python: StrPath | None = None
+    custom_ops: Sequence[StrPath] = ()  # libraries of onnxruntime's custom operators
     opt_level: str = "all"
     exporter: str | None = None
     opset: int | None = None
@@ -59,6 +61,7 @@ class Options:
     strict: bool = False
     cache: bool = True
     repro: StrPath | None = None
+    save: StrPath | None = None  # where the conversion is kept
     threads: int | None = None  # onnxruntime's intra-op threads
     pictures: bool = False  # gather what the report page draws
     skip_output: Sequence[str] = ()  # globs of outputs that the candidate leaves out on purpose

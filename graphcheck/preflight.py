@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from graphcheck.candidates import registry
+from graphcheck.candidates import registry, saving
 from graphcheck.candidates.kind import Kind
 from graphcheck.errors import InputError
 from graphcheck.loading import specs
@@ -23,6 +23,7 @@ def start(options: Options, workers: Workers) -> Kind:
         from graphcheck.tensors import asked
 
         asked.parse(options.metric)  # a misspelling is refused before the export
+    saving.check(options)
     return registry.kind_for(options, workers)
 
 

@@ -54,6 +54,12 @@ def step(text: str, *, runs_exporter: bool = False) -> None:
         audience.updated = -math.inf
 
 
+def update(detail: str) -> None:
+    """Say how far the current step has come."""
+    if audience := _audience.get():
+        audience.update(detail)
+
+
 def at_layer(doing: str, module: str, share: float | None = None) -> None:
     """Say which module a pass over the layers has reached, and what share of the pass is done, if known."""
     audience = _audience.get()

@@ -16,7 +16,7 @@ ROOMS = [
     "zoo ops repair",
     "report jobs",
     "pipeline",
-    "preflight dump_command",
+    "preflight dump_command provisioning",
     "candidates",
     "explain",
     "check",

@@ -18,6 +18,7 @@ from graphcheck.errors import InputError, KernelCrash, ProviderCrash, ProviderEr
 from graphcheck.files import StrPath
 from graphcheck.runtime import messages
 from graphcheck.runtime.client import Workers
+from graphcheck.runtime.environments import Environment
 from graphcheck.runtime.process import Died, Faulted, Process, Refused
 from graphcheck.runtime.providers import interpreter
 
@@ -37,13 +38,22 @@ class DriverError(ProviderError):
         self.message = str(refusal or "")  # whole, where the cause has only its start
 
 
+def environment_of(backend: Backend) -> Environment:
+    """Return where `providers install` puts a backend."""
+    return Environment("runtime-" + re.sub(r"\W", "", backend.title.lower()), extends_the_users=True)
+
+
 class BackendWorker:
-    """One backend's process. It starts loading at once, and starts again after a crash."""
+    """One backend's process. It starts loading at once, and starts again after a crash.
+
+    Unless an interpreter is named, it tries the user's own packages, and then what `providers install` made.
+    """
 
     def __init__(self, backend: Backend, python: StrPath | None, device: str | None) -> None:
         self.backend = backend
         self.device = device
         self._python = None if python is None else interpreter(python, "--runtime-python")
+        self._is_closed = False
         self._imports = ["start"]  # the requests that every new process begins with
         self._start()
 
@@ -103,18 +113,29 @@ class BackendWorker:
             if awaited not in self._answers:
                 self._answers[awaited] = self._imported(awaited)
             if isinstance(self._answers[awaited], Exception):
+                if self._turn_to_installed():
+                    return self._answer_to(request)
                 raise self._answers[awaited]
         return self._answers[request]
+
+    def _turn_to_installed(self) -> bool:
+        """Start again in graphcheck's own environment for the backend. Return False if there is none."""
+        installed = environment_of(self.backend).python
+        if self._python or self._is_closed or installed is None:
+            return False
+        self._process.stop()
+        self._python = installed
+        self._start()
+        return True
 
     def _imported(self, request: str) -> Any:
         """Return the reply to an import, or the error to raise for it."""
         backend = self.backend
         what = backend.title if request == "start" else f"The converter of {backend.title}"
         where = f" in {self._python}" if self._python else ""
-        remedy = (
-            f"run `{backend.install}` in the clone. If that would change your torch, do it in another "
-            "environment, and name its interpreter with --runtime-python."
-        )
+        remedy = f"run `{backend.install}`, or name an interpreter that has it with --runtime-python."
+        if self._python and self._python == environment_of(backend).python:
+            remedy = f"delete {environment_of(backend).folder}, and {remedy}"
         try:
             return self._process.receive(_START_SECONDS)
         except Died as death:
@@ -162,6 +183,7 @@ class BackendWorker:
 
     def close(self) -> None:
         """End the process."""
+        self._is_closed = True
         self._answers["start"] = ProviderError(f"The process for {self.backend.title} has been closed.")
         self._process.stop()
 

@@ -28,7 +28,7 @@ from graphcheck.repair import request
     help=f"For the search (default {request.SECONDS}).",
 )
 @click.option("--against", metavar="PATH", help="Repair this ONNX file or folder, as with --onnx.")
-@flags(*(name for name in FLAGS if name not in ("against", "dump", "runtime", "device")))
+@flags(*(name for name in FLAGS if name not in ("against", "dump", "runtime", "device", "save")))
 @reporting
 def command(
     model: str,
@@ -46,6 +46,7 @@ def command(
     """
     from graphcheck import preflight
     from graphcheck.report import saving, terminal
+    from graphcheck.runtime import default_build
     from graphcheck.runtime.client import Workers
 
     options = dataclasses.replace(to_options(arguments), pictures=html is not None)
@@ -53,6 +54,7 @@ def command(
     asked.check(model, options)
     with Workers() as workers:
         preflight.begin(model, options, workers)
+        default_build.provide()  # whose quantizer `run` imports
         with collector.seldom():
             from graphcheck.loading import models
             from graphcheck.repair import run

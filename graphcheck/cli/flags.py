@@ -77,6 +77,9 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
         "--ep-option", "ep_options", metavar="KEY=VALUE", multiple=True, help="An option of the provider."
     ),
     "ep_python": click.option("--ep-python", metavar="PATH", help="Run the provider in this interpreter."),
+    "custom_ops": click.option(
+        "--custom-ops", metavar="LIBRARY", multiple=True, help="A library of onnxruntime's custom operators."
+    ),
     "opt_level": click.option(
         "--opt-level", type=_choice(OPT_LEVELS), help="onnxruntime's graph optimization (default all)."
     ),
@@ -131,6 +134,7 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
     "strict": click.option("--strict", is_flag=True, help="Warnings and gaps fail too."),
     "no_cache": click.option("--no-cache", is_flag=True, help="Export afresh."),
     "repro": click.option("--repro", metavar="DIR", help="Write a standalone reproducer for each finding."),
+    "save": click.option("--save", metavar="FILE", help="Keep the conversion that was checked."),
     "html": click.option("--html", metavar="FILE", help="Write a self-contained report page."),
     "junit": click.option("--junit", metavar="FILE", help="Write JUnit XML."),
 }

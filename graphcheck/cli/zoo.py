@@ -18,6 +18,7 @@ from graphcheck.errors import InputError
 _SHARED = ["ep", "ep_options", "ep_python", "opt_level", "exporter", "opset", "seed", "precision"]
 _SHARED += ["rtol", "atol", "max_error", "probe", "strict", "samples", "steps", "metric"]
 _SHARED += ["skip_input", "accept", "runtime", "device", "runtime_python", "chat", "prompt_length"]
+_SHARED += ["custom_ops"]
 
 
 @click.command("zoo")
@@ -83,6 +84,8 @@ def _overrides(arguments: dict[str, Any]) -> dict[str, Any]:
         given["providers"] = given.pop("ep")
     if "precision" in given:
         given["precisions"] = [given.pop("precision")]
+    if "custom_ops" in given:  # a job may run in another folder
+        given["custom_ops"] = [os.path.abspath(path) for path in given["custom_ops"]]
     if arguments["timeout"] is not None:
         given["timeout"] = arguments["timeout"]
     if arguments["repro"]:

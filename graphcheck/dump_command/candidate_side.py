@@ -26,6 +26,7 @@ from graphcheck.interface.ports import Origin
 from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
 from graphcheck.reference.model import Case, Reference
+from graphcheck.runtime import in_process
 from graphcheck.runtime.client import Workers
 from graphcheck.tensors.trace import Trace, Traced
 
@@ -40,6 +41,7 @@ def write(
     )
     with (
         Workers() as workers,
+        in_process.with_custom_ops(options),
         disk.scratch_folder() as folder,
         contextlib.closing(registry.kind_for(options, workers)) as kind,
     ):

@@ -19,7 +19,7 @@ from graphcheck.ops.model import Group, Target
 from graphcheck.ops.request import Request, is_on_a_device, providers_of
 from graphcheck.ops.rows import OpsRun
 from graphcheck.options import ONNXRUNTIME, Options
-from graphcheck.runtime import providers
+from graphcheck.runtime import default_build, providers
 
 _EXTRA = ("expecttest", "hypothesis", "scipy")
 _START_SECONDS = 60  # on a device, the first case after a crash also imports torch and starts the driver
@@ -96,6 +96,8 @@ def _runner(request: Request, options: Options, machines: Machines) -> Runner:
         preload.append("torch.testing._internal.common_methods_invocations")
     if is_on_a_device(options):  # an import may start the device's driver, which no fork can then use
         preload = []
+    if options.runtime == ONNXRUNTIME and options.ep_python is None and machines.scheduler is None:
+        default_build.provide()  # here, where the user is told, and no case's time runs
     warm_up = entry.warm_up if options.runtime == ONNXRUNTIME else None
     return Runner(
         jobs=machines.jobs, scheduler=machines.scheduler, preload=preload, warm_up=warm_up, reuse=True

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 import torch
 from onnx import helper
 
@@ -20,6 +19,7 @@ from graphcheck.graph.names import module_of
 from graphcheck.reference.sampling import glimpse_of
 from graphcheck.reference.sites import place_in
 from graphcheck.reference.tape import Site, Tape, Value, repeating
+from graphcheck.runtime import in_process, messages
 from graphcheck.tensors.convert import to_numpy, to_torch
 from graphcheck.tensors.trace import Op
 
@@ -54,10 +54,11 @@ def _recorded(graph: Graph, feeds: Mapping[str, np.ndarray], runner: NodeRunner)
         try:
             results = run([held[name] for name in names], False)
         except Exception as error:
-            raise RunError(
-                f"The reference {graph.given} fails at node {node.name} on the CPU: {first_line(error)}",
-                "give inputs that it accepts with --inputs, or a float32 file as the reference.",
-            ) from error
+            advice = "give inputs that it accepts with --inputs, or a float32 file as the reference."
+            if messages.unregistered_op(str(error)):
+                advice = messages.NAME_THE_LIBRARY
+            cause = f"The reference {graph.given} fails at node {node.name} on the CPU: {first_line(error)}"
+            raise RunError(cause, advice) from error
         kind = graph.kind(node)
         draws = Op.DRAWS in kind
         if draws or Op.MEASURES in kind:  # a shape does not depend on any element
@@ -85,17 +86,15 @@ def runs(graph: Graph, feeds: Mapping[str, np.ndarray], count: int) -> Iterator[
 
 def whole(graph: Graph) -> Callable[[Mapping[str, np.ndarray]], list[np.ndarray]]:
     """Return a function that runs the graph in one piece, with the kernels that `record` uses."""
-    session = onnxruntime.InferenceSession(graph.path, _plain_options(), providers=["CPUExecutionProvider"])
+    session = _frugal_sessions().open(str(graph.path))
     return lambda feeds: [result for result in session.run(None, feeds) if isinstance(result, np.ndarray)]
 
 
-def _plain_options() -> onnxruntime.SessionOptions:
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 4
-    options.enable_cpu_mem_arena = False
-    options.intra_op_num_threads = 1  # each session would have a pool of its own
-    return options
+def _frugal_sessions() -> in_process.Sessions:
+    sessions = in_process.Sessions()
+    sessions.settings.enable_cpu_mem_arena = False
+    sessions.settings.intra_op_num_threads = 1  # each session would have a pool of its own
+    return sessions
 
 
 class NodeRunner:
@@ -107,7 +106,8 @@ class NodeRunner:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._weights: dict[str, Any] = {}
-        self._sessions: dict[object, onnxruntime.InferenceSession] = {}
+        self._opener = _frugal_sessions()
+        self._sessions: dict[object, Any] = {}
 
     def weight(self, graph: Graph, name: str) -> Any:
         """Read one of `graph`, which is this one or its unrolled form on some sample."""
@@ -136,9 +136,7 @@ class NodeRunner:
         if key not in self._sessions:
             source = self.graph.model
             model = helper.make_model(graph, opset_imports=source.opset_import, ir_version=source.ir_version)
-            self._sessions[key] = onnxruntime.InferenceSession(
-                model.SerializeToString(), _plain_options(), providers=["CPUExecutionProvider"]
-            )
+            self._sessions[key] = self._opener.open(model.SerializeToString())
         results = self._sessions[key].run(None, dict(zip(local.values(), arrays, strict=True)))
         return [to_torch(r) if isinstance(r, np.ndarray) else r for r in results]
 

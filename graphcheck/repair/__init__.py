@@ -7,7 +7,7 @@ Start with `run`, which takes one call from the first comparison to the written 
 - `workshop` holds what both searches share: the first diagnosis, the clock, and the record of attempts.
 - `surgery` has the edits of a graph that both are built from.
 - `proof` says what a result must pass.
-- `writing` puts the result in its place.
+- `destinations` puts the result in its place.
 
 The package is not named `fix`, which would hide the function of that name.
 

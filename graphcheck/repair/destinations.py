@@ -16,9 +16,9 @@ from typing import Protocol
 
 from graphcheck import files, temporary
 from graphcheck.errors import InputError, Unwritable
+from graphcheck.graph import writing
 from graphcheck.loading import hub_files
 from graphcheck.loading.external_data import locations
-from graphcheck.repair import writing
 from graphcheck.repair.request import MEGABYTE, FixRequest
 from graphcheck.report.wording import some
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphcheck.errors import InputError
+from graphcheck.graph import writing
 from graphcheck.loading import specs
 from graphcheck.options import ONNXRUNTIME, Options
-from graphcheck.repair import writing
 
 SECONDS = 600  # the time limit of a search, unless the user gives another
 MEGABYTE = 10**6
@@ -33,6 +33,8 @@ class FixRequest:
         # `Options` moves an ONNX file from `against` to `onnx`, so what is left there is another model.
         if options.runtime != ONNXRUNTIME or options.against is not None:
             raise InputError("fix repairs ONNX files alone.", "run compare, which names the line to change.")
+        if options.save is not None:
+            raise InputError("fix writes its result to `out`.", "leave `save` out.")
         if not 0 < self.seconds < math.inf:
             raise InputError(
                 f"time_limit cannot be {self.seconds}.", "give a number of seconds, more than zero."

@@ -41,13 +41,14 @@ from graphcheck.repair.workshop import (
     paths_of,
 )
 from graphcheck.results import Comparison, Repair
+from graphcheck.runtime import in_process
 from graphcheck.runtime.client import Workers
 
 
 def fix(subject: Subject, options: Options, request: FixRequest, workers: Workers) -> Comparison:
     """Write files that pass, and return their report; or return the first ones', with what was tried."""
     mapping.widen(subject.module)  # most repairs export a part of it
-    with disk.scratch_folder() as scratch, exporter_tables_kept():
+    with disk.scratch_folder() as scratch, exporter_tables_kept(), in_process.with_custom_ops(options):
         job = Job.of(subject, options, OnnxKind(options, workers), scratch, "stages")
         reference = RememberingReference(job.reference.subject, options.seed, scratch)
         job = dataclasses.replace(job, reference=reference)

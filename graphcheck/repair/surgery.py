@@ -17,9 +17,8 @@ from onnx_ir.passes import common as passes
 
 from graphcheck.errors import RunError, first_line
 from graphcheck.graph.file import Graph
+from graphcheck.graph.writing import INLINE_BYTES
 
-# Constants up to this size stay in the graph: shape inference reads them, and cannot read a data file.
-INLINE_BYTES = 1024
 _UNLISTED_WEIGHTS_VERSION = 4  # the IR version from which an initializer need not be an input
 
 

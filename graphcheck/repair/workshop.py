@@ -115,7 +115,7 @@ class Workshop:
 
     def cpu_worker(self) -> Worker:
         """Return the CPU provider's worker, and start it if the user named only other providers."""
-        return self.job.workers.get(providers.resolve("cpu"))
+        return self.job.workers.get(providers.plain_cpu(self.job.options))
 
     # The clock and the record.
 

@@ -75,8 +75,6 @@ class Destinations:
     def _check(self, name: str, path: Path) -> None:
         if name in REPORTS:
             check_report(path)
-        elif name in _FILES:
-            files.check_writable(path)
         replaces = _holds if name in self._folders else _same_file
         if read := next((given for given in self._inputs if replaces(path, given)), None):
             raise InputError(f"--{name} would replace {read}, an input of this call.", "choose another name.")

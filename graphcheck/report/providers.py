@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from graphcheck.backends.survey import RuntimeState
+from graphcheck.provisioning import Wanted
 from graphcheck.report.console import printable
 from graphcheck.runtime.survey import Availability
 
@@ -17,6 +18,8 @@ def show(providers: Sequence[Availability], runtimes: Sequence[RuntimeState], co
     width = max(len(name) for name in [row.name for row in providers] + [row.name for row in runtimes])
     for row in sorted(providers, key=lambda row: not row.available):
         facts = [f"{row.provider}, onnxruntime {row.onnxruntime}, {row.precision}", *row.notices]
+        if row.folder:
+            facts.append(f"installed by graphcheck in {row.folder}")
         _show_row(row, facts, width, console)
     if providers and runtimes:
         console.print("\nThose are onnxruntime's, for --ep. Other runtimes, for --runtime and --against:")
@@ -26,6 +29,15 @@ def show(providers: Sequence[Availability], runtimes: Sequence[RuntimeState], co
         if state.reason:
             facts += [*state.reason.splitlines(), f"Next: {state.how}"]
         _show_row(state, facts, width, console)
+
+
+def show_installed(installed: Sequence[Wanted], console: Console) -> None:
+    """Print where each lies, and how to use it."""
+    for each in installed:
+        flag = "--ep" if each.is_provider else "--runtime"
+        line = f"Installed in {each.environment.folder}, where {flag} {each.name} finds it."
+        console.print(Text(printable(line)), soft_wrap=True)
+    console.print("Your environment was not changed. To remove one, delete its folder.\n")
 
 
 def _show_row(row: Availability | RuntimeState, facts: list[str], width: int, console: Console) -> None:

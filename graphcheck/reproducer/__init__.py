@@ -99,10 +99,21 @@ def _running_onnxruntime(example: Example) -> str:
         "provider": worker and worker.name,
         "plugin": worker and worker.plugin,
         "options": dict(worker.options) if worker else {},
+        "libraries": _libraries_for(example),
         "opt_level": "ORT_DISABLE_ALL" if level == "none" else f"ORT_ENABLE_{level.upper()}",
         "outputs": [port.name for at, port in enumerate(outputs) if example.output in (at, None)],
     }
     return _filled("onnxruntime.txt", constants)
+
+
+def _libraries_for(example: Example) -> list[str]:
+    """Return the names of those that its graph needs. They are the user's own, and are not sent along."""
+    if example.worker is None or example.model is None:
+        return []
+    from graphcheck.reproducer import graph_file
+
+    libraries = example.worker.provider.libraries
+    return [Path(path).name for path in libraries] if graph_file.has_custom_ops(example.model) else []
 
 
 def _running_its_own_script(own: OwnScript) -> str:

@@ -9,6 +9,7 @@ from onnx import helper
 
 from graphcheck import files
 from graphcheck.reproducer.example import Example, storable
+from graphcheck.runtime.messages import OWN_DOMAINS
 
 _INLINE_BYTES = 1 << 30  # half of protobuf's limit
 
@@ -37,6 +38,19 @@ def widen_ports(example: Example) -> None:
         if known := next((each for each in types if each.elem_type), None):
             rank = len(known.shape.dim) if known.HasField("shape") else expected.ndim
             port.CopyFrom(helper.make_tensor_value_info(port.name, known.elem_type, [None] * rank))
+
+
+def has_custom_ops(model: onnx.ModelProto) -> bool:
+    """Say whether a graph has a node that neither onnxruntime nor one of its own functions defines."""
+    defined = {*OWN_DOMAINS, *(function.domain for function in model.functions)}
+    pending = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    while pending:
+        node = pending.pop()
+        if node.domain not in defined:
+            return True
+        for attribute in node.attribute:
+            pending += attribute.g.node  # of a branch or a loop
+    return False
 
 
 def save_graph(model: onnx.ModelProto, home: Path) -> None:

@@ -4,6 +4,8 @@ Start with `client`, which keeps a `process` in which the `worker` runs. Tensors
 which a `shelf` keeps within the budget of the temporary folder.
 
 `providers` is the table of them all, with their `precisions`. `messages` reads onnxruntime's errors, and
-`inlining` serves a provider that cannot read external data. `survey` finds which ones run here, and
-`installing` says how to get the others.
+`inlining` serves a provider that cannot read external data. `survey` finds which ones run here.
+
+`default_build` is the onnxruntime that runs unless another is named; a reference runs on it `in_process`.
+`environments` holds what graphcheck installs for itself, and `installing` knows which GPU build fits here.
 """

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 from graphcheck import disk
-from graphcheck.errors import InputError, KernelCrash, ProviderCrash, ProviderError
+from graphcheck.errors import GraphcheckError, InputError, KernelCrash, ProviderCrash, ProviderError
 from graphcheck.files import StrPath
-from graphcheck.runtime import inlining, installing, messages
+from graphcheck.runtime import default_build, inlining, installing, messages
 from graphcheck.runtime.messages import tidy
 from graphcheck.runtime.process import Died, Faulted, Process, Refused
 from graphcheck.runtime.providers import CPU, Provider
@@ -42,7 +42,10 @@ class Placed(NamedTuple):
 
 
 class Worker:
-    """One provider's process. It starts loading at once, and starts again after a crash."""
+    """One provider's process. It starts loading at once, and starts again after a crash.
+
+    Unless an interpreter is named, it tries the user's own build, and then what `providers install` made.
+    """
 
     def __init__(self, provider: Provider) -> None:
         self.provider = provider
@@ -51,18 +54,21 @@ class Worker:
         self._inlined = False
         self.is_closed = False
         self.head_start: tuple[object, Future[Session]] | None = None  # see `head_start.py`
+        self.python = provider.python  # None while that is this process's own
+        self._passed_over: str | None = None  # why the user's build was, if it does have the provider
         self._start()
 
     def _start(self) -> None:
-        python = self.provider.python or sys.executable
+        python = self.python or sys.executable
+        self._fetched_build = None if self.python else default_build.provide()
         try:
-            self._process = Process(python, self.provider.describe())
+            self._process = Process(python, self.provider.describe(self._fetched_build))
         except OSError as error:
             raise InputError(
                 f"Cannot start {python}: {error.strerror}.", "give --ep-python a Python interpreter."
             ) from error
         self._facts: dict[str, Any] = {}
-        self._failure: ProviderError | None = None
+        self._failure: GraphcheckError | None = None
         self.is_missing = False  # `check` has found that this onnxruntime has no such provider
         for request in ("builds", "start", "load"):
             self._process.send(request)
@@ -75,12 +81,25 @@ class Worker:
                 self._start()
             if not self._facts and not self._failure:
                 self._failure = self._greet()
+                if self._failure and self._turn_to_installed(self._failure):
+                    self._failure = self._greet()
             if self._failure:
                 raise type(self._failure)(self._failure.cause, self._failure.next_step)
 
-    def _greet(self) -> ProviderError | None:
+    def _turn_to_installed(self, failure: GraphcheckError) -> bool:
+        """Start again in graphcheck's own environment for the provider. Return False if there is none."""
+        environment = self.provider.entry.environment
+        if self.python or self.is_closed or environment is None or environment.python is None:
+            return False
+        self._passed_over = None if self.is_missing else failure.cause.splitlines()[0]
+        self._process.stop()
+        self.python = environment.python
+        self._start()
+        return True
+
+    def _greet(self) -> GraphcheckError | None:
         provider = self.provider
-        where = f" in {provider.python}" if provider.python else ""
+        where = f" in {self.python}" if self.python else ""
         try:
             self._facts["builds"] = self._process.receive(_START_SECONDS)
             self._facts["version"] = self._process.receive(_START_SECONDS)
@@ -89,6 +108,11 @@ class Worker:
             cause = f"The process for {provider.name}{where} {death} while loading.{self._said()}"
             return ProviderCrash(cause, self._remedy(""))
         except Refused as refusal:
+            if refusal.kind == "LibraryError":
+                return InputError(
+                    f"--custom-ops {tidy(str(refusal))}.",
+                    f"give a library of custom operators for onnxruntime {self._facts['version']}.",
+                )
             self.is_missing = refusal.kind == "NotInBuildError"
             cause = f"{provider.name} is not available{where}: {tidy(str(refusal))}.{self._said()}"
             return ProviderError(cause, self._remedy(cause))
@@ -96,7 +120,7 @@ class Worker:
 
     def _remedy(self, cause: str) -> str:
         provider, imports = self.provider, "version" in self._facts
-        python = provider.python or sys.executable
+        python = self.python or sys.executable
         if repair := installing.repair(self._facts.get("builds", {}), python, imports=imports):
             return repair
         if not imports:
@@ -104,11 +128,31 @@ class Worker:
         if library := _MISSING_LIBRARY.search(cause):
             if library[1] == "libcuda.so.1":
                 return "use a machine with an NVIDIA GPU and its driver, where `nvidia-smi` works."
-            return f"put {library[1]} on the library path, or start afresh: {provider.how}."
+            return f"put {library[1]} on the library path{self._other_build}."
         if provider.settings and not self.is_missing:
-            other_build = "" if provider.python else f"; or {provider.how}"
-            return f"check --ep-option {', '.join(dict(provider.settings))}{other_build}."
+            return f"check --ep-option {', '.join(dict(provider.settings))}{self._other_build}."
+        if self._is_in_installed:
+            return f"{provider.entry.needs or 'delete that environment, and install it again'}."
         return f"{provider.how}."
+
+    @property
+    def _is_in_installed(self) -> bool:
+        return self.python != self.provider.python
+
+    @property
+    def _other_build(self) -> str:
+        """A second remedy, as the end of a sentence."""
+        if self._is_in_installed:
+            return f"; {self.provider.entry.needs}" if self.provider.entry.needs else ""
+        return f"; or {self.provider.how}"
+
+    @property
+    def own_folder(self) -> str | None:
+        """Where its onnxruntime lies, if graphcheck installed that."""
+        environment = self.provider.entry.environment
+        if self._is_in_installed and environment:
+            return str(environment.packages)
+        return str(self._fetched_build) if self._fetched_build else None
 
     @property
     def version(self) -> str:
@@ -149,7 +193,9 @@ class Worker:
             said.append(
                 f"{self.provider.short} got the weights inlined; older builds crash on external data."
             )
-        if repair := installing.repair(self._facts["builds"], self.provider.python or sys.executable):
+        if self._passed_over:
+            said.append(f"It ran on graphcheck's onnxruntime {self.version}, not yours: {self._passed_over}")
+        if repair := installing.repair(self._facts["builds"], self.python or sys.executable):
             said.append(repair)
         return said
 
@@ -253,6 +299,9 @@ class Worker:
             step = (
                 "the device failed, so nothing is known of the graph. Check it and its driver, and run again."
             )
+        elif unknown := messages.unregistered_op(message):
+            cause = f"{self.provider.name} could not {task}: it has no operator {unknown}."
+            return ProviderError(cause, messages.NAME_THE_LIBRARY)
         elif _TOO_NEW.search(message):
             step = f"onnxruntime {self.version} is older than this file. Upgrade it, or use a lower --opset."
             return ProviderError(cause, step)

@@ -1,4 +1,4 @@
-"""The commands that install or restore a build of onnxruntime, fitted to this machine."""
+"""Which GPU build of onnxruntime fits this machine, and how to restore a build that pip has damaged."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import functools
 import importlib.util
 import os
 import runpy
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from graphcheck.errors import ProviderError
 from graphcheck.files import command_line
 
 # PyPI's builds for each CUDA. They find NVIDIA's wheels from 1.21 on, and 1.27's extras name empty packages.
@@ -18,30 +18,25 @@ _GPU_BUILDS = {12: ">=1.21,<1.27", 13: ">=1.28"}
 _JETSON = Path("/etc/nv_tegra_release")
 
 
-def own_environment(package: str, name: str = "ENV") -> str:
-    """Say how to install a full build where it replaces nobody's `onnxruntime`."""
-    python = f"{name}\\Scripts\\python" if sys.platform == "win32" else f"{name}/bin/python"
-    install = f"python -m venv {name} && {python} -m pip install numpy {package}"
-    return f"run `{install}`, and add --ep-python {name}"
-
-
-def gpu_build() -> str:
-    """Say how to install the onnxruntime-gpu that runs with this torch and this driver."""
+def gpu_requirements() -> tuple[str, ...]:
+    """Return the onnxruntime-gpu that runs with this torch and this driver, or raise if PyPI has none."""
     if _JETSON.exists():
-        return "install NVIDIA's onnxruntime-gpu for your JetPack, and name its interpreter with --ep-python"
-    return gpu_build_for(_torch_cuda(), _driver_cuda())
+        raise ProviderError(
+            "PyPI has no onnxruntime-gpu for a Jetson.", "install NVIDIA's wheel for your JetPack."
+        )
+    return (gpu_build_for(_torch_cuda(), _driver_cuda()),)
 
 
 def gpu_build_for(torch: int | None, driver: int | None) -> str:
-    """The same, given the major version of torch's CUDA and the newest that the driver runs."""
-    found = {"torch is built for": torch, "the driver runs": driver}
+    """Return that requirement, given the major version of torch's CUDA and the driver's newest."""
+    oldest, newest = min(_GPU_BUILDS), max(_GPU_BUILDS)
+    if driver is not None and driver < oldest:
+        raise ProviderError(
+            f"PyPI has no onnxruntime-gpu of 1.20 or later for CUDA {driver}.", "update the driver."
+        )
     # A driver runs every older CUDA, so the oldest is the safe guess.
-    major = min(min(filter(None, found.values()), default=min(_GPU_BUILDS)), max(_GPU_BUILDS))
-    why = ", ".join(f"{who} CUDA {version}" for who, version in found.items() if version)
-    if major not in _GPU_BUILDS and driver == major:
-        return f"update the driver, since PyPI has no onnxruntime-gpu of 1.20 or later for CUDA {major}"
-    package = f'"onnxruntime-gpu[cuda,cudnn]{_GPU_BUILDS[max(major, min(_GPU_BUILDS))]}"'
-    return own_environment(package, "ort-gpu") + f" ({why})" * bool(why)
+    wanted = min(filter(None, (torch, driver)), default=oldest)
+    return f"onnxruntime-gpu[cuda,cudnn]{_GPU_BUILDS[min(max(wanted, oldest), newest)]}"
 
 
 @functools.cache

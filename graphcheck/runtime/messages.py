@@ -23,6 +23,9 @@ _DEVICE_FAILED = re.compile(
     r"|_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR|NOT_INITIALIZED|MAPPING_ERROR)"
     r"|device[ _](is |was )?(lost|removed|hung|reset)|887A00(05|06|07|20)|NPU crashed|SSR detected"
 )
+_UNREGISTERED = re.compile(r"Fatal error: (\S*):(\S+)\(-?\d+\) is not a registered function/op")
+OWN_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc", "com.ms.internal.nhwc")
+NAME_THE_LIBRARY = "name the library that registers it, with --custom-ops LIBRARY."
 _PLACED = re.compile(r"(All nodes|Node\(s\)) placed on \[(\w+)\]\. Number of nodes: (\d+)")
 _LISTED = re.compile(r"(\S+) \((.*)\)")
 
@@ -38,6 +41,12 @@ def is_out_of_memory(message: str) -> bool:
 
 def is_device_failure(message: str) -> bool:
     return bool(_DEVICE_FAILED.search(_NODE_NAME.sub("", message)))
+
+
+def unregistered_op(message: str) -> str | None:
+    """Return the custom operator that a graph needs. One of onnxruntime's own domains needs another build."""
+    found = _UNREGISTERED.search(message)
+    return f"{found[1]}::{found[2]}" if found and found[1] not in OWN_DOMAINS else None
 
 
 def logged_placement(lines: Iterable[str]) -> list[tuple[str, str, str]]:

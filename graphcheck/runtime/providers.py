@@ -8,11 +8,14 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from graphcheck.errors import InputError
 from graphcheck.files import StrPath
-from graphcheck.runtime import installing, precisions
+from graphcheck.options import Options
+from graphcheck.runtime import default_build, installing, precisions
+from graphcheck.runtime.environments import Environment
 
 CPU = "CPUExecutionProvider"
 _SUFFIX = "ExecutionProvider"
@@ -25,7 +28,8 @@ class KnownProvider:
 
     short: str
     name: str
-    how: str  # to get it; {gpu_build} stands for the line that fits this machine
+    needs: str = ""  # what pip cannot give it, or else how to get it; completes "Next: "
+    package: str | None = None  # on PyPI, which `providers install` gets
     plugin: str | None = None  # the module that names its library, where it can load into any build
     compiles: bool = False  # turns subgraphs into opaque nodes, so its optimized graph cannot be saved
     static_shapes: bool = False  # leaves nodes with a dynamic axis to the CPU
@@ -42,13 +46,31 @@ class KnownProvider:
     falls_back: str | None = None  # what it logs when it passes over the device that was asked for
     inlines: bool = False  # some builds crash on external data
 
+    @property
+    def environment(self) -> Environment | None:
+        """Where `providers install` puts it, if PyPI has it. Providers of one package share that."""
+        if self.package is None:
+            return None
+        return Environment(next(entry.short for entry in TABLE if entry.package == self.package))
+
+    def requirements(self) -> tuple[str, ...]:
+        """Return what pip is to install there."""
+        assert self.package
+        if self.needs_cuda:
+            return installing.gpu_requirements()
+        if self.package == "onnxruntime":
+            return default_build.REQUIREMENTS
+        is_a_plugin = self.plugin == self.package.replace("-", "_")
+        return (self.package, *default_build.REQUIREMENTS) if is_a_plugin else (self.package, "numpy")
+
 
 TABLE = (
-    KnownProvider("cpu", CPU, "run `pip install onnxruntime`"),
+    KnownProvider("cpu", CPU, package="onnxruntime"),
     KnownProvider(
         "cuda",
         "CUDAExecutionProvider",
-        "on a machine with an NVIDIA GPU and driver, {gpu_build}",
+        "it needs an NVIDIA GPU and its driver",
+        "onnxruntime-gpu",
         precision=precisions.cuda,
         needs_cuda=True,
     ),
@@ -56,7 +78,8 @@ TABLE = (
         "tensorrt",
         "TensorrtExecutionProvider",
         # PyPI's builds link libnvinfer.so.10, and a plain `pip install tensorrt` gives a later one.
-        "on a machine with an NVIDIA GPU and TensorRT 10 (not 11) on the library path, {gpu_build}",
+        "it needs an NVIDIA GPU, and TensorRT 10 (not 11) on the library path",
+        "onnxruntime-gpu",
         compiles=True,
         precision=precisions.tensorrt,
         behind=("CUDAExecutionProvider",),
@@ -69,8 +92,8 @@ TABLE = (
     KnownProvider(
         "tensorrt-rtx",
         "NvTensorRTRTXExecutionProvider",
-        "on a machine with an NVIDIA RTX GPU, run `pip install onnxruntime-ep-nv-tensorrt-rtx`; "
-        "with a driver for CUDA 12, end that name in -cu12",
+        "it needs an NVIDIA RTX GPU; with a driver for CUDA 12, pip install that name with -cu12 instead",
+        "onnxruntime-ep-nv-tensorrt-rtx",
         plugin="onnxruntime_ep_nv_tensorrt_rtx",
         compiles=True,
         precision=lambda options: "tf32",
@@ -79,7 +102,7 @@ TABLE = (
     KnownProvider(
         "openvino",
         "OpenVINOExecutionProvider",
-        installing.own_environment("onnxruntime-openvino"),
+        package="onnxruntime-openvino",
         plugin="onnxruntime_ep_openvino",
         compiles=True,
         precision=precisions.openvino,
@@ -90,7 +113,8 @@ TABLE = (
     KnownProvider(
         "qnn",
         "QNNExecutionProvider",
-        "run `pip install onnxruntime-qnn`; with no Qualcomm chip it runs on its simulator",
+        "with no Qualcomm chip it runs on its simulator",
+        "onnxruntime-qnn",
         plugin="onnxruntime_qnn",
         compiles=True,
         static_shapes=True,
@@ -102,21 +126,23 @@ TABLE = (
     KnownProvider(
         "webgpu",
         "WebGpuExecutionProvider",
-        "run `pip install onnxruntime-ep-webgpu`, with a Vulkan, Metal or Direct3D 12 driver; "
-        "a software driver needs ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1",
+        "it needs a Vulkan, Metal or Direct3D 12 driver, "
+        "and for a software driver ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1",
+        "onnxruntime-ep-webgpu",
         plugin="onnxruntime_ep_webgpu",
     ),
     KnownProvider(
         "cann",
         "CANNExecutionProvider",
-        f"on an Ascend machine with the CANN toolkit, {installing.own_environment('onnxruntime-cann')}",
+        "it needs an Ascend chip and the CANN toolkit",
+        "onnxruntime-cann",
         compiles=True,
         precision=precisions.cann,
     ),
     KnownProvider(
         "coreml",
         "CoreMLExecutionProvider",
-        "use macOS, where `pip install onnxruntime` includes it",
+        "use macOS, where the plain onnxruntime includes it",
         compiles=True,
         precision=precisions.coreml,
         caches=("ModelCacheDirectory",),
@@ -125,14 +151,16 @@ TABLE = (
     KnownProvider(
         "dml",
         "DmlExecutionProvider",
-        "on Windows, install onnxruntime-directml in an environment of its own, and name it with --ep-python",
+        "it needs Windows",
+        "onnxruntime-directml",
         compiles=True,
         aliases=("directml",),
     ),
     KnownProvider(
         "migraphx",
         "MIGraphXExecutionProvider",
-        f"on a machine with an AMD GPU and ROCm, {installing.own_environment('onnxruntime-migraphx')}",
+        "it needs an AMD GPU and ROCm",
+        "onnxruntime-migraphx",
         compiles=True,
         precision=precisions.migraphx,
         worded="_enable$|_use_native_|_tune$",
@@ -155,6 +183,7 @@ class Provider:
     entry: KnownProvider = field(compare=False, repr=False)
     settings: tuple[tuple[str, str], ...] = ()
     python: str | None = None
+    libraries: tuple[str, ...] = ()  # of custom operators
 
     @property
     def short(self) -> str:
@@ -162,9 +191,10 @@ class Provider:
 
     @property
     def how(self) -> str:
-        """How to get it on this machine."""
-        how = self.entry.how
-        return how.format(gpu_build=installing.gpu_build()) if self.entry.needs_cuda else how
+        """How to get it."""
+        entry = self.entry
+        install = entry.package and f"run `graphcheck providers install {entry.short}` for {entry.package}"
+        return "; ".join(filter(None, (install, entry.needs)))
 
     @property
     def dropped(self) -> list[str]:
@@ -189,7 +219,7 @@ class Provider:
         """What the provider documents that it computes float32 graphs in, given its options."""
         return self.entry.precision(self.options)
 
-    def describe(self) -> str:
+    def describe(self, fetched_build: Path | None = None) -> str:
         """Return what the worker needs to load the provider, as JSON."""
         return json.dumps(
             {
@@ -199,6 +229,8 @@ class Provider:
                 "plugin": self.entry.plugin,
                 "behind": self.entry.behind,
                 "needs_cuda": self.entry.needs_cuda,
+                "libraries": self.libraries,
+                "fetched_build": fetched_build and str(fetched_build),
             }
         )
 
@@ -231,13 +263,40 @@ def resolve(
     return Provider(entry.name, entry, settings, None if python is None else interpreter(python))
 
 
+def named_by(options: Options, name: str) -> Provider:
+    """Return a provider with all that the options say of it."""
+    provider = resolve(name, options.ep_options, options.ep_python)
+    return replace(provider, libraries=libraries_of(options))
+
+
+def plain_cpu(options: Options) -> Provider:
+    """Return the default build's CPU provider, against which another provider's faults are told apart."""
+    return replace(resolve("cpu"), libraries=libraries_of(options))
+
+
+def libraries_of(options: Options) -> tuple[str, ...]:
+    """Return the full paths of `--custom-ops`; the system would look for a bare name in other folders."""
+    paths = [os.path.abspath(os.path.expanduser(path)) for path in options.custom_ops]
+    for given, path in zip(options.custom_ops, paths, strict=True):
+        if not os.path.isfile(path):
+            raise InputError(
+                f"--custom-ops {given} is no file.", "give the path of the library: a .so, .dll or .dylib."
+            )
+    return tuple(dict.fromkeys(paths))
+
+
+def known(name: str) -> KnownProvider | None:
+    """Return the table's row for a name in any spelling."""
+    return _BY_SPELLING.get(name.strip().lower())
+
+
 def _entry(name: str) -> KnownProvider:
     name = name.strip()
-    if known := _BY_SPELLING.get(name.lower()):
-        return known
+    if entry := known(name):
+        return entry
     if name.lower().endswith(_SUFFIX.lower()) and (stem := name[: -len(_SUFFIX)]):
-        how = "install its plugin, or name an interpreter whose onnxruntime has it with --ep-python"
-        return KnownProvider(stem.lower(), stem + _SUFFIX, how, compiles=True)
+        needs = "install its plugin, or name an interpreter whose onnxruntime has it with --ep-python"
+        return KnownProvider(stem.lower(), stem + _SUFFIX, needs, compiles=True)
     close = difflib.get_close_matches(name.lower(), _BY_SPELLING, n=1)
     raise InputError(
         f"There is no provider {name!r}." + (f" Did you mean {close[0]}?" if close else ""),

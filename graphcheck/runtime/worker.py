@@ -46,6 +46,22 @@ class NotInBuildError(LookupError):
     """This onnxruntime has no such provider, built in or as a plugin."""
 
 
+class LibraryError(LookupError):
+    """A library of custom operators does not load."""
+
+
+def installed_builds() -> dict[str, str]:
+    """Return the version of each installed distribution that writes to the `onnxruntime` folder."""
+    found = {}
+    for folder in sys.path:
+        for info in pathlib.Path(folder).glob("onnxruntime*.dist-info"):
+            record = info / "RECORD"
+            if record.exists() and b"\nonnxruntime/__init__.py," in b"\n" + record.read_bytes():
+                name, _, version = info.stem.partition("-")
+                found[name.replace("_", "-")] = version
+    return found
+
+
 class Runtime:
     """One provider and its open sessions. Each public method is a request."""
 
@@ -56,17 +72,11 @@ class Runtime:
         self.results: dict[int, dict[str, Any]] = {}  # of each session's last run, until they are written
         self.device: Any = None
         self.seeds = random.Random(0)
+        if provider["fetched_build"]:
+            sys.path.append(provider["fetched_build"])
 
     def builds(self) -> dict[str, str]:
-        """List the installed distributions that write to the `onnxruntime` folder."""
-        found = {}
-        for folder in sys.path:
-            for info in pathlib.Path(folder).glob("onnxruntime*.dist-info"):
-                record = info / "RECORD"
-                if record.exists() and b"\nonnxruntime/__init__.py," in b"\n" + record.read_bytes():
-                    name, _, version = info.stem.partition("-")
-                    found[name.replace("_", "-")] = version
-        return found
+        return installed_builds()
 
     def start(self) -> str:
         """Import onnxruntime, and return its version."""
@@ -85,6 +95,7 @@ class Runtime:
         available = ort.get_available_providers()
         self.name = next((name for name in available if name.lower() == self.name.lower()), self.name)
         plugin = None if self.name in available else self._register_plugin(available)
+        self._session_options()  # so that a library which does not load is no fault of the first graph
         self.prove()
         return {
             "name": self.name,
@@ -150,6 +161,11 @@ class Runtime:
         options.enable_mem_pattern = False  # DirectML requires this
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        for library in self.provider["libraries"]:
+            try:
+                options.register_custom_ops_library(library)
+            except Exception as error:
+                raise LibraryError(f"{library} does not load: {error}") from error
         return options
 
     def _create(self, model: str | bytes, options: Any, disabled: Any) -> Any:

@@ -92,6 +92,7 @@ def _compare_shipped(
             return here + path.removeprefix(there) if path.startswith(there) else path
 
         paths = {key: moved(options[key]) for key in PATH_OPTIONS if key in options}
+        options = {**options, "custom_ops": tuple(map(moved, options.get("custom_ops", ())))}
         # The files have new paths each time, so the cache could never hit.
         comparison = _compare(
             moved(model), {**options, **paths, "cache": False}, folder and moved(os.path.join(folder, ""))

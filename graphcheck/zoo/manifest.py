@@ -37,9 +37,10 @@ _SHARED_KEYS = {
     **dict.fromkeys(("timeout", "rtol", "atol", "max_error"), _NUMBER),
     **dict.fromkeys(("opset", "seed", "steps", "samples", "prompt_length"), _WHOLE),
     **dict.fromkeys(("probe", "strict", "chat"), _SWITCH),
+    "custom_ops": _TEXTS,
     "arg": _TABLE,
 }
-_MODEL_KEYS = {**_SHARED_KEYS, "model": _TEXT, "name": _TEXT, "waive": _TEXT}
+_MODEL_KEYS = {**_SHARED_KEYS, "model": _TEXT, "name": _TEXT, "waive": _TEXT, "save": _TEXT}
 _CHOICES = ("exporter", "opt_level", "runtime")
 _NEVER_EMPTY = ("providers", "precisions")
 
@@ -125,14 +126,16 @@ def _is_json(value: Any) -> bool:
 
 def _normalized(key: str, value: Any, folder: Path) -> Any:
     """Paths count from the manifest's folder; choices go in any letter case, as on the command line."""
-    if key in ("files", "precisions"):
-        return [_located(item, folder) if key == "files" else item.strip().lower() for item in value]
+    if key in ("files", "custom_ops"):
+        return [_located(item, folder) for item in value]
+    if key == "precisions":
+        return [item.strip().lower() for item in value]
     if key in _CHOICES:
         return value.strip().lower()
     names_no_file = key in ("model", "against") and specs.file_of(value)[0] is None
     if names_no_file or (key == "onnx" and specs.on_hub(value)):
         return value
-    if key in ("model", "against", "inputs", "weights", "onnx", "dump") or (
+    if key in ("model", "against", "inputs", "weights", "onnx", "dump", "save") or (
         key in ("ep_python", "runtime_python") and "/" in value
     ):
         return _located(value, folder)

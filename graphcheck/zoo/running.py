@@ -11,6 +11,7 @@ from graphcheck.jobs import JobResult, Runner
 from graphcheck.jobs.runner import PRELOAD
 from graphcheck.loading import specs
 from graphcheck.results import Comparison
+from graphcheck.runtime import default_build
 from graphcheck.zoo import job as inside
 from graphcheck.zoo import shipping
 from graphcheck.zoo.plan import ZooJob
@@ -23,6 +24,8 @@ _BYTES_IN_FLIGHT = 1 << 30
 
 def make_runner(jobs: list[ZooJob], *, parallel: int = 1, scheduler: str | None = None) -> Runner:
     """Return a runner whose servers have prepared what several of these jobs need."""
+    if scheduler is None and any("ep" in job.options and not job.options.get("ep_python") for job in jobs):
+        default_build.provide()  # here, where the user is told, and no job's time runs
     warm_up = None
     if sum(map(_uses_hubs, jobs)) > 1:
         warm_up = inside.warm_up_with_hubs

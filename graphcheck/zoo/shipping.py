@@ -57,7 +57,7 @@ def _named(job: ZooJob) -> list[Path]:
     if "against" in paths:
         paths["against"] = specs.file_of(paths["against"])[0]
     named = [*paths.values(), *(p for pattern in job.files for p in glob.glob(pattern, recursive=True))]
-    named.append(specs.file_of(job.model)[0])
+    named += [specs.file_of(job.model)[0], *job.options.get("custom_ops", ())]
     if job.folder:
         top = job.model.partition(":")[0].partition(".")[0]
         named += [Path(job.folder, top), Path(job.folder, f"{top}.py")]
@@ -93,6 +93,8 @@ def _external_data(path: Path) -> Iterator[Path]:
 
 def pack(job: ZooJob) -> dict[str, Any]:
     """Return a job's files as JSON data."""
+    if "save" in job.options:
+        raise InputError(f"{job.key.name} would save its conversion on a worker.", "leave the key save out.")
     files = files_of(job)
     if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
         raise InputError(

@@ -12,7 +12,7 @@ import torch
 from onnx import helper, numpy_helper
 
 from graphcheck.errors import InputError
-from graphcheck.repair import writing
+from graphcheck.graph import writing
 from graphcheck.repair.bugs.moves import barriers
 from graphcheck.repair.bugs.ways import Depth, decompositions, definitions, measured_ops
 

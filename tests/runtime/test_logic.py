@@ -2,6 +2,7 @@
 
 import pytest
 
+from graphcheck.errors import ProviderError
 from graphcheck.runtime import installing, messages
 from graphcheck.runtime.providers import resolve
 
@@ -45,19 +46,24 @@ def test_placement_is_read_from_a_verbose_log():
         (None, 14, ">=1.28"),
         (None, None, ">=1.21,<1.27"),
         (11, 12, ">=1.21,<1.27"),
-        (11, 11, "update the driver"),
     ],
 )
 def test_the_gpu_build_fits_torch_and_the_driver(torch, driver, expected):
-    line = installing.gpu_build_for(torch, driver)
-    assert expected in line and ("-m venv" in line) == ("pip install" in line)
+    assert installing.gpu_build_for(torch, driver) == f"onnxruntime-gpu[cuda,cudnn]{expected}"
 
 
-def test_the_line_that_is_printed_fits_the_torch_that_is_here():
+def test_no_gpu_build_fits_an_old_driver():
+    with pytest.raises(ProviderError, match="update the driver"):
+        installing.gpu_build_for(11, 11)
+
+
+def test_the_build_that_is_installed_fits_the_torch_that_is_here():
     import torch
 
     major = torch.version.cuda and int(torch.version.cuda.split(".")[0])
-    assert installing.gpu_build_for(major, installing._driver_cuda()) in resolve("cuda").how
+    fitting = installing.gpu_build_for(major, installing._driver_cuda())
+    assert resolve("cuda").entry.requirements() == resolve("tensorrt").entry.requirements() == (fitting,)
+    assert resolve("cuda").entry.environment == resolve("tensorrt").entry.environment
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ from graphcheck.backend_registry import Backend
 BACKEND = Backend(
     title="ExecuTorch",
     suffixes=(".pte",),
-    install='pip install ".[executorch]"',
+    install="graphcheck providers install executorch",
+    requirements=("executorch>=1.5",),
     driver="graphcheck.backends.executorch.driver:ExecuTorchDriver",
     capture="export",
     needs_largest_sizes=True,

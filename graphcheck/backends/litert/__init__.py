@@ -15,7 +15,8 @@ from graphcheck.backend_registry import Backend
 BACKEND = Backend(
     title="LiteRT",
     suffixes=(".tflite",),
-    install='pip install ".[litert]"',
+    install="graphcheck providers install litert",
+    requirements=("ai-edge-litert>=2.3", "litert-torch>=0.10"),
     driver="graphcheck.backends.litert.driver:LiteRtDriver",
     capture="export",
     plain_kernels="without the XNNPACK delegate",

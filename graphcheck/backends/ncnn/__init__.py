@@ -5,7 +5,9 @@ from graphcheck.backend_registry import Backend
 BACKEND = Backend(
     title="ncnn",
     suffixes=(".param",),
-    install='pip install ".[ncnn]"',
+    beside=(".bin",),
+    install="graphcheck providers install ncnn",
+    requirements=("ncnn>=1.0.20261020", "pnnx>=20261020"),
     driver="graphcheck.backends.ncnn.driver:NcnnDriver",
     capture="trace",
     converts_onnx=True,

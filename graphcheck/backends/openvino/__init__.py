@@ -5,7 +5,9 @@ from graphcheck.backend_registry import Backend
 BACKEND = Backend(
     title="OpenVINO",
     suffixes=(".xml",),
-    install='pip install ".[openvino]"',
+    beside=(".bin",),
+    install="graphcheck providers install openvino",
+    requirements=("openvino>=2026.0",),
     driver="graphcheck.backends.openvino.driver:OpenVinoDriver",
     capture="trace",
     converts_onnx=True,

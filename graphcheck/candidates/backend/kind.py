@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from graphcheck.backend_registry import Backend
@@ -40,6 +41,9 @@ class BackendKind(Kind):
         self._opener = FileOpener(setting, self._worker, locates=self._locates)
         candidate = self._opener.as_asked()
         return {candidate.provider: Deployment.whole(candidate)}
+
+    def converted_file(self, deployment: Deployment[BackendCandidate]) -> Path:
+        return deployment.step.file.path
 
     def for_operators(self, *, is_isolated: bool) -> Kind:
         self._locates = False  # a case is one call, and has no module or line of the user's

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 def workers_for(options: Options, workers: Workers) -> list[Worker]:
     """Return a worker for each provider that the options name, without waiting for it to load."""
-    named = [providers.resolve(name, options.ep_options, options.ep_python) for name in options.ep]
+    named = [providers.named_by(options, name) for name in options.ep]
     return [workers.get(provider) for provider in dict.fromkeys(named)]
 
 
@@ -112,7 +112,16 @@ class OnnxKind(Kind):
             raise InputError(
                 "--exporter and --opset steer an export, and a file was given.", "leave them out."
             )
+        if options.save is not None:
+            raise InputError(
+                "--save keeps an export, and the MODEL is an ONNX file already.", "leave it out."
+            )
         return sources
+
+    def converted_file(self, deployment: Deployment[OnnxCandidate]) -> Path:
+        exported = deployment.step.source.exported
+        assert exported
+        return exported.path
 
     def explainer(self, setting: Setting, *, searches: bool) -> Explainer:
         from graphcheck.candidates.onnx.stages import OnnxExplainer

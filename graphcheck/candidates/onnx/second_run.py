@@ -29,7 +29,7 @@ def needed(setting: Setting, deployment: Deployment[OnnxCandidate], *, passes: b
         return None
 
     def on_the_cpu() -> Deployment[OnnxCandidate]:
-        cpu = setting.workers.get(providers.resolve("cpu"))
+        cpu = setting.workers.get(providers.plain_cpu(setting.options))
         return deployment.map(lambda part: part.source.on(cpu, options, setting.scratch))
 
     return SecondRun(what, options, on_the_cpu, repeats_the_first)

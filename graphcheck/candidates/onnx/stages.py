@@ -119,7 +119,7 @@ class OnnxExplainer(Explainer):
 
     @property
     def _cpu(self) -> Worker:
-        return self._setting.workers.get(providers.resolve("cpu"))
+        return self._setting.workers.get(providers.plain_cpu(self._setting.options))
 
     def _beside_the_cpu(self, cause: Cause, seen: Seen) -> Staged:
         """Return the stage of a fault on another provider: the CPU's if that has it too, else its own."""

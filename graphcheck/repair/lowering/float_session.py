@@ -6,32 +6,27 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime
 
 from graphcheck.errors import first_line
 from graphcheck.repair import surgery
 from graphcheck.repair.surgery import Unfit
+from graphcheck.runtime import in_process
 
 Arrays = Mapping[str, np.ndarray]  # by their names in a graph
-
-_LOG_ONLY_FATAL = 4
 
 
 class FloatSession:
     """A float graph on the CPU, as it is written, with no optimization."""
 
     def __init__(self, model: ir.Model) -> None:
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level = _LOG_ONLY_FATAL
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # numpy needs the cores next
+        sessions = in_process.Sessions()
+        sessions.settings.add_session_config_entry("session.intra_op.allow_spinning", "0")  # numpy is next
 
         surgery.prune(model)
         self._input_dtypes = {port.name: port.dtype.numpy() for port in model.graph.inputs}
         self._output_names = [port.name for port in model.graph.outputs]
         try:
-            data = surgery.as_proto(model).SerializeToString()
-            self._session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+            self._session = sessions.open(surgery.as_proto(model).SerializeToString())
         except Exception as error:
             raise Unfit(f"the float graph does not load: {first_line(error)}") from error
 

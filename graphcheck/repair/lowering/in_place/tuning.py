@@ -11,8 +11,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+from graphcheck.graph import writing
 from graphcheck.graph.file import Graph
-from graphcheck.repair import writing
 from graphcheck.repair.lowering.in_place import changes, effects
 from graphcheck.repair.lowering.in_place.effects import LadderStep
 from graphcheck.repair.lowering.in_place.grids import FLOAT

@@ -1,9 +1,9 @@
-"""Writes the repaired file: whole or not at all, and never over somebody else's.
+"""Writes an ONNX file for the user: whole or not at all, and never over somebody else's.
 
 A result is signed with a digest of its own bytes. So a later call can tell an earlier result, which it may
 replace, from any other file, and from a result that somebody has edited since.
 
-`request` uses this module before anything heavy is loaded, so onnx is imported only where it is needed.
+A destination is checked before anything heavy is loaded, so onnx is imported only where it is needed.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ from graphcheck.errors import InputError, Unwritable
 from graphcheck.loading.external_data import locations
 
 LARGE_BYTES = 1 << 30  # weights past this go to a data file; protobuf ends at twice as much
+# Constants up to this size stay in the graph: shape inference reads them, and cannot read a data file.
+INLINE_BYTES = 1024
 _CHUNK_BYTES = 1 << 20  # a file is hashed in pieces, so that it need not fit in memory
 
 
@@ -77,17 +79,19 @@ def write(source: Path, out: Path, given: Path | None) -> None:
         raise Unwritable.of(out, error) from error
 
 
+def parts_of(path: Path) -> list[Path]:
+    """Return a graph's file, and those of its weights."""
+    return [path, *(path.parent / name for name in locations(path))]
+
+
 def size_of(path: Path) -> int:
     """Return the bytes of a graph and its weights."""
-    data_files = [path.parent / name for name in locations(path)]
-    return sum(file.stat().st_size for file in (path, *data_files))
+    return sum(file.stat().st_size for file in parts_of(path))
 
 
 def save(source: Path, partial: Path, given: Path | None, data_name: str) -> None:
     """Save a graph and sign it. An unchanged file in one piece is copied instead, byte for byte."""
     import onnx_ir as ir
-
-    from graphcheck.repair.surgery import INLINE_BYTES
 
     if source == given and not locations(source):
         shutil.copyfile(source, partial)

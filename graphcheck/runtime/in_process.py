@@ -1,0 +1,58 @@
+"""Sessions of onnxruntime in this process: on the CPU, and with no optimization, to serve as a reference."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from graphcheck.errors import InputError, ProviderError, first_line
+from graphcheck.options import Options
+from graphcheck.runtime import default_build, providers
+from graphcheck.runtime.messages import tidy
+
+_LOG_ONLY_FATAL = 4
+
+_libraries: ContextVar[tuple[str, ...]] = ContextVar("libraries", default=())
+
+
+@contextlib.contextmanager
+def with_custom_ops(options: Options) -> Iterator[None]:
+    """Give each `Sessions` that is made inside the block the libraries of `--custom-ops`."""
+    token = _libraries.set(providers.libraries_of(options))
+    try:
+        yield
+    finally:
+        _libraries.reset(token)
+
+
+class Sessions:
+    """Opens graphs with one set of `settings`, which its owner may adjust."""
+
+    def __init__(self) -> None:
+        default_build.provide()
+        try:
+            import onnxruntime
+
+            self.settings = onnxruntime.SessionOptions()
+        except (ImportError, AttributeError) as error:  # the folder of an uninstalled build imports as empty
+            raise ProviderError(
+                f"onnxruntime does not import: {first_line(error)}",
+                "`graphcheck providers` prints the repair.",
+            ) from error
+        self._open = onnxruntime.InferenceSession
+        self.settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        self.settings.log_severity_level = _LOG_ONLY_FATAL
+        for library in _libraries.get():
+            try:
+                self.settings.register_custom_ops_library(library)
+            except Exception as error:  # onnxruntime's errors have no common base
+                raise InputError(
+                    f"--custom-ops {library} does not load: {tidy(str(error))}.",
+                    f"give a library of custom operators for onnxruntime {onnxruntime.__version__}.",
+                ) from error
+
+    def open(self, model: str | bytes) -> Any:
+        """Return an `InferenceSession` of a path or a serialized model."""
+        return self._open(model, self.settings, providers=[providers.CPU])
