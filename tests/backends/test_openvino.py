@@ -221,12 +221,15 @@ def test_a_file_without_its_weights_names_them(check, tmp_path):
         check(cnn(), IMAGE, against=path)
 
 
-def test_an_unsupported_op_is_named_with_its_module(check):
-    model = nn.Sequential(
-        OrderedDict(stem=nn.Linear(4, 4), odd=Calling(lambda x: torch.special.bessel_j0(x)))
-    )
-    with pytest.raises(ExportError, match=r"bessel_j0 is in module 'odd', at test_openvino\.py:\d+"):
-        check(model, torch.randn(2, 4), runtime="openvino")
+def test_each_unsupported_op_is_named_with_its_module(check):
+    layers = OrderedDict(stem=nn.Linear(4, 4))
+    layers["odd"] = Calling(lambda x: torch.special.bessel_j0(x))
+    layers["rare"] = Calling(lambda x: torch.special.airy_ai(x))
+    layers["strange"] = Calling(lambda x: torch.special.bessel_y1(x.abs() + 1))
+    with pytest.raises(ExportError) as caught:
+        check(nn.Sequential(layers), torch.randn(2, 4), runtime="openvino")
+    for op, module in [("bessel_j0", "odd"), ("airy_ai", "rare"), ("bessel_y1", "strange")]:
+        assert f"{op} is in module '{module}', at test_openvino.py:" in caught.value.cause
 
 
 def test_an_absent_device_is_no_fallback(check):

@@ -1,4 +1,4 @@
-"""Finds the module and the line of the op that a converter or a runtime says it lacks."""
+"""Finds the module and the line of each op that a converter or a runtime says it lacks."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _OP = re.compile(r"\b(?:aten|prims?|torch|torchvision|Tensor|F|nn)(?:::|\.)(?:\w
 
 
 def place_of(message: str, reference: Reference) -> str:
-    """Return a further line for an error whose message names one of the model's ops; or else ""."""
+    """Return a further line for each of the model's ops that an error's message names."""
     mentioned = []
     for spelling in _OP.findall(message):
         mentioned += [_plain(part) for part in re.split(r"::|\.", spelling)[1:]]
@@ -30,12 +30,14 @@ def place_of(message: str, reference: Reference) -> str:
     sites = _sites_of_calls(reference)
     for step in reference.cases[0].tape.steps:
         sites.setdefault(_plain(step.name), step.site)
-    for name in mentioned:
+    lines = []
+    for name in dict.fromkeys(mentioned):
         if name in sites:
             site = sites[name]
             where = f"module '{site.module}'" if site.module else "the model's own forward"
-            return f"\n  The first {name} is in {where}" + (f", at {site.source}." if site.source else ".")
-    return ""
+            at = f", at {site.source}" if site.source else ""
+            lines.append(f"\n  The first {name} is in {where}{at}.")
+    return "".join(lines)
 
 
 def _plain(name: str) -> str:

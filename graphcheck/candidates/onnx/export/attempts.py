@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from graphcheck import collector, progress
-from graphcheck.candidates.onnx.export import dynamo, export_options, legacy
+from graphcheck.candidates.onnx.export import dynamo, export_options, legacy, untranslated
 from graphcheck.candidates.onnx.export.explaining import explain
 from graphcheck.candidates.onnx.export.export_options import Keywords
 from graphcheck.candidates.onnx.export.exported import Capture, Exported
@@ -57,6 +57,7 @@ def export_afresh(subject: Subject, keywords: Keywords, seed: int, path: Path) -
                 guard.preserved(subject.module, seed),
                 torch.set_grad_enabled(attempt.gradients),
                 collector.seldom(),
+                untranslated.collecting(exporter),
             ):
                 exported = _EXPORTERS[exporter](subject, sample, keywords, axes, path)
         except GraphcheckError:

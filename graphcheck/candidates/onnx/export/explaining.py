@@ -1,21 +1,21 @@
-"""Finds the op, module and source line in an exporter's exception.
+"""Says why an export failed, with the op, module and source line of each step that it failed on.
 
-Neither exporter puts them in the exception itself. But the node that it was working on is still a local
-variable in the traceback, and a node remembers where it came from.
+Neither exporter puts them in its exception. `untranslated` notes the steps that have no translation. For any
+other failure, the node that the exporter was working on may still be a local variable in the traceback.
 """
 
 from __future__ import annotations
 
-import dataclasses
-import linecache
 import re
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from graphcheck.candidates.onnx.export import failing_steps
+from graphcheck.candidates.onnx.export.failing_steps import FailingStep
+from graphcheck.candidates.onnx.export.untranslated import RefusedStep, UntranslatedSteps
 from graphcheck.errors import ExportError, GraphcheckError, first_line
-from graphcheck.loading import failures, guard, sources, trees
+from graphcheck.loading import failures, guard, trees
 from graphcheck.loading.quiet import quiet
 from graphcheck.loading.subject import Subject
 
@@ -23,49 +23,67 @@ _OTHER_EXPORTER = {"dynamo": "legacy", "legacy": "dynamo"}
 _LONGEST_REASON = 300  # characters; an exporter's message may go on to print a whole graph
 _NODE_VARIABLES = ("n", "node")  # what the exporters call the node that they work on
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
-_FX_STACK_LINE = re.compile(r'File "([^"]+)", line (\d+), in .*\n\s*(.*)')
-_LEGACY_STACK_LINE = re.compile(r"^(.+)\((\d+)\): ", re.MULTILINE)
 _LEGACY_OP = re.compile(r"(?:operator|namespace::op_name) '?(\w+)::(\w+)")
 
 _Causes = list[BaseException]  # an exception, then its cause, and so on
 
 
-@dataclasses.dataclass
-class _FailingStep:
-    """What is known of the step that an exporter failed on."""
-
-    op: str | None = None
-    module: str | None = None  # its path; "" is the model itself
-    line: str = ""  # of the user's code, as it is appended to a message
-
-    def describe(self, model: str) -> str:
-        """Return the words that follow "cannot export"."""
-        if self.module is None:
-            return f"{self.op} of {model}" if self.op else model
-        where = f"in module '{self.module}'" if self.module else "in the model's own forward"
-        return f"{self.op} {where} of {model}" if self.op else f"{model}, failing {where}"
-
-
 def explain(error: BaseException, subject: Subject, exporter: str, seed: int) -> GraphcheckError:
     """Return the error to show. The inputs are at fault if eager PyTorch rejects them too."""
     sample = trees.copy_sample(subject.samples[0])
-    causes = list(failures.causes(error))
-    step = _from_fx_node(causes) or _from_legacy_node(causes) or _from_message(causes[-1])
     try:
         with quiet(), guard.preserved(subject.module, seed):
             subject.module(*sample.args, **sample.kwargs)
     except Exception as eager_error:
         return failures.forward_failed(subject, subject.samples[0], eager_error)
+
+    # A zoo's baseline knows a failure by its first line, so that line speaks of the first step alone.
+    step = _first_step(error, subject)
+    cause = (
+        f"The {exporter} exporter cannot export {step.describe(subject.name)}: {_reason(error)}{step.line}"
+    )
+    others = _of_other_ops(error.refused) if isinstance(error, UntranslatedSteps) else []
+    if others:
+        cause += f"\nIn all, {1 + len(others)} ops do not export. The others:"
+        cause += "".join(f"\n- {_listed(refusal)}" for refusal in others)
+    steps = "those steps" if others else "that step"
+    other_exporter = _OTHER_EXPORTER[exporter]
+    return ExportError(
+        cause, f"try --exporter {other_exporter} or another --opset, or rewrite {steps}; --debug shows more."
+    )
+
+
+def _of_other_ops(refused: list[RefusedStep]) -> list[RefusedStep]:
+    """Return the first step of each op but the first. The blocks of a model repeat the same few ops."""
+    first_by_op: dict[str | None, RefusedStep] = {}
+    for refusal in refused:
+        first_by_op.setdefault(refusal.step.op, refusal)
+    return list(first_by_op.values())[1:]
+
+
+def _listed(refusal: RefusedStep) -> str:
+    step = refusal.step
+    where = f" {step.place}" if step.place else ""
+    return f"{step.op}{where}: {_reason(refusal.error)}{step.line}"
+
+
+def _reason(error: BaseException) -> str:
+    *_, deepest = failures.causes(error)
+    return _COLOURS.sub("", first_line(deepest, _LONGEST_REASON))
+
+
+def _first_step(error: BaseException, subject: Subject) -> FailingStep:
+    """Return all that can be found out about the first step that the export failed on."""
+    causes = list(failures.causes(error))
+    if isinstance(error, UntranslatedSteps):
+        step = error.refused[0].step
+    else:
+        step = _from_fx_node(causes) or _from_legacy_node(causes) or _from_message(causes[-1])
     if step.module is None:
         step.module = failures.innermost_module(causes, subject.module)
     if not step.line:
         step.line = failures.innermost_users_line(causes)
-    reason = _COLOURS.sub("", first_line(causes[-1], _LONGEST_REASON))
-    other = _OTHER_EXPORTER[exporter]
-    return ExportError(
-        f"The {exporter} exporter cannot export {step.describe(subject.name)}: {reason}{step.line}",
-        f"try --exporter {other} or another --opset, or rewrite that step; --debug shows more.",
-    )
+    return step
 
 
 def _nodes_in_frames(causes: _Causes, kind: type) -> list[Any]:
@@ -79,71 +97,21 @@ def _nodes_in_frames(causes: _Causes, kind: type) -> list[Any]:
     return nodes
 
 
-def _quoted_line(file: str, number: str, code: str) -> str:
-    return f"\n  {Path(file).name}:{number}: {code}"
-
-
-def _from_fx_node(causes: _Causes) -> _FailingStep | None:
+def _from_fx_node(causes: _Causes) -> FailingStep | None:
     """Return the step that the dynamo exporter could not translate, if that is how it failed."""
     if type(causes[0]).__name__ != "ConversionError":
         return None
     calls = [node for node in _nodes_in_frames(causes, torch.fx.Node) if node.op == "call_function"]
-    if not calls:
-        return None
-    node = calls[0]
-    step = _FailingStep(op=_name_of_fx_op(node))
-    modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    if modules:
-        step.module = modules[-1]
-    for file, number, code in reversed(_FX_STACK_LINE.findall(node.meta.get("stack_trace") or "")):
-        if sources.is_users(file):
-            step.line = _quoted_line(file, number, code)
-            break
-    return step
+    return failing_steps.of_fx_node(calls[0]) if calls else None
 
 
-def _name_of_fx_op(node: Any) -> str:
-    """Return a node's op, and also the one that the user wrote if a decomposition has replaced that."""
-    op = str(node.target).removesuffix(".default")
-    torch_function = node.meta.get("torch_fn") or [""]
-    written = str(torch_function[-1]).rpartition(".")[2]
-    if written in ("", "default") or written.strip("_") in op:
-        return op
-    return f"{op} (from {written})"
-
-
-def _from_legacy_node(causes: _Causes) -> _FailingStep | None:
+def _from_legacy_node(causes: _Causes) -> FailingStep | None:
     """Return the step that the legacy exporter could not translate, if that is how it failed."""
     nodes = _nodes_in_frames(causes, torch._C.Node)
-    if not nodes:
-        return None
-    node = nodes[0]
-    step = _FailingStep(op=node.kind().replace("::", "."), module=_module_of_scope(node.scopeName()))
-    for file, number in _LEGACY_STACK_LINE.findall(node.sourceRange()):  # the innermost comes first
-        if sources.is_users(file):
-            step.line = _quoted_line(file, number, linecache.getline(file, int(number)).strip())
-            break
-    return step
+    return failing_steps.of_legacy_node(nodes[0]) if nodes else None
 
 
-def _from_message(error: BaseException) -> _FailingStep:
+def _from_message(error: BaseException) -> FailingStep:
     """Return a step of which at most the op is known, from the words of the legacy exporter."""
     match = _LEGACY_OP.search(str(error))
-    return _FailingStep(op=f"{match[1]}.{match[2]}" if match else None)
-
-
-def _module_of_scope(scope: str) -> str | None:
-    """Turn the tracer's `Model::/Block::blocks.0/Linear::fc` into `blocks.0.fc`."""
-    if not scope:
-        return None
-    path = ""
-    for part in scope.split("/"):
-        name = part.rpartition("::")[2]
-        if not name:
-            continue
-        # A child of a Sequential repeats its parent's name.
-        parent = name.rpartition(".")[0]
-        if parent and f".{path}".endswith(f".{parent}"):
-            name = name.removeprefix(f"{parent}.")
-        path = f"{path}.{name}".lstrip(".")
-    return path
+    return FailingStep(op=f"{match[1]}.{match[2]}" if match else None)

@@ -38,8 +38,13 @@ def exporter_tables_kept() -> Iterator[None]:
 
 
 def node_translation(wrap: Wrapper) -> contextlib.AbstractContextManager[None]:
-    """Wrap each node's translation. The exporter stops at the first failure, and `ops` wants them all."""
+    """Wrap each node's translation. The exporter stops at the first failure, and users want them all."""
     return _patched(f"{_EXPORTER}._core", "_handle_call_function_node_with_lowering", wrap)
+
+
+def legacy_node_translation(wrap: Wrapper) -> contextlib.AbstractContextManager[None]:
+    """Wrap each node's translation by the legacy exporter, for the same reason."""
+    return _patched("torch.onnx._internal.torchscript_exporter.utils", "_run_symbolic_function", wrap)
 
 
 @contextlib.contextmanager

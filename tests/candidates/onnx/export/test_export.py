@@ -170,6 +170,30 @@ def test_what_does_not_export_is_named_with_its_module_and_line(tmp_path, export
     assert "test_export.py:" in str(caught.value)
 
 
+class ThreeOps(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = Spectrum()
+        self.again = Spectrum()
+
+    def forward(self, x):
+        x = x + self.first(x) + self.again(x.relu())
+        q, r = torch.linalg.qr(x)
+        return torch.special.airy_ai((q @ r).softmax(1)).mean(0)
+
+
+@both
+def test_every_op_that_does_not_export_is_named_once(tmp_path, exporter):
+    with pytest.raises(ExportError) as caught:
+        checked(ThreeOps(), torch.randn(3, 3), exporter, tmp_path)
+    lines = caught.value.cause.splitlines()
+    assert lines.pop(2) == "In all, 3 ops do not export. The others:"
+    ops, sources = lines[::2], lines[1::2]
+    assert "in module 'first'" in ops[0]
+    for op, source, name in zip(ops, sources, ["eigvalsh", "qr", "airy_ai"], strict=True):
+        assert name in op and name in source and "test_export.py:" in source
+
+
 def test_inputs_that_eager_rejects_are_the_users_error(tmp_path):
     with pytest.raises(InputError, match=r"sample 0 \(x: float32\[2, 7\]\)(.|\n)*self.fc\(x\)"):
         checked(Mix(), torch.randn(2, 7), "legacy", tmp_path)
