@@ -144,6 +144,8 @@ def shapes_for(inputs: list[onnx.ValueInfoProto], side: int, length: int) -> Sha
     """Return shapes in which each free side of an image, and each free length, has this size."""
     known: dict[str, int] = {}
     cached = any("past" in value.name for value in inputs)
+    leading = {value.name: dim for value in inputs for dim in declared(value)[:1]}
+    has_free_batch = any(isinstance(dim, str) for dim in leading.values())
 
     def size(dim: int | str, axis: int, value: onnx.ValueInfoProto) -> int:
         if isinstance(dim, int):
@@ -155,7 +157,11 @@ def shapes_for(inputs: list[onnx.ValueInfoProto], side: int, length: int) -> Sha
             return sum(
                 int(t) if t.isdigit() else size(t, axis, value) for t in map(str.strip, dim.split("+"))
             )
-        if "batch" in dim.lower() or (axis == 0 and rank > 1 and not re.search("seq|len|time", dim)):
+        # Beside a free batch, a fixed first axis counts layers or directions, as in a recurrent state.
+        is_stacked = has_free_batch and rank > 2 and isinstance(leading[value.name], int)
+        batch_axis = 1 if is_stacked and leading[value.name] != 1 else 0
+        is_batch = axis == batch_axis and rank > 1 and not re.search("seq|len|time", dim)
+        if is_batch or "batch" in dim.lower():
             guess = 1
         elif real and rank == 4 and "past" not in value.name:
             guess = 3 if axis == 1 and all(isinstance(d, str) for d in declared(value)[2:]) else side

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from graphcheck import progress
-from graphcheck.errors import GraphcheckError, InputError, first_line
+from graphcheck.errors import GraphcheckError, InputError, RunError, first_line
 from graphcheck.graph.ops import kind_of
-from graphcheck.loading import failures, trees
+from graphcheck.loading import failures, guard, trees
 from graphcheck.loading.subject import Sample, Subject
 from graphcheck.reference import random_sizes, record, sampling
 from graphcheck.reference.bounds import OutOfRange
@@ -111,9 +111,36 @@ class Reference:
     def cases(self) -> list[Case]:
         """One for each sample of a short list; of a long one or a stream, for the first."""
         progress.step("running the reference")
+        if self.subject.made_up and self.graph:
+            return [self._made_up_case(self.graph)]
         samples = self.subject.samples
         taped = samples if len(samples) <= SHORT_LIST else samples[:1]
         return [self.run(sample, index) for index, sample in enumerate(taped)]
+
+    def _made_up_case(self, graph: Graph) -> Case:
+        """Record the made-up sample. If the file refuses it, one that it takes becomes the subject's."""
+        from graphcheck.loading import onnx_inputs, other_guesses  # import onnx
+
+        subject = self.subject
+        try:
+            return self.run(subject.samples[0], 0)
+        except RunError as error:
+            refusal = error
+        try:
+            run = self._whole
+        except Exception as error:  # the file does not load, which no input can mend
+            raise refusal from error
+
+        progress.step("looking for inputs that fit")
+        with guard.seeded(self.seed):
+            feeds = other_guesses.first_that_runs(
+                graph.model, graph.given, self.inputs(subject.samples[0]), run
+            )
+        if feeds is None:
+            cause = f"{refusal.cause}\nNo other made-up sizes or values were found to fit."
+            raise RunError(cause, refusal.next_step) from refusal
+        onnx_inputs.adopt(subject, feeds)
+        return self.run(subject.samples[0], 0)
 
     def meet(self, index: int, sample: Sample, inputs: Mapping[str, np.ndarray]) -> None:
         """Note a sample that has no case, and hold on to it if its inputs are the largest so far."""
