@@ -131,5 +131,5 @@ def _unreplayed_steps(shadow: Shadow) -> tuple[Gap, ...]:
     gaps = []
     for step, error in shadow.unreplayed.items():
         place = f"{step.op} in {step.site.module or 'the model'}"
-        gaps.append(Gap(place, f"on the candidate's values it raised {error}"))
+        gaps.append(Gap(place, f"given the other side's values, PyTorch raised {error}"))
     return tuple(gaps)

@@ -162,7 +162,7 @@ class Executable(abc.ABC):
 
         Where a tap stops a fusion, results that are not among `only` should be left without values.
         """
-        raise NotImplementedError("its driver cannot tap")
+        raise NotImplementedError("its driver cannot read inner tensors")
 
     def weights(self) -> Iterable[FileWeight]:
         """Return the constants that results name as their parents."""

@@ -21,7 +21,7 @@ from graphcheck.cli.flags import flags, to_options
 @flags("precision", "rtol", "atol", "strict", "html", "junit")
 @reporting
 def command(reference: str, candidate: str, html: str | None, junit: str | None, **arguments: Any) -> Outcome:
-    """Find where two dumps first part.
+    """Find where two dumps first differ.
 
     A is the reference. Each may be in any known format and layout, with values or only statistics.
     """

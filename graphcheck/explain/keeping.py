@@ -133,7 +133,7 @@ class Kept:
         known: set[str] = set()
         for shadow in self._shadows:
             known.update(layer_names.known_names(shadow))
-        message = f"No aligned layer is called {name!r}."
+        message = f"No layer that was compared is called {name!r}."
         similar = difflib.get_close_matches(name, known - {name})
         if similar:
             message += f" Did you mean {' or '.join(similar)}?"

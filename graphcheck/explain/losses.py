@@ -36,7 +36,7 @@ def placed(cause: Cause, seen: Examination, examined: Sequence[Examination], sea
 
 def _at(cause: Cause, costly: Costly) -> Cause:
     if costly.cost.effect >= _MOST * cause.finding.error:
-        return costs.placed(cause, costly).adding("most of that enters here")
+        return costs.placed(cause, costly).adding("this layer causes most of that")
     return costs.placed(cause, costly).adding("it adds up over many layers, and this one costs most")
 
 

@@ -63,7 +63,9 @@ class Gauge:
         found = self._by_worst_part(position, actual, padded=False, calibrate=calibrate)
         is_worse_whole = found.passed and whole.error > max(found.error, found.limit or 0.0)
         if is_worse_whole and not self.expectation.counted(position).all():
-            detail = f"error {found.error:.1e}; {whole.error:.1e} with its padding, which does not count"
+            detail = (
+                f"error {found.error:.1e}; {whole.error:.1e} with the padded positions, which do not count"
+            )
             return dataclasses.replace(found, detail=found.detail or detail)
         return found
 

@@ -88,8 +88,8 @@ def origins_of(value: Value, shape: tuple[int, ...], given: Given) -> Iterator[P
             for label in sources:
                 step = sources[label].step
                 where = f"{step.op} in {step.site.module or 'the model'}" if step else sources[label].name
-                yield PartOrigin(labels == label, sources[label], f"its part from {where}")
-            yield PartOrigin(~np.isin(labels, list(sources)), None, "its fill")
+                yield PartOrigin(labels == label, sources[label], f"the values that come from {where}")
+            yield PartOrigin(~np.isin(labels, list(sources)), None, "the constant values that pad it")
             return
     yield PartOrigin(True, origins[-1])
 

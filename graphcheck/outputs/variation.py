@@ -57,7 +57,7 @@ def lost(piece: Piece, ruin: float) -> Lost | None:
     whole = _norm(expected)
     for each in _variations(piece, expected, error, is_ordinary, ruin):
         if each.size > each.least * whole and each.error > each.limit * each.size:
-            remark = f"it has lost the model's variation, which is {each.size / whole:.1e} of its size"
+            remark = f"the differences among its values, {each.size / whole:.1e} of their size, are lost"
             return Lost(each.error / each.size, each.limit, remark)
     return None
 

@@ -25,14 +25,14 @@ _FOR_POSITIONS = (
 def after_failure(shop: Workshop, comparison: Comparison) -> list[str]:
     """Return at least one thing that the user can do about the first file, whose report this is."""
     if comparison.verdict == "error":
-        return ["Nothing could be compared, so nothing can be proved. Close the gaps above, and run again."]
+        return ["Nothing could be compared, so no repair can be checked. The lines 'not checked' say why."]
     errors = [finding for finding in comparison.findings if finding.severity == "error"]
     faults = [finding for finding in errors if finding.kind != "budget"]
     if faults:
         return _for_a_fault(faults[0], shop)
     if errors:
         return [
-            "Every layer is sound, and their rounding adds up. Allow more with --max-error or a --metric"
+            "No layer is wrong, but their rounding adds up. Allow more with --max-error or a --metric"
             " bound, or convert the model again with the layers that cost most left in float."
         ]
     return ["Run compare with --probe, which shows where the file fails; the attempts above say on what."]

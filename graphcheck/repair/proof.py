@@ -29,6 +29,8 @@ from graphcheck.errors import ProviderError
 from graphcheck.options import Options
 from graphcheck.reference.model import Case, Reference
 from graphcheck.repair.workshop import Checked, Files, Workshop, quietly
+from graphcheck.report import wording
+from graphcheck.report import wording
 from graphcheck.results import Comparison, Finding
 from graphcheck.runtime.client import Worker
 from graphcheck.verdict.excuses import TIGHT
@@ -114,7 +116,7 @@ class Proof:
     @functools.cached_property
     def probes(self) -> dict[Case, bool]:
         """The probes of the first sample, and whether the first file passes each."""
-        progress.step("probing the first file")
+        progress.step("running the original file on extra inputs")
         passes = {}
         for probed in self._probed_parts.values():
             with contextlib.closing(probed.candidate), quietly():
@@ -183,7 +185,7 @@ class Proof:
         if lost_output is not None:
             return Flaw(f"it lacks {lost_output}")
 
-        progress.step(f"proving it on {len(self.probes)} probes")
+        progress.step(f"checking the result on {len(self.probes)} extra inputs")
         still_wrong = []
         for seen in first_calls.values():
             candidate = seen.candidate
@@ -191,7 +193,7 @@ class Proof:
             with contextlib.closing(candidate), quietly():
                 flaw = self.first_flaw(candidate, [probe for probe, passes in probes.items() if passes])
                 if flaw:
-                    return Flaw(f"it fails {flaw.why}, which the first file passes", flaw.findings)
+                    return Flaw(f"it fails on {flaw.why}, which the original file passes", flaw.findings)
                 for probe, passed_before in probes.items():
                     if not passed_before and self.failure(probe, candidate, closely=False):
                         still_wrong.append(probe)
@@ -253,7 +255,7 @@ class Proof:
             return None
 
     def _diagnose_on(self, files: Files, worker: Worker, options: Options) -> Checked:
-        progress.step(f"proving it on {worker.name}")
+        progress.step(f"checking the result on {worker.name}")
         return self._shop.diagnose_on(files, worker, options)
 
 
@@ -265,18 +267,17 @@ def _flaw_of_a_mismatch(comparison: Comparison) -> Flaw:
     errors = _errors_among(comparison.findings)
     if not errors:
         return Flaw("it does not pass compare")
-    place = errors[0].modules[0] or "the model"
-    return Flaw(f"it does not pass compare: {errors[0].kind} in {place}", errors)
+    return Flaw(f"compare finds {wording.what_is_wrong(errors[0])}", errors)
 
 
 def _notice_of_probes(total: int, passed_before: int, still_wrong: Sequence[Case]) -> str:
     """Say how the result did on the probes, beside the first file."""
     passed = total - len(still_wrong)
-    notice = f"The result passes {passed} of {total} probes"
+    notice = f"The result passes {passed} of {total} probes (extra inputs)"
     if passed > passed_before:
-        notice += f", and the first file {passed_before}."
+        notice += f", and the original file {passed_before}."
     else:
-        notice += ": all that the first file passes."
+        notice += ": all that the original file passes."
     if still_wrong:
-        notice += f" Both fail {still_wrong[0].label}; compare --probe says where."
+        notice += f" Both fail on {still_wrong[0].label}; compare --probe says where."
     return notice

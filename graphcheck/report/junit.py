@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -153,5 +154,7 @@ def _describe(finding: Finding) -> str:
         "workaround": finding.workaround,
         "reproducer": finding.repro,
     }
-    summary = f"{finding.kind} {finding.severity}: {finding.error:.1e} against a limit of {finding.limit:.1e}"
+    summary = f"{finding.kind} {finding.severity}: {wording.what_is_wrong(finding)}"
+    if math.isfinite(finding.error):
+        summary += f", {finding.error:.1e} against a limit of {finding.limit:.1e}"
     return "\n".join([summary, *(f"{label}: {value}" for label, value in facts.items() if value)])

@@ -88,7 +88,8 @@ def _show_repair(comparison: Comparison, repair: Repair, console: Console) -> No
         (label, " -> ".join(filter(None, (before, after))) + f"  ({note})" * bool(note))
         for label, before, after, note in wording.figures(comparison)
     ]
-    rows += [("in float", wording.some(repair.in_float, _NODES) or "no product")] * bool(repair.after)
+    if repair.after:
+        rows.append(("left in float", wording.some(repair.in_float, _NODES) or "no MatMul or Conv"))
     if not repair.written:
         nearest = sorted(repair.tried, key=lambda each: math.inf if each.error is None else each.error)
         rows += [
@@ -156,7 +157,7 @@ def _summary(comparison: Comparison) -> Iterator[tuple[str, str]]:
     if len(comparison.providers) > 1 and not comparison.sweep:
         yield "nodes", wording.placement(comparison)
     for rank, (_, text) in enumerate(wording.losing(comparison)):
-        yield "" if rank else wording.layer_error(comparison), text
+        yield "" if rank else "worst layers", text
     for rank, text in enumerate(wording.costly_layers(comparison)):
         yield "" if rank else "cost most", text
     if budget := wording.budget(comparison):

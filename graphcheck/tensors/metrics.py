@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -179,11 +181,20 @@ def mask_fill(expected: np.ndarray, actual: np.ndarray) -> float | None:
 
 
 def nonfinite_detail(expected: np.ndarray, actual: np.ndarray) -> str:
-    """Count the NaNs and infinities of both sides."""
-    counts = [(int(np.isnan(x).sum()), int(np.isinf(x).sum())) for x in map(as_real, (actual, expected))]
-    if counts[0] == counts[1]:
-        return "NaN, infinite or huge values in other places than the reference's"
-    return "{} NaN and {} infinite values, where the reference has {} and {}".format(*counts[0], *counts[1])
+    """Say where one of two arrays of one shape is NaN or infinite, and the other is not."""
+    sorts = {"NaN": np.isnan, "infinite": np.isinf, "finite": np.isfinite}
+    expected = as_real(expected)
+    actual = as_real(actual)
+    changes = []
+    for now, before in itertools.permutations(sorts, 2):
+        count = np.count_nonzero(sorts[now](actual) & sorts[before](expected))
+        if count:
+            verb = "is" if count == 1 else "are"
+            changes.append(f"{count} of {actual.size} values {verb} {now} where the reference is {before}")
+    return (
+        ", and ".join(changes)
+        or "its infinite or huge values have other places or signs than the reference's"
+    )
 
 
 def element_gaps(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:

@@ -71,10 +71,12 @@ def gap_of(output: Output, label: str) -> Gap | None:
     """Return the gap that an excuse leaves where it says that nothing can be known of the output."""
     if output.excuse is None:
         return None
+    what = f"{output.name} on {label}"
+    what = f"{output.name} on {label}"
     if output.excuse.reason == ROUNDING_ALONE:
-        return Gap(f"{output.name} on {label}", "rounding alone moves it as far as it differs")
+        return Gap(what, "float32 rounding alone changes it as much in PyTorch, so a fault would not show")
     if output.excuse.reason == NEAR_ZERO and output.error >= 1:
-        return Gap(f"{output.name} on {label}", "it is smaller than the rounding of the sum that makes it")
+        return Gap(what, "it is a sum that is nearer to zero than its rounding, so a fault would not show")
     return None
 
 

@@ -24,13 +24,13 @@ def why_only_a_warning(known: Circumstances) -> str | None:
     if known.accepted:
         return "--accept names it"
     if known.approximation:
-        return "it is a known approximation, and the outputs hold their budget"
+        return "it is a known approximation, and the outputs are within their budget"
     if known.degenerate_input:
-        return "healthy runtimes differ on such an input too"
+        return "correct runtimes also differ on such an extreme input"
     if known.refused_size:
         return "it raises an error at a size that neither the samples nor dynamic axes ask for"
     if known.budget_on_probe:
-        return "a budget is for inputs like those that the file was made for"
+        return "no layer is at fault, and the file was not calibrated for this made-up input"
     if known.outputs_unharmed:
         return UNSHOWN
     return None

@@ -49,7 +49,7 @@ def test_padding_is_what_the_model_hides_from_other_positions(record, tolerance,
     actual[1, 2:] = 0
     output = gauge.measure(0, actual)
     assert output.passed
-    assert tolerance.budgeted or "with its padding, which does not count" in output.detail
+    assert tolerance.budgeted or "with the padded positions, which do not count" in output.detail
     actual[1, 1] = 0
     assert not gauge.measure(0, actual).passed
 
@@ -147,7 +147,7 @@ def test_a_budget_cannot_be_met_by_an_offset(record, name, rows, tolerance):
     constant = np.broadcast_to(np.asarray(OFFSETS[name], np.float32), expected.shape)
     assert gauge.measure(0, constant + (expected - constant) * np.float32(1.04)).passed
     lost = gauge.measure(0, constant)
-    assert (lost.passed, "lost the model's variation" in lost.detail) == (False, True)
+    assert (lost.passed, "differences among its values" in lost.detail) == (False, True)
 
 
 def test_an_offset_that_the_input_brings_is_no_variation_either(record):

@@ -103,7 +103,7 @@ def test_a_compilers_fault_that_vanishes_under_taps_is_localized(net, vendor, mo
     monkeypatch.setattr(Worker, "open", open_with_a_wrong_fusion)
     report = graphcheck.compare(*net, **vendor)
     assert (report.verdict, culprits(report), report.findings[0].stage) == ("mismatch", ["mlp.0"], "kernel")
-    assert any("Tapping moved the outputs" in notice for notice in report.notices)
+    assert any("Reading the inner tensors moved the outputs" in notice for notice in report.notices)
 
 
 def test_an_onnx_file_needs_no_torch_model(net, vendor, tmp_path):

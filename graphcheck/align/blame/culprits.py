@@ -137,7 +137,7 @@ def _changed_on_the_way(shadow: Shadow, row: Row, changed: Value) -> _Culprit:
     readers = [step for step in busy_steps(shadow, row.value) if step.outputs[0].dynamic][:1]
     if readers and not holders and _is_read_unchanged_elsewhere(shadow, row, changed):
         noun = shadow.catalog.trace.noun
-        detail = f"the {noun} changes an operand of this step, which its other readers get as it is"
+        detail = f"the {noun} changes an input of this op, though other ops get that tensor unchanged"
         return _culprit_among(likeliest_first(busy_steps(shadow, row.value))[:1] + makers, detail)
 
     modules = [site.module for site in holders]

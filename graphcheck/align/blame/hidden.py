@@ -199,7 +199,7 @@ def amplified(shadow: Shadow, value: Value, output: Output, row: Row) -> Cause:
         steps.append(jump)
 
     own_error = row.verdict.error
-    detail = f"its own error is only {own_error:.1e}, but {magnifier} magnifies it into that of {output.name}"
+    detail = f"this layer is off by only {own_error:.1e}, but {magnifier} magnifies that in {output.name}"
     finding = finding_at(steps, output.kind, error=output.error, limit=output.limit or 0.0, detail=detail)
     return with_nodes_and_worst(Cause(finding, shadow, row.value, row.partner, row))
 

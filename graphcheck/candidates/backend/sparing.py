@@ -23,7 +23,7 @@ def tapped(file: LoadedFile, feeds: Inputs, is_faithful: Callable[[Outputs], boo
     """Return the trace of the most thoroughly tapped run whose outputs are faithful."""
     best = file.tap(feeds, only=[])
     if not is_faithful(best.results()):
-        raise ProviderError(f"{file.worker.backend.title} computes otherwise as soon as it is tapped.")
+        raise ProviderError(f"{file.worker.backend.title} gives other outputs once an inner tensor is read.")
 
     untapped = [tensor.name for tensor in best.tensors if tensor.role == "untapped"]
     groups = collections.deque(_halves([best.own_names.get(name, name) for name in untapped]))

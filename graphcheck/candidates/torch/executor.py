@@ -93,7 +93,11 @@ class ModuleExecutor:
 
     def tap(self, arguments: Arguments, ports: Mapping[str, str]) -> Taps | None:
         """Return every tensor of a run; None if they cannot be had. `ports` names the inputs."""
-        with self._as_provider_errors("tap the module"), self._running(), self._store() as store:
+        with (
+            self._as_provider_errors("read the module's inner tensors"),
+            self._running(),
+            self._store() as store,
+        ):
             arguments = self._placed(arguments)
             tapper: EagerTapper | InductorTapper
             if self._deployed is self._eager:

@@ -228,7 +228,11 @@ class Examination(Generic[C]):
         value = self.case.tape.outputs[position]
         if state is State.LEFT_OUT:
             noun = self.candidate.interface.noun if isinstance(self.candidate, Runnable) else "dump"
-            why = "holds one draw of it" if position in self.outputs else "has no such output"
+            why = (
+                "holds only one draw of this random output"
+                if position in self.outputs
+                else "has no such output"
+            )
             return Gap(value.name, f"the {noun} {why}")
         if self.case.probe:  # a probe only adds to the samples
             return None

@@ -48,15 +48,15 @@ def followed(seen: Examination[R], tapped: Outputs) -> Examination[R]:
 
     is_worth_a_word = parted or not seen.case.index
     if seen.candidate.compiles and is_worth_a_word and any(shifts.values()):
-        moved = f"Tapping moved the outputs by {max(shifts.values()):.1e}"
-        seen = seen.adding(notices=[f"{moved}; the verdict is from the untapped run."])
+        moved = f"Reading the inner tensors moved the outputs by {max(shifts.values()):.1e}"
+        seen = seen.adding(notices=[f"{moved}; the verdict is from a normal run."])
 
     if saturation.explains(seen, parted, as_tapped):
         return saturation.with_its_cost(seen, as_tapped)
 
     for position in much_worse:
         output = excuses.withdrawn(seen.outputs[position])
-        detail = "much worse as deployed than with its layers tapped"
+        detail = "much worse in a normal run than when its inner tensors are read, which turns fusions off"
         seen = seen.adding(outputs={position: dataclasses.replace(output, detail=detail)})
 
     has_a_fault_of_the_whole = any(cause.value is None for cause in seen.causes)  # which says enough

@@ -44,9 +44,9 @@ def _no_longer_meant(seen: Examination[C], position: int, meant: list[Cause]) ->
     budget = excusing.budget_for(seen, position, meant)
     loss = excusing.loss_of(seen, position) if position in seen.pairs else math.inf
     if budget is not None and loss > budget:
-        why = f"{name} errs by {loss:.1e}, and its budget of {budget:g} still binds"
+        why = f"{name} is off by {loss:.1e}, and even an intended deviation must stay within {budget:g}"
     else:
-        why = f"{name} differs even where the model goes on from the file's values here"
+        why = f"{name} still differs when PyTorch goes on from this layer's converted result"
 
     causes = []
     for cause in seen.causes:

@@ -296,7 +296,7 @@ class _SampleTurn:
             check.reference, samples.candidate, self._index, self.sample
         )
         if opening.is_left_out(case, samples.candidate):
-            check.log.ledger.lack(Gap(self.label, "the conversion has other sizes"))
+            check.log.ledger.lack(Gap(self.label, "the model was converted for other sizes"))
             return True
         if self._is_listed:
             samples.listed.append(observe(case, samples.candidate, check.options))

@@ -202,7 +202,7 @@ def _finding(parting: Parting, pair: EntryPair) -> Finding:
     modules = list(dict.fromkeys(module for entry in span for module in entry.modules))
     kind, worst, hint = "nonfinite" if pair.distance.nonfinite else "value", None, None
     names = " and ".join(dict.fromkeys(entry.name for entry in entries))
-    detail = f"the dumps first part at {names}"
+    detail = f"the dumps first differ at {names}"
     if not pair.fits:
         kind, detail = "shape", f"{names}: shape {pair.right.shape}, and the reference has {pair.left.shape}"
     elif not parting.pairing.by_statistics:

@@ -44,7 +44,9 @@ def diff_all(left: Dump, right: Dump, options: Options) -> Comparison:
             break
         gaps += found.gaps
     gaps = list(dict.fromkeys([*first.gaps, *gaps]))
-    counted = [f"{1 + len(shared)} samples are in both dumps; they were compared up to the first that parts."]
+    counted = [
+        f"{1 + len(shared)} samples are in both dumps; they were compared up to the first that differs."
+    ]
     verdict = "mismatch" if options.strict and gaps else first.verdict
     return dataclasses.replace(
         first, verdict=verdict, gaps=gaps, notices=first.notices + counted * bool(shared)

@@ -66,7 +66,7 @@ class OtherInputs:
             self._shop.check_time()
             flaw = self._proof.first_flaw(seen.candidate, [case])
             if flaw:
-                return f"it fails {flaw.why}, which was right before"
+                return f"it fails on {flaw.why}, which was right before"
 
         remaining = set(self.around(seen)) - {*right_before, seen.case}
         cheapest_first = sorted(remaining, key=lambda case: (_cost(case), case.label))

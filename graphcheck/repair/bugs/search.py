@@ -95,7 +95,7 @@ class BugSearch:
             return self._proved(diagnosis)
         if self._shop.job.options.strict and diagnosis.comparison.gaps:
             self._shop.remedies.append(
-                "--strict accepts no gap, and no move closes these. Close them, or leave it out."
+                "--strict fails on what was not checked, which no repair changes. Leave it out."
             )
         return None
 
@@ -161,7 +161,7 @@ class BugSearch:
         conclusion = self._proof.finish(diagnosis)
         if isinstance(conclusion, Flaw):
             error = worst_error(diagnosis.comparison)
-            self._shop.note("the proof of all changes together", conclusion.why, error)
+            self._shop.note("the final check of all changes together", conclusion.why, error)
             return None
         return Repaired(diagnosis.files, conclusion, self._changes)
 

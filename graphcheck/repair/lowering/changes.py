@@ -13,7 +13,7 @@ from graphcheck.repair.lowering.products import is_product
 from graphcheck.repair.lowering.ranking import NodeGroup, nodes_of
 from graphcheck.repair.lowering.recipes import OUTPUTS, Lowering, Recipe, RecipeStep
 from graphcheck.repair.workshop import Workshop
-from graphcheck.report.wording import counted, reason
+from graphcheck.report.wording import counted, culprits, reason
 from graphcheck.results import Change
 
 
@@ -43,14 +43,18 @@ def of_mended_faults(shop: Workshop) -> list[Change]:
     changes = []
     for finding in shop.first.comparison.findings:
         if finding.severity == "error" and finding.kind not in ("budget", "precision"):
-            what = f"made {finding.modules[0] or 'its nodes'} anew"
+            what = f"converted {culprits(finding)[0]} again"
             changes.append(Change(finding.modules, finding.nodes, what, reason(finding)))
     return changes
 
 
 def _steps_of(lowering: Lowering, recipe: Recipe, floats: list[NodeGroup]) -> list[RecipeStep]:
     if recipe.is_all_float(nodes_of(floats)):
-        return [RecipeStep("returned every node to float", "no low file passed", _real_nodes_of(floats))]
+        return [
+            RecipeStep(
+                "returned every node to float", "no file in low precision passed", _real_nodes_of(floats)
+            )
+        ]
     return [*recipe.steps, *_steps_back_to_float(lowering, recipe, floats)]
 
 
@@ -66,10 +70,10 @@ def _steps_back_to_float(lowering: Lowering, recipe: Recipe, floats: list[NodeGr
 
     steps = []
     if others:
-        subject = f"{counted(len(nodes_of(others)), 'node')} between products"
+        subject = f"{counted(len(nodes_of(others)), 'node')} other than MatMul and Conv"
         steps.append(_step_back_to_float(subject, others, ops, lowering))
     if products:
-        subject = counted(len(nodes_of(products)), "product")
+        subject = counted(len(nodes_of(products)), "layer")
         steps.append(_step_back_to_float(subject, products, ops, lowering))
     return steps
 
@@ -84,7 +88,7 @@ def _step_back_to_float(
     culprit = ops[OUTPUTS] if worst.nodes[0] == OUTPUTS else worst.nodes[0]
     if len(worst.nodes) > 1:
         culprit += f" and {len(worst.nodes) - 1} like it"
-    why = f"they cost the outputs most for what they save: {worst.effect:.2g} for {culprit} alone"
+    why = f"they add the most error for the work that they save: {worst.effect:.2g} from {culprit} alone"
 
     nodes = _real_nodes_of(groups)
     code = lowering.code_for_floats(nodes) if nodes else None

@@ -201,7 +201,7 @@ def _scale_down(edit: Editor, product: ir.Node, factor: np.float32) -> None:
 
 
 def _step_of_scaling(scaled: list[str]) -> RecipeStep:
-    what = f"scaled the weights of {counted(len(scaled), 'product')} down, and the results up in float32"
+    what = f"scaled the weights of {counted(len(scaled), 'layer')} down, and the results up in float32"
     return RecipeStep(what, f"the results come near fp16's largest number, {FP16.largest:g}", scaled)
 
 

@@ -117,13 +117,15 @@ class LoweringSearch:
         ways_anew = []
         if shop.script is None and (is_fp16 or rounds_activations):
             ways_anew.append(
-                _Way("lowering the float graph anew", functools.partial(anew, from_the_file=False))
+                _Way("converting the float graph again", functools.partial(anew, from_the_file=False))
             )
 
         workpiece = Workpiece.of(shop, self._given)
         if workpiece is None:
             if fusions.fused_ops(graphs) and ways_anew:
-                yield _Way("lowering the file's own graph anew", functools.partial(anew, from_the_file=True))
+                yield _Way(
+                    "converting the file's own graph again", functools.partial(anew, from_the_file=True)
+                )
             elif shop.script and _fails_by_its_precision(shop.first.comparison):
                 shop.remedies.append(_FOR_STEPS)
             yield from ways_anew
@@ -149,7 +151,7 @@ class LoweringSearch:
             if trial.spare_bytes < 0:
                 break
             if trial.score.overall.passed:
-                what = f"the proof, with {tuner.state}"
+                what = f"the final check, with {tuner.state}"
                 progress.step(what)
                 files = trials.saved(tuner.build())
                 outcome = self._prove(what, files, proof)
@@ -194,7 +196,7 @@ class LoweringSearch:
         if tuner.is_all_float:
             advice.append("Nothing is left in low precision. A wider budget would keep some of it.")
         elif last_failure:
-            advice.append(f"With less precision, the proof failed: {last_failure}.")
+            advice.append(f"A file with more in low precision was within the budget, but {last_failure}.")
 
     def _on_max_size(self, spare_bytes: float, score: Score) -> str:
         """Return the remedy where the files may not grow as far as the budget needs."""
@@ -228,7 +230,7 @@ class LoweringSearch:
         self._script_error = scripted.worst
         remark = (
             f"# All these lines together reach an error of {scripted.worst:.3g} with {megabytes:.3g} MB,"
-            f" which {'holds' if scripted.passed else 'is OVER'} the budget."
+            f" which {'is within' if scripted.passed else 'is OVER'} the budget."
             f" The written file has {score.worst:.3g}."
         )
         return [

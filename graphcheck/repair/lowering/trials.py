@@ -64,9 +64,9 @@ class Trials:
         if refusals:
             outcome = f"it does not run: {refusals[0]}"
         elif score.overall.passed:
-            outcome = "it holds on the samples"
+            outcome = "it is within the budget on the samples"
         elif score.searched.passed:
-            outcome = "it is over the budget on a sample that was held out"
+            outcome = "it is over the budget on a sample that fix did not tune on"
         else:
             outcome = "it is over the budget"
         self.shop.note(what, outcome, score.overall.worst)
@@ -77,9 +77,8 @@ class Trials:
         self._announce(what)
         with self.trying(models) as files:
             score = self.scorer.on_a_few(files)
-        self.shop.note(
-            what, "it holds on a few samples" if score.passed else "it is over the budget", score.worst
-        )
+        outcome = "it is within the budget on a few samples" if score.passed else "it is over the budget"
+        self.shop.note(what, outcome, score.worst)
         return score
 
     def _announce(self, what: str) -> None:

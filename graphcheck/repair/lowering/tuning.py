@@ -26,6 +26,9 @@ from graphcheck.repair.lowering.tuners import NOTICEABLE, blamed_nodes
 from graphcheck.results import Change, Finding
 
 _RANKED_SAMPLES = 4  # each costs a run for every group of nodes
+_PRODUCTS_ONLY = "only MatMul and Conv nodes in low precision"
+
+_PRODUCTS_ONLY = "only MatMul and Conv nodes in low precision"
 
 
 class RecipeTuner:
@@ -91,7 +94,7 @@ class RecipeTuner:
 
     def _improve(self) -> None:
         """Keep each improvement that helps, until the budget holds well."""
-        if self._attempt("lowered anew", self._recipe, floats=()).score.searched.has_room:
+        if self._attempt("converted again from float", self._recipe, floats=()).score.searched.has_room:
             return
         # One ruined tensor between two products would hide what an improvement does to the products.
         # So recipes are compared with only their products low.
@@ -102,10 +105,10 @@ class RecipeTuner:
             if recipe is None:
                 continue
             if best is None:
-                best = self._with_only_products_low("only products low", self._recipe)
+                best = self._with_only_products_low(_PRODUCTS_ONLY, self._recipe)
                 if best.has_room:
                     break
-            score = self._with_only_products_low(f"{improvement.value}, only products low", recipe)
+            score = self._with_only_products_low(f"{improvement.value}, {_PRODUCTS_ONLY}", recipe)
             if score.typical < NOTICEABLE * best.typical:
                 self._improvements.append(improvement)
                 self._recipe = recipe

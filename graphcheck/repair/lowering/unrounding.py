@@ -20,7 +20,7 @@ def unrounded(given: Graph, originals: Originals, least_opset: int) -> ir.Model:
     """Return a graph without its grids and in float32, with each matrix that the reference has put back."""
     model = surgery.load_with_weights(given)
     if any(node.op_type.startswith(("QLinear", "QGemm", "QAttention")) for node in model.graph):
-        raise Unfit("its integer operators have no grids to take away")
+        raise Unfit("its integer operators cannot be turned back into float ones")
     passes.RemoveInitializersFromInputsPass()(model)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     _widen(model, originals)

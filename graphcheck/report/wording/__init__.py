@@ -15,6 +15,8 @@ from graphcheck.report.wording._findings import (
     reason,
     size,
     size_opens_with_error,
+    what_is_wrong,
+    what_is_wrong,
 )
 from graphcheck.report.wording._metrics import (
     below_the_mean,
@@ -106,6 +108,8 @@ __all__ = [
     "size_opens_with_error",
     "some",
     "swept",
+    "what_is_wrong",
+    "what_is_wrong",
     "why",
     "worst",
     "worst_output",

@@ -16,20 +16,42 @@ from graphcheck.results import (
 )
 
 STAGES = {
-    "capture": "torch captured another program than the one that runs eagerly",
+    "capture": "what the exporter captured is not what the model does in eager mode",
     "translation": "the exporter translated it to ONNX wrongly",
     "onnx-optimizer": "the exporter's optimizer broke it",
     "runtime-optimizer": "onnxruntime's graph optimizer broke it",
     "kernel": "the graph is right, and the provider computes it wrongly",
     "export": "the file itself is wrong",
     "converter": "the file itself is wrong, whichever of the runtime's kernels run it",
-    "quantization": "a loss of quantization; the rounding is done rightly, and costs too much",
-    "calibration": "a loss of quantization; the file computes rightly, with a scale that does not fit here",
+    "quantization": "the file is quantized correctly, but loses too much accuracy",
+    "calibration": "the file computes correctly, but a quantization scale here does not fit the values",
     "inputs": "to_onnx_inputs computes the file's input otherwise than the model",
     "port": "the other module's own code or weights differ, in plain torch on the CPU too",
     "compiler": "the module is right when it runs eagerly, and compiling it breaks it",
     "device": "the module is right on the CPU, and the device computes it wrongly",
     "precision": "the module is right in float32, and the lower precision breaks it",
+}
+_KINDS = {
+    "value": "wrong values",
+    "shape": "a wrong shape",
+    "dtype": "a wrong dtype",
+    "nonfinite": "a difference in NaN or infinite values",
+    "precision": "too much rounding error",
+    "distribution": "random numbers of another distribution",
+    "interface": "inputs or outputs that are not the model's",
+    "state": "state that is kept between calls",
+    "budget": "more error than the budget allows",
+}
+_KINDS = {
+    "value": "wrong values",
+    "shape": "a wrong shape",
+    "dtype": "a wrong dtype",
+    "nonfinite": "a difference in NaN or infinite values",
+    "precision": "too much rounding error",
+    "distribution": "random numbers of another distribution",
+    "interface": "inputs or outputs that are not the model's",
+    "state": "state that is kept between calls",
+    "budget": "more error than the budget allows",
 }
 _HARMLESS_SHARE = 0.1  # of the largest effect; errors add up in their squares, so it adds half a percent
 
@@ -37,6 +59,16 @@ _HARMLESS_SHARE = 0.1  # of the largest effect; errors add up in their squares, 
 def has_figures(finding: Finding) -> bool:
     """Say whether a finding's error is a number worth printing; if not, its kind says how far off it is."""
     return finding.kind not in ("shape", "dtype", "nonfinite") and math.isfinite(finding.error)
+
+
+def what_is_wrong(finding: Finding) -> str:
+    """Say what is wrong and where, as "a wrong shape in blocks.0"."""
+    return f"{_KINDS.get(finding.kind, finding.kind)} in {culprits(finding)[0]}"
+
+
+def what_is_wrong(finding: Finding) -> str:
+    """Say what is wrong and where, as "a wrong shape in blocks.0"."""
+    return f"{_KINDS[finding.kind]} in {culprits(finding)[0]}"
 
 
 def error(finding: Finding) -> str:
@@ -87,8 +119,8 @@ def facts(finding: Finding, report: Comparison, most_nodes: int) -> Iterator[tup
 def effect(error: float) -> str:
     """Say what a finding alone does to the outputs."""
     if not math.isfinite(error):
-        return "with this alone, the model's own outputs get another shape or are not finite"
-    return f"{scientific(error)} in the worst part of an output, from this alone"
+        return "this alone gives the outputs another shape, or NaN or infinite values"
+    return f"this alone gives an output a relative error of {scientific(error)}"
 
 
 def harmless(report: Comparison) -> list[int]:

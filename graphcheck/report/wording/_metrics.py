@@ -70,10 +70,10 @@ def _costly(layers: Sequence[Cost]) -> list[str]:
 
 def _effect(cost: Cost) -> str:
     if not math.isfinite(cost.effect):
-        return "another shape, or not finite"
+        return "alone it gives another shape, or NaN or infinite values"
     if cost.without is None:
-        return f"{cost.effect:.1e}"
-    return f"{cost.effect:.1e} alone, {cost.without:.2e} without it"
+        return f"output error {cost.effect:.1e} from it alone"
+    return f"output error {cost.effect:.1e} from it alone, {cost.without:.2e} from all the others"
 
 
 def costliest(metric: Metric) -> list[str]:

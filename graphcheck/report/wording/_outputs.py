@@ -1,4 +1,4 @@
-"""What a report says about the model's outputs, and about why one is excused."""
+"""What a report says about the model's outputs, and about why one may be over its limit."""
 
 from __future__ import annotations
 
@@ -12,6 +12,19 @@ from graphcheck.results import (
     Output,
 )
 from graphcheck.verdict import excuses
+
+# By an excuse's reason, as the JSON has it: the clause that follows "because".
+_GROUNDS = {
+    excuses.NEAR_TIE: "rounding flipped {amount} of the choices{place} between nearly equal values",
+    excuses.ROUNDING_ALONE: "float32 rounding alone can move PyTorch's own output by {amount}",
+    excuses.CARRIED_ROUNDING: "each step is right, and rounding adds up to {amount} in the state",
+    excuses.NEAR_ZERO: "it is a sum near zero, and is off by only {amount} of its terms",
+    excuses.TINY: "it is tiny, and its absolute error is only {amount}",
+    excuses.CACHE: "it is a low-precision cache that only the next step reads, off by {amount}",
+    excuses.METRIC: "your --metric bound decides in place of that limit",
+    excuses.ACCEPTED: "its error of {amount} comes from the accepted deviation{place}",
+    excuses.DERIVED_INPUT: "the file was not calibrated for this made-up input, and is off by {amount}",
+}
 
 
 def worst_output(rows: Sequence[Output]) -> Output:
@@ -39,14 +52,24 @@ def output_size(output: Output) -> str:
 
 def excuse(of: Excuse) -> str:
     if of.reason == excuses.METRIC:  # whether that bound is met is known only at the end
-        return "left to the bound of --metric"
-    return f"excused as {grounds(of)}"
+        return f"but {grounds(of)}"
+    return f"allowed because {grounds(of)}"
 
 
 def grounds(of: Excuse) -> str:
     """Say why something is over its limit, how much that covers, and how much it could."""
-    amount = f"{of.amount:.2g}" if of.most is None else f"{of.amount:.2g} of at most {of.most:.2g}"
-    return f"{of.reason}{f' in {of.place}' if of.place else ''} ({amount})"
+    if of.reason == excuses.NEAR_TIE:
+        amount = _percent(of.amount)
+        most = None if of.most is None else _percent(of.most)
+    else:
+        amount = f"{of.amount:.2g}"
+        most = None if of.most is None else f"{of.most:.2g}"
+    said = _GROUNDS[of.reason].format(amount=amount, place=f" in {of.place}" if of.place else "")
+    return said if most is None else f"{said} (at most {most} may pass)"
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
 
 
 def output(row: Output) -> str:
@@ -60,7 +83,7 @@ def outputs(report: Comparison) -> str:
     total, failing = sum(o.count for o in rows), sum(o.count for o in rows if not o.passed)
     share = f"{failing} of {total} differ" if failing else f"{total} compared"
     if excused := sum(o.count for o in rows if o.excuse):
-        share += f", {excused} excused"
+        share += f", {excused} allowed over the limit"
     if (steps := len({output.step for output in rows} - {None})) > 1:
         first = min((o.step for o in rows if not o.passed and o.step is not None), default=None)
         share += f" over {steps} steps" + f", from step {first} on" * (first is not None)

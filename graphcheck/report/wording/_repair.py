@@ -49,15 +49,16 @@ def figures(report: Comparison) -> list[Figure]:
     spellings: dict[str, Callable[[Figures], str | None]] = {
         "error": lambda of: f"{of.error:.3g}",
         "held out": lambda of: None if of.held_out is None else f"{of.held_out:.3g}",
-        "low": lambda of: f"{of.low_share:.1%}",
+        "low precision": lambda of: f"{of.low_share:.1%}",
         "size": lambda of: f"{of.bytes / 1e6:.3g} MB",
         "latency": lambda of: None if of.seconds is None else f"{of.seconds * 1e3:.3g} ms",
     }
+    rounded = ", rounded to fp16 as on a GPU" if report.precision == "fp16" else ""
+    rounded = ", rounded to fp16 as on a GPU" if report.precision == "fp16" else ""
     remarks = {
-        "error": "the worst output on the samples of the search"
-        + ", with every result rounded" * (report.precision == "fp16"),
-        "held out": f"the same on {counted(repair.held_out, 'sample')} held out of it",
-        "low": "of the multiply-adds",
+        "error": f"of the worst output, on the samples that fix tuned on{rounded}",
+        "held out": f"the same on {counted(repair.held_out, 'sample')} that it did not tune on",
+        "low precision": "the share of the multiply-adds; the others run in float",
         "latency": "the first sample, on this machine",
     }
     rows = (

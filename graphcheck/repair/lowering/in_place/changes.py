@@ -21,7 +21,7 @@ from graphcheck.report.wording import counted
 from graphcheck.results import Change
 
 _FUNCTION = "quantize_dynamic"  # no tool of onnxruntime's has the like of the forms with blocks
-_COST_MOST = "their rounding costs the outputs most for what it saves"
+_COST_MOST = "their rounding adds the most error for the bytes that it saves"
 
 
 def list_changes(shop: Workshop, workpiece: Workpiece, forms: Forms) -> list[Change]:
@@ -66,7 +66,9 @@ def _of_blocks(matrices: Sequence[Matrix]) -> list[Change]:
         f"rounded {counted(len(matrices), 'weight')} again from the model's, with a search for each scale,"
         " and with each rounding error made up for by the weights beside it"
     )
-    return [_change(matrices, what, "the nearest step to each weight is not the nearest to their product")]
+    return [
+        _change(matrices, what, "rounding each weight to its nearest value does not give the nearest result")
+    ]
 
 
 def _upgrade_to(form: Form, matrix: Matrix) -> str:

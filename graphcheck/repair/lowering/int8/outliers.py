@@ -56,7 +56,7 @@ class SmoothedGraph:
 
 def step_for(products: list[str]) -> RecipeStep:
     """Return what the report says of these products, whose outliers were moved."""
-    what = f"moved outliers into the weights of {counted(len(products), 'product')}, with a Mul before each"
+    what = f"moved outliers into the weights of {counted(len(products), 'layer')}, with a Mul before each"
     return RecipeStep(what, "a few large channels left the others only a few of the 256 steps", products)
 
 

@@ -237,4 +237,4 @@ class StaticLowering:
 
 def _step_of_biases(corrected: list[str]) -> RecipeStep:
     why = "the rounding errors of a weight do not average out on operands whose mean is not zero"
-    return RecipeStep(f"corrected the biases of {counted(len(corrected), 'product')}", why, corrected)
+    return RecipeStep(f"corrected the biases of {counted(len(corrected), 'layer')}", why, corrected)
