@@ -41,8 +41,9 @@ def drive(check: Check, schedules: Sequence[Schedule]) -> Logbook:
         causes = [cause.but(provider=first.candidate.provider) for cause in ending.causes]
         log.examined[0] = first.adding(causes=causes, gaps=ending.gaps)
         fails_already = log.is_faulty
+        checked = [seen.case for seen in log.examined]
         for start in ending.probe_starts:
-            _enter(probing.try_probes(start, fails_already=fails_already), log)
+            _enter(probing.try_probes(start, fails_already=fails_already, checked=checked), log)
 
     log.examined = [_with_sample_name(seen) for seen in log.examined]
     check.metrics.conclude(log)

@@ -6,14 +6,16 @@ import collections
 import contextlib
 import copy
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
-# Few models write to their parameters, so those of a large one are not worth a copy.
+# Of a larger model, each run copies only the parameters that its recorded run was seen to write to.
 _COPIED_PARAMETER_BYTES = 16 << 20
+_written_parameters = WeakIdKeyDictionary()
 _CONTAINERS = {list, dict, set, collections.OrderedDict, collections.defaultdict, collections.deque}
 _KEPT = {*_CONTAINERS, torch.Tensor, torch.nn.Parameter}
 
@@ -26,6 +28,16 @@ def preserved(module: Any, seed: int) -> Iterator[None]:
             with contextlib.suppress(NotImplementedError):  # an exported program has one mode
                 module.eval()
         yield
+
+
+def note_written(module: torch.nn.Module, storages: Sequence[torch.UntypedStorage]) -> None:
+    """Have every later run put back the parameters that lie in these storages, however large they are."""
+    if not storages:
+        return
+    addresses = {storage.data_ptr() for storage in storages}
+    for parameter in filter(_is_dense, module.parameters()):
+        if parameter.untyped_storage().data_ptr() in addresses:
+            _written_parameters[parameter] = True
 
 
 def is_lazy(module: torch.nn.Module) -> bool:
@@ -125,7 +137,11 @@ def _restored(root: Any) -> Iterator[None]:
     owned = [v for key, v in tables if "hook" not in key]
     containers = [(container, container.copy()) for container in attributes + owned]
     loose = [v for _, v in held if type(v) not in _CONTAINERS]
-    contents = [(tensor, tensor.detach().clone()) for tensor in _writable_tensors(modules, loose)]
+    # This runs for every sample, and `parameters()` would walk the model again.
+    by_id = {id(p): p for module in modules for p in module._parameters.values() if _is_dense(p)}
+    parameters = list(by_id.values())
+    homes = [(parameter, parameter.data) for parameter in parameters]  # `weight.data = ...` moves one
+    contents = [(tensor, tensor.detach().clone()) for tensor in _writable_tensors(modules, loose, parameters)]
     try:
         yield
     finally:
@@ -139,26 +155,36 @@ def _restored(root: Any) -> Iterator[None]:
         for module, mode in zip(modules, modes, strict=True):
             if module.training != mode:
                 module.training = mode
+        for parameter, home in homes:
+            if not _is_at(parameter, home):
+                parameter.data = home
         for tensor, before in contents:
             _put_back(tensor, before)
 
 
-def _writable_tensors(modules: list[Any], loose: list[torch.Tensor]) -> list[torch.Tensor]:
-    """This runs for every sample, and `buffers()` and `parameters()` would each walk the model again."""
+def _writable_tensors(
+    modules: list[Any], loose: list[torch.Tensor], parameters: list[torch.Tensor]
+) -> list[torch.Tensor]:
+    """Return the tensors that a run may write to in place."""
     found = [*loose, *(buffer for module in modules for buffer in module._buffers.values())]
     # An embedding with `max_norm` renormalizes its table in place.
     found += [
         module.weight for module in modules if vars(module).get("max_norm") and hasattr(module, "weight")
     ]
-    weights = {id(p): p for module in modules for p in module._parameters.values() if _is_dense(p)}.values()
-    if sum(p.nbytes for p in weights) <= _COPIED_PARAMETER_BYTES:
-        found += weights
+    if sum(parameter.nbytes for parameter in parameters) <= _COPIED_PARAMETER_BYTES:
+        found += parameters
+    elif _written_parameters:
+        found += [parameter for parameter in parameters if parameter in _written_parameters]
     return [tensor for tensor in found if _is_dense(tensor)]
 
 
 def _is_dense(value: Any) -> bool:
     plain = type(value) in (torch.Tensor, torch.nn.Parameter)
     return plain and value.layout == torch.strided and not (value.is_meta or value.is_nested)
+
+
+def _is_at(tensor: torch.Tensor, home: torch.Tensor) -> bool:
+    return (tensor.data_ptr(), tensor.shape, tensor.stride()) == (home.data_ptr(), home.shape, home.stride())
 
 
 def _put_back(tensor: torch.Tensor, before: torch.Tensor) -> None:

@@ -154,6 +154,11 @@ class Memory:
         block.base.device, block.base.stride, block.base.opaque = old.device, old.stride, False
         block.views = {block.window: block.base, window: value}
 
+    @property
+    def written_storages(self) -> list[torch.UntypedStorage]:
+        """Those of the tensors that existed before the run, and that it wrote to."""
+        return [storage for storage, _ in self._saved]
+
     def restore(self) -> None:
         """Undo the run's writes to tensors that existed before it."""
         for storage, copy in self._saved:

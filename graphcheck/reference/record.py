@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 
 from graphcheck import progress
 from graphcheck.errors import InputError
 from graphcheck.loading import trees
-from graphcheck.loading.guard import preserved
+from graphcheck.loading.guard import note_written, preserved
 from graphcheck.loading.subject import Sample, Subject
 from graphcheck.reference import bounds, kinds
 from graphcheck.reference.calls import Blank, RecordedCall, Slot, map_leaves, tensors_in
@@ -29,6 +31,7 @@ from graphcheck.tensors import heap
 from graphcheck.tensors.convert import to_numpy
 
 _COPIES = frozenset({"clone", "contiguous", "lift_fresh_copy", "_unsafe_view"})
+_ANSWER_PYTHON = frozenset({"_local_scalar_dense", "equal", "allclose"})  # with a number or a truth value
 
 
 def _cond(predicate: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
@@ -49,8 +52,11 @@ class Endless(InputError):
 
 
 class _Recorder(Watching):
-    def __init__(self, model: torch.nn.Module, prefix: str, most_steps: float) -> None:
+    def __init__(
+        self, model: torch.nn.Module, prefix: str, most_steps: float, overruled: Site | None
+    ) -> None:
         super().__init__()
+        self._overruled = overruled
         self.tape, self._most_steps = Tape(), most_steps
         weights = itertools.chain(model.named_parameters(prefix), model.named_buffers(prefix))
         self.memory = Memory(self.tape, {id(tensor): name for name, tensor in weights})
@@ -101,7 +107,40 @@ class _Recorder(Watching):
                 value.glimpse = glimpse_of(tensor)
                 heap.made(tensor.nbytes)
         self._last[site.module] = site
+        if name in _ANSWER_PYTHON:
+            return self._answered(result, inputs, site)
         return result
+
+    def _answered(self, answer: Any, operands: list[Value], site: Site) -> Any:
+        """Note what Python learns of the inputs, and return the answer that it gets."""
+        if not any(value.dynamic for value in operands) or any(value.random for value in operands):
+            return answer
+        if not isinstance(answer, bool):
+            self.tape.read_by_python += operands
+            return answer
+        if site == self._overruled and site not in self.tape.answers:  # only once, or a loop would not end
+            answer = not answer
+        self.tape.answers.setdefault(site, set()).add(answer)
+        return answer
+
+    @contextlib.contextmanager
+    def noting_whole_reads(self) -> Iterator[None]:
+        """Note the values that `tolist()` and `numpy()` hand to Python, for which torch dispatches no op."""
+
+        def noting(method: Callable[..., Any]) -> Callable[..., Any]:
+            def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+                is_the_models_call = _get_current_dispatch_mode() is self
+                if is_the_models_call and self.memory.holds(tensor):
+                    with _disable_current_modes():
+                        site = self.sites.current()
+                        self._answered(None, [self.memory.read(tensor, site)], site)
+                return method(tensor, *args, **kwargs)
+
+            return read
+
+        tolist, numpy = noting(torch.Tensor.tolist), noting(torch.Tensor.numpy)
+        with mock.patch.multiple(torch.Tensor, tolist=tolist, numpy=numpy):
+            yield
 
     def _take_out(
         self, op: Any, name: str, args: Any, kwargs: Any, writes: list[torch.Tensor], site: Site
@@ -161,16 +200,18 @@ def record(
     whole: bool = False,
     after: Iterable[Sample] = (),
     most_steps: float = math.inf,
+    overruled: Site | None = None,
 ) -> Tape:
     """Run the model, or `function` in its place, on a copy of `sample`. The model's errors pass through.
 
-    With `whole`, no op is recorded, and the model is one step. The calls `after` come first.
+    With `whole`, no op is recorded, and the model is one step. The calls `after` come first. The first truth
+    value that Python reads at the line `overruled` is negated, so the model takes its other branch there.
     """
     sample = trees.copy_sample(sample)
     with preserved(subject.module, seed), warnings.catch_warnings(action="ignore"):
         for earlier in after:
             _run_plainly(subject.module, earlier)
-        recorder = _Recorder(subject.module, subject.prefix, most_steps)
+        recorder = _Recorder(subject.module, subject.prefix, most_steps, overruled)
         tape, memory = recorder.tape, recorder.memory
         for path, leaf in trees.named_inputs(subject, sample):
             if isinstance(leaf, torch.Tensor):
@@ -184,7 +225,8 @@ def record(
                 for tensor, value in zip(results, step.outputs, strict=True):
                     memory.bind(tensor, value)
             else:
-                with recorder.sites.following(lambda: len(tape.steps), recorder.left), recorder:
+                following = recorder.sites.following(lambda: len(tape.steps), recorder.left)
+                with following, recorder.noting_whole_reads(), recorder:
                     output = call_model(subject.module if function is None else function, sample)
             memory.keep_unseen_writes()
             for name, leaf in results_of(output):
@@ -196,11 +238,12 @@ def record(
             ]
             tape.unread = {name: type(leaf).__name__ for name, leaf in others}
         finally:
+            note_written(subject.module, memory.written_storages)
             memory.restore()
     return tape
 
 
-def runs(subject: Subject, samples: Iterable[Sample], seed: int) -> Iterator[list[np.ndarray]]:
+def runs(subject: Subject, samples: Iterable[Sample], seed: int) -> Generator[list[np.ndarray], None, None]:
     """Call the model on one sample after another, unrecorded, and put it back only after the last."""
     with preserved(subject.module, seed), warnings.catch_warnings(action="ignore"):
         for sample in samples:

@@ -6,12 +6,14 @@ Which probes there are, and in what order:
     quick.py         those that run by default: other sizes and other values, such as any user might give
     pursuit.py       ordinary values that make an output show a layer that is known to be wrong
     thorough.py      those of `--probe`, which aim at each op's special cases
+    branches.py      the gaps that are left: the model's branches that no input took
 
 Where their inputs come from:
 
     sizes/           other sizes along the dynamic axes
     varying.py       quick: other values for one input, of the kind that it already holds
     decisions.py     quick: values on which the model takes its other branch
+    table_rows.py    quick: tokens whose rows differ in the candidate's embedding table
     whole_inputs.py  thorough: changes of whole inputs, such as zeros, a scale or a NaN
     aiming/          thorough: a search for the inputs that bring one op's operand to a special value
 

@@ -4,26 +4,33 @@ A decision is a single truth value that the inputs set, or a number that Python 
 each by replaying only the steps that lead to the decisions. One that turns a decision becomes a probe. The
 way from the sample to that input is then bisected, which gives a probe on either side of the threshold.
 
+A float that Python reads is compared with some number that no step shows. So the inputs that make it least
+and greatest are found too, and they are probes if the model computes otherwise on them.
+
 The invariant: a decision that has been turned is not looked at again, so it gives three probes at most.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Collection, Iterator
 
 import torch
 
 from graphcheck.check.probes import constants, contents, varying
+from graphcheck.check.probes.aiming.hazards import hazards_of
 from graphcheck.check.probes.allowance import Allowance, work_of
 from graphcheck.check.probes.bisection import Bisection
 from graphcheck.check.probes.probe import Probe, TapeInputs, replacing_on_tape
 from graphcheck.check.probes.runner import ProbeRunner
+from graphcheck.reference.model import Case
 from graphcheck.reference.replay import Replay
-from graphcheck.reference.tape import Step, Tape, Value, span
+from graphcheck.reference.tape import Site, Step, Tape, Value, span
 
 _MOST_DRAWS = 32  # a branch that one input in ten takes stays hidden in 3% of models
 _GAINS = (0, 4, 16, 64, 256)  # up to pixels that are bytes, where the sample has fractions
+_MOST_EXTREMES = 4  # each costs a run; those of many readings are mostly the same few inputs
 _HALVINGS = 8  # shows a threshold that is off by 1% of the way between two inputs, and stays far from ties
 
 
@@ -90,6 +97,62 @@ def _module_of(decision: Value) -> str:
     return "the model"
 
 
+# Floats that Python reads.
+
+
+def at_extreme_readings(
+    runner: ProbeRunner, allowance: Allowance, generator: torch.Generator, *, in_range: bool
+) -> Iterator[Case]:
+    """Yield the cases with the least and greatest of such a float, if the model computes otherwise there."""
+    tape = runner.first.tape
+    readings = [value for value in dict.fromkeys(tape.read_by_python) if _is_of_floats(value)]
+    steps, roots = span(readings, ())
+    free = [value for value in tape.inputs if value.name in runner.measurements]
+    measurements = [value for value in free if value in roots or value in readings]
+    tries = _drawn(measurements, generator, in_range=in_range)
+    if not in_range and measurements and all(varying.has_both_signs(value.data) for value in measurements):
+        tries = itertools.chain(tries, [{value: value.data * -max(_GAINS) for value in measurements}])
+
+    for inputs in _extremes(readings, tries, allowance, work=work_of(steps)):
+        if hazards_of(tape, inputs).has_huge_count:
+            continue
+        case = runner.run_quick(
+            Probe("values on which the model decides otherwise", replacing_on_tape(inputs))
+        )
+        if case is not None and _computations(case.tape) != _computations(tape):
+            yield case
+
+
+def _is_of_floats(value: Value) -> bool:
+    return value.dtype.is_floating_point and value.size > 0 and not value.opaque
+
+
+def _extremes(
+    readings: list[Value], tries: Iterator[TapeInputs], allowance: Allowance, *, work: int
+) -> list[TapeInputs]:
+    """Return those of the tries on which one of the readings is greatest, least or nearest to zero."""
+    furthest: dict[tuple[Value, str], tuple[float, TapeInputs]] = {}
+    for inputs in tries:
+        if not allowance.pay_for_search(work):
+            break
+        results = Replay({value: tensor.clone for value, tensor in inputs.items()}).get_all(readings)
+        for reading, result in zip(readings, results, strict=True):
+            if result is None or not result.numel():
+                continue
+            reaches = {"greatest": result.max(), "least": -result.min(), "quietest": -result.abs().max()}
+            for way, reach in reaches.items():
+                best, _ = furthest.get((reading, way), (-math.inf, None))
+                if best < float(reach) < math.inf:
+                    furthest[reading, way] = float(reach), inputs
+    distinct = {id(inputs): inputs for _, inputs in furthest.values()}
+    return list(distinct.values())[:_MOST_EXTREMES]
+
+
+def _computations(tape: Tape) -> set[tuple[Site, str]]:
+    """Return what a run computed: each op with its line and its plain arguments."""
+    return {(step.site, repr(step.call)) for step in tape.steps if not step.moves}
+
+
 # The inputs that are tried.
 
 
@@ -98,7 +161,7 @@ def _with_sought_tokens(steps: list[Step], fixed: Collection[str]) -> Iterator[T
     for step in steps:
         if step.name not in ("eq", "ne"):
             continue
-        tokens = _before_any_view(step.inputs[0])
+        tokens = before_any_view(step.inputs[0])
         is_a_free_input = tokens.dynamic and tokens.step is None and tokens.name not in fixed
         if not is_a_free_input or not contents.holds_integers(tokens) or contents.may_be_mask(tokens.data):
             continue
@@ -109,7 +172,7 @@ def _with_sought_tokens(steps: list[Step], fixed: Collection[str]) -> Iterator[T
                 yield {tokens: changed.view(tokens.shape)}
 
 
-def _before_any_view(value: Value) -> Value:
+def before_any_view(value: Value) -> Value:
     """Return the value of which this one is only a view or a copy."""
     while value.step and value.step.moves and value.step.inputs:
         value = value.step.inputs[0]

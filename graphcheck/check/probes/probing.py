@@ -7,6 +7,7 @@ make an output show it. With `--probe`, the thorough probes follow in any case.
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from graphcheck import progress
@@ -16,7 +17,7 @@ from graphcheck.check.call.examination import Examination
 from graphcheck.check.call.layers import examine
 from graphcheck.check.call.merging import shows_more
 from graphcheck.check.call.observing import calibrated, observe
-from graphcheck.check.probes import thorough
+from graphcheck.check.probes import branches, table_rows, thorough
 from graphcheck.check.probes.pursuit import Pursuit
 from graphcheck.check.probes.quick import QuickProbes, Tried
 from graphcheck.check.probes.runner import ProbeRunner
@@ -52,13 +53,16 @@ class ProbeStart:
     options: Options
 
 
-def try_probes(start: ProbeStart, *, fails_already: bool) -> Probed:
-    """Try the probes that the options ask for. The quick ones add nothing to a run that fails already."""
+def try_probes(start: ProbeStart, *, fails_already: bool, checked: Sequence[Case] = ()) -> Probed:
+    """Try the probes that the options ask for. The quick ones add nothing to a run that fails already.
+
+    The branches that the `checked` calls took need no probe.
+    """
     is_turned_off = start.options.probe is False
     is_thorough = bool(start.options.probe)
     if is_turned_off or (fails_already and not is_thorough):
         return Probed()
-    return _Probing(start).run()
+    return _Probing(start, checked).run()
 
 
 @dataclass
@@ -74,8 +78,9 @@ class _Streak:
 class _Probing:
     """One pass through the probes of a sample."""
 
-    def __init__(self, start: ProbeStart) -> None:
+    def __init__(self, start: ProbeStart, checked: Sequence[Case]) -> None:
         first = start.first
+        self._checked = checked
         self._first = first
         self._options = start.options
         self._runner = ProbeRunner(start.reference, first.candidate, first.case, start.options.skip_input)
@@ -93,12 +98,16 @@ class _Probing:
         quick = QuickProbes(self._runner, policy=self._first.tolerance.policy, extras=not recompiles)
         try:
             self._try_quick_probes(quick)
+            self._try_table_rows()
             self._pursue_hidden_fault()
             if self._options.probe:
                 self._try_thorough_probes()
         except ProviderCrash as crash:  # as for lack of memory, which must not cost the samples their verdict
             self._probed.gaps.append(Gap("the remaining probes", crash.cause.splitlines()[0]))
 
+        if not self._has_failed:
+            checked = [*self._checked, *(seen.case for seen in self._calls)]
+            self._probed.gaps += branches.untaken(self._runner, checked)
         if self._passed_over:
             self._probed.notices.append(
                 f"{self._passed_over} more probes were not compared, as the last ones showed nothing new."
@@ -122,7 +131,7 @@ class _Probing:
             sizes.append(Sizes(path, number, sorted(tried), self._first.case.file))
         return sizes
 
-    # The three kinds of probe.
+    # The kinds of probe.
 
     def _try_quick_probes(self, quick: QuickProbes) -> None:
         for tried in quick:
@@ -144,6 +153,22 @@ class _Probing:
             if alone.is_faulty:
                 return alone
         return seen
+
+    def _try_table_rows(self) -> None:
+        written = self._first.written
+        if written is None or self._has_failed:
+            return
+        constants = [item for item in written.shadow.catalog.items if item.role == "constant"]
+        for probe in table_rows.probes(self._runner, constants):
+            case = self._runner.run_quick(probe)
+            if case is None:
+                continue
+            # At low precision one wrong row among many is within the budget, so only its layer shows it.
+            seen = self._with_layers_if_due(self._observed(case), always=self._low_precision)
+            seen = _with_errors_merged(seen)
+            self._probed.examined.append(seen)
+            if seen.is_faulty:
+                return
 
     def _pursue_hidden_fault(self) -> None:
         """Try to make an output show a wrong layer, where none has so far."""
@@ -193,10 +218,12 @@ class _Probing:
         progress.step(f"trying {case.label}")
         return calibrated(observe(case, self._first.candidate, self._options))
 
-    def _with_layers_if_due(self, seen: Examination[Runnable]) -> Examination[Runnable]:
+    def _with_layers_if_due(
+        self, seen: Examination[Runnable], *, always: bool = False
+    ) -> Examination[Runnable]:
         """Return a probe with its causes, or with its tensors freed if it has none."""
         lines = _computing_lines(seen.case)
-        if self._needs_layers(seen, lines):
+        if always or self._needs_layers(seen, lines):
             self._examined_lines |= lines
             seen = examine(seen)
         if seen.causes:

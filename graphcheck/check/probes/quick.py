@@ -184,6 +184,11 @@ class QuickProbes:
         for probe in decisions.probes(self._runner, allowance, self._generator, in_range=self._policy.lossy):
             allowance.pay_for_probe(self._sample_work)
             yield from self._first_taken([probe])
+        allowance = Allowance(work=_EXTRA_WORK, probes=_MOST_EXTRAS)
+        in_range = self._policy.lossy
+        yield from map(
+            Tried, decisions.at_extreme_readings(self._runner, allowance, self._generator, in_range=in_range)
+        )
 
 
 def _with_values(changed_path: str, values: torch.Tensor) -> Probe:

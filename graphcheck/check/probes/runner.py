@@ -43,6 +43,7 @@ class ProbeRunner:
         boxes: The inputs that hold boxes.
         measurements: The other inputs that may be drawn anew, as their elements may stand in any order.
         cache_masks: The masks whose length follows from that of other inputs.
+        most_steps: After so many, a run is broken off.
         endless_runs: How many runs were broken off.
     """
 
@@ -65,7 +66,7 @@ class ProbeRunner:
 
         self._model_declares = _test_of_declared_shapes(reference.subject)
         self._rounded_inputs = converting.rounded(candidate.feeding, first)
-        self._most_steps = max(_MOST_STEPS, _MOST_TIMES_THE_STEPS * len(first.tape.steps))
+        self.most_steps = max(_MOST_STEPS, _MOST_TIMES_THE_STEPS * len(first.tape.steps))
         self._hashes_tried = {self._hash_of(first.sample)}
 
     def run(self, probe: Probe) -> Case | None:
@@ -131,7 +132,7 @@ class ProbeRunner:
             return None
         try:
             self.candidate.feeds(dataclasses.replace(first, sample=sample, inputs=inputs))
-            case = self.reference.run(sample, first.index, most_steps=self._most_steps)
+            case = self.reference.run(sample, first.index, most_steps=self.most_steps)
         except Endless:
             self.endless_runs += 1
             return None

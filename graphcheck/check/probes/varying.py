@@ -43,7 +43,7 @@ def redrawn(measurements: torch.Tensor, generator: torch.Generator, *, in_range:
     Where those have both signs, their negatives are drawn too, unless the result must stay `in_range`.
     """
     pool = measurements.detach().flatten()
-    if not in_range and _has_both_signs(pool):
+    if not in_range and has_both_signs(pool):
         pool = torch.cat([pool, -pool])
     picks = torch.randint(len(pool), measurements.shape, generator=generator)
     return pool[picks.to(pool.device)]
@@ -140,12 +140,12 @@ def _other_floats(
     if in_range:
         return
 
-    if _has_both_signs(tensor[~is_fill]) and not contents.is_symmetric(tensor):
+    if has_both_signs(tensor[~is_fill]) and not contents.is_symmetric(tensor):
         yield torch.where(is_fill, tensor, -tensor)
     yield torch.where(is_fill, tensor, tensor * 2)
 
 
-def _has_both_signs(tensor: torch.Tensor) -> bool:
+def has_both_signs(tensor: torch.Tensor) -> bool:
     return bool(tensor.lt(0).any() and tensor.gt(0).any())
 
 
