@@ -13,4 +13,5 @@ pairing.py        decides which output is which
 names.py          matches two spellings of one input or output
 state_links.py    which outputs feed the next call; `crossed_state` finds those that feed the wrong input
 hidden_state.py   finds what the model keeps between calls, and a graph cannot
+moving_state.py   reads the numbers that its modules hold, for that
 """
