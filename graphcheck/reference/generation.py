@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,7 @@ import torch
 
 from graphcheck.loading import pictures, prompting, trees
 from graphcheck.loading.subject import Sample, Subject
+from graphcheck.reference import record
 
 CACHES = ("cache", "past_key_values")  # as newer and older versions of transformers call it
 ENCODED = "encoder_outputs"
@@ -130,8 +132,35 @@ def with_cache(sample: Sample, output: Any) -> Sample:
     return Sample((), given | {name: value for name, value in output.items() if name in CACHES}, sample.name)
 
 
+class _PositionsSeen(Exception):
+    """Ends a run at the first module that is handed positions, which it carries."""
+
+
+def restarts_positions(subject: Subject, later_step: Sample, seed: int) -> bool:
+    """Say whether a model that is given a cache and no positions counts from 0 again, as Bamba does."""
+    if "position_ids" in later_step.kwargs or not _takes(subject, "position_ids"):
+        return False
+
+    def stop_at_positions(module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if isinstance(kwargs.get("position_ids"), torch.Tensor):
+            raise _PositionsSeen(kwargs["position_ids"])
+
+    with contextlib.ExitStack() as hooks:
+        for module in subject.module.modules():
+            if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+                continue
+            hooks.enter_context(module.register_forward_pre_hook(stop_at_positions, with_kwargs=True))
+        try:
+            record.call(subject, later_step, seed)
+        except _PositionsSeen as seen:
+            return not seen.args[0][..., 0].any()
+        except Exception:  # the step itself then reports the model's refusal
+            return False
+    return False
+
+
 def with_positions(subject: Subject, sample: Sample) -> Sample:
-    """Give a step its tokens' positions, as transformers' own loop does. Bamba would start again from 0."""
+    """Give a step its tokens' positions, as transformers' own loop does."""
     length, tokens = length_of_text(sample), tokens_of(subject, sample)
     if "position_ids" in sample.kwargs or not _takes(subject, "position_ids") or not length or tokens is None:
         return sample

@@ -50,6 +50,7 @@ class Generation:
     embedder: Embedder | None = None  # before a decoder that takes embeddings
     made_up: Sample | None = None  # with a picture, in place of a made-up text that has none
     longest_text: int = 0  # in tokens, of the steps so far that followed the reference
+    _restarts_positions: bool | None = None  # None until a step has shown it
 
     def runs(self, chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
         subject = self.prompt.reference.subject
@@ -98,8 +99,22 @@ class Generation:
             )
             if self.cached:
                 sample = generation.with_cache(sample, output)
-            if self.cached and "position_ids" in self.later.candidate.interface.input_names:
+            if self.cached and self._needs_positions(sample):
                 sample = generation.with_positions(reference.subject, sample)
+
+    def _needs_positions(self, later_step: Sample) -> bool:
+        """Say whether the model must be told where its tokens stand: as the file is, or for not counting."""
+        interface = self.later.candidate.interface
+        if "position_ids" in interface.input_names:
+            return True
+        if interface.takes_any_call:  # it gets the model's own call, and counts as the model does
+            return False
+        if self._restarts_positions is None:
+            reference = self.later.reference
+            self._restarts_positions = generation.restarts_positions(
+                reference.subject, later_step, reference.seed
+            )
+        return self._restarts_positions
 
     def _lacks_a_prompt_part(self, state: Slots) -> bool:
         """Say whether it reads a part of the cache that no file makes, as a decoder with past does."""

@@ -102,3 +102,21 @@ def test_a_state_that_is_read_too_small_is_one_finding_at_the_first_step(folder,
     (finding,) = report.findings
     assert (report.verdict, finding.step) == ("mismatch", 1)
     assert finding.modules[0].startswith("model.layers.0.mamba")
+
+
+def test_a_file_that_counts_its_own_positions_passes(folder, tmp_path):
+    files = shutil.copytree(folder / "onnx", tmp_path / "onnx")
+    model = onnx.load(files / "decoder_with_past_model.onnx")
+    (port,) = [port for port in model.graph.input if port.name == "position_ids"]
+    model.graph.input.remove(port)
+    model.graph.initializer.append(numpy_helper.from_array(np.array([0]), "batch_axis"))
+    counting = [
+        helper.make_node("Shape", ["past_key_values.1.key"], ["cached_tokens"], start=2, end=3),
+        helper.make_node("Unsqueeze", ["cached_tokens", "batch_axis"], ["position_ids"]),
+    ]
+    for node in reversed(counting):
+        model.graph.node.insert(0, node)
+    onnx.save(model, files / "decoder_with_past_model.onnx")
+
+    report = compare(folder, files)
+    assert (report.verdict, report.findings, report.gaps) == ("pass", [], [])
