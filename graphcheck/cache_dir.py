@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -10,5 +11,9 @@ import platformdirs
 
 def cache_dir(part: str) -> Path:
     """Return one folder of the cache, which may not exist yet."""
-    root = os.environ.get("GRAPHCHECK_CACHE_DIR") or platformdirs.user_cache_dir("graphcheck")
-    return Path(root).expanduser() / part
+    if chosen := os.environ.get("GRAPHCHECK_CACHE_DIR"):
+        return Path(chosen).expanduser() / part
+    root = platformdirs.user_cache_path("graphcheck")
+    with contextlib.suppress(OSError):  # a home may be read-only; whoever needs to write there says so
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)  # exports hold the user's weights
+    return root / part

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib.util
 import logging
+import os
 import sys
 from pathlib import Path
 
@@ -25,6 +26,8 @@ def provide() -> Path | None:
     Returns:
         The folder that was added to the import path for that; None if the user has a build.
     """
+    # The official builds report their sessions over the network, unless this is set before they load.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     spec = importlib.util.find_spec("onnxruntime")
     if spec is not None and spec.origin:  # an uninstalled one may leave an empty folder, with no origin
         folder = Path(spec.origin).parents[1]
