@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 
 from graphcheck.align.blame import Cause
-from graphcheck.candidates.onnx import cutting, opsets
+from graphcheck.candidates.onnx import cutting, one_plane, opsets
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.candidates.onnx.tapped import tapped_of
 from graphcheck.check.call.examination import Examination
@@ -33,8 +33,11 @@ _BYTES_PER_ELEMENT = 4  # of float32, for a guess at a result's elements from it
 _FAR_BETTER = 100  # numpy's own rounding differs from torch's, but by nothing like the fault
 
 
-def clears_graph(cause: Cause, seen: Examination[OnnxCandidate]) -> bool:
-    """Say whether the graph means what the reference computes, so that only its kernel can be wrong."""
+def clears_graph(cause: Cause, seen: Examination[OnnxCandidate]) -> bool | None:
+    """Say whether the graph means what the reference computes, so that only its kernel can be wrong.
+
+    None says that the evaluation would take too long.
+    """
     if seen.written is None or cause.shadow is not seen.written.shadow or cause.partner is None:
         return False
     catalog = cause.shadow.catalog
@@ -49,7 +52,9 @@ def clears_graph(cause: Cause, seen: Examination[OnnxCandidate]) -> bool:
 
     starts = [catalog.items[index].name for index in catalog.span(cause.partner.index).starts]
     model, inputs = cutting.cut(tapping, result.name, starts)
-    evaluated = _evaluate(model, inputs, elements=math.prod(result.shape))
+    if _is_too_slow(model, math.prod(result.shape)):
+        return _clears_worst_plane(cause, model, inputs, expected=expected, actual=actual)
+    evaluated = opsets.evaluate(model, inputs)
     if evaluated is None:
         return False
     specified = evaluated[0]
@@ -57,6 +62,32 @@ def clears_graph(cause: Cause, seen: Examination[OnnxCandidate]) -> bool:
         return False
     specified = sampling.arrange(specified, expected.shape, cause.partner.order)
     return _is_clearly_nearer(cause, expected=expected, specified=specified, actual=actual)
+
+
+def _clears_worst_plane(
+    cause: Cause,
+    model: onnx.ModelProto,
+    inputs: dict[str, np.ndarray],
+    *,
+    expected: np.ndarray,
+    actual: np.ndarray,
+) -> bool | None:
+    """Say the same as `clears_graph` of the plane in which the kernel is furthest off."""
+    assert cause.partner
+    if cause.finding.kind in ("shape", "dtype"):
+        return False
+    if cause.partner.order is not None or expected.shape != actual.shape:
+        return None
+    with np.errstate(all="ignore"):
+        worst = np.unravel_index(np.abs(as_real(expected) - as_real(actual)).argmax(), expected.shape)
+    plane = one_plane.around(model, inputs, tuple(map(int, worst)), expected.shape)
+    if plane is None:
+        return None
+    expected, actual = expected[plane.window], actual[plane.window]
+    evaluated = _evaluate(plane.model, plane.inputs, elements=expected.size)
+    if evaluated is None or evaluated[0].shape != expected.shape:
+        return None
+    return _is_clearly_nearer(cause, expected=expected, specified=evaluated[0], actual=actual)
 
 
 def _wrong_form_is_specified(
@@ -114,6 +145,8 @@ def _evaluate(
     model: onnx.ModelProto, inputs: dict[str, np.ndarray], *, elements: int
 ) -> list[np.ndarray] | None:
     """Return the specified outputs; None if results of so many `elements` take too long, or it fails."""
-    if any(elements > _MOST_ELEMENTS.get(node.op_type, math.inf) for node in model.graph.node):
-        return None
-    return opsets.evaluate(model, inputs)
+    return None if _is_too_slow(model, elements) else opsets.evaluate(model, inputs)
+
+
+def _is_too_slow(model: onnx.ModelProto, elements: int) -> bool:
+    return any(elements > _MOST_ELEMENTS.get(node.op_type, math.inf) for node in model.graph.node)
