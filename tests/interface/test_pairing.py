@@ -35,3 +35,25 @@ def test_names_match_however_they_are_spelled():
     ours = ["inputIds", "past.decoder.0.key", "past.encoder.0.key", "batch.mask", "hidden.0", "output 1"]
     theirs = ["input_ids", "past.0.decoder.key", "mask", "present.0", "output1"]
     assert matching(ours, theirs) == dict(zip(theirs[:3], ["inputIds", ours[1], "batch.mask"], strict=True))
+
+
+def test_a_left_over_output_that_is_taken_for_another_is_said_to_be(check, exported):
+    class Encoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.pooler = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+            self.pools = True
+
+        def forward(self, x):
+            hidden = self.body(x)
+            return {"hidden": hidden, "pooled": self.pooler(hidden) if self.pools else hidden.softmax(-1)}
+
+    model, x = Encoder(), torch.randn(2, 8)
+    model.pools = False
+    graph = exported(model, x, output_names=["hidden", "embedding"])
+    model.pools = True
+    report = check(model, x, graph, depth="layers")
+    (notice,) = report.notices
+    assert report.verdict == "mismatch"
+    assert "embedding was taken for the model's pooled" in notice
+    assert check(model, x, graph, skip_output=("pooled",), depth="layers").verdict == "pass"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
 
 from graphcheck.align import blame
 from graphcheck.align.blame import Cause
@@ -12,8 +13,9 @@ from graphcheck.check.call.examination import C, Examination
 from graphcheck.interface.binding import interface_fault
 from graphcheck.interface.candidate import Runnable
 from graphcheck.interface.crossed_state import maker_of
-from graphcheck.interface.names import is_nameless
-from graphcheck.interface.ports import Origin
+from graphcheck.interface.names import is_nameless, matching
+from graphcheck.interface.pairing import UNRELATED
+from graphcheck.interface.ports import Interface, Origin
 
 
 def checked(seen: Examination[C]) -> Examination[C]:
@@ -26,7 +28,24 @@ def checked(seen: Examination[C]) -> Examination[C]:
     if interface.origin is Origin.CONVERTED or seen.cached:
         return seen
     detail = _dropped(seen, interface.noun) or _reordered(seen, interface.noun)
+    seen = seen.adding(notices=list(_guessed(seen, interface)))
     return seen.led_by(interface_fault(detail)) if detail else seen
+
+
+def _guessed(seen: Examination, interface: Interface) -> Iterator[str]:
+    """Yield each pair of outputs that nothing but their being left over speaks for."""
+    if len(seen.pairs) < 2:  # a lone output can be meant for no other
+        return
+    for position in seen.failing:
+        own = seen.case.tape.outputs[position].name
+        name = seen.pairs.get(position, "")
+        both_are_named = name in interface.named_outputs and not is_nameless(own)
+        have_other_names = both_are_named and not matching([own], [name])
+        if have_other_names and seen.outputs[position].error >= UNRELATED:
+            yield (
+                f"The {interface.noun}'s {name} was taken for the model's {own}, as both were left over. "
+                f"If it is meant to be something else, add --skip-output {own}."
+            )
 
 
 def _dropped(seen: Examination, noun: str) -> str | None:
