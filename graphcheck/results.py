@@ -253,6 +253,7 @@ class Coverage:
     aligned: int = 0  # each has a tensor of its own on the other side
     total: int = 0
     with_neighbour: int = 0  # has none, and was checked as a step towards one that has
+    incomparable: int = 0  # was not checked, since neither side holds a number there
 
     @property
     def checked(self) -> int:

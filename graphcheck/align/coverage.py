@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from graphcheck.align.match.catalog import Catalog
+from graphcheck.align.match.incomparable import why_incomparable
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
 from graphcheck.reference.tape import Value
@@ -29,15 +30,21 @@ def coverage_of(shadow: Shadow) -> Coverage:
         for value in step.outputs:
             if value.dynamic and value in shadow.live and value not in fused:
                 counted.append(value)
-    aligned = [value for value in counted if value in shadow.rows]
-    with_neighbour = _in_short_spans(shadow, set(counted).difference(aligned))
-    return Coverage(aligned=len(aligned), total=len(counted), with_neighbour=len(with_neighbour))
+    blank = {value for value, row in shadow.rows.items() if why_incomparable(shadow, row)}
+    compared = [value for value in shadow.rows if value not in blank]
+    lone = set(counted).difference(shadow.rows)
+    return Coverage(
+        aligned=len(set(counted).intersection(compared)),
+        total=len(counted),
+        with_neighbour=len(_in_short_spans(shadow, compared, lone)),
+        incomparable=len(blank.intersection(counted)),
+    )
 
 
-def _in_short_spans(shadow: Shadow, lone: set[Value]) -> set[Value]:
+def _in_short_spans(shadow: Shadow, compared: list[Value], lone: set[Value]) -> set[Value]:
     """Return those of the lone results that a nearby row was computed from, as a folded convolution's is."""
     checked: set[Value] = set()
-    for paired in shadow.rows:
+    for paired in compared:
         inside: set[Value] = set()
         for step in shadow.span(paired):
             inside.update(lone.intersection(step.inputs))

@@ -34,7 +34,7 @@ def about_the_method(subject: Subject, seen: Examination, coverage: Coverage) ->
             f"{len(branches)} If or Loop nodes, such as {branches[0]}, were not unrolled, "
             "and are one layer each."
         )
-    if coverage.aligned < _LOW_COVERAGE * coverage.total:
+    if coverage.aligned + coverage.incomparable < _LOW_COVERAGE * coverage.total:
         yield (
             f"Low coverage: only {coverage.aligned} of {coverage.total} operations could be checked alone. "
             "A fault among the others is placed less exactly, or missed if no output shows it."

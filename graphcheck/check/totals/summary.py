@@ -115,6 +115,7 @@ def _coverage(shown: list[Examination]) -> Coverage:
         aligned=sum(part.aligned for part in parts),
         total=sum(part.total for part in parts),
         with_neighbour=sum(part.with_neighbour for part in parts),
+        incomparable=sum(part.incomparable for part in parts),
     )
 
 

@@ -32,6 +32,13 @@ function errorInWords(layer) {
   return `${layer.text.error}, over its limit of ${layer.text.limit}${spoilt}`;
 }
 
+// Where a layer passes, each element that is not finite is so on both sides, and its error leaves them out.
+function unseenOf({ picture, over, incomparable, findings }) {
+  if (!picture || over || incomparable || findings.length) return "";
+  const [, , , shape, , , [count]] = picture;
+  return count ? `${count} of ${shape.reduce((a, b) => a * b, 1)} elements, which are NaN or infinite on both sides` : "";
+}
+
 function factsOf(layer) {
   const isEndless = !layer.incomparable && !Number.isFinite(layer.error);
   // A finding's row may hold an output's error, or a weight's, which only the finding's words explain.
@@ -44,6 +51,7 @@ function factsOf(layer) {
       ["Only a warning", leniency],
     ]),
     [data.words.error, told ? "" : errorInWords(layer)],
+    ["Not comparable", unseenOf(layer)],
     ["With inherited", told ? "" : layer.text.inherited],
     ["Excused", layer.excuse],
     ["Input", layer.input],

@@ -94,6 +94,8 @@ def coverage(report: Comparison) -> str:
     said = share_checked(of)
     if of.with_neighbour:
         said += f": {of.aligned} alone, {of.with_neighbour} with a neighbour"
+    if of.incomparable:
+        said += f"; {of.incomparable} not comparable, as both sides hold only NaN or infinity there"
     return said
 
 
