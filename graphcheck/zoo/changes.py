@@ -32,6 +32,7 @@ class ZooRow:
     waiver: str | None = None
     versions: list[str] = dataclasses.field(default_factory=list)  # "torch 2.11.0 -> 2.12.0"
     new_checks: list[str] = dataclasses.field(default_factory=list)  # that alone cause its regression
+    worse_findings: list[Mapping[str, Any]] = dataclasses.field(default_factory=list)  # new ones, or grown
 
     @property
     def verdict(self) -> str:
@@ -83,7 +84,8 @@ def judge(job: ZooJob, summary: Mapping[str, Any], before: BaselineEntry | None)
         # A waiver excuses a failure, but not that a failure on record gets worse.
         waiver = job.waiver if failing and before.verdict == "pass" else None
         new_checks = _new_checks_behind(job, before, summary)
-        return ZooRow(job.key, summary, "regressed", not waiver, reasons, waiver, versions, new_checks)
+        worse = [finding for finding, _ in _worse_findings(before, now, summary)]
+        return ZooRow(job.key, summary, "regressed", not waiver, reasons, waiver, versions, new_checks, worse)
     gone = [f"no longer has the finding in {_name(k.module)}" for k in _pair(before, now, summary)[1]]
     if before.verdict != "pass" and not failing:
         reasons = (gone or ["runs and passes again"]) + stale
@@ -165,13 +167,9 @@ def _regressions(before: BaselineEntry, now: BaselineEntry, summary: Mapping[str
         elif before.cause not in (None, now.cause):
             yield f"fails in another way: {summary['error']}\nIt was: {before.cause}"
         return
-    pairs = _pair(before, now, summary)[0]
     worse = [
         f"new finding: {describe(finding)}" if known is None else f"{describe(finding)}; it was {_was(known)}"
-        for (finding, known), current in zip(pairs, now.findings, strict=True)
-        if known is None
-        or _finding_grew(known, current, finding, summary)
-        or (known.severity, current.severity) == ("warning", "error")
+        for finding, known in _worse_findings(before, now, summary)
     ]
     if not worse and now.verdict == "mismatch" and before.verdict != "mismatch":
         worse = _faults(summary)
@@ -188,6 +186,20 @@ def _regressions(before: BaselineEntry, now: BaselineEntry, summary: Mapping[str
         yield f"{now.cpu_nodes} nodes fell back to the CPU{where}; it was {before.cpu_nodes}"
     if not worse:  # a finding explains these
         yield from _drift(before, now, summary)
+
+
+def _worse_findings(
+    before: BaselineEntry, now: BaselineEntry, summary: Mapping[str, Any]
+) -> Iterator[tuple[Mapping[str, Any], Known | None]]:
+    """Yield each finding that is new, has grown or has become an error, with its like on record."""
+    pairs, _ = _pair(before, now, summary)
+    for (finding, known), current in zip(pairs, now.findings, strict=True):
+        if (
+            known is None
+            or _finding_grew(known, current, finding, summary)
+            or (known.severity, current.severity) == ("warning", "error")
+        ):
+            yield finding, known
 
 
 def _finding_grew(

@@ -10,8 +10,10 @@ from typing import Any
 
 from graphcheck import disk
 from graphcheck.errors import GraphcheckError
+from graphcheck.files import command_line
 from graphcheck.loading import reading, sources
-from graphcheck.options import Options
+from graphcheck.options import ONNXRUNTIME, Options
+from graphcheck.report import next_command
 from graphcheck.results import Comparison
 from graphcheck.runtime.providers import CPU
 from graphcheck.zoo import shipping
@@ -53,6 +55,7 @@ def check(payload: dict[str, Any]) -> dict[str, Any]:
             comparison = _compare(model, options, folder)
     if comparison.environment:
         comparison.environment.update(_hub_versions())
+    comparison = _with_next(comparison, model, options, folder)
     page = None
     if options.get("pictures"):
         from graphcheck.report import html
@@ -60,6 +63,19 @@ def check(payload: dict[str, Any]) -> dict[str, Any]:
         page = html.render(comparison)
     read = ({} if parcel else reading.digests(sources.loaded())) | reads.digests()
     return {"summary": summarize(comparison), "page": page, "read": read, "written": sorted(reads.written)}
+
+
+def _with_next(comparison: Comparison, model: str, options: dict[str, Any], folder: str | None) -> Comparison:
+    """Add the command to try next, with the paths of the machine that planned the job."""
+    if comparison.runtime is None or comparison.runtime.name != ONNXRUNTIME:
+        return comparison
+    options = dict(options)
+    if "against" in options:  # on another machine, `Options` cannot see that it names a folder of ONNX files
+        options["onnx"] = options.pop("against")
+    comparison = next_command.with_next(comparison, model, Options(**options))
+    if comparison.next and folder:
+        return dataclasses.replace(comparison, next=f"{command_line(['cd', folder])} && {comparison.next}")
+    return comparison
 
 
 def _hub_versions() -> dict[str, str]:

@@ -18,6 +18,7 @@ from graphcheck.report.markdown import literal
 from graphcheck.results import Comparison
 from graphcheck.verdict import Evidence, State, verdict
 from graphcheck.zoo.changes import ZooRow
+from graphcheck.zoo.main_error import main_error
 from graphcheck.zoo.plan import Key
 
 FORMAT = 1
@@ -211,7 +212,9 @@ class Pages:
             self.add(row.key, html.framed(page, f"{word}: {row.key}", "zoo/banner.html.j2", **banner))
         self._remove_others()
         environment = {name: v for row in run.rows for name, v in row.summary["environment"].items()}
-        page = html.page("zoo/index.html.j2", run=run, links=self._links, environment=environment)
+        page = html.page(
+            "zoo/index.html.j2", run=run, links=self._links, environment=environment, main_error=main_error
+        )
         files.write_atomically(self.index, page)
 
     def _remove_others(self) -> None:
