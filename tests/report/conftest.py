@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+from report import browsers
 
 from graphcheck import files
 from graphcheck.report import html
@@ -50,19 +51,51 @@ def tabs(browser):
     return tab, problems
 
 
+def as_file(what, folder):
+    """Return the path of a page, which is first written if `what` is a comparison."""
+    if not isinstance(what, Comparison):
+        return what
+    path = folder / f"report{len([*folder.glob('*.html')])}.html"
+    files.write_atomically(path, html.render(what))
+    assert files.has_mark(path)
+    return path
+
+
 @pytest.fixture
 def show(tabs, tmp_path):
     """Open a comparison's page, or a file, offline; and fail on any error or request that it makes."""
     tab, problems = tabs
 
     def open_page(what, kind="desktop"):
-        if isinstance(what, Comparison):
-            text, what = html.render(what), tmp_path / f"report{len([*tmp_path.glob('*.html')])}.html"
-            files.write_atomically(what, text)
-            assert files.has_mark(what)
-        tab(kind).goto(what.as_uri())
+        tab(kind).goto(as_file(what, tmp_path).as_uri())
         return tab(kind)
 
     problems.clear()
     yield open_page
     assert problems == []
+
+
+@pytest.fixture(scope="module")
+def firefox(tmp_path_factory):
+    program = shutil.which("firefox-esr") or shutil.which("firefox")
+    if program is None:
+        pytest.skip("neither firefox-esr nor firefox is on the PATH")
+    pytest.importorskip("marionette_driver")
+    started = browsers.Firefox(program, tmp_path_factory.mktemp("firefox"))
+    yield started
+    started.close()
+
+
+@pytest.fixture(params=["chromium", "firefox"])
+def read(request, tmp_path):
+    """Open a comparison's page, or a file, in each browser in turn."""
+    if request.param == "firefox":
+        reader = request.getfixturevalue("firefox")
+    else:
+        reader = browsers.Chromium(request.getfixturevalue("show"))
+
+    def open_page(what, width=browsers.DESKTOP):
+        reader.open(as_file(what, tmp_path), width)
+        return reader
+
+    return open_page

@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 
+from graphcheck.report import html
 from graphcheck.results import (
     Binding,
     Comparison,
@@ -19,6 +20,10 @@ from graphcheck.results import (
     Scored,
 )
 from graphcheck.tensors.picture import picture
+from graphcheck.zoo import baseline, changes
+from graphcheck.zoo import reports as zoo_reports
+from graphcheck.zoo.job import summarize
+from graphcheck.zoo.plan import Key, ZooJob
 
 HOSTILE = [
     "</script><script>window.hacked=1</script>",
@@ -114,3 +119,18 @@ def hostile():
         notices=HOSTILE,
         error=HOSTILE[0],
     )
+
+
+def write_zoo(index, results, waiver=None):
+    """`results` has each model's comparison in the baseline, and now."""
+    pages, rows = zoo_reports.Pages(str(index)), []
+    for name, (before, now) in results.items():
+        job = ZooJob(
+            Key(name, "CPUExecutionProvider"),
+            f"{name}.py",
+            {},
+            waiver=waiver if now.verdict != "pass" else None,
+        )
+        rows.append(changes.judge(job, summarize(now), baseline.entry_of(job.key, summarize(before), "zoo")))
+        pages.add(job.key, html.render(now))
+    pages.write_index(zoo_reports.ZooRun("zoo", rows, has_baseline=True))

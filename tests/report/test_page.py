@@ -27,10 +27,6 @@ from graphcheck.results import (
     Repair,
     Scored,
 )
-from graphcheck.zoo import baseline, changes
-from graphcheck.zoo import reports as zoo_reports
-from graphcheck.zoo.job import summarize
-from graphcheck.zoo.plan import Key, ZooJob
 
 RELEASED = Path(__file__).parents[1] / "compatibility/0.1.0-b92ed7d/reports"
 CPU = "CPUExecutionProvider"
@@ -258,29 +254,19 @@ def test_the_matrix_fits_a_phone_and_its_filter_survives_back(show, tmp_path):
     page.locator("#matrix tbody tr").first.wait_for(state="hidden")
 
 
-def write_zoo(index, results, waiver=None):
-    """`results` has each model's comparison in the baseline, and now."""
-    pages, rows = zoo_reports.Pages(str(index)), []
-    for name, (before, now) in results.items():
-        job = ZooJob(Key(name, CPU), f"{name}.py", {}, waiver=waiver if now.verdict != "pass" else None)
-        rows.append(changes.judge(job, summarize(now), baseline.entry_of(job.key, summarize(before), "zoo")))
-        pages.add(job.key, html.render(now))
-    pages.write_index(zoo_reports.ZooRun("zoo", rows, has_baseline=True))
-
-
 def passing(error):
     return Comparison("pass", layers=[Layer(["encoder.layers.11.attention.output"], "v", error, 1.0)])
 
 
 def test_a_page_of_a_zoo_says_how_its_job_was_judged_and_leads_back(show, tmp_path):
     results = {"worse": (passing(1e-7), passing(1e-3)), "known": (passing(1e-7), reports.comparison())}
-    write_zoo(index := tmp_path / "my zoo#1.html", results, "a bug of the exporter")
+    reports.write_zoo(index := tmp_path / "my zoo#1.html", results, "a bug of the exporter")
     page = show(index, "phone")
-    assert looking.cut_texts(page) == [] and "grew to 1e-03" in page.inner_text("main")
+    assert looking.cut_texts(page) == [] and "grew to 1.0e-03" in page.inner_text("main")
     page.tap("text=worse on cpu")
     page.wait_for_selector("#verdict")
     assert page.title().startswith("regressed: worse on cpu") and looking.cut_texts(page) == []
-    assert "attention.output grew to 1e-03" in page.inner_text("#job")
+    assert "attention.output grew to 1.0e-03" in page.inner_text("#job")
     assert (looking.colour(page, "#job .badge"), looking.colour(page, "#verdict")) == ("bad", "muted")
     page.tap("#job a")
     page.tap("text=known on cpu")
@@ -289,9 +275,9 @@ def test_a_page_of_a_zoo_says_how_its_job_was_judged_and_leads_back(show, tmp_pa
 
 def test_a_zoo_removes_the_page_of_a_model_that_is_gone_and_no_other_file(tmp_path):
     same = passing(1e-7), passing(1e-7)
-    write_zoo(tmp_path / "index.html", {"kept": same, "gone": same})
+    reports.write_zoo(tmp_path / "index.html", {"kept": same, "gone": same})
     folder = tmp_path / "index_models"
     (folder / "notes-0123abcd.html").write_text("mine")
     (folder / "saved.html").write_text(html.render(same[0]), encoding="utf-8")
-    write_zoo(tmp_path / "index.html", {"kept": same})
+    reports.write_zoo(tmp_path / "index.html", {"kept": same})
     assert sorted(path.stem.partition("-")[0] for path in folder.iterdir()) == ["kept", "notes", "saved"]
