@@ -11,6 +11,11 @@ from graphcheck.files import strict_json
 REPORT_FORMAT = 1
 
 
+def spelled_module(path: str) -> str:
+    """Return a module's path for a text. That of a layer of a bare `nn.Sequential` would read as a number."""
+    return f"module {path}" if path[:1].isdigit() else path
+
+
 class Detail(str):
     """The text of a `detail` that repeats other fields of its finding, which a report then prints only once.
 
@@ -117,6 +122,9 @@ class Finding:
     leniency: str | None = None  # why it is only a warning
     against: Place | None = None  # the same place on the other side
     effect: float | None = None  # the error of an output's worst part, if nothing else were wrong or rounded
+    module_class: str | None = None  # of the first of `modules`, such as "Linear"
+    # torch's own line, where none of the user's ran; `source` is then the line that built the layer, or None
+    torch_code: str | None = None
 
 
 @dataclass(frozen=True)

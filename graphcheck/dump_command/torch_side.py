@@ -44,7 +44,7 @@ class TorchSide:
             results = replay.advance(step)
             if any(result is None for result in results):
                 raise RunError(
-                    f"{step.op} in {step.site.module or 'the model'} could not be run a second time.",
+                    f"{step.op} in {step.site.place} could not be run a second time.",
                     "dump the other side with --side onnx.",
                 )
             self._step(step, operands, results)

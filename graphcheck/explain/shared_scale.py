@@ -122,7 +122,7 @@ def _parts_of(value: Value, array: np.ndarray) -> Iterator[_Part]:
     for part in found:
         name = "values"
         if part.source is not None and has_several_sources:
-            name = f"values from {part.source.op} in {part.source.site.module or 'the model'}"
+            name = f"values from {part.source.op} in {part.source.site.place}"
         yield _Part(part.where, name, float(magnitudes[part.where].max()))
 
 

@@ -17,6 +17,7 @@ from graphcheck import progress
 from graphcheck.errors import InputError, first_line
 from graphcheck.loading import (
     checkpoints,
+    construction,
     data_files,
     failures,
     filling,
@@ -70,7 +71,8 @@ def without_inputs(model: Any, seed: int) -> Subject:
 def _built(model: Any, options: Options, *, own_inputs: bool) -> tuple[Subject, Hooks | None]:
     """Return the model before it has its samples, and the hooks of its file if it has one."""
     if isinstance(model, str | os.PathLike):
-        return _from_spec(os.fspath(model), options, own_inputs=own_inputs)
+        with construction.noting():
+            return _from_spec(os.fspath(model), options, own_inputs=own_inputs)
     if options.arg:
         raise script.built_already("the given model")
     if isinstance(model, torch.nn.Module):

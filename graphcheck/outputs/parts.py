@@ -87,7 +87,7 @@ def origins_of(value: Value, shape: tuple[int, ...], given: Given) -> Iterator[P
             sources = {numbers[place]: origin for origin, place in zip(origins, places, strict=True)}
             for label in sources:
                 step = sources[label].step
-                where = f"{step.op} in {step.site.module or 'the model'}" if step else sources[label].name
+                where = f"{step.op} in {step.site.place}" if step else sources[label].name
                 yield PartOrigin(labels == label, sources[label], f"the values that come from {where}")
             yield PartOrigin(~np.isin(labels, list(sources)), None, "the constant values that pad it")
             return

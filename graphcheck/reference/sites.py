@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from graphcheck.loading import construction
 from graphcheck.reference.tape import Site
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -30,6 +31,7 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 class _Call:
     """A module that is running."""
 
+    module: torch.nn.Module
     path: str
     first_path: str
     mark: int  # the caller's, from when it began
@@ -52,9 +54,21 @@ class Sites:
 
     def current(self) -> Site:
         """Return the innermost module, and the innermost line that is not torch's, or else torch.nn's."""
+        file, line = _running_line()
+        in_torch = file is not None and file.startswith(_TORCH)
         if not self._stack:
-            return Site("", *_running_line())
-        return Site(self._stack[-1].path, *_running_line(), self._stack[-1].first_path)
+            return Site("", file, line, in_torch=in_torch)
+        call = self._stack[-1]
+        built_at = self._built_at() if in_torch else None
+        return Site(call.path, file, line, call.first_path, in_torch=in_torch, built_at=built_at)
+
+    def _built_at(self) -> tuple[str, int] | None:
+        """Return the line that built the running module; for a copy, that of the nearest one around it."""
+        for call in reversed(self._stack):
+            line = construction.line_of(call.module)
+            if line is not None:
+                return line
+        return None
 
     def _path_taken(self, module: torch.nn.Module) -> str:
         """Return the path through which a module is being called.
@@ -89,7 +103,7 @@ class Sites:
 
         def enter(module: torch.nn.Module, _: Any) -> None:
             if ours(module):
-                self._stack.append(_Call(self._path_taken(module), self.first_path(module), mark()))
+                self._stack.append(_Call(module, self._path_taken(module), self.first_path(module), mark()))
 
         def leave(module: torch.nn.Module, _: Any, output: Any) -> None:
             if ours(module):

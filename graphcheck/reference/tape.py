@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import functools
 import hashlib
+import linecache
 import math
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from graphcheck.results import spelled_module
 from graphcheck.tensors.convert import to_numpy
 
 
@@ -28,16 +30,50 @@ class Site:
     file: str | None = None
     line: int = 0
     first_path: str = ""  # of that module, as `named_modules()` spells it; `module` unless it is shared
+    in_torch: bool = field(default=False, compare=False)  # the line is torch's, as none of the user's ran
+    built_at: tuple[str, int] | None = field(default=None, compare=False)  # then the line that built it
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "first_path", self.first_path or self.module)
 
     @property
+    def running_line(self) -> tuple[str | None, int]:
+        """The file and line that ran, which all the modules of one class share."""
+        return self.file, self.line
+
+    @property
+    def users_line(self) -> tuple[str, int] | None:
+        """The file and line to show. torch's own would send the user to the wrong code."""
+        if self.in_torch:
+            return self.built_at
+        return None if self.file is None else (self.file, self.line)
+
+    @property
     def source(self) -> str | None:
-        """The place as "resnet.py:93"."""
-        if self.file is None:
+        """The user's line as "resnet.py:93"."""
+        if self.users_line is None:
             return None
-        return self.file.replace("\\", "/").rpartition("/")[2] + f":{self.line}"
+        file, line = self.users_line
+        return file.replace("\\", "/").rpartition("/")[2] + f":{line}"
+
+    @property
+    def code(self) -> str | None:
+        """The text of the user's line, if it can be read."""
+        if self.users_line is None:
+            return None
+        return linecache.getline(*self.users_line).strip() or None
+
+    @property
+    def torch_code(self) -> str | None:
+        """The text of torch's line, where none of the user's ran."""
+        if not (self.in_torch and self.file):
+            return None
+        return linecache.getline(self.file, self.line).strip() or None
+
+    @property
+    def place(self) -> str:
+        """The module, as it stands in a sentence."""
+        return spelled_module(self.module) or "the model"
 
 
 @dataclass(eq=False, repr=False)

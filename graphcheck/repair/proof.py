@@ -30,7 +30,6 @@ from graphcheck.options import Options
 from graphcheck.reference.model import Case, Reference
 from graphcheck.repair.workshop import Checked, Files, Workshop, quietly
 from graphcheck.report import wording
-from graphcheck.report import wording
 from graphcheck.results import Comparison, Finding
 from graphcheck.runtime.client import Worker
 from graphcheck.verdict.excuses import TIGHT

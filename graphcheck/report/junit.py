@@ -138,7 +138,7 @@ def _basis(comparison: Comparison) -> list[str]:
 
 def _describe(finding: Finding) -> str:
     facts = {
-        "modules": ", ".join(module or "(model)" for module in finding.modules),
+        "modules": ", ".join(wording.culprits(finding)),
         "op": finding.op,
         "source": "  ".join(filter(None, (finding.source, finding.code))),
         "against": finding.against and wording.place(finding.against),

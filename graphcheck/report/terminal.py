@@ -14,7 +14,7 @@ from rich.text import Text
 
 from graphcheck.report import wording
 from graphcheck.report.console import printable, text_console
-from graphcheck.results import Comparison, Finding, Repair
+from graphcheck.results import Comparison, Finding, Repair, spelled_module
 
 _STYLES = {"pass": "bold green", "mismatch": "bold red", "error": "bold red", "warning": "bold yellow"}
 _FULL_FINDINGS = 3  # more would not fit one screen, so the rest get a line each
@@ -52,10 +52,10 @@ def _show_findings(comparison: Comparison, console: Console) -> None:
     findings = comparison.findings
     harmless = wording.harmless(comparison)
     others = [index for index in range(len(findings)) if index not in harmless]
-    # Errors get the room first, and the largest effect has a line wherever it stands.
-    full = sorted(others, key=lambda index: findings[index].severity != "error")[:_FULL_FINDINGS]
+    full = others[:_FULL_FINDINGS]
+    # The largest effect has a line wherever it stands.
     largest = max(others, key=lambda index: findings[index].effect or 0.0, default=None)
-    listed = [index for index in others if index in (*full, *others[:_LISTED_FINDINGS], largest)]
+    listed = [index for index in others if index in (*others[:_LISTED_FINDINGS], largest)]
     for index in listed:
         finding = findings[index]
         if index in full or index - 1 in full:
@@ -119,7 +119,7 @@ def _headline(comparison: Comparison) -> Text:
 
 def _title(number: int, finding: Finding, *, brief: bool) -> Text:
     first = wording.culprits(finding)[0]
-    others = [name or wording.MODEL_IN_WORDS for name in finding.modules[1:]]
+    others = [spelled_module(name) or wording.MODEL_IN_WORDS for name in finding.modules[1:]]
     rest = f" (with {', '.join(others)})" if others else ""
     if finding.op:
         rest += f"  {finding.op}"

@@ -72,7 +72,6 @@ def gap_of(output: Output, label: str) -> Gap | None:
     if output.excuse is None:
         return None
     what = f"{output.name} on {label}"
-    what = f"{output.name} on {label}"
     if output.excuse.reason == ROUNDING_ALONE:
         return Gap(what, "float32 rounding alone changes it as much in PyTorch, so a fault would not show")
     if output.excuse.reason == NEAR_ZERO and output.error >= 1:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+from graphcheck.results import Finding
 
 UNSHOWN = "no output shows it"
 
@@ -34,3 +37,8 @@ def why_only_a_warning(known: Circumstances) -> str | None:
     if known.outputs_unharmed:
         return UNSHOWN
     return None
+
+
+def errors_first(findings: Iterable[Finding]) -> list[Finding]:
+    """Return the findings as every report lists them: the errors in their order, and then the warnings."""
+    return sorted(findings, key=lambda finding: finding.severity != "error")

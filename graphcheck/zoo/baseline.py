@@ -132,7 +132,8 @@ def _loss(metric: Mapping[str, Any]) -> float:
 
 def _signature(finding: Mapping[str, Any]) -> str:
     """Take the text of the source line, since its number moves with every edit above it."""
-    code = " ".join((finding["code"] or "").partition("#")[0].split())
+    line_that_ran = finding.get("torch_code") or finding["code"] or ""
+    code = " ".join(line_that_ran.partition("#")[0].split())
     what = finding["op"] or _gist(finding["detail"] or "")
     # Whether a layer's error is put down to its grids or to the file is no change of that file.
     is_of_a_grid = finding["kind"] == "value" and finding["stage"] in ("calibration", "quantization")

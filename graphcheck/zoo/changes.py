@@ -180,7 +180,7 @@ def _regressions(before: BaselineEntry, now: BaselineEntry, summary: Mapping[str
     if before.verdict == "error":
         return
     if before.gaps is not None:
-        yield from (f"new gap: {what}" for what in now.gaps or () if what not in before.gaps)
+        yield from (f"no longer checked: {what}" for what in now.gaps or () if what not in before.gaps)
     if now.cpu_nodes > before.cpu_nodes:
         where = f", in {', '.join(map(_name, summary['on_cpu'][:3]))}" if summary["on_cpu"] else ""
         yield f"{now.cpu_nodes} nodes fell back to the CPU{where}; it was {before.cpu_nodes}"
@@ -279,7 +279,9 @@ def _faults(summary: Mapping[str, Any]) -> list[str]:
         f"output {o['name']} is off by {float(o['error']):.1e}" for o in summary["outputs"] if not o["passed"]
     ]
     unexplained = (
-        ["has gaps, which fail a strict run"] if summary["gaps"] else summary["notices"] or ["mismatch"]
+        ["not all was checked, which fails a strict run"]
+        if summary["gaps"]
+        else summary["notices"] or ["mismatch"]
     )
     fallback = (outputs or unexplained) if summary["verdict"] == "mismatch" else []
     return [*map(describe, summary["findings"]), *_unmet(summary)] or fallback[:3]

@@ -16,7 +16,7 @@ import numpy as np
 
 from graphcheck.align.blame import extra_nodes
 from graphcheck.align.blame.cause import Cause
-from graphcheck.align.blame.findings import MOST_MODULES, code_at, leading_modules, modules_of, nodes_of
+from graphcheck.align.blame.findings import MOST_MODULES, leading_modules, modules_of, nodes_of
 from graphcheck.align.blame.shapes import unflattened
 from graphcheck.align.blame.span_steps import (
     busy_steps,
@@ -70,7 +70,8 @@ def cause_of(shadow: Shadow, row: Row) -> Cause:
         limit=row.verdict.limit,
         provider=catalog.items[partner.index].provider,
         detail=_most_telling_detail(shadow, row, culprit, is_training=is_training),
-        code=code_at(culprit.site),
+        code=culprit.site.code,
+        torch_code=culprit.site.torch_code,
     )
     return _with_difference(Cause(finding, shadow, value, partner, row, training=is_training))
 
@@ -156,10 +157,10 @@ def _is_read_unchanged_elsewhere(shadow: Shadow, row: Row, value: Value) -> bool
     """Say whether the same layer of another block reads a value and agrees, as each attention does a mask."""
     if row.value.step is None:
         return False
-    line = row.value.step.site.source, row.value.step.op
+    line = row.value.step.site.running_line, row.value.step.op
     for other in shadow.rows.values():
         step = other.value.step
-        is_like_it = step is not None and (step.site.source, step.op) == line
+        is_like_it = step is not None and (step.site.running_line, step.op) == line
         if is_like_it and other.verdict.passed and value in shadow.operands(other.value):
             return True
     return False

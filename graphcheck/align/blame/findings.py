@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 from collections.abc import Iterable
 
 from graphcheck.align.blame.cause import Cause
@@ -50,13 +49,6 @@ def nodes_of(shadow: Shadow, partner: Partner) -> list[str]:
     return shadow.catalog.nodes(inside)
 
 
-def code_at(site: Site) -> str | None:
-    """Return the text of a site's source line, if it can be read."""
-    if not site.file:
-        return None
-    return linecache.getline(site.file, site.line).strip() or None
-
-
 def finding_at(steps: list[Step], kind: str, error: float, limit: float, detail: str | None) -> Finding:
     """Return a finding at the first of `steps`, or at the model itself if there are none."""
     site = steps[0].site if steps else Site()
@@ -69,7 +61,8 @@ def finding_at(steps: list[Step], kind: str, error: float, limit: float, detail:
         error=error,
         limit=limit,
         detail=detail,
-        code=code_at(site),
+        code=site.code,
+        torch_code=site.torch_code,
     )
 
 
@@ -86,7 +79,8 @@ def moved_to(cause: Cause, step: Step) -> Cause:
         modules=leading_modules([*modules_of([step]), *cause.finding.modules]),
         op=step.op,
         source=step.site.source,
-        code=code_at(step.site),
+        code=step.site.code,
+        torch_code=step.site.torch_code,
     )
 
 

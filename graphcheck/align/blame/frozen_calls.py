@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from graphcheck.align.blame.cause import Cause
-from graphcheck.align.blame.findings import code_at, frozen_hint, leading_modules
+from graphcheck.align.blame.findings import frozen_hint, leading_modules
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
 from graphcheck.reference.tape import Site, Step, Tape, Value
@@ -40,7 +40,8 @@ def moved_to_frozen_call(cause: Cause, first: Shadow) -> Cause | None:
             modules=leading_modules([caller, called, *cause.finding.modules]),
             op=step.op,
             source=site.source,
-            code=code_at(site),
+            code=site.code,
+            torch_code=site.torch_code,
             detail=counts if cause.row else cause.finding.detail,
             hint=frozen_hint("a branch or a loop", shadow),
         )

@@ -195,7 +195,7 @@ def amplified(shadow: Shadow, value: Value, output: Output, row: Row) -> Cause:
     jump = _first_jump(shadow, value)
     if jump is not None:
         if jump not in steps:
-            magnifier = f"{jump.op} in {jump.site.module or 'the model'}"
+            magnifier = f"{jump.op} in {jump.site.place}"
         steps.append(jump)
 
     own_error = row.verdict.error

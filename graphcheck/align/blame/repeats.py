@@ -19,6 +19,7 @@ from graphcheck.align.blame.span_steps import busy_steps, norms_that_no_reader_c
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.search import resync, weights
 from graphcheck.reference.tape import Step
+from graphcheck.results import spelled_module
 
 _FEWEST_ALIKE = 3  # two faults on one line may be chance, unless no other module runs it
 _LEAST_SHARE = 1 / 6  # of the modules that run a line: Gemma's layers without a window are as rare
@@ -27,12 +28,12 @@ _LEAST_SHARE = 1 / 6  # of the modules that run a line: Gemma's layers without a
 class _OpOnLine(NamedTuple):
     """An op on a line of the model's source, whichever module runs it."""
 
-    source: str | None
+    line: tuple[str | None, int]
     op: str
 
     @classmethod
     def of(cls, step: Step) -> _OpOnLine:
-        return cls(step.site.source, step.op)
+        return cls(step.site.running_line, step.op)
 
 
 def once(causes: list[Cause]) -> list[Cause]:
@@ -174,7 +175,7 @@ def _cause_of_setting(group: list[Cause], modules: list[str]) -> Cause:
     named = [first.finding.modules[0], modules[0], *modules_of(table_steps), *first.finding.modules]
 
     others = modules[1:]
-    listed = ", ".join(others[:MOST_MODULES])
+    listed = ", ".join(map(spelled_module, others[:MOST_MODULES]))
     if len(others) > MOST_MODULES:
         listed += ", ..."
 

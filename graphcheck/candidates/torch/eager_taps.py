@@ -9,7 +9,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-import linecache
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -218,5 +217,4 @@ def _can_be_read(tensor: torch.Tensor) -> bool:
 
 
 def _place(site: Site, op: Any) -> Place:
-    code = linecache.getline(site.file, site.line).strip() if site.file else ""
-    return Place([site.module], str(getattr(op, "overloadpacket", op)), site.source, code or None)
+    return Place([site.module], str(getattr(op, "overloadpacket", op)), site.source, site.code)

@@ -51,7 +51,7 @@ class Choices:
     def place(self) -> str:
         """The name of the first op that chose otherwise, with its module."""
         step = next(iter(self.steps.values()))
-        return f"{step.op} ({step.site.module or 'the model'})"
+        return f"{step.op} ({step.site.place})"
 
     @property
     def given(self) -> Given:

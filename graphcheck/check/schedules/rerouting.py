@@ -74,7 +74,7 @@ class Rerouting:
     def _note(self, router: Step, flipped: float) -> None:
         self._flipped += flipped
         if flipped and self.place is None:
-            self.place = f"{router.op} ({router.site.module or 'the model'})"
+            self.place = f"{router.op} ({router.site.place})"
 
 
 def _routers(tape: Tape) -> list[Step]:

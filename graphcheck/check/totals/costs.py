@@ -196,6 +196,7 @@ def placed(cause: Cause, costly: Costly) -> Cause:
         op=there.op,
         source=there.source,
         code=there.code,
+        torch_code=there.torch_code,
         nodes=costly.cost.nodes,
         file=costly.cost.file,
         effect=costly.cost.effect,

@@ -19,6 +19,7 @@ from graphcheck.precision import PrecisionPolicy, coarsest
 from graphcheck.reference import kinds
 from graphcheck.results import Binding, Comparison, Coverage, Finding, Output
 from graphcheck.verdict import Evidence, nothing_compared, verdict
+from graphcheck.verdict.severity import errors_first
 from graphcheck.versions import environment
 
 _MOST_NOTICES = 8  # of samples, which tend to repeat each other
@@ -48,6 +49,7 @@ def summarize(
     precision = coarsest(*map(_precision, shown))
     if precision.lossy:
         findings.sort(key=_rank)
+    findings = [_with_module_class(finding, subject) for finding in errors_first(findings)]
 
     bindings: list[Binding] = []
     for calls in _by_file(samples):
@@ -78,15 +80,27 @@ def summarize(
     )
 
 
-def _rank(finding: Finding) -> tuple[bool, float]:
-    """Return a finding's place at low precision: errors first, and among them the largest effect.
+def _with_module_class(finding: Finding, subject: Subject) -> Finding:
+    has_classes = subject.module is not None and subject.program is None
+    if not (has_classes and finding.modules):
+        return finding
+    path = finding.modules[0].removeprefix(subject.prefix).removeprefix(".")
+    try:
+        module = subject.module.get_submodule(path)
+    except AttributeError:  # the finding names something else, such as a node
+        return finding
+    return dataclasses.replace(finding, module_class=type(module).__name__)
+
+
+def _rank(finding: Finding) -> float:
+    """Return a finding's place at low precision, where the largest effect comes first.
 
     One whose effect is unknown may be the gravest, unless it only says that a budget or a bound is exceeded.
     """
     effect = finding.effect
     if effect is None:
         effect = -math.inf if finding.kind == "budget" else math.inf
-    return finding.severity != "error", -effect
+    return -effect
 
 
 def shown_of(examined: Sequence[Examination]) -> list[Examination]:

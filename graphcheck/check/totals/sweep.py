@@ -8,6 +8,7 @@ from typing import Any
 
 from graphcheck.precision import POLICIES, coarsest
 from graphcheck.results import Comparison, Finding, Layer
+from graphcheck.verdict.severity import errors_first
 
 _BEST_TO_WORST = ("pass", "mismatch", "error")
 _STAGES_OF_ONE_PROVIDER = ("kernel", "runtime-optimizer", "quantization", None)  # any other is in the file
@@ -49,20 +50,22 @@ def joined(results: dict[str, Comparison]) -> Comparison:
 
 
 def _findings_once(base: Comparison, results: Iterable[Comparison]) -> tuple[list[Finding], list[Layer]]:
-    """Return the findings, with each fault once, and the layers that they point to."""
+    """Return the findings, with each fault once and at its gravest, and the layers that they point to."""
     findings: dict[object, Finding] = {}
     layers = list(base.layers)
     for result in results:
         for finding in result.findings:
             provider = finding.provider if finding.stage in _STAGES_OF_ONE_PROVIDER else None
             fault = finding.modules[0], finding.source, provider
-            if fault in findings:
+            known = findings.get(fault)
+            is_graver = known is not None and (known.severity, finding.severity) == ("warning", "error")
+            if known is not None and not is_graver:
                 continue
             if result is not base and finding.layer is not None:
                 layers.append(result.layers[finding.layer])
                 finding = dataclasses.replace(finding, layer=len(layers) - 1)
             findings[fault] = finding
-    return list(findings.values()), layers
+    return errors_first(findings.values()), layers
 
 
 def _row(provider: str, result: Comparison) -> dict[str, Any]:

@@ -28,8 +28,6 @@ from graphcheck.results import Change, Finding
 _RANKED_SAMPLES = 4  # each costs a run for every group of nodes
 _PRODUCTS_ONLY = "only MatMul and Conv nodes in low precision"
 
-_PRODUCTS_ONLY = "only MatMul and Conv nodes in low precision"
-
 
 class RecipeTuner:
     """The `Tuner` that holds the best recipe so far, and the nodes that it leaves in float."""

@@ -16,7 +16,6 @@ from graphcheck.report.wording._findings import (
     size,
     size_opens_with_error,
     what_is_wrong,
-    what_is_wrong,
 )
 from graphcheck.report.wording._metrics import (
     below_the_mean,
@@ -108,7 +107,6 @@ __all__ = [
     "size_opens_with_error",
     "some",
     "swept",
-    "what_is_wrong",
     "what_is_wrong",
     "why",
     "worst",

@@ -42,17 +42,6 @@ _KINDS = {
     "state": "state that is kept between calls",
     "budget": "more error than the budget allows",
 }
-_KINDS = {
-    "value": "wrong values",
-    "shape": "a wrong shape",
-    "dtype": "a wrong dtype",
-    "nonfinite": "a difference in NaN or infinite values",
-    "precision": "too much rounding error",
-    "distribution": "random numbers of another distribution",
-    "interface": "inputs or outputs that are not the model's",
-    "state": "state that is kept between calls",
-    "budget": "more error than the budget allows",
-}
 _HARMLESS_SHARE = 0.1  # of the largest effect; errors add up in their squares, so it adds half a percent
 
 
@@ -64,11 +53,6 @@ def has_figures(finding: Finding) -> bool:
 def what_is_wrong(finding: Finding) -> str:
     """Say what is wrong and where, as "a wrong shape in blocks.0"."""
     return f"{_KINDS.get(finding.kind, finding.kind)} in {culprits(finding)[0]}"
-
-
-def what_is_wrong(finding: Finding) -> str:
-    """Say what is wrong and where, as "a wrong shape in blocks.0"."""
-    return f"{_KINDS[finding.kind]} in {culprits(finding)[0]}"
 
 
 def error(finding: Finding) -> str:

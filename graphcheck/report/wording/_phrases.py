@@ -9,6 +9,7 @@ from graphcheck.results import (
     Layer,
     Output,
     Place,
+    spelled_module,
 )
 
 MODEL_IN_WORDS = "the model itself"
@@ -30,11 +31,18 @@ def some(names: Sequence[str], most: int) -> str:
 
 
 def modules(names: Sequence[str]) -> list[str]:
-    return [name or MODEL for name in names]
+    return [spelled_module(name) or MODEL for name in names]
 
 
 def culprits(finding: Finding) -> list[str]:
-    return modules(finding.modules) or ["(unknown module)"]
+    """Name a finding's modules. One that has only a number gets its class too, as "module 1 (Linear)"."""
+    names = modules(finding.modules)
+    if not names:
+        return ["(unknown module)"]
+    is_numbered = finding.modules[0][:1].isdigit()
+    if is_numbered and finding.module_class:
+        names[0] += f" ({finding.module_class})"
+    return names
 
 
 def place(of: Place) -> str:

@@ -54,7 +54,6 @@ def figures(report: Comparison) -> list[Figure]:
         "latency": lambda of: None if of.seconds is None else f"{of.seconds * 1e3:.3g} ms",
     }
     rounded = ", rounded to fp16 as on a GPU" if report.precision == "fp16" else ""
-    rounded = ", rounded to fp16 as on a GPU" if report.precision == "fp16" else ""
     remarks = {
         "error": f"of the worst output, on the samples that fix tuned on{rounded}",
         "held out": f"the same on {counted(repair.held_out, 'sample')} that it did not tune on",

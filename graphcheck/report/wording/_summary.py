@@ -14,6 +14,9 @@ from graphcheck.results import (
 _LISTED_SIZES = 12
 _LISTED_AXES = 4
 _LISTED_OUTPUTS = 4
+_OUTSIDE_THE_FILE = (
+    "A pass does not cover your application's preprocessing, or whether it calls model.eval()."
+)
 
 
 def against(report: Comparison) -> str:
@@ -50,25 +53,27 @@ def why(report: Comparison) -> str:
     if kinds:
         return "The two sides differ by more than is allowed. Each finding is one cause of that."
     if report.repair:
-        return "No file met all that a repair must prove."
+        return "No repaired file passed every check."
     if _fails_strictly(report):
         return "No finding is an error, but what follows keeps this from being a pass."
     return "The two sides could not be shown to agree, and no one layer explains it. See the notes below."
 
 
 def _why_it_passes(report: Comparison) -> str:
-    said = "No output differs by more than is allowed" if report.outputs else "The two sides never part"
+    said = "No output differs by more than is allowed" if report.outputs else "The two dumps agree"
     sound = report.layers and not report.findings and all(row.error <= row.limit for row in report.layers)
     said += ", and each layer that was compared is within its limit." if sound else "."
     if excused := [*dict.fromkeys(row.name for row in report.outputs if row.excuse)]:
-        said += f" Over its limit, but excused: {some(excused, _LISTED_OUTPUTS)}."
+        said += f" Over its limit, for a reason that is no fault: {some(excused, _LISTED_OUTPUTS)}."
     errors = [row.error for row in report.outputs if row.kind == "value"]
     if POLICIES[report.precision].lossy and any(errors):
         said += f" The limits allow for {report.precision}, and outputs still err by up to {max(errors):.1e},"
         said += f" which is {100 * max(errors):.3g}% of their size."
         if all(metric.bound is None for metric in report.metrics):
             said += " Whether your task can bear that is yours to say, with --max-error or --metric."
-    return said + " Warnings and gaps fail only under --strict." * bool(report.findings or report.gaps)
+    if report.findings or report.gaps:
+        said += " Warnings, and what was not checked, fail only under --strict."
+    return said
 
 
 def probes(report: Comparison) -> str:
@@ -77,9 +82,9 @@ def probes(report: Comparison) -> str:
         return ""
     axes: dict[tuple[int, ...], list[str]] = {}
     for each in report.sizes:
-        file = f" of {each.file}" if len({other.file for other in report.sizes}) > 1 else ""
-        axes.setdefault(tuple(each.tried), []).append(f"{each.input}[{each.axis}]{file}")
-    said = [f"{report.probes} ran"]
+        file = f" in {each.file}" if len({other.file for other in report.sizes}) > 1 else ""
+        axes.setdefault(tuple(each.tried), []).append(f"axis {each.axis} of {each.input}{file}")
+    said = [f"{counted(report.probes, 'extra input')} ran"]
     for tried, names in axes.items():
         sizes = some([str(size) for size in tried], _LISTED_SIZES)
         only = len(tried) == 1 and report.verdict == "pass"
@@ -131,19 +136,28 @@ def losing(report: Comparison) -> list[tuple[int, str]]:
     # The row of a random draw holds a test statistic, and no loss.
     drawn = any(output.kind == "distribution" for output in report.outputs)
     rows = [(n, row) for n, row in enumerate(report.layers) if not drawn or row.inherited is not None]
-    return [
-        (n, f"{row.error:.1e}  {', '.join(modules(row.modules)[:3]) or row.value}")
-        for n, row in sorted(rows, key=lambda entry: -entry[1].error)[:RANKED_LAYERS]
-    ]
+    verb = "is off by" if report.cumulative else "adds an error of"
+    texts = []
+    for position, row in sorted(rows, key=lambda entry: -entry[1].error)[:RANKED_LAYERS]:
+        name = ", ".join(modules(row.modules)[:3]) or row.value
+        texts.append((position, f"{name} {verb} {row.error:.1e}"))
+    return texts
 
 
 def budget(report: Comparison) -> str:
     if report.budget is None:
         return ""
     bounded = any(metric.bound is not None for metric in report.metrics)
-    wider = ", unless the default yields to a metric's bound" if bounded else ""
-    return f"{report.budget:g} for each output part's relative error{wider}; --max-error sets it"
+    said = f"each output may have a relative error of {report.budget:g}; --max-error sets it"
+    return f"{said}, and without that a --metric bound replaces it" if bounded else said
 
 
 def notes(report: Comparison) -> list[str]:
-    return ["The export came from the cache; --no-cache exports afresh."] * report.cached + report.notices
+    """Return the report's notices, and under the pass of a model what that pass says nothing of."""
+    said = []
+    if report.cached:
+        said.append("The export came from the cache; --no-cache exports afresh.")
+    said += report.notices
+    if report.verdict == "pass" and report.outputs:  # two dumps have no outputs, and no application
+        said.append(_OUTSIDE_THE_FILE)
+    return said

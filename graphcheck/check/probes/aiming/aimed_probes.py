@@ -60,7 +60,7 @@ def probes(
     for _, step, aim in plan:
         if not allowance.admits(work):
             continue
-        name = f"{aim.what} for {step.name} in {step.site.module or 'the model'}"
+        name = f"{aim.what} for {step.name} in {step.site.place}"
         for inputs in _inputs_for(aim, allowance, generator):
             hazards = hazards_of(tape, inputs)
             if hazards.has_huge_count or not allowance.buy_probe(work):
@@ -79,7 +79,7 @@ def _plan(tape: Tape, model: Any) -> list[_PlannedAim]:
             if (aim.operands, aim.what) in known:
                 continue
             known.add((aim.operands, aim.what))
-            aim_of_line = (step.site.source, step.op, aim.what)
+            aim_of_line = (step.site.running_line, step.op, aim.what)
             turns[aim_of_line] += 1
             priority = _Priority(
                 sweeps_a_table=isinstance(aim.marks, range), turn=turns[aim_of_line], is_unnamed=not aim.named
