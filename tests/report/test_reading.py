@@ -292,6 +292,10 @@ def test_each_layer_that_an_unmet_metric_names_is_marked_and_can_be_shown(lossy,
     for place, module in enumerate(finding.modules, 1):
         page.click(f"#metrics [data-label='Cost most'] div:nth-child({place}) button")
         assert page.chosen() == row_of(report, module) and page.facts()["Finding 1"].startswith("snr")
+    page.fill("#filter", page.text(".finding h2"))  # such as "module 2.fc (Linear)"
+    page.enter("#filter")
+    assert page.chosen() == finding.layer
+    page.fill("#filter", " ")
     page.click("#only-over")
     assert page.listed() == sorted(row_of(report, module) for module in finding.modules)
 

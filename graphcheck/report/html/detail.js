@@ -98,12 +98,13 @@ function drawMap({ peak, rows, shades, shape, axis, worst, ofOperand, nonfinite 
     const [first, last] = [Math.floor((part * total) / parts), Math.floor(((part + 1) * total) / parts) - 1];
     return last > first ? `${first} to ${last}` : first;
   };
+  const equal = nonfinite.some(Boolean) ? "equal where finite" : "equal";
   add(svg, "rect", { class: "ground", x: left, width: width * columns, height: floor });
   shades.forEach((shade, cell) => {
     const [row, column, broken] = [Math.floor(cell / columns), cell % columns, shade === data.shades.notFinite];
     const share = broken ? 1 : shade / data.shades.peak;
     const box = { x: left + column * width, y: row * height, width, height, "fill-opacity": share };
-    const size = broken ? "not finite" : shade ? `up to ${scientific(share * peak)}` : "equal";
+    const size = broken ? "not finite" : shade ? `up to ${scientific(share * peak)}` : equal;
     const rect = add(svg, "rect", { class: broken ? "cell broken" : "cell", ...box });
     add(rect, "title", {}, `${place(span(row, rows, channels), span(column, columns, positions))}: ${size}`);
   });

@@ -5,7 +5,8 @@ for (const layer of layers) {
   const nodes = layer.findings.flatMap((finding) => finding.nodes);
   const shortOps = layer.ops.map((op) => op.replace(/^aten\./, ""));
   const remarks = [layer.excuse && `excused ${layer.excuse}`, layer.incomparable && NOT_COMPARABLE];
-  layer.moduleNames = lowered([layer.name, ...layer.modules, ...layer.findings.map((finding) => finding.name)]);
+  const numbered = layer.modules.filter((module) => /^\d/.test(module)).map((module) => `module ${module}`); // as findings say it
+  layer.moduleNames = lowered([layer.name, ...layer.modules, ...numbered, ...layer.findings.map((finding) => finding.name)]);
   layer.otherNames = lowered([layer.value, layer.provider, ...layer.ops, ...shortOps, ...layer.sources, ...nodes]);
   layer.words = [...layer.moduleNames, ...layer.otherNames, ...lowered(remarks)].join("\n");
 }

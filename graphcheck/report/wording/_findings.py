@@ -50,9 +50,14 @@ def has_figures(finding: Finding) -> bool:
     return finding.kind not in ("shape", "dtype", "nonfinite") and math.isfinite(finding.error)
 
 
+def kind_in_words(finding: Finding) -> str:
+    """Say what is wrong, as "a wrong shape"."""
+    return _KINDS.get(finding.kind, finding.kind)
+
+
 def what_is_wrong(finding: Finding) -> str:
     """Say what is wrong and where, as "a wrong shape in blocks.0"."""
-    return f"{_KINDS.get(finding.kind, finding.kind)} in {culprits(finding)[0]}"
+    return f"{kind_in_words(finding)} in {culprits(finding)[0]}"
 
 
 def error(finding: Finding) -> str:
