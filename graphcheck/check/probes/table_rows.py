@@ -14,6 +14,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from graphcheck.check.probes import contents
 from graphcheck.check.probes.decisions import before_any_view
 from graphcheck.check.probes.probe import Probe, replacing_on_tape
 from graphcheck.check.probes.runner import ProbeRunner
@@ -21,6 +22,7 @@ from graphcheck.reference import sampling
 from graphcheck.reference.tape import Value
 from graphcheck.tensors.trace import Traced
 
+_LOOKUPS = ("embedding", "index", "index_select", "gather")  # torch's, and that of an ONNX reference
 _ELEMENTS_AT_ONCE = 1 << 20  # of a table that may take gigabytes
 _MOST_USED = 64  # of the sample's rows; so many tell how the two tables are related
 _SAME_TABLE = 0.1  # the error of the sample's rows; 8 bits leave a tenth of it, and another table about 1
@@ -31,7 +33,7 @@ _ROUNDING = 1e-5  # of scaling a row in float32
 def probes(runner: ProbeRunner, constants: list[Traced]) -> Iterator[Probe]:
     """Yield inputs with a token whose row is suspect, given the candidate's constants."""
     for table, tokens in _lookups(runner):
-        used = torch.unique(tokens.data).cpu().numpy()[:_MOST_USED]
+        used = np.unique(sampling.plain(tokens.data))[:_MOST_USED]
         for constant in constants:
             is_as_wide = len(constant.shape) == 2 and constant.shape[1] == table.shape[1]
             if not is_as_wide or constant.dtype.kind in "Ob" or constant.shape[0] <= used.max():
@@ -39,7 +41,7 @@ def probes(runner: ProbeRunner, constants: list[Traced]) -> Iterator[Probe]:
             if not _is_about_as_long(constant, table):
                 continue
             row = _suspect_row(table, constant.read(), used)
-            if row is not None:
+            if row is not None and row <= torch.iinfo(tokens.dtype).max:
                 yield from _with_token(tokens, row)
 
 
@@ -47,14 +49,22 @@ def _lookups(runner: ProbeRunner) -> list[tuple[Value, Value]]:
     """Return each weight whose rows an input chooses, with that input."""
     lookups = []
     for step in runner.first.tape.steps:
-        if step.name != "embedding":
+        if step.name not in _LOOKUPS or len(step.inputs) != 2:
             continue
         table, tokens = step.inputs[0], before_any_view(step.inputs[1])
         is_a_weight = table.step is None and not table.dynamic and not table.opaque
         is_a_free_input = tokens.step is None and tokens.dynamic and tokens.name not in runner.fixed
-        if is_a_weight and is_a_free_input and tokens.size:
+        if is_a_weight and is_a_free_input and _chooses_rows(tokens, table):
             lookups.append((table, tokens))
     return list(dict.fromkeys(lookups))
+
+
+def _chooses_rows(tokens: Value, table: Value) -> bool:
+    is_a_matrix = len(table.shape) == 2 and table.dtype.is_floating_point
+    if not is_a_matrix or not contents.holds_integers(tokens) or not tokens.size:
+        return False
+    numbers = sampling.plain(tokens.data)
+    return bool(numbers.min() >= 0 and numbers.max() < table.shape[0])
 
 
 def _is_about_as_long(constant: Traced, table: Value) -> bool:

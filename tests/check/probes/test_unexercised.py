@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch import nn
 
+import graphcheck
+
 
 class Branching(nn.Module):
     def __init__(self, after):
@@ -95,6 +97,14 @@ def test_a_wrong_row_that_no_sample_reads_is_a_mismatch(check, exported, dtype):
     converted[0].weight[993] = torch.randn(16)
     (finding,) = check(tagger(), TOKENS, exported(converted.to(dtype), TOKENS)).findings
     assert (finding.modules[0], finding.severity) == ("0", "error")
+    assert finding.probe.startswith("993 among")
+
+
+def test_a_wrong_row_is_found_against_an_onnx_reference_too(exported, save):
+    converted = tagger()
+    converted[0].weight[993] = 0
+    right, wrong = (save(exported(model, TOKENS)) for model in (tagger(), converted))
+    (finding,) = graphcheck.compare(str(right), TOKENS, onnx=wrong).findings
     assert finding.probe.startswith("993 among")
 
 
