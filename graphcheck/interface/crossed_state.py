@@ -41,7 +41,10 @@ def found_in(
                     f"{port_of[slot]} feeds {input_paths[slot]} with the model's next {meant[output].name}"
                 )
         if crossings:
-            detail = f"the state is crossed: {', '.join(crossings)}"
+            detail = (
+                f"the state is crossed: {', '.join(crossings)}. If the model returns its states in another "
+                "order than it takes them, have it return a dict with the names of its arguments"
+            )
             return Cause(blame.finding_at(steps, "interface", math.inf, 0.0, detail))
     return None
 
