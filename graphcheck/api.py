@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -129,6 +130,7 @@ def compare(
     atol: float | None = None,
     max_error: float | None = None,
     probe: bool | None = None,
+    timeout: float | None = None,
     strict: bool = False,
     no_cache: bool = False,
     html: StrPath | None = None,
@@ -203,7 +205,7 @@ def fix(
 
     Args:
         out: The file to write; if `onnx` is a folder, the folder.
-        time_limit: Seconds for the search.
+        time_limit: Seconds for the search. All else gets twice that, and at least 30.
         max_size: The most megabytes that the result may take.
         The others are those of `compare`.
 
@@ -225,6 +227,7 @@ def fix(
         bound.arguments,
         settings,
         lambda subject, kind: run.fix(subject, settings, asked, kind.workers),
+        loading=asked.in_time,
     )
 
 
@@ -244,7 +247,12 @@ def _options(call: Mapping[str, Any]) -> Options:
     return Options(**fields, cache=not call["no_cache"], pictures=True)
 
 
-def _run(call: Mapping[str, Any], options: Options, work: Callable[[Any, Any], Comparison]) -> Report:
+def _run(
+    call: Mapping[str, Any],
+    options: Options,
+    work: Callable[[Any, Any], Comparison],
+    loading: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+) -> Report:
     """Load the model, do the `work` with it and the kind of candidate, and save the reports."""
     from graphcheck import preflight
     from graphcheck.loading import hooks, models
@@ -256,7 +264,8 @@ def _run(call: Mapping[str, Any], options: Options, work: Callable[[Any, Any], C
         names = {"STATE": call["state"], **{name: call[name] for name in ("to_onnx_inputs", "preprocess")}}
         given = dataclasses.replace(hooks.read(names, "the call"), origin="")
         inputs = call["inputs"] if options.inputs is None else None
-        subject = models.from_objects(call["model"], inputs, options, given)
+        with loading():
+            subject = models.from_objects(call["model"], inputs, options, given)
         subject.export_options = {**subject.export_options, **(call["export_options"] or {})}
         report = Report(**vars(work(subject, kind)))
     saving.save(report, call["html"], call["junit"])

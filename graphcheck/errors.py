@@ -48,6 +48,10 @@ class RunError(GraphcheckError):
     """The input is fine, but something could not run."""
 
 
+class TimedOut(RunError):
+    """A time limit has passed. It is no `ProviderError`, as those may become a finding or a mere gap."""
+
+
 class ExportError(RunError):
     """The exporter refused the model."""
 

@@ -57,6 +57,7 @@ class Options:
     rtol: float | None = None
     atol: float | None = None
     max_error: float | None = None
+    timeout: float | None = None  # seconds for one run of the candidate; `time_limits` has the default
     probe: bool | None = None  # all probes, or none; by default, a few quick ones
     strict: bool = False
     cache: bool = True
@@ -93,6 +94,10 @@ class Options:
             value = getattr(self, name)
             if value is not None and not 0 <= value < math.inf:
                 raise InputError(f"{name} cannot be {value}.", "give a finite number, zero or more.")
+        if self.timeout is not None and not 0 < self.timeout < math.inf:
+            raise InputError(
+                f"timeout cannot be {self.timeout}.", "give a number of seconds, more than zero."
+            )
         for name in ("steps", "samples", "prompt_length"):
             if (count := getattr(self, name)) is not None and count < 1:
                 raise InputError(f"{name} cannot be {count}.", "give a whole number, 1 or more.")

@@ -30,7 +30,7 @@ ROOMS = [
     "runtime dumps",
     "precision",
     "tensors verdict",
-    "layouts results options progress disk cache_dir collector versions",
+    "layouts results options time_limits progress disk cache_dir collector versions",
     "backend_registry",
     "files",
     "errors _version temporary",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -11,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from graphcheck import disk
+from graphcheck import disk, time_limits
 from graphcheck.backend_registry import Backend
 from graphcheck.backends.driver import NoDevice
 from graphcheck.errors import InputError, KernelCrash, ProviderCrash, ProviderError
@@ -159,7 +160,8 @@ class BackendWorker:
         self._process.mark_log()
         self._process.send(method, **arguments)
         try:
-            return self._process.receive()
+            with _time_limit(f"{title} did not {task}", method):
+                return self._process.receive()
         except Died as death:
             crash = KernelCrash if isinstance(death, Faulted) else ProviderCrash
             cause = f"The process for {title} {death} while trying to {task}.{self._said()}"
@@ -186,6 +188,14 @@ class BackendWorker:
         self._is_closed = True
         self._answers["start"] = ProviderError(f"The process for {self.backend.title} has been closed.")
         self._process.stop()
+
+
+def _time_limit(what: str, method: str) -> contextlib.AbstractContextManager[None]:
+    if method == "convert":  # as an export, it has none
+        return contextlib.nullcontext()
+    if method in ("run", "tap", "run_script"):
+        return time_limits.running(what, is_plain=False)
+    return time_limits.loading(what)
 
 
 def _folder_of(package: str) -> str:

@@ -42,7 +42,6 @@ def command(model: str, html: str | None, junit: str | None, **arguments: Any) -
             supervise.keep_loaded()
         comparison = pipeline.compare(subject, options, kind=kind)
     comparison = next_command.with_next(comparison, model, options)
-    saving.save(comparison, html, junit)
-    return Outcome(
-        comparison.to_dict(), functools.partial(terminal.show, comparison), EXIT_STATUS[comparison.verdict]
-    )
+    show = functools.partial(terminal.show, comparison)
+    save = functools.partial(saving.save, comparison, html, junit)
+    return Outcome(comparison.to_dict(), show, EXIT_STATUS[comparison.verdict], save)

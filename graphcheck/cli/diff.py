@@ -31,6 +31,6 @@ def command(reference: str, candidate: str, html: str | None, junit: str | None,
 
     options = dataclasses.replace(to_options(arguments), pictures=html is not None)
     comparison = diff_all(open_dump(reference), open_dump(candidate), options)
-    saving.save(comparison, html, junit)
+    save = functools.partial(saving.save, comparison, html, junit)
     show = functools.partial(terminal.show, comparison)
-    return Outcome(comparison.to_dict(), show, EXIT_STATUS[comparison.verdict])
+    return Outcome(comparison.to_dict(), show, EXIT_STATUS[comparison.verdict], save)

@@ -47,6 +47,7 @@ _OF_A_CANDIDATE = ("onnx", "against", "runtime", "ep", "opt_level", "exporter", 
     "arg",
     "weights",
     "seed",
+    "timeout",
     "no_cache",
 )
 @reporting

@@ -25,7 +25,7 @@ from graphcheck.repair import request
     type=float,
     default=request.SECONDS,
     metavar="SECONDS",
-    help=f"For the search (default {request.SECONDS}).",
+    help=f"For the search (default {request.SECONDS}). All else gets twice that, and at least 30.",
 )
 @click.option("--against", metavar="PATH", help="Repair this ONNX file or folder, as with --onnx.")
 @flags(*(name for name in FLAGS if name not in ("against", "dump", "runtime", "device", "save")))
@@ -59,10 +59,10 @@ def command(
             from graphcheck.loading import models
             from graphcheck.repair import run
 
-            subject = models.load(model, options)
+            with asked.in_time():
+                subject = models.load(model, options)
             supervise.keep_loaded()
         comparison = run.fix(subject, options, asked, workers)
-    saving.save(comparison, html, junit)
-    return Outcome(
-        comparison.to_dict(), functools.partial(terminal.show, comparison), EXIT_STATUS[comparison.verdict]
-    )
+    show = functools.partial(terminal.show, comparison)
+    save = functools.partial(saving.save, comparison, html, junit)
+    return Outcome(comparison.to_dict(), show, EXIT_STATUS[comparison.verdict], save)

@@ -131,6 +131,12 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
         default=None,
         help="Try all derived inputs that expose bugs, or none (default: a few other sizes and values).",
     ),
+    "timeout": click.option(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="For one run of the candidate (default: 120 or more, so that only a hang ends it).",
+    ),
     "strict": click.option("--strict", is_flag=True, help="Warnings and gaps fail too."),
     "no_cache": click.option("--no-cache", is_flag=True, help="Export afresh."),
     "repro": click.option("--repro", metavar="DIR", help="Write a standalone reproducer for each finding."),

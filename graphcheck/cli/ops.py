@@ -78,11 +78,14 @@ def command(threads: tuple[int, ...], **arguments: Any) -> Outcome:
     resources = dict.fromkeys(arguments["resource"], 1.0)
     machines = run.Machines(arguments["jobs"], arguments["timeout"], arguments["scheduler"], resources)
     result = run.run(request, options, threads, entries, machines)
-    for path, render in pages:
-        if path:
-            files.write_atomically(path, render(result))
+
+    def save() -> None:
+        for path, render in pages:
+            if path:
+                files.write_atomically(path, render(result))
+
     return Outcome(
-        result.to_dict(), lambda console: report.show(result, console), EXIT_STATUS[result.verdict]
+        result.to_dict(), lambda console: report.show(result, console), EXIT_STATUS[result.verdict], save
     )
 
 

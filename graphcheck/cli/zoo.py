@@ -57,11 +57,14 @@ def command(path: str, **arguments: Any) -> Outcome:
         resume=not arguments["no_resume"],
         on_page=pages.add if pages else None,
     )
-    for target in filter(None, texts):
-        files.write_atomically(target, texts[target](run))
-    if pages:
-        pages.write_index(run)
-    return Outcome(run.to_dict(), functools.partial(reports.show, run), EXIT_STATUS[run.verdict])
+
+    def save() -> None:
+        for target in filter(None, texts):
+            files.write_atomically(target, texts[target](run))
+        if pages:
+            pages.write_index(run)
+
+    return Outcome(run.to_dict(), functools.partial(reports.show, run), EXIT_STATUS[run.verdict], save)
 
 
 def _check_call(arguments: dict[str, Any]) -> None:

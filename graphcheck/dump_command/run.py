@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graphcheck import disk, progress
+from graphcheck import disk, progress, time_limits
 from graphcheck._version import __version__
 from graphcheck.candidates.dump.candidate import DumpCandidate
 from graphcheck.dump_command.torch_side import TorchSide
@@ -101,7 +101,8 @@ def _write_side(
     else:
         from graphcheck.dump_command import candidate_side
 
-        header, notices = candidate_side.write(subject, options, writer, wanted, request.optimized)
+        with time_limits.for_runs(options.timeout):
+            header, notices = candidate_side.write(subject, options, writer, wanted, request.optimized)
     if not writer.records:
         raise InputError(
             f"No tensor of the {side} side matches --only {' '.join(request.only)}.",

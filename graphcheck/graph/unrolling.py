@@ -17,6 +17,7 @@ from graphcheck.tensors.trace import Op
 Evaluate = Callable[[Graph, list[str]], Mapping[str, np.ndarray]]  # some of a graph's values on the sample
 
 MOST_NODES = 20_000  # a larger graph takes minutes to tap, so a loop that would pass this stays one layer
+_MIN_OF_INTEGERS = 12  # the opset from which Min takes them
 _AXES_AS_INPUT = 13  # the opset from which Unsqueeze takes them so
 
 
@@ -78,12 +79,22 @@ class _Unrolling:
             return self._add("Shape", node, [node.input[-_settings(node)["num_scan_inputs"]]])
         counting = copy.deepcopy(node)
         counting.name, body = _fresh(node.name, self._names), bodies(counting)[0]
+        counting.input[0] = self._most_turns(node)
         turn = _fresh(f"{node.name}/turn", self._values)
         body.node.append(helper.make_node("Identity", [body.input[0].name], [turn]))
         body.output.append(onnx.ValueInfoProto(name=turn))
         counting.output[:] = [_fresh(turn, self._values) for _ in body.output[1:]]
         self.nodes.append(counting)
         return self._add("Shape", node, [counting.output[-1]])
+
+    def _most_turns(self, loop: onnx.NodeProto) -> str:
+        """Return where to stop counting. Each turn takes memory, and the loop may never end."""
+        too_many = self._constant(loop, np.array(MOST_NODES + 1, np.int64))
+        if not loop.input[0]:
+            return too_many
+        if self._opset < _MIN_OF_INTEGERS:
+            return loop.input[0]
+        return self._add("Min", loop, [loop.input[0], too_many])
 
     def branch(self, node: onnx.NodeProto, taken: bool) -> None:
         body = _settings(node)["then_branch" if taken else "else_branch"]

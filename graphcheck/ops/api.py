@@ -29,6 +29,7 @@ _OPTIONS = (
     "opset",
     "precision",
     "seed",
+    "timeout",
     "repro",
     "strict",
 )
@@ -60,7 +61,7 @@ def check(
         runtime: As `--runtime` spells it.
         device: Where that runs the cases, such as "cuda"; the reference is the CPU.
         **options: `ep_options`, `ep_python`, `runtime_python`, `opt_level`, `exporter`, `opset`,
-            `precision`, `seed`, `repro` and `strict`, as in `graphcheck.compare`.
+            `precision`, `seed`, `timeout`, `repro` and `strict`, as in `graphcheck.compare`.
 
     Raises:
         AssertionError: A case fails or is rejected by a kernel, or too few were compared. The message has

@@ -22,6 +22,7 @@ from graphcheck.options import ONNXRUNTIME, Options
 from graphcheck.runtime import default_build, providers
 
 _EXTRA = ("expecttest", "hypothesis", "scipy")
+_NO_LIMIT = 1e9  # seconds for one run: each job has a limit of its own, past which its case is a result
 _START_SECONDS = 60  # on a device, the first case after a crash also imports torch and starts the driver
 
 
@@ -68,6 +69,7 @@ def run(
     """Check all that the request names."""
     # Each operator brings its own samples, and it is the provider's own arithmetic that is tested.
     options = dataclasses.replace(with_short_names(options), probe=False, round_fp16=False)
+    options = dataclasses.replace(options, timeout=_NO_LIMIT)
     targets = targets_of(options, threads)
     with contextlib.ExitStack() as stack:
         runner = stack.enter_context(_runner(request, options, machines))

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from graphcheck import disk
+from graphcheck import disk, time_limits
 from graphcheck._version import __version__
 from graphcheck.candidates import registry
 from graphcheck.candidates.onnx.kind import OnnxKind
@@ -58,6 +58,11 @@ def greet(options: Options, workers: Workers, *, is_isolated: bool = False) -> d
 
 def perform(task: Task, workers: Workers, *, is_isolated: bool = False) -> Answer:
     """Do what the task asks. The death of a process that `is_isolated` costs only its task."""
+    with time_limits.for_runs(task.options.timeout):
+        return _perform(task, workers, is_isolated=is_isolated)
+
+
+def _perform(task: Task, workers: Workers, *, is_isolated: bool) -> Answer:
     builders = builders_of(task.group, task.options.seed)
     chosen = {index: builders[index] for index in task.indices if index < len(builders)}
     bench = bench_for(task.options, workers, is_isolated=is_isolated)

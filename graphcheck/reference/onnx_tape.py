@@ -12,9 +12,9 @@ import torch
 from onnx import helper
 
 from graphcheck import progress
-from graphcheck.errors import RunError, first_line
+from graphcheck.errors import RunError, TimedOut, first_line
 from graphcheck.graph import unrolling
-from graphcheck.graph.file import Graph
+from graphcheck.graph.file import Graph, bodies
 from graphcheck.graph.names import module_of
 from graphcheck.reference.sampling import glimpse_of
 from graphcheck.reference.sites import place_in
@@ -53,6 +53,8 @@ def _recorded(graph: Graph, feeds: Mapping[str, np.ndarray], runner: NodeRunner)
         run: Any = functools.partial(runner.run, node, names)
         try:
             results = run([held[name] for name in names], False)
+        except TimedOut:
+            raise
         except Exception as error:
             advice = "give inputs that it accepts with --inputs, or a float32 file as the reference."
             if messages.unregistered_op(str(error)):
@@ -87,7 +89,16 @@ def runs(graph: Graph, feeds: Mapping[str, np.ndarray], count: int) -> Iterator[
 def whole(graph: Graph) -> Callable[[Mapping[str, np.ndarray]], list[np.ndarray]]:
     """Return a function that runs the graph in one piece, with the kernels that `record` uses."""
     session = _frugal_sessions().open(str(graph.path))
-    return lambda feeds: [result for result in session.run(None, feeds) if isinstance(result, np.ndarray)]
+    may_loop = any(map(bodies, graph.nodes))
+
+    def run(feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        if may_loop:
+            results = in_process.run_limited(session, None, feeds, f"The reference {graph.given}")
+        else:
+            results = session.run(None, feeds)
+        return [result for result in results if isinstance(result, np.ndarray)]
+
+    return run
 
 
 def _frugal_sessions() -> in_process.Sessions:
@@ -137,7 +148,12 @@ class NodeRunner:
             source = self.graph.model
             model = helper.make_model(graph, opset_imports=source.opset_import, ir_version=source.ir_version)
             self._sessions[key] = self._opener.open(model.SerializeToString())
-        results = self._sessions[key].run(None, dict(zip(local.values(), arrays, strict=True)))
+        feeds = dict(zip(local.values(), arrays, strict=True))
+        if bodies(node):  # any other node ends, and needs no timer
+            what = f"The {node.op_type} node {node.name} of the reference {self.graph.given}"
+            results = in_process.run_limited(self._sessions[key], None, feeds, what)
+        else:
+            results = self._sessions[key].run(None, feeds)
         return [to_torch(r) if isinstance(r, np.ndarray) else r for r in results]
 
 

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from graphcheck.errors import InputError
+from graphcheck import time_limits
+from graphcheck.errors import InputError, TimedOut
 from graphcheck.graph import writing
 from graphcheck.loading import specs
 from graphcheck.options import ONNXRUNTIME, Options
 
 SECONDS = 600  # the time limit of a search, unless the user gives another
 MEGABYTE = 10**6
+# Beside the search, each of the first comparison and the last proof may take as long as it does.
+_SHARES_BESIDE_THE_SEARCH = 2
+# However short the search is to be, there is time to say what is wrong with a small model.
+_LEAST_SECONDS_BESIDE_IT = 30
+_LEAST_SECONDS_FOR_A_RUN = 5
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,29 @@ class FixRequest:
     out: Path
     seconds: float = SECONDS
     max_size: float | None = None  # in megabytes, of all that is written
+    began: float = field(default_factory=time.monotonic)
+
+    @property
+    def _seconds_in_all(self) -> float:
+        return self.seconds + max(_SHARES_BESIDE_THE_SEARCH * self.seconds, _LEAST_SECONDS_BESIDE_IT)
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether the whole call's time is up."""
+        return time.monotonic() >= self.began + self._seconds_in_all
+
+    def in_time(self) -> contextlib.AbstractContextManager[None]:
+        """Stop the block when the whole call's time is up, wherever that has gone."""
+        seconds = self._seconds_in_all
+        error = TimedOut(
+            f"fix was stopped after {seconds:g} s, before its first comparison was done.",
+            "if that is only slow, give a longer --time-limit, or fewer --samples.",
+        )
+        return time_limits.until(time_limits.Deadline(self.began + seconds, error))
+
+    def limiting_runs(self, options: Options) -> contextlib.AbstractContextManager[None]:
+        """Give no run of a file inside the block longer than the whole search has."""
+        return time_limits.for_runs(options.timeout, time_limit=max(self.seconds, _LEAST_SECONDS_FOR_A_RUN))
 
     def check(self, model: object, options: Options) -> None:
         """Raise an `InputError` if there is no graph to repair, or no time, room or place for the result."""

@@ -17,6 +17,7 @@ from pathlib import Path
 from graphcheck import disk, progress
 from graphcheck.candidates.onnx.export.patches import exporter_tables_kept
 from graphcheck.candidates.onnx.kind import OnnxKind
+from graphcheck.errors import TimedOut
 from graphcheck.loading import mapping
 from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
@@ -48,26 +49,35 @@ from graphcheck.runtime.client import Workers
 def fix(subject: Subject, options: Options, request: FixRequest, workers: Workers) -> Comparison:
     """Write files that pass, and return their report; or return the first ones', with what was tried."""
     mapping.widen(subject.module)  # most repairs export a part of it
-    with disk.scratch_folder() as scratch, exporter_tables_kept(), in_process.with_custom_ops(options):
-        job = Job.of(subject, options, OnnxKind(options, workers), scratch, "stages")
-        reference = RememberingReference(job.reference.subject, options.seed, scratch)
-        job = dataclasses.replace(job, reference=reference)
-        first_file = _FirstFile(job)
-        destination = destination_of(request, options.onnx, first_file.given_paths)
-        destination.check()
+    with (
+        disk.scratch_folder() as scratch,
+        exporter_tables_kept(),
+        in_process.with_custom_ops(options),
+        request.limiting_runs(options),
+    ):
+        with request.in_time():
+            job = Job.of(subject, options, OnnxKind(options, workers), scratch, "stages")
+            reference = RememberingReference(job.reference.subject, options.seed, scratch)
+            job = dataclasses.replace(job, reference=reference)
+            first_file = _FirstFile(job)
+            destination = destination_of(request, options.onnx, first_file.given_paths)
+            destination.check()
 
-        opening = first_file.opening_diagnosis()
-        deadline = time.monotonic() + request.seconds
-        shop = Workshop(job, opening, deadline, Room(destination, request.max_size))
-        lowering = LoweringSearch(shop) if lowering_search.applies_to(shop) else None
-        if lowering is None or not _opening_is_enough(shop):
-            with shop.clock_stopped():
-                shop.first = first_file.whole_diagnosis
+            opening = first_file.opening_diagnosis()
+            deadline = time.monotonic() + request.seconds
+            shop = Workshop(job, opening, deadline, Room(destination, request.max_size))
+            lowering = LoweringSearch(shop) if lowering_search.applies_to(shop) else None
+            if lowering is None or not _opening_is_enough(shop):
+                with shop.clock_stopped():
+                    shop.first = first_file.whole_diagnosis
 
         repaired = None
         try:
-            repaired = _search(shop, lowering)
-        except OutOfTime:
+            with request.in_time():
+                repaired = _search(shop, lowering)
+        except (OutOfTime, TimedOut) as error:
+            if isinstance(error, TimedOut) and not request.is_overdue:  # so one run has passed its own limit
+                raise
             shop.remedies.append(
                 f"The search was stopped after {request.seconds:g} s; --time-limit gives it longer."
             )
@@ -75,7 +85,7 @@ def fix(subject: Subject, options: Options, request: FixRequest, workers: Worker
         repair = lowering.report() if lowering else Repair(written=None)
         repair = dataclasses.replace(repair, tried=shop.tried)
         if repaired is None:
-            return _report_of_failure(first_file, shop, repair)
+            return _report_of_failure(first_file, shop, repair, request)
         progress.step(f"writing {request.out}")
         size = destination.write(paths_of(repaired.files))
         return _report_of_success(repaired, shop, repair, request.out, size)
@@ -200,9 +210,18 @@ def _proved_with_changes(shop: Workshop, proof: Proof, lowering: LoweringSearch 
     return repaired
 
 
-def _report_of_failure(first_file: _FirstFile, shop: Workshop, repair: Repair) -> Comparison:
+def _report_of_failure(
+    first_file: _FirstFile, shop: Workshop, repair: Repair, request: FixRequest
+) -> Comparison:
     """Return the first file's report, which is no pass even if only the proof found fault with it."""
-    comparison = first_file.whole_diagnosis.comparison
+    try:
+        with request.in_time():
+            comparison = first_file.whole_diagnosis.comparison
+    except TimedOut:
+        if not request.is_overdue:
+            raise
+        comparison = shop.first.comparison
+        shop.advice.append("This report is of the first sample alone, as the time was up.")
     if comparison.verdict == "pass":
         comparison = shop.first.comparison  # which may show what the proof found
     remedies = shop.remedies or next_step.after_failure(shop, comparison)

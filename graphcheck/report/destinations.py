@@ -63,7 +63,8 @@ class Destinations:
     def fail(self, error: str) -> list[str]:
         """Put an error in every report. Return why, for those that could not be written."""
         reports = [(name, path) for name, path in self._outputs.items() if name in REPORTS]
-        reports += [("html", page) for page in self._pages.glob("*.html")] if self._pages else []
+        if self._pages and os.path.isdir(self._pages):
+            reports += [("html", page) for page in self._pages.glob("*.html")]
         problems = []
         for name, path in reports:
             try:

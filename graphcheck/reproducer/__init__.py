@@ -6,6 +6,7 @@ import importlib.resources
 import inspect
 import io
 import math
+import os
 import re
 import string
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,7 @@ from graphcheck.versions import environment, of_onnx
 
 _NO_TORCH = '    sys.exit("This part of the model cannot be written as torch calls; run without --torch.")'
 _BY_VALUE = "difference(expected, np.asarray(run()[0]))"
+_FOLDERS = re.compile(r"""(?<=["'=])(?:[A-Za-z]:)?[/\\][^"',;]*[/\\]""")  # of an absolute path
 _IMPORTS_OF_OURS = re.compile(r"^from (__future__|graphcheck)\b\S* import .*\n", re.MULTILINE)
 
 
@@ -98,7 +100,7 @@ def _running_onnxruntime(example: Example) -> str:
     constants = {
         "provider": worker and worker.name,
         "plugin": worker and worker.plugin,
-        "options": dict(worker.options) if worker else {},
+        "options": _without_folders(worker.options) if worker else {},
         "libraries": _libraries_for(example),
         "opt_level": "ORT_DISABLE_ALL" if level == "none" else f"ORT_ENABLE_{level.upper()}",
         "outputs": [port.name for at, port in enumerate(outputs) if example.output in (at, None)],
@@ -114,6 +116,15 @@ def _libraries_for(example: Example) -> list[str]:
 
     libraries = example.worker.provider.libraries
     return [Path(path).name for path in libraries] if graph_file.has_custom_ops(example.model) else []
+
+
+def _without_folders(options: Mapping[str, str]) -> dict[str, str]:
+    """Return a provider's options with each path of this machine cut to its last part."""
+    shared = {}
+    for key, value in options.items():
+        is_a_path = os.path.isabs(value) or os.path.exists(value)
+        shared[key] = Path(value).name if is_a_path else _FOLDERS.sub("", value)  # as within a text of JSON
+    return shared
 
 
 def _running_its_own_script(own: OwnScript) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 import onnx
+from google.protobuf.message import Message
 from onnx import helper
 
 from graphcheck import files
@@ -12,6 +13,8 @@ from graphcheck.reproducer.example import Example, storable
 from graphcheck.runtime.messages import OWN_DOMAINS
 
 _INLINE_BYTES = 1 << 30  # half of protobuf's limit
+# Any part of a model may have these. Exporters fill them with stack traces, paths and lines of source.
+_NOTES = ("doc_string", "metadata_props")
 
 
 def widen_ports(example: Example) -> None:
@@ -54,7 +57,8 @@ def has_custom_ops(model: onnx.ModelProto) -> bool:
 
 
 def save_graph(model: onnx.ModelProto, home: Path) -> None:
-    """Write `model.onnx`, with large weights in a file beside it."""
+    """Write `model.onnx`, with large weights in a file beside it. The model loses its notes first."""
+    _clear_notes(model)
     if model.ByteSize() < _INLINE_BYTES:
         files.write_atomically(home / "model.onnx", model.SerializeToString(), lambda _: True)
         return
@@ -62,3 +66,17 @@ def save_graph(model: onnx.ModelProto, home: Path) -> None:
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     onnx.save_model(copy, home / "model.onnx", save_as_external_data=True, location="model.data")
+
+
+def _clear_notes(part: Message) -> None:
+    """Clear them at any depth: in branches, functions, attributes and tensors."""
+    for field in part.DESCRIPTOR.fields:
+        if field.name in _NOTES:
+            part.ClearField(field.name)
+        elif field.message_type is not None:
+            inner = getattr(part, field.name)
+            if not isinstance(inner, Message):
+                for each in inner:
+                    _clear_notes(each)
+            elif part.HasField(field.name):
+                _clear_notes(inner)

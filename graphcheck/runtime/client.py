@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
-from graphcheck import disk
+from graphcheck import disk, time_limits
 from graphcheck.errors import GraphcheckError, InputError, KernelCrash, ProviderCrash, ProviderError
 from graphcheck.files import StrPath
 from graphcheck.runtime import default_build, inlining, installing, messages
@@ -211,7 +211,6 @@ class Worker:
         threads: int | None = None,
         fixed_dims: Mapping[str, int] | None = None,
         require_nodes: bool = True,
-        timeout: float | None = None,
     ) -> Session:
         """Load a graph.
 
@@ -225,7 +224,6 @@ class Worker:
             threads: Intra-op threads; onnxruntime chooses by default.
             fixed_dims: Sizes for named dynamic axes, for a provider with `static_shapes`.
             require_nodes: Fail if the provider takes no node.
-            timeout: Seconds for loading, and again for each run.
         """
         with self._lock, contextlib.ExitStack() as stack:
             self.check()
@@ -237,7 +235,6 @@ class Worker:
             facts = self._call(
                 self._process,
                 "load the graph",
-                timeout,
                 "open",
                 key=key,
                 path=os.path.abspath(path),
@@ -251,7 +248,7 @@ class Worker:
             )
             if facts["placement"] is None:
                 facts["placement"] = messages.logged_placement(self._process.log(verbose=True))
-            session = Session(self, self._process, key, facts, timeout)
+            session = Session(self, self._process, key, facts)
             if require_nodes and self.name != CPU and all(p.provider != self.name for p in session.placement):
                 said = self._said()
                 session.close()
@@ -267,12 +264,13 @@ class Worker:
             f"check that it supports the model's {causes}. --ep cpu checks the export alone.",
         )
 
-    def _call(self, process: Process, task: str, timeout: float | None, method: str, /, **given: Any) -> Any:
+    def _call(self, process: Process, task: str, method: str, /, **given: Any) -> Any:
         name, falls_back = self.provider.name, self.provider.entry.falls_back
         with self._lock:
             process.send(method, **given)
             try:
-                result = process.receive(timeout)
+                with self._time_limit(task, method):
+                    result = process.receive()
             except Refused as refusal:
                 disk.raise_if_full(str(refusal))
                 raise self._refusal(process, task, str(refusal)) from None
@@ -289,6 +287,12 @@ class Worker:
                     "check that this device is there and supports the model, or ask for another.",
                 )
             return result
+
+    def _time_limit(self, task: str, method: str) -> contextlib.AbstractContextManager[None]:
+        what = f"{self.provider.name} did not {task}"
+        if method == "run":
+            return time_limits.running(what, is_plain=self.provider.name == CPU)
+        return time_limits.loading(what)
 
     def _refusal(self, process: Process, task: str, message: str) -> ProviderError:
         """Tell a refusal of the graph from a breakdown, after which the next request gets a new process."""
@@ -332,10 +336,8 @@ class Worker:
 class Session:
     """A graph that a worker has loaded."""
 
-    def __init__(
-        self, worker: Worker, process: Process, key: int, facts: dict[str, Any], timeout: float | None
-    ) -> None:
-        self._worker, self._process, self._key, self._timeout = worker, process, key, timeout
+    def __init__(self, worker: Worker, process: Process, key: int, facts: dict[str, Any]) -> None:
+        self._worker, self._process, self._key = worker, process, key
         self.placement = [Placed(*row) for row in facts["placement"]]
         self._providers = {placed.node: placed.provider for placed in self.placement}
         self.inputs: list[str] = facts["inputs"]
@@ -393,7 +395,7 @@ class Session:
                 self._request("free the graph", "close")
 
     def _request(self, task: str, method: str, **arguments: Any) -> Any:
-        return self._worker._call(self._process, task, self._timeout, method, key=self._key, **arguments)
+        return self._worker._call(self._process, task, method, key=self._key, **arguments)
 
     def __enter__(self) -> Self:
         return self

@@ -6,6 +6,7 @@ import concurrent.futures
 from pathlib import Path
 from typing import NamedTuple
 
+from graphcheck import time_limits
 from graphcheck.runtime.client import Session, Worker
 
 
@@ -34,6 +35,9 @@ def claim(worker: Worker, wanted: Loading) -> Session | None:
         return None
     loading, session = worker.head_start
     worker.head_start = None
+    with time_limits.loading(f"{worker.provider.name} did not load the graph"):
+        while not concurrent.futures.wait([session], time_limits.seconds_left()).done:
+            time_limits.check()
     if loading == wanted:
         return session.result()
     if session.exception() is None:

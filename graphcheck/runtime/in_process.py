@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from graphcheck import time_limits
 from graphcheck.errors import InputError, ProviderError, first_line
 from graphcheck.options import Options
 from graphcheck.runtime import default_build, providers
@@ -56,3 +58,19 @@ class Sessions:
     def open(self, model: str | bytes) -> Any:
         """Return an `InferenceSession` of a path or a serialized model."""
         return self._open(model, self.settings, providers=[providers.CPU])
+
+
+def run_limited(session: Any, names: list[str] | None, feeds: Any, what: str) -> list[Any]:
+    """Run a session within the time limits, of which no alarm would tell it. `what` names its graph."""
+    import onnxruntime
+
+    settings = onnxruntime.RunOptions()
+    with time_limits.running(f"{what} did not finish", is_plain=True):
+        timer = threading.Timer(time_limits.seconds_left() or 0, setattr, (settings, "terminate", True))
+        timer.daemon = True
+        timer.start()
+        try:
+            return session.run(names, feeds, settings)
+        finally:
+            timer.cancel()
+            time_limits.check()

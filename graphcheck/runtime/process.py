@@ -15,6 +15,8 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from graphcheck import time_limits
+
 _SCRIPT = Path(__file__).with_name("worker.py")
 _REPLY = b"graphcheck-reply:"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -105,7 +107,7 @@ class Process:
         self._log_start = os.fstat(self._log.fileno()).st_size
 
     def receive(self, timeout: float | None = None) -> Any:
-        """Wait for the next reply; past the timeout, the worker is killed."""
+        """Wait for the next reply; past the timeout or any deadline, the worker is killed."""
         assert self._child.stdout
         expired = threading.Event()
 
@@ -113,8 +115,10 @@ class Process:
             expired.set()
             self._child.kill()
 
-        timer = threading.Timer(timeout or 0, expire)
-        if timeout:
+        limits = [seconds for seconds in (timeout, time_limits.seconds_left()) if seconds is not None]
+        timer = threading.Timer(min(limits, default=0), expire)
+        timer.daemon = True
+        if limits:
             timer.start()
         try:
             # A sitecustomize may print before the worker has taken the pipe for itself.
@@ -130,7 +134,8 @@ class Process:
         if not line.endswith(b"\n"):
             status = self._child.wait()
             if expired.is_set():
-                raise Died(f"gave no answer in {timeout:g} s")
+                time_limits.check()
+                raise Died(f"gave no answer in {min(limits):g} s")
             raise (Faulted if is_own_fault(status) else Died)(describe_exit(status))
         reply = json.loads(line.removeprefix(_REPLY))
         if "error" in reply:

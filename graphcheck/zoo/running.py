@@ -71,7 +71,10 @@ def run(runner: Runner, jobs: list[ZooJob], *, ship: bool = False) -> Iterator[t
 
 
 def _result(outcome: JobResult) -> Result:
-    result = outcome.value if outcome.ok else _failure(outcome.message)
+    message = outcome.message
+    if outcome.status == "timeout":
+        message += "\nNext: if it is only slow, give a longer --timeout, or `timeout` in the manifest."
+    result = outcome.value if outcome.ok else _failure(message)
     result["summary"]["seconds"] = round(outcome.seconds, 2)
     return result
 

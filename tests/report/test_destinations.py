@@ -151,3 +151,41 @@ def test_a_failed_dump_removes_what_it_made_and_no_more(meanwhile):
         raise RuntimeError
     assert [str(path) for path in Path("new/out").rglob("*")] == meanwhile
     assert Path("new").exists() == bool(meanwhile)
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        pytest.param("model.py/out", id="below-a-file"),
+        pytest.param("x" * 300, id="name-too-long"),
+        pytest.param(
+            "/proc/new/out",
+            id="not-even-for-root",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc"),
+        ),
+    ],
+)
+def test_a_place_that_cannot_be_written_is_refused_before_the_model_runs(place):
+    lines = [f"compare model.py --{flag}" for flag in ("html", "junit", "json", "repro", "save")]
+    lines += [
+        f"zoo model.py --{flag}" for flag in ("html", "markdown", "repro", "update-baseline --baseline")
+    ]
+    lines += [
+        "fix model.py --out",
+        "fix model.py --onnx dump --out",
+        "dump model.py --out",
+        "ops add --repro",
+    ]
+    lines += ["diff dump dump --html", "inspect dump --save"]
+    for line in lines:
+        done = call(f"{line} {place}")
+        assert (done.exit_code, f"Cannot write {place}" in done.stderr) == (2, True), line
+    with pytest.raises(graphcheck.GraphcheckError, match="Cannot write"):
+        graphcheck.compare("model.py", html=place)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="it needs a device that is always full")
+def test_a_page_that_fails_only_at_the_end_does_not_cost_the_verdict():
+    done = call("diff dump dump --html /dev/full")
+    assert (done.exit_code, done.stdout.split()[0]) == (2, "PASS")
+    assert "Cannot write /dev/full" in done.stderr

@@ -13,7 +13,8 @@ from onnx import TensorProto
 from runtime.graphs import endless_loop, has_ended, node, save
 from runtime.vendors import environment
 
-from graphcheck.errors import ProviderCrash, ProviderError
+from graphcheck import time_limits
+from graphcheck.errors import ProviderCrash, ProviderError, TimedOut
 from graphcheck.runtime.client import Workers
 from graphcheck.runtime.providers import resolve
 
@@ -129,11 +130,11 @@ def test_a_refusal_carries_onnxruntimes_message(cpu, tmp_path):
 
 
 def test_a_crash_and_a_hang_are_named_and_the_worker_comes_back(cpu, tmp_path):
-    with cpu.open(endless_loop(tmp_path), timeout=60) as session:
+    with cpu.open(endless_loop(tmp_path)) as session:
         threading.Timer(0.1, os.kill, (cpu._process._child.pid, signal.SIGSEGV)).start()
         with pytest.raises(ProviderCrash, match="SIGSEGV while trying to run the graph"):
             session.run({"x": np.float32(0)}, tmp_path)
-    with cpu.open(endless_loop(tmp_path), timeout=1) as session, pytest.raises(ProviderCrash, match="in 1 s"):
+    with cpu.open(endless_loop(tmp_path)) as session, time_limits.for_runs(0.2), pytest.raises(TimedOut):
         session.run({"x": np.float32(0)}, tmp_path)
     with cpu.open(endless_loop(tmp_path)) as session:
         assert session.outputs == ["y"]

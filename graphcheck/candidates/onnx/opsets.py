@@ -16,6 +16,7 @@ import numpy as np
 import onnx
 from onnx import defs, helper, shape_inference
 
+from graphcheck import time_limits
 from graphcheck.graph.file import bodies
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
@@ -66,7 +67,8 @@ def evaluate(model: onnx.ModelProto, inputs: Mapping[str, np.ndarray]) -> list[n
     restated.CopyFrom(model)
     try:
         _restate_graph(restated.graph, opset)
-        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        limit = time_limits.running("onnx.reference did not run the graph", is_plain=True)
+        with limit, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
             return [np.asarray(result) for result in ReferenceEvaluator(restated).run(None, dict(inputs))]
     except Exception:  # it lacks contrib ops, and some corners of standard ones; the ladder goes on without
         return None

@@ -7,6 +7,7 @@ this process, on a copy of the module. The command line still survives a crash t
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import multiprocessing
 import os
@@ -20,7 +21,9 @@ from typing import Any, NoReturn
 
 import torch
 
+from graphcheck import time_limits
 from graphcheck.candidates.torch.executor import ModuleExecutor, Placement
+from graphcheck.candidates.torch.setup import Setup
 from graphcheck.errors import GraphcheckError, KernelCrash, ProviderCrash, ProviderError, RunError, first_line
 from graphcheck.runtime.process import describe_exit, end_with_the_parent, is_own_fault
 
@@ -38,14 +41,18 @@ class ExecutorProcess:
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Return what a method of the executor returns, or raise what it raises."""
+        request = None
         if self._forks:
-            try:
+            with contextlib.suppress(*_PICKLING_ERRORS):  # a sample holds an object of a local class
                 request = pickle.dumps((method, arguments))
-            except _PICKLING_ERRORS:  # a sample holds an object of a local class
-                return self._here(method, arguments)
-            if self._child or self._fork():
-                return self._ask(request)
-        return self._here(method, arguments)
+        setup = self.placement.setup
+        with time_limits.loading(f"{setup.provider} did not take the module"):
+            is_apart = request is not None and (self._child or self._fork())
+            local = None if is_apart else self._local_executor()
+
+        is_plain = setup == Setup()
+        with time_limits.running(f"{setup.provider} did not run the module", is_plain=is_plain):
+            return self._ask(request) if local is None else getattr(local, method)(*arguments)
 
     def close(self) -> None:
         """End the process; it holds nothing worth saving."""
@@ -54,7 +61,7 @@ class ExecutorProcess:
             os.kill(self._child[0], signal.SIGKILL)
             self._reap()
 
-    def _here(self, method: str, arguments: tuple[Any, ...]) -> Any:
+    def _local_executor(self) -> ModuleExecutor:
         if self._local is None:
             try:
                 module = copy.deepcopy(self.placement.module)
@@ -62,7 +69,7 @@ class ExecutorProcess:
                 cause = f"The module could not be copied: {first_line(error)}"
                 raise RunError(cause, "keep what cannot be copied out of its attributes.") from error
             self._local = self.placement.executor(module)
-        return getattr(self._local, method)(*arguments)
+        return self._local
 
     def _fork(self) -> bool:
         """Start the process, and say whether it has the device."""
@@ -91,6 +98,8 @@ class ExecutorProcess:
         try:
             if request:
                 connection.send_bytes(request)
+            while not connection.poll(time_limits.seconds_left()):
+                time_limits.check()
             reply = pickle.loads(connection.recv_bytes())
         except (EOFError, ConnectionError):
             status = self._reap()

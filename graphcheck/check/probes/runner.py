@@ -14,7 +14,7 @@ from graphcheck.check.probes import cache_masks, contents
 from graphcheck.check.probes.allowance import MOST_WORK, STEP_WORK, price_of_probe
 from graphcheck.check.probes.cache_masks import Shapes
 from graphcheck.check.probes.probe import Probe
-from graphcheck.errors import GraphcheckError
+from graphcheck.errors import GraphcheckError, TimedOut
 from graphcheck.interface import converting
 from graphcheck.interface.candidate import Runnable
 from graphcheck.loading import dynamic_shapes, trees
@@ -133,7 +133,7 @@ class ProbeRunner:
         try:
             self.candidate.feeds(dataclasses.replace(first, sample=sample, inputs=inputs))
             case = self.reference.run(sample, first.index, most_steps=self.most_steps)
-        except Endless:
+        except (Endless, TimedOut):
             self.endless_runs += 1
             return None
         except GraphcheckError:  # the inputs do not fit the candidate, or the model refuses them

@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from graphcheck import disk
 from graphcheck.align.blame import Cause
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.check.call.examination import Examination
@@ -60,7 +61,7 @@ def try_move(
     candidate = None
     worst_error = None
     try:
-        with quietly():
+        with quietly(), disk.explaining():
             edited = move.apply(surgery.load(fault.graph))
             model = surgery.declare_outputs(edited.model, fault.misshapen_outputs)
             candidate = shop.candidate(model, fault.seen.candidate)
@@ -73,10 +74,10 @@ def try_move(
             if excess:
                 flaw = excess
                 shop.remedies.append(f"A repair was found, but {excess}. Allow it more.")
+    except (OutOfTime, disk.DiskFull):  # which say nothing of the move
+        raise
     except GraphcheckError as error:
         flaw = error.cause
-    except OutOfTime:
-        raise
     except Exception as error:  # any graph may hold what one move does not expect, and the next move may work
         flaw = f"it raised {first_line(error)}"
 

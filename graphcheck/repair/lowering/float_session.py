@@ -35,7 +35,7 @@ class FloatSession:
         names = self._output_names if names is None else list(names)
         inputs = {name: feeds[name].astype(dtype, copy=False) for name, dtype in self._input_dtypes.items()}
         try:
-            outputs = self._session.run(names, inputs)
+            outputs = in_process.run_limited(self._session, names, inputs, "It")
         except Exception as error:
             raise Unfit(f"the float graph does not run: {first_line(error)}") from error
         return inputs | dict(zip(names, outputs, strict=True))

@@ -158,3 +158,11 @@ def test_samples_that_a_converter_cannot_serve_are_gaps_and_no_others(install, m
     report = graphcheck.compare(model, [(X,), (X[:2],), (-X,)], runtime="mlp")
     assert (report.verdict, {gap.what for gap in report.gaps}) == ("pass", {"the dynamic axes", "sample 1"})
     assert {output.sample for output in report.outputs} == {0, 2}
+
+
+def test_a_run_that_hangs_ends_at_the_timeout(install, model, mlp_file):
+    install("Mlp.run = lambda *_: __import__('time').sleep(1000)")
+    with pytest.raises(
+        graphcheck.GraphcheckError, match=r"(?s)did not run model\.mlp within 0.2 s.*--timeout"
+    ):
+        graphcheck.compare(model, X, against=mlp_file(), timeout=0.2)
