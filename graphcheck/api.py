@@ -174,12 +174,16 @@ def compare(
 
     from graphcheck import pipeline
     from graphcheck.explain.keeping import Kept
+    from graphcheck.report import next_command
 
     options, kept = _options(call), Kept()
+
+    def work(subject: Any, kind: Any) -> Comparison:
+        comparison = pipeline.compare(subject, options, kind=kind, kept=kept)
+        return next_command.with_next(comparison, model, options) if _fits_a_command(call) else comparison
+
     try:
-        report = _run(
-            call, options, lambda subject, kind: pipeline.compare(subject, options, kind=kind, kept=kept)
-        )
+        report = _run(call, options, work)
     except BaseException:
         kept.discard()
         raise
@@ -245,6 +249,14 @@ def _options(call: Mapping[str, Any]) -> Options:
     fields["device"] = None if call["device"] is None else str(call["device"])
     fields["arg"] = dict(call["arg"] or {})
     return Options(**fields, cache=not call["no_cache"], pictures=True)
+
+
+def _fits_a_command(call: Mapping[str, Any]) -> bool:
+    """Say whether a call names its model and its inputs as the command line does, and adds no code."""
+    names_model = isinstance(call["model"], str | os.PathLike)
+    names_inputs = isinstance(call["inputs"], str | os.PathLike | None)
+    adds_code = any(call[name] for name in ("export_options", "state", "to_onnx_inputs", "preprocess"))
+    return names_model and names_inputs and not adds_code
 
 
 def _run(
