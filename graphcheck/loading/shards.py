@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 
 from graphcheck.errors import InputError, first_line
@@ -14,8 +15,10 @@ _PATTERNS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
     "*.index.json",
+    "*-00001-of-*.safetensors",
     "*.safetensors",
 )
+_NUMBERED = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.\w+)")
 
 
 def is_index(path: Path) -> bool:
@@ -27,7 +30,7 @@ def files_of(path: Path) -> list[Path]:
     """Return the files that hold the tensors of a checkpoint, which may be one file itself."""
     file = _in_folder(path) if path.is_dir() else path
     if file.suffix.lower() != ".json":
-        return [file]
+        return _with_its_siblings(file)
     try:
         names = sorted(set(json.loads(file.read_bytes())["weight_map"].values()))
         shards = [file.parent / name for name in names]
@@ -41,6 +44,23 @@ def files_of(path: Path) -> list[Path]:
             raise InputError(f"{file} names {name}, outside its folder.", "save the model again.")
         if not shard.is_file():
             raise InputError(f"{file} names the shard {name}, which is missing.", "copy the whole folder.")
+    return shards
+
+
+def _with_its_siblings(file: Path) -> list[Path]:
+    """Return all shards of the set that a numbered one belongs to; any other file alone."""
+    name = _NUMBERED.fullmatch(file.name)
+    if not name or not file.is_file():
+        return [file]
+    numbers = range(1, int(name["count"]) + 1)
+    shards = [file.with_name(f"{name['stem']}-{n:05}-of-{name['count']}{name['suffix']}") for n in numbers]
+    if file not in shards:  # some sets count from 0, and then the name does not tell where they end
+        return [file]
+    for shard in shards:
+        if not shard.is_file():
+            raise InputError(
+                f"{file} is one of several shards, and {shard.name} is missing.", "copy them all."
+            )
     return shards
 
 

@@ -146,6 +146,17 @@ def test_shards_that_make_no_checkpoint_are_refused(tmp_path, index, message):
         filling.fill(nn.Linear(2, 2), tmp_path, [])
 
 
+@pytest.mark.parametrize("given", [".", "model-00002-of-00002.safetensors"])
+def test_numbered_shards_need_no_index(tmp_path, given):
+    source = nn.Linear(2, 2)
+    for number, (name, tensor) in enumerate(source.state_dict().items(), 1):
+        safetensors.torch.save_file({name: tensor}, tmp_path / f"model-0000{number}-of-00002.safetensors")
+    assert_fills(nn.Linear(2, 2), tmp_path / given, source)
+    (tmp_path / "model-00001-of-00002.safetensors").unlink()
+    with pytest.raises(InputError, match=r"00001-of-00002\.safetensors is missing"):
+        filling.fill(nn.Linear(2, 2), tmp_path / given, [])
+
+
 @pytest.mark.parametrize("prefix", ["", "module."])
 @pytest.mark.parametrize("bias", [True, False])
 def test_the_old_weight_norm_fills_the_new_one(file_of, prefix, bias):
