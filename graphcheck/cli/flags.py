@@ -88,7 +88,7 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
     "inputs": click.option(
         "--inputs",
         metavar="PATH",
-        help="A file of arrays, an image, a .wav, a .txt with one text a line, or a folder of such files; "
+        help="A file of arrays, an image, a sound, a .txt with one text a line, or a folder of such files; "
         "or pairs of texts, or pictures with prompts, as .tsv, .csv or .jsonl.",
     ),
     "samples": click.option("--samples", type=int, metavar="N", help="Use at most N samples."),

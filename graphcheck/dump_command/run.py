@@ -61,7 +61,7 @@ def dump_into(folders: dict[str, Path], spec: str, options: Options, request: Du
         raise InputError(f"{spec} has no torch side.", "give --side onnx.")
     if len(options.ep) > 1:
         raise InputError("A dump holds one provider's run.", "give one --ep.")
-    notices, sides = list(subject.notices), []
+    notices, sides = list[str](), []
     if len(subject.samples) > 1 or subject.more:
         count = subject.total if subject.more else len(subject.samples)
         notices.append(f"The first of {count or 'the'} samples was dumped.")
@@ -71,6 +71,7 @@ def dump_into(folders: dict[str, Path], spec: str, options: Options, request: Du
         notices += _write_side(side, subject, options, request, writer)
         path = destination(request.folder, side, request.sides)
         sides.append({"side": side, "path": str(path), "tensors": len(writer.records)})
+    notices = [*subject.notices, *notices]  # only now, as a run may have replaced made-up inputs
     return {"format": REPORT_FORMAT, "model": spec, "sides": sides, "notices": list(dict.fromkeys(notices))}
 
 

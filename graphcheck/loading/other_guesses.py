@@ -63,12 +63,13 @@ def first_that_runs(
         feeds = onnx_inputs.drawn(inputs, shapes, uses)
         for name, value in settings.items():
             feeds[name][...] = np.array(value).astype(feeds[name].dtype)
-        if _is_taken(feeds, run):
+        if is_taken(feeds, run):
             return feeds
     return None
 
 
-def _is_taken(feeds: Feeds, run: Callable[[Feeds], list[np.ndarray]]) -> bool:
+def is_taken(feeds: Feeds, run: Callable[[Feeds], list[np.ndarray]]) -> bool:
+    """Say whether a graph runs on these inputs, and gives something to compare."""
     try:
         return any(output.size for output in run(feeds))
     except Exception:  # onnxruntime's errors share no narrower class

@@ -111,36 +111,47 @@ class Reference:
     def cases(self) -> list[Case]:
         """One for each sample of a short list; of a long one or a stream, for the first."""
         progress.step("running the reference")
-        if self.subject.made_up and self.graph:
-            return [self._made_up_case(self.graph)]
+        if self.subject.made_up:
+            return [self._made_up_case()]
         samples = self.subject.samples
         taped = samples if len(samples) <= SHORT_LIST else samples[:1]
         return [self.run(sample, index) for index, sample in enumerate(taped)]
 
-    def _made_up_case(self, graph: Graph) -> Case:
-        """Record the made-up sample. If the file refuses it, one that it takes becomes the subject's."""
+    def _made_up_case(self) -> Case:
+        try:
+            return self.run(self.subject.samples[0], 0)
+        except RunError as refusal:
+            if not self._loads_whole():  # which no input can mend
+                raise
+            if not self.fit_made_up_sample():
+                cause = f"{refusal.cause}\nNo other made-up sizes or values were found to fit."
+                raise RunError(cause, refusal.next_step) from refusal
+        return self.run(self.subject.samples[0], 0)
+
+    def fit_made_up_sample(self) -> bool:
+        """If the file refuses the subject's made-up sample, look for another. Say whether one now fits."""
         from graphcheck.loading import onnx_inputs, other_guesses  # import onnx
 
-        subject = self.subject
-        try:
-            return self.run(subject.samples[0], 0)
-        except RunError as error:
-            refusal = error
-        try:
-            run = self._whole
-        except Exception as error:  # the file does not load, which no input can mend
-            raise refusal from error
+        assert self.graph
+        if not self._loads_whole():
+            return False
+        run = self._whole
+        first = self.inputs(self.subject.samples[0])
+        if other_guesses.is_taken(first, run):
+            return True
 
         progress.step("looking for inputs that fit")
         with guard.seeded(self.seed):
-            feeds = other_guesses.first_that_runs(
-                graph.model, graph.given, self.inputs(subject.samples[0]), run
-            )
-        if feeds is None:
-            cause = f"{refusal.cause}\nNo other made-up sizes or values were found to fit."
-            raise RunError(cause, refusal.next_step) from refusal
-        onnx_inputs.adopt(subject, feeds)
-        return self.run(subject.samples[0], 0)
+            feeds = other_guesses.first_that_runs(self.graph.model, self.graph.given, first, run)
+        if feeds is not None:
+            onnx_inputs.adopt(self.subject, feeds)
+        return feeds is not None
+
+    def _loads_whole(self) -> bool:
+        try:
+            return self._whole is not None
+        except Exception:  # recording the file names the node at fault
+            return False
 
     def meet(self, index: int, sample: Sample, inputs: Mapping[str, np.ndarray]) -> None:
         """Note a sample that has no case, and hold on to it if its inputs are the largest so far."""

@@ -4,8 +4,10 @@ import numpy as np
 import onnx
 import pytest
 
+from graphcheck.dump_command import run
 from graphcheck.errors import RunError
 from graphcheck.loading import other_guesses
+from graphcheck.options import Options
 
 # Like a voice detector: no axis has a name, the state's middle one is the batch, and a rate picks the branch.
 VOICE = """(float[?, ?] input, float[2, ?, 4] state, int64 sr) => (float[?, ?, ?] y)
@@ -77,6 +79,13 @@ def test_the_report_names_the_inputs_that_were_used(check, save):
 def test_a_fault_is_found_on_inputs_that_were_searched_for(check, save):
     report = check(save(graph(VOICE)), None, graph(VOICE.replace("kept = Identity", "kept = Neg")))
     assert report.verdict == "mismatch"
+
+
+def test_a_dump_holds_the_inputs_that_were_found_and_is_checked_on_them(check, save, tmp_path):
+    path = save(graph(VOICE))
+    written = run.dump(str(path), Options(), run.DumpRequest(tmp_path / "dump", ("onnx",)))
+    assert "input: float32[1, 512]" in written["notices"][0]
+    assert check(path, None, dump=tmp_path / "dump").verdict == "pass"
 
 
 def test_a_search_in_vain_asks_for_inputs(record, save):

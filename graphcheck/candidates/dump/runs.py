@@ -47,6 +47,8 @@ class _Agreement(NamedTuple):
 def best_repetition(reference: Reference, candidate: DumpCandidate) -> Repetition:
     """Return the run of the model that the dump agrees with best."""
     candidate = _made_comparable(reference, candidate)
+    if reference.subject.made_up:  # the dump's inputs are told by the sample's shapes
+        reference.fit_made_up_sample()
     by_agreement: dict[_Agreement, list[Repetition]] = {}
     for run in _distinct(_possible_runs(reference, candidate)):
         run = _with_bare_files_arranged(run)
