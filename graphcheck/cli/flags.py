@@ -71,7 +71,10 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
         "--dump", metavar="DIR", help="Check a device's dump in place of running onnxruntime."
     ),
     "ep": click.option(
-        "--ep", metavar="NAME", multiple=True, help="Provider (default cpu); repeat for a sweep."
+        "--ep",
+        metavar="NAME",
+        multiple=True,
+        help="Execution provider (default cpu); repeat to check several.",
     ),
     "ep_options": click.option(
         "--ep-option", "ep_options", metavar="KEY=VALUE", multiple=True, help="An option of the provider."
@@ -97,7 +100,8 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
         metavar="NAME[>=X]",
         multiple=True,
         help="Agreement over all samples: top1, top5, kl, cosine, snr, iou, boxes (also of a raw head), "
-        "rank (a reranker's order), text or wer (what each side generates). Quote a bound.",
+        "rank (a reranker's order), text or wer (what each side generates). "
+        "Put a bound in quotes, as in 'top1>=0.99'.",
     ),
     "arg": click.option(
         "--arg", metavar="KEY=VALUE", multiple=True, help="An argument for the model's constructor."
@@ -109,10 +113,12 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
     "precision": click.option(
         "--precision", type=_choice(PRECISIONS), help="The arithmetic that you accept (default auto)."
     ),
-    "rtol": click.option("--rtol", type=float, help="A fixed relative limit in place of calibrated ones."),
-    "atol": click.option("--atol", type=float, help="A fixed absolute limit in place of calibrated ones."),
+    "rtol": click.option(
+        "--rtol", type=float, help="One relative limit for all tensors (default: each gets its own)."
+    ),
+    "atol": click.option("--atol", type=float, help="One absolute limit for all tensors, likewise."),
     "max_error": click.option(
-        "--max-error", type=float, metavar="X", help="A budget for the outputs' relative error."
+        "--max-error", type=float, metavar="X", help="The relative error that an output may have: its budget."
     ),
     "skip_output": click.option(
         "--skip-output",
@@ -129,7 +135,7 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
     "probe": click.option(
         "--probe/--no-probe",
         default=None,
-        help="Try all derived inputs that expose bugs, or none (default: a few other sizes and values).",
+        help="Try all extra inputs that may expose a bug, or none (default: a few other sizes and values).",
     ),
     "timeout": click.option(
         "--timeout",
@@ -137,7 +143,9 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
         metavar="SECONDS",
         help="For one run of the candidate (default: 120 or more, so that only a hang ends it).",
     ),
-    "strict": click.option("--strict", is_flag=True, help="Warnings and gaps fail too."),
+    "strict": click.option(
+        "--strict", is_flag=True, help="Also fail on a warning, or on anything that was not checked."
+    ),
     "no_cache": click.option("--no-cache", is_flag=True, help="Export afresh."),
     "repro": click.option("--repro", metavar="DIR", help="Write a standalone reproducer for each finding."),
     "save": click.option("--save", metavar="FILE", help="Keep the conversion that was checked."),

@@ -39,7 +39,7 @@ def after_failure(shop: Workshop, comparison: Comparison) -> list[str]:
 
 
 def _for_a_fault(finding: Finding, shop: Workshop) -> list[str]:
-    place = finding.modules[0] if finding.modules and finding.modules[0] else wording.MODEL_IN_WORDS
+    place = wording.culprits(finding)[0] if any(finding.modules[:1]) else wording.MODEL_IN_WORDS
     if finding.source:
         place += f" ({finding.source})"
     remedy = finding.workaround or _FOR_A_STAGE.get(finding.stage or "", _FROM_THE_MODEL)

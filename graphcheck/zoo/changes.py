@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from graphcheck.report import wording
-from graphcheck.results import Comparison, Coverage
+from graphcheck.results import Comparison, Coverage, spelled_module
 from graphcheck.zoo import baseline
 from graphcheck.zoo.baseline import Baseline, BaselineEntry, Known
 from graphcheck.zoo.job import summarize
@@ -309,4 +309,4 @@ def _was(known: Known) -> str:
 
 
 def _name(module: str) -> str:
-    return module or "the model's own forward"
+    return spelled_module(module) or "the model's own forward"

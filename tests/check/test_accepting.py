@@ -68,7 +68,7 @@ def test_accept_takes_a_module_or_an_op(check, exported, pattern):
 
 def test_accepting_one_layer_accepts_none_of_its_like(check, exported):
     result = check(blocks(nn.SiLU), X, exported(blocks(nn.Hardswish), X), accept=["0.act"])
-    assert severities(result) == [("0.act", "warning"), ("1.act", "error")]
+    assert severities(result) == [("1.act", "error"), ("0.act", "warning")]
 
 
 @pytest.mark.parametrize("faulty", [0, 2])

@@ -174,8 +174,8 @@ def test_a_lossy_pass_says_why_and_what_loses_most_without_scripts(check, quanti
         part in page.inner_text("#why") for part in ("int8", f"{report.outputs[0].error:.1e}", "--max-error")
     )
     worst = sorted(report.layers, key=lambda layer: -layer.error)[:3]
-    listed = [text.split() for text in page.locator("#losing .mono").all_text_contents()]
-    assert listed == [[f"{layer.error:.1e}", layer.modules[0]] for layer in worst]
+    listed = [text.strip() for text in page.locator("#losing .mono").all_text_contents()]
+    assert listed == [f"module {layer.modules[0]} adds an error of {layer.error:.1e}" for layer in worst]
 
 
 def test_a_precision_finding_is_red_although_its_layer_is_within_its_limit(check, quantized, blamed):

@@ -58,7 +58,7 @@ def without_repair(fault: Fault, others: Sequence[Case]) -> list[str]:
     if fault.is_over_budget and fault.seen.tolerance.budgeted:
         return []  # no fault of a layer, and so none of its source
     if finding.stage == "inputs":
-        return [f"Let to_onnx_inputs compute what {fault.module or 'the model'} does."]
+        return [f"Let to_onnx_inputs compute what {fault.place} does."]
     if finding.stage not in SOURCE_STAGES:
         return []
     if fault.sound:

@@ -21,7 +21,7 @@ from graphcheck.outputs.unrecorded import decides_by_values
 from graphcheck.reference import sampling
 from graphcheck.reference.model import Case
 from graphcheck.reference.tape import Step, Value, span
-from graphcheck.results import Finding
+from graphcheck.results import Finding, spelled_module
 from graphcheck.runtime import tensor_files
 from graphcheck.tensors.trace import Traced
 
@@ -57,7 +57,7 @@ class Fault:
     @property
     def place(self) -> str:
         """What messages call that module."""
-        return self.module or "the model itself"
+        return spelled_module(self.module) or "the model itself"
 
     @property
     def is_over_budget(self) -> bool:
