@@ -85,6 +85,7 @@ def scratch_folder() -> Iterator[Path]:
     with contextlib.ExitStack() as stack:
         with explaining():
             folder = stack.enter_context(temporary.folder())
+        require(LEAST_BYTES)
         with explaining():
             yield folder
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from graphcheck import temporary
+from graphcheck import disk, temporary
 from graphcheck.jobs.server import EVENT
 from graphcheck.runtime.process import describe_exit
 
@@ -74,6 +74,8 @@ class JobSlot:
         if result is None:
             reason = self._log().strip().rpartition("\n")[2]
             result = JobResult("crash", message=f"The process for jobs did not start. {reason}".strip())
+        if result.status == "crash":  # as when its result cannot be written; no later job would do better
+            disk.raise_if_full(self._log())
         return result
 
     def _attempt(self, timeout: float | None) -> JobResult | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from graphcheck import progress
+from graphcheck import progress, time_limits
 from graphcheck.errors import GraphcheckError, InputError, RunError, first_line
 from graphcheck.graph.ops import kind_of
 from graphcheck.loading import failures, guard, trees
@@ -236,6 +237,7 @@ class Reference:
     ) -> Case:
         """Record one sample, `after` other calls; the model's own refusal is an `InputError`."""
         subject, inputs = self.subject, self.inputs(sample)
+        began = time.monotonic()
         if self.graph:
             from graphcheck.reference import onnx_tape  # imports onnxruntime
 
@@ -244,6 +246,7 @@ class Reference:
         else:
             tape, gaps = self._record(sample, after, most_steps)
             repeat = functools.partial(self._repeat, sample)
+        time_limits.note_reference_run(time.monotonic() - began)
         rerun = functools.partial(self.plain_on, sample)
         filled = functools.cache(functools.partial(placing_weights, tape))  # most runs never ask
         counted = functools.partial(self._padding.counted, run=rerun, filled=filled)

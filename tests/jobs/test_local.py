@@ -9,6 +9,7 @@ import pytest
 from jobs import work
 from runtime.graphs import has_ended
 
+from graphcheck import disk
 from graphcheck.errors import InputError
 from graphcheck.jobs import Runner, slots
 
@@ -114,3 +115,9 @@ def test_a_server_that_cannot_start_says_why():
 def test_zero_jobs_is_a_wrong_call():
     with pytest.raises(InputError, match="--jobs"):
         Runner(jobs=0)
+
+
+def test_a_job_that_dies_on_a_full_disk_ends_the_run_with_that_cause(monkeypatch):
+    monkeypatch.setattr(disk, "free_bytes", lambda: 0)
+    with Runner(preload=()) as runner, pytest.raises(disk.DiskFull, match="TMPDIR"):
+        list(runner.run(os._exit, [1]))

@@ -59,6 +59,7 @@ class OnnxBench(Bench):
                 }
                 follow_ups.append(self._split(members, targets, failures, complete=True))
             except GraphcheckError as error:
+                disk.raise_if_full(str(error))  # which is no failure of the exporter
                 at, why = blame.explain(error)
                 follow_ups.append(self._split(members, targets, {at: Failure(model.EXPORT_FAILED, why)}))
             else:

@@ -16,11 +16,13 @@ import onnx
 import peaks
 import pytest
 import torch
+from click.testing import CliRunner
 from torch import nn
 
 import graphcheck
 from graphcheck import disk, pipeline
 from graphcheck.candidates.onnx.loaded import LoadedGraph
+from graphcheck.cli import main
 from graphcheck.graph.file import Graph
 from graphcheck.loading import models
 from graphcheck.options import Options
@@ -260,3 +262,17 @@ def test_a_budget_that_is_no_whole_number_is_refused(check, budget, given):
     budget(given)
     with pytest.raises(graphcheck.GraphcheckError, match=f"GRAPHCHECK_TEMP_MB is '{given}'"):
         check(blocks(1), ROWS, exporter="legacy")
+
+
+@pytest.mark.parametrize(
+    "line", ["fix {0}/m.py --out {0}/fixed.onnx", "dump {0}/m.py --side onnx --out {0}/dump"]
+)
+def test_a_disk_that_fills_under_fix_or_dump_gets_it_too(tmp_path, monkeypatch, line):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    model = "import torch\ndef get_model(): return torch.nn.Tanh()\ndef get_inputs(): return torch.ones(2)"
+    (tmp_path / "m.py").write_text(model)
+    monkeypatch.setattr("graphcheck.runtime.client.to_record", full)
+    done = CliRunner().invoke(main, [*(word.format(tmp_path) for word in line.split()), "--exporter=legacy"])
+    assert (done.exit_code, "set TMPDIR" in done.stderr) == (3, True), done.stderr
