@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from graphcheck import progress, time_limits
-from graphcheck.errors import GraphcheckError, InputError, RunError, first_line
+from graphcheck.errors import GraphcheckError, InputError, RunError, TimedOut, first_line
 from graphcheck.graph.ops import kind_of
 from graphcheck.loading import failures, guard, trees
 from graphcheck.loading.subject import Sample, Subject
@@ -121,6 +121,8 @@ class Reference:
     def _made_up_case(self) -> Case:
         try:
             return self.run(self.subject.samples[0], 0)
+        except TimedOut:
+            raise
         except RunError as refusal:
             if not self._loads_whole():  # which no input can mend
                 raise
