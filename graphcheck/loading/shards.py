@@ -21,9 +21,9 @@ _PATTERNS = (
 _NUMBERED = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.\w+)")
 
 
-def is_index(path: Path) -> bool:
-    """Say whether a file is named as an index of shards."""
-    return path.name.lower().endswith(".index.json")
+def leads_to_shards(path: Path) -> bool:
+    """Say whether a file is named as an index of shards, or as one of a numbered set."""
+    return path.name.lower().endswith(".index.json") or _NUMBERED.fullmatch(path.name) is not None
 
 
 def files_of(path: Path) -> list[Path]:

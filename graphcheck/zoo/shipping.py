@@ -43,7 +43,7 @@ def files_of(job: ZooJob) -> list[Path]:
             pending += filter(None, (_beside(path.parent, text) for text in texts))
         elif path.suffix.lower() == ".onnx":
             pending += _external_data(path)
-        elif shards.is_index(path):
+        elif shards.leads_to_shards(path):
             with contextlib.suppress(InputError):  # the job will report it
                 pending += shards.files_of(path)
     return sorted(path for path in found if path.is_file())

@@ -73,6 +73,13 @@ def test_an_index_is_shipped_with_its_shards(project):
     assert sorted(parcel["contents"]) == ["first.safetensors", "model.safetensors.index.json"]
 
 
+def test_a_numbered_shard_is_shipped_with_the_others(project):
+    names = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    for name in names:
+        (project / name).touch()
+    assert sorted(shipping.pack(only_job(project, f'weights = "{names[0]}"'))["contents"]) == names
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [("data/set/a/new.npy", ""), ("mine/nets.py", ""), ("zoo.toml", MANIFEST.replace("= 2 }", "= 3 }"))],
