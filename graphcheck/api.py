@@ -224,7 +224,7 @@ def fix(
 
     from graphcheck.runtime import default_build
 
-    default_build.provide()  # whose quantizer `run` imports
+    default_build.imported()  # whose quantizer `run` imports
     from graphcheck.repair import run
 
     return _run(

@@ -54,7 +54,7 @@ def command(
     asked.check(model, options)
     with Workers() as workers:
         preflight.begin(model, options, workers)
-        default_build.provide()  # whose quantizer `run` imports
+        default_build.imported()  # whose quantizer `run` imports
         with collector.seldom():
             from graphcheck.loading import models
             from graphcheck.repair import run

@@ -11,9 +11,10 @@ import logging
 import os
 import sys
 from pathlib import Path
+from types import ModuleType
 
-from graphcheck.errors import ProviderError
-from graphcheck.runtime import environments, worker
+from graphcheck.errors import ProviderError, first_line
+from graphcheck.runtime import environments, installing, worker
 from graphcheck.runtime.environments import Environment, InstallError
 
 REQUIREMENTS = ("onnxruntime>=1.24.1",)
@@ -40,6 +41,19 @@ def provide() -> Path | None:
     sys.path.append(str(_FETCHED.packages))  # last, so that numpy and the rest stay the user's
     importlib.invalidate_caches()
     return _FETCHED.packages
+
+
+def imported() -> ModuleType:
+    """Return `onnxruntime`, or raise `ProviderError` with the repair of a damaged build."""
+    provide()
+    try:
+        importlib.import_module("onnxruntime.capi._pybind_state")  # a folder that is left over lacks it
+    except ImportError as error:
+        repair = installing.repair(worker.installed_builds(), sys.executable, imports=False)
+        raise ProviderError(
+            f"onnxruntime does not import: {first_line(error)}", repair or "install it again."
+        ) from error
+    return importlib.import_module("onnxruntime")
 
 
 def _fetch() -> None:

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from graphcheck import time_limits
-from graphcheck.errors import InputError, ProviderError, first_line
+from graphcheck.errors import InputError
 from graphcheck.options import Options
 from graphcheck.runtime import default_build, providers
 from graphcheck.runtime.messages import tidy
@@ -33,16 +33,8 @@ class Sessions:
     """Opens graphs with one set of `settings`, which its owner may adjust."""
 
     def __init__(self) -> None:
-        default_build.provide()
-        try:
-            import onnxruntime
-
-            self.settings = onnxruntime.SessionOptions()
-        except (ImportError, AttributeError) as error:  # the folder of an uninstalled build imports as empty
-            raise ProviderError(
-                f"onnxruntime does not import: {first_line(error)}",
-                "`graphcheck providers` prints the repair.",
-            ) from error
+        onnxruntime = default_build.imported()
+        self.settings = onnxruntime.SessionOptions()
         self._open = onnxruntime.InferenceSession
         self.settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self.settings.log_severity_level = _LOG_ONLY_FATAL

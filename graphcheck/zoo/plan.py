@@ -112,6 +112,7 @@ def make_plan(
     )
     if twice := [key for key, n in collections.Counter(job.key for job in jobs).items() if n > 1]:
         raise InputError(f"{path} lists {twice[0]} twice.", "give each entry a name of its own.")
+    _refuse_shared_saves(jobs, path)
     chosen = [
         job
         for job in jobs
@@ -130,6 +131,20 @@ def make_plan(
         finds_missing=index == 1 and not only and (is_manifest or path.is_dir()),
         notices=list(_passed_over(path, entries)) if path.is_dir() else [],
     )
+
+
+def _refuse_shared_saves(jobs: Sequence[ZooJob], origin: Path) -> None:
+    """The jobs of one model share its conversion, but another model's would replace it."""
+    savers: dict[str, str] = {}
+    for job in jobs:
+        if "save" not in job.options:
+            continue
+        name = savers.setdefault(job.options["save"], job.key.name)
+        if name != job.key.name:
+            raise InputError(
+                f"In {origin}, {name} and {job.key.name} both save {job.options['save']}.",
+                "give each a file of its own.",
+            )
 
 
 def _parse_shard(shard: str | None) -> tuple[int, int]:

@@ -33,7 +33,7 @@ def each(part):
 
 def test_every_release_is_stored():
     releases = {"0.1.0-b92ed7d", "0.1.0-6aa6f87", "0.2.0-a0a35cb", "0.3.0-596547f", "0.4.0-64ea8ef"}
-    releases |= {"0.5.0-caee1a5"}
+    releases |= {"0.5.0-caee1a5", "0.6.0-d44b46b"}
     assert {release for release, _ in REPORTS} == releases
 
 
