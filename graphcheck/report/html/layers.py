@@ -24,7 +24,8 @@ def with_rows(comparison: Comparison) -> Comparison:
 
     A finding names no row in a stored report, or where two dumps stop pairing.
     """
-    layers, findings = list(comparison.layers), []
+    layers = list(comparison.layers)
+    findings: list[Finding] = []
     for finding in comparison.findings:
         row = _likest(finding, comparison.layers) if finding.layer is None else finding.layer
         if row is None:
