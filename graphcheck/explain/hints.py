@@ -21,6 +21,7 @@ from graphcheck.explain.deviation import CLEARLY, Deviation
 from graphcheck.precision import FP16, FP32
 from graphcheck.reference import channels, sampling
 from graphcheck.reference.tape import Step
+from graphcheck.tensors import boxes
 from graphcheck.tensors.convert import to_torch
 from graphcheck.tensors.metrics import difference
 from graphcheck.tensors.trace import Traced
@@ -167,6 +168,17 @@ def _whole_numbers(deviation: Deviation) -> str | None:
     return "whole numbers are off by one: another rounding mode"
 
 
+def _form_of_boxes(deviation: Deviation) -> str | None:
+    if not deviation.is_ordinary or not deviation.peak:
+        return None
+    limit = deviation.noise / deviation.peak
+    if boxes.are_corners_of(deviation.actual, deviation.expected, limit):
+        return f"the {deviation.noun} has each box as two corners, and the model as a centre and a size"
+    if boxes.are_corners_of(deviation.expected, deviation.actual, limit):
+        return f"the {deviation.noun} has each box as a centre and a size, and the model as two corners"
+    return None
+
+
 def _few_channels(deviation: Deviation) -> str | None:
     for axis in deviation.axes_to_search:
         indices = np.flatnonzero(deviation.wrong.any(deviation.axes_but(axis)))
@@ -254,6 +266,7 @@ _PATTERNS: tuple[Callable[[Deviation], str | None], ...] = (
     _result_in_bf16,
     _one_offset_or_factor,
     _whole_numbers,
+    _form_of_boxes,
     _few_channels,
     _offset_for_each_channel,
     _permuted,

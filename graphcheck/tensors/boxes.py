@@ -13,6 +13,9 @@ USUAL_SCORE = 0.25
 _SUPPRESSING = 0.7
 _MOST_DETECTIONS = 300
 
+_BOX_NUMBERS = 4
+_FEWEST_NUMBERS = 2 * _BOX_NUMBERS  # one box may fit a form by chance
+
 SAME_OBJECT = 0.5  # the overlap from which PASCAL VOC and COCO count a detection
 _SAME_BOX = 0.9  # two boxes that overlap so far differ by rounding
 _TIE = 0.02  # scores that differ by this share are level; at the usual score it is about one step of 8 bits
@@ -122,6 +125,22 @@ def _with_ties(
         overlap = _overlap(side.corners[index], other.corners[level]).max(initial=0)
         values.append(overlap if overlap >= _SAME_BOX else 0.0)
     return np.array(values)
+
+
+def are_corners_of(corners: np.ndarray, centred: np.ndarray, limit: float) -> bool:
+    """Say whether one array is the other, within a relative `limit`, but for the form of its boxes.
+
+    The boxes are the first four entries of some axis: two corners in one, a centre and a size in the other.
+    """
+    if corners.shape != centred.shape or centred.dtype.kind != "f" or centred.size < _FEWEST_NUMBERS:
+        return False
+    for axis in np.flatnonzero(np.array(centred.shape) >= _BOX_NUMBERS):
+        entries = np.moveaxis(centred, axis, 0).astype(np.float64)
+        centre, size = entries[:2], entries[2:_BOX_NUMBERS]
+        converted = np.concatenate([centre - size / 2, centre + size / 2, entries[_BOX_NUMBERS:]])
+        if np.abs(converted - np.moveaxis(corners, axis, 0)).max() <= limit * np.abs(converted).max():
+            return True
+    return False
 
 
 def _area(corners: np.ndarray) -> np.ndarray:

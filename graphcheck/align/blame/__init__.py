@@ -25,6 +25,7 @@ The cases in which the failing row is not the whole story, or no row fails:
     repeats         several rows show one fault
     wholesale       every layer fails, by another precision or another checkpoint
     supplied        the user's `to_onnx_inputs` is wrong, and not the file
+    processing      the file holds the model and more, such as a softmax or NMS
     approximations  the converter approximated an op on purpose
     frozen_calls    the export froze a branch or a loop that decides which modules run
     frozen_numbers  the export froze a Python number, which does its harm later

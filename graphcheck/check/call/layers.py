@@ -10,7 +10,7 @@ import math
 
 from graphcheck import progress
 from graphcheck.align.alignment import adopted_outputs
-from graphcheck.align.blame import hidden
+from graphcheck.align.blame import hidden, processing
 from graphcheck.check.call import frozen_numbers, output_order, tap_shift, unexplained, weighing
 from graphcheck.check.call.acceptance import Acceptance
 from graphcheck.check.call.aligning import aligned
@@ -18,7 +18,7 @@ from graphcheck.check.call.examination import C, Examination, R
 from graphcheck.check.call.observing import calibrated, paired
 from graphcheck.errors import ProviderError
 from graphcheck.interface.binding import interface_fault
-from graphcheck.interface.candidate import Refusal
+from graphcheck.interface.candidate import Refusal, Runnable
 from graphcheck.interface.ports import Origin
 from graphcheck.results import Gap
 from graphcheck.tensors.trace import Trace
@@ -58,6 +58,8 @@ def accounted(seen: Examination[C]) -> Examination[C]:
     """Return an aligned call with an excuse or a cause for each failing output, and its causes weighed."""
     seen = seen.but(causes=Acceptance.of(seen.options, seen.tolerance).marked(seen.causes))
     seen = unexplained.explained(seen)
+    if isinstance(seen.candidate, Runnable) and seen.candidate.interface.origin is Origin.FOREIGN:
+        seen = seen.but(causes=processing.recognized(seen.causes))
     seen = output_order.checked(seen)
     seen = frozen_numbers.checked(seen)
     return weighing.weighed(seen)
