@@ -6,10 +6,12 @@ import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
+
 from graphcheck.align.blame import MOST_MODULES, Cause
 from graphcheck.check.call.examination import Examination
 from graphcheck.check.call.merging import Shown
-from graphcheck.explain import hints, other_side, repro
+from graphcheck.explain import epsilon, hints, other_side, repro
 from graphcheck.explain.explainer import Explainer, Staged
 from graphcheck.options import Options
 from graphcheck.results import Finding
@@ -34,6 +36,8 @@ def explained(shown: Iterable[Shown], explainer: Explainer, options: Options) ->
 def _described(cause: Cause, seen: Examination, explainer: Explainer) -> Cause:
     """Return a cause with its stage, hint and workaround, and its place in the candidate's source."""
     staged = explainer.staged(cause, seen)
+    with np.errstate(all="ignore"):
+        cause = epsilon.named(cause)
     cause = cause.but(stage=staged.stage, hint=_hint(cause, staged), against=other_side.place_of(cause))
     if staged.workaround is None:
         return cause

@@ -110,3 +110,10 @@ class RecordedCall:
                     return self.args[position]
                 return self.kwargs.get(name, declared.default_value)
         return default
+
+    def with_argument(self, name: str, value: Any) -> RecordedCall:
+        """Return the call with another value for the argument that the op's schema calls `name`."""
+        position = [declared.name for declared in self.op._schema.arguments].index(name)
+        if position >= len(self.args):
+            return RecordedCall(self.op, self.args, self.kwargs | {name: value})
+        return RecordedCall(self.op, (*self.args[:position], value, *self.args[position + 1 :]), self.kwargs)

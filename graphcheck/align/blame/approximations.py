@@ -52,6 +52,8 @@ def _known_approximation(step: Step) -> Approximation | None:
     """Return the other way in which a converter may compute a step, if one is known."""
     if step.name == "erf":
         return Approximation(step, _CANDIDATE_HAS_TANH, _erf_by_tanh)
+    if step.name == "tanh":
+        return Approximation(step, _MODEL_HAS_TANH, _tanh_by_erf)
     if step.name != "gelu":
         return None
     if step.call is not None and step.call.argument("approximate") == "tanh":
@@ -77,6 +79,14 @@ def _erf_by_tanh(operand: torch.Tensor) -> torch.Tensor:
     """Return what the tanh form of GELU has in the place of erf(x / sqrt(2))."""
     x = operand * math.sqrt(2)
     return torch.tanh(math.sqrt(2 / math.pi) * (x + _GELU_CUBE * x**3))
+
+
+def _tanh_by_erf(operand: torch.Tensor) -> torch.Tensor:
+    """Return what the exact GELU has in the place of the tanh, whose operand is a cubic in x."""
+    cubic = operand.double() / math.sqrt(2 / math.pi)
+    scale = math.sqrt(3 * _GELU_CUBE)
+    x = 2 / scale * torch.sinh(torch.asinh(1.5 * scale * cubic) / 3)  # the cubic's one real root
+    return torch.erf(x / math.sqrt(2)).to(operand.dtype)
 
 
 class _Approximating(ReplayMode):

@@ -88,9 +88,8 @@ class Acceptance:
             return cause
         if self.has_budget:
             return dataclasses.replace(cause, meant=APPROXIMATION)
-        return cause.but(
-            workaround=f"if it is meant, give --max-error a budget, or --accept {approximation.step.name}"
-        )
+        advice = f"if that is meant, give --max-error a budget, or --accept {approximation.step.name}"
+        return cause.but(hint=f"{approximation.description}; {advice}")
 
     def _names_the_culprit(self, finding: Finding, shadow: Shadow, row: Row) -> bool:
         """Say whether a pattern names the layer that is blamed, or another step of its row.
