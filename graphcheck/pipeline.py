@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graphcheck import collector, disk, preflight
+from graphcheck import collector, disk, preflight, progress
 from graphcheck.align.blame import Cause
 from graphcheck.candidates.dump.kind import DumpKind
 from graphcheck.candidates.kind import Kind, Setting
@@ -20,7 +20,7 @@ from graphcheck.check.totals import summary, sweep
 from graphcheck.check.totals.costs import Costs
 from graphcheck.check.totals.logbook import Logbook
 from graphcheck.check.totals.metrics import Metrics
-from graphcheck.errors import ProviderError
+from graphcheck.errors import GraphcheckError, ProviderError
 from graphcheck.explain import diagnosis, harm
 from graphcheck.explain.keeping import Kept
 from graphcheck.interface.deployment import Deployment
@@ -31,6 +31,7 @@ from graphcheck.reference import submodule
 from graphcheck.reference.model import Reference
 from graphcheck.results import Comparison, Gap
 from graphcheck.runtime.client import Workers
+from graphcheck.verdict import Evidence, verdict
 
 
 def check(spec: str, options: Options) -> Comparison:
@@ -75,6 +76,10 @@ def compare(
         if len(deployments) == 1:
             return job.against(*deployments.values()).comparison
         return sweep.joined({name: job.attempt(deployment) for name, deployment in deployments.items()})
+
+
+def _count_gaps(evidence: list[Evidence]) -> int:
+    return len({gap for part in evidence for gap in part.gaps})
 
 
 @dataclass(frozen=True)
@@ -123,6 +128,8 @@ class Job(Setting):
         explainer = self.kind.explainer(self, searches=searches)
         shown = harm.measured([*second, *log.examined], log.costs, thorough=searches)
         causes = diagnosis.explained(shown, explainer, self.options)
+        if searches:
+            causes = [self._with_precision_tried(cause, deployment, log) for cause in causes]
         log.examined[0] = log.examined[0].adding(notices=explainer.notices)
         if deployment.others:
             log.notices.append(f"The folder's other files were not checked: {', '.join(deployment.others)}.")
@@ -142,6 +149,29 @@ class Job(Setting):
             return self.against(deployment).comparison
         except ProviderError as error:
             return Comparison("error", model=self.reference.subject.name, error=str(error))
+
+    def _with_precision_tried(self, cause: Cause, deployment: Deployment[Any], log: Logbook) -> Cause:
+        """Return a cause with its lower `--precision` for a workaround, if the whole check passes with it."""
+        if cause.computes_like is None:
+            return cause
+        flag = f"--precision {cause.computes_like}"
+        progress.step(f"trying {flag}")
+        options = dataclasses.replace(self.options, precision=cause.computes_like)
+        job = dataclasses.replace(self, options=options, depth="layers")
+        try:
+            lowered = self.kind.at_precision(job, deployment)
+            again = job._logbook(lowered, options)
+            evidence = again.evidence(job._second_run(lowered, again))
+        except GraphcheckError as error:
+            log.notices.append(
+                f"As a workaround, {flag} was tried, and failed: {error.cause.splitlines()[0]}"
+            )
+            return cause
+        # A stream that cannot be read again leaves a gap in place of its later samples.
+        has_seen_as_much = _count_gaps(evidence) <= _count_gaps(log.evidence())
+        if has_seen_as_much and verdict(evidence, strict=options.strict) == "pass":
+            return cause.but(workaround=f"{flag} accepts this loss")
+        return cause
 
     def _logbook(
         self, deployment: Deployment[Any], options: Options, beside: Examination | None = None

@@ -92,6 +92,10 @@ class Kind(abc.ABC):
         """Return a further check that the verdict needs, given the first one's logbook."""
         return None
 
+    def at_precision(self, setting: Setting, deployment: Deployment[Any]) -> Deployment[Any]:
+        """Return what would be checked under the setting's `--precision`, which mostly just sets limits."""
+        return deployment
+
     def located(self, error: ProviderError, deployment: Deployment[Any]) -> ProviderError:
         """Return the error that ended a check, with its place in the candidate if that can be found."""
         return error

@@ -32,6 +32,7 @@ class Cause:
     maybe_supplied: bool = False  # that hook and the candidate do not fit together, and either may be wrong
     frozen: tuple[str, ...] = ()  # inputs that the graph lacks: tensors, and Python numbers that differ here
     over_budget: str | None = None  # the output that loses too much, although no layer's fault reaches it
+    computes_like: str | None = None  # the lower precision within whose limits the layers agree
     twins: tuple[Cause, ...] = ()  # where the same fault shows again
     workaround_code: str | None = None  # its finding's workaround, as a line of the user's own script
 

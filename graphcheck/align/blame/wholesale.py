@@ -66,7 +66,9 @@ def explained(shadow: Shadow, *, lossy: bool, foreign: bool) -> WholesaleFault |
     relaxed = _best_lower_precision(shadow, product_count)
     if relaxed is None:
         return None
-    return WholesaleFault(Cause(_precision_finding(shadow, relaxed), shadow, row=faults[0]), relaxed)
+    finding = _precision_finding(shadow, relaxed)
+    cause = Cause(finding, shadow, row=faults[0], computes_like=relaxed.tolerance.policy.name)
+    return WholesaleFault(cause, relaxed)
 
 
 def _best_lower_precision(strict: Shadow, product_count: int) -> Shadow | None:
@@ -115,7 +117,6 @@ def _precision_finding(strict: Shadow, relaxed: Shadow) -> Finding:
         kind="precision",
         error=max(first_fault.verdict.error, usual_error),
         detail=f"the whole model computes like {alike}, where {accepted.name} was expected, from here on",
-        workaround=f"--precision {shown.name} accepts this loss",
     )
 
 

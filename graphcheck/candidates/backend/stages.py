@@ -26,6 +26,7 @@ from graphcheck.check.call.observing import observe
 from graphcheck.errors import GraphcheckError
 from graphcheck.explain import shared_scale
 from graphcheck.explain.explainer import Explainer, Staged, TorchExample, Workaround
+from graphcheck.explain.workarounds import is_cured
 from graphcheck.interface import binding
 from graphcheck.interface.ports import Origin
 from graphcheck.loading.subject import Subject
@@ -96,16 +97,16 @@ class BackendExplainer(Explainer):
             if own is None:
                 return Staged(None)
             if not _has(own, cause):
-                return Staged(
-                    "converter", Workaround("the converter's defaults give a file that is right here")
-                )
+                advice = Workaround("the converter's defaults give a file that is right here")
+                return Staged("converter", advice if is_cured(cause, seen, own) else None)
             plain = self._again(seen, _PLAIN_KERNELS, lambda: opener.converted(plain=True))
 
         if plain is None:
             return Staged(None)
         if _has(plain, cause):
             return Staged("converter")
-        return Staged("kernel", Workaround(f"it is right {backend.plain_kernels}"))
+        advice = Workaround(f"it is right {backend.plain_kernels}")
+        return Staged("kernel", advice if is_cured(cause, seen, plain) else None)
 
     def _again(self, seen: Seen, what: str, open_it: Callable[[], BackendCandidate]) -> Seen | None:
         """Return the same call examined on another candidate; None if that fails, or shows no layers."""

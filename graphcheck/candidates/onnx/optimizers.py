@@ -15,8 +15,10 @@ from collections.abc import Sequence
 from graphcheck.candidates.onnx.candidate import OnnxCandidate
 from graphcheck.candidates.onnx.tapped import tapped_of
 from graphcheck.check.call.examination import Examination
+from graphcheck.check.call.observing import paired
 from graphcheck.errors import ProviderError
 from graphcheck.explain.explainer import Workaround
+from graphcheck.interface.candidate import Observation
 from graphcheck.options import OPT_LEVELS
 from graphcheck.results import Output
 from graphcheck.tensors.lazy import Outputs
@@ -107,12 +109,17 @@ def _works(seen: Seen, level: str, disabled: Sequence[str] = ()) -> bool:
         outputs = seen.candidate.loaded.run_with(seen.candidate.feeds(seen.case).arrays, level, disabled)
     except ProviderError:  # so it is no workaround
         return False
-    if seen.refusal:  # that it runs at all is the cure
-        return True
+    if seen.refusal:
+        return _are_right(seen, outputs)
     if not seen.failing:
         return False
 
     measured = seen.measured(outputs)
+    for position, output in measured.items():
+        before = seen.outputs.get(position)
+        was_plainly_right = before and before.passed and not before.excuse and before.kind == "value"
+        if was_plainly_right and not output.passed:
+            return False
     for position in seen.failing:
         if position not in measured:
             return False
@@ -120,6 +127,14 @@ def _works(seen: Seen, level: str, disabled: Sequence[str] = ()) -> bool:
         if not is_cured and not _is_as_written(seen, position, outputs):
             return False
     return True
+
+
+def _are_right(seen: Seen, outputs: Outputs) -> bool:
+    """Say whether the outputs of a graph that ran only at another level are the model's."""
+    ran = seen.but(observation=Observation(outputs))
+    measured = ran.but(pairing=paired(ran)).measured(outputs)
+    fixed = [output for position, output in measured.items() if not seen.case.tape.outputs[position].random]
+    return bool(measured) and all(output.passed for output in fixed)
 
 
 def _is_cured(*, before: Output, after: Output) -> bool:

@@ -33,6 +33,7 @@ from graphcheck.check.call.observing import observe
 from graphcheck.errors import GraphcheckError
 from graphcheck.explain import shared_scale
 from graphcheck.explain.explainer import Explainer, Staged, TorchExample, Workaround
+from graphcheck.explain.workarounds import is_cured
 from graphcheck.results import Finding
 from graphcheck.runtime import providers
 from graphcheck.runtime.client import Worker
@@ -135,8 +136,9 @@ class OnnxExplainer(Explainer):
         lower_level = optimizers.workaround(seen) if seen.failing else None
         if lower_level and not seen.candidate.compiles:
             return Staged("runtime-optimizer", lower_level)
-        on_the_cpu = cause.finding.workaround or "the CPU provider computes this layer correctly"
-        return Staged("kernel", lower_level or Workaround(on_the_cpu))
+        if lower_level is None and is_cured(cause, seen, on_cpu):
+            return Staged("kernel", Workaround("the CPU provider computes this layer correctly"))
+        return Staged("kernel", lower_level)
 
     def _in_the_export(self, cause: Cause, seen: Seen, exporter: str) -> Staged:
         """Return which stage of the export made a graph that is wrong as it is written."""
@@ -183,10 +185,7 @@ class OnnxExplainer(Explainer):
         """Say whether another graph, or level, has no fault but the other known ones."""
         loaded = seen.candidate.loaded
         again = self._again(seen, source, loaded.worker, opt_level or loaded.opt_level)
-        if again is None:
-            return False
-        known = [other for other in seen.causes if other is not cause]
-        return all(any(same_fault(left, other, loosely=True) for other in known) for left in again.causes)
+        return is_cured(cause, seen, again)
 
     def _export(self, exporter: str, *, optimize: bool) -> Source | None:
         """Return another export of the model; None if it fails."""

@@ -25,7 +25,7 @@ class TorchKind(Kind):
         from graphcheck.candidates.torch.opening import Opener
 
         self._opener = Opener(setting)
-        candidate = self._opener.as_asked()
+        candidate = self._opener.as_asked(setting.options)
         return {candidate.provider: Deployment.whole(candidate)}
 
     def explainer(self, setting: Setting, *, searches: bool) -> Explainer:
@@ -48,6 +48,13 @@ class TorchKind(Kind):
             open=lambda: Deployment.whole(opener.opened(exact)),
             repeats_the_first=False,
         )
+
+    def at_precision(
+        self, setting: Setting, deployment: Deployment[TorchCandidate]
+    ) -> Deployment[TorchCandidate]:
+        """Here the option also casts the module."""
+        assert self._opener
+        return Deployment.whole(self._opener.as_asked(setting.options))
 
     def for_operators(self, *, is_isolated: bool) -> Kind:
         from graphcheck.candidates.torch.operators.kind import OperatorKind

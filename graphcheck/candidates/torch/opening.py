@@ -21,6 +21,7 @@ from graphcheck.interface import hidden_state, model_ports, state_links
 from graphcheck.interface.state_links import StateLinks
 from graphcheck.loading import mapping, models
 from graphcheck.loading.subject import Subject
+from graphcheck.options import Options
 from graphcheck.reference import generation
 
 
@@ -44,10 +45,10 @@ class Opener:
             progress.step(f"loading {self._options.against}")
         return models.without_inputs(self._options.against, self._options.seed)
 
-    def as_asked(self) -> TorchCandidate:
+    def as_asked(self, options: Options) -> TorchCandidate:
         """Return the candidate in the setup that the options ask for."""
         module = self._subject.module
-        setup = Setup.of(self._options, module)
+        setup = Setup.of(options, module)
         if without_compiling(module) is not module:
             setup = dataclasses.replace(setup, compiled=True)
         if self.is_port and setup.dtype:

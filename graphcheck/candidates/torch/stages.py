@@ -24,6 +24,7 @@ from graphcheck.check.call.merging import same_fault
 from graphcheck.check.call.observing import observe
 from graphcheck.errors import GraphcheckError
 from graphcheck.explain.explainer import Explainer, Staged, Workaround
+from graphcheck.explain.workarounds import is_cured
 from graphcheck.reference.model import Case
 from graphcheck.results import Finding
 
@@ -58,6 +59,7 @@ class TorchExplainer(Explainer):
         *lower, blamed = rungs  # the last rung is the candidate itself, which is known to have the fault
         if lower and (cause.meant or not self._searches):
             return Staged(None)
+        below = None  # the last rung that lacks the fault
         for stage in lower:
             progress.step(f"finding the stage of {cause.finding.modules[0] or 'the fault'}")
             again = self._again(seen, rungs[stage])
@@ -66,8 +68,10 @@ class TorchExplainer(Explainer):
             if any(same_fault(cause, other, loosely=True) for other in again.causes):
                 blamed = stage
                 break
-        lowest = next(iter(rungs))
-        if blamed == lowest:  # so no rung was seen to work
+            below = again
+        # The rung below a cast is eager and on the CPU, so it does not show what a device or a compiler does.
+        differs_in_more = blamed == "precision" and blamed in lower
+        if differs_in_more or not is_cured(cause, seen, below):
             return Staged(blamed)
         return Staged(blamed, Workaround(_SEEN_TO_WORK[blamed]))
 
