@@ -10,6 +10,7 @@ from typing import Any
 
 from graphcheck import collector, disk, preflight, progress
 from graphcheck.align.blame import Cause
+from graphcheck.candidates import saving
 from graphcheck.candidates.dump.kind import DumpKind
 from graphcheck.candidates.kind import Kind, Setting
 from graphcheck.check import driver
@@ -30,6 +31,7 @@ from graphcheck.options import Options
 from graphcheck.reference import submodule
 from graphcheck.reference.model import Reference
 from graphcheck.results import Comparison, Gap
+from graphcheck.runtime import in_process
 from graphcheck.runtime.client import Workers
 from graphcheck.verdict import Evidence, verdict
 
@@ -65,6 +67,7 @@ def compare(
         stack.callback(kind.close)
         scratch = kept.folder if kept else stack.enter_context(disk.scratch_folder())
         stack.enter_context(disk.explaining())
+        stack.enter_context(in_process.with_custom_ops(options))
         disk.require(disk.LEAST_BYTES)
         job = Job.of(subject, options, kind, scratch, depth, kept)
         if isinstance(kind, DumpKind) and not kind.dump.has_values:  # so there is nothing to align
@@ -73,9 +76,15 @@ def compare(
             return dump_command.compare_statistics(job.reference.subject, options, kind.dump)
 
         deployments = kind.open(job)
-        if len(deployments) == 1:
-            return job.against(*deployments.values()).comparison
-        return sweep.joined({name: job.attempt(deployment) for name, deployment in deployments.items()})
+        first, *others = deployments.values()
+        if others:
+            comparison = sweep.joined({name: job.attempt(each) for name, each in deployments.items()})
+        else:
+            comparison = job.against(first).comparison
+        if options.save is None:
+            return comparison
+        saved = saving.save(kind.converted_file(first), options, passes=comparison.verdict == "pass")
+        return dataclasses.replace(comparison, notices=[*comparison.notices, saved])
 
 
 def _count_gaps(evidence: list[Evidence]) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from graphcheck.errors import ProviderError
+from graphcheck.errors import InputError, ProviderError
 from graphcheck.options import Options
 from graphcheck.runtime.client import Workers
 
@@ -75,6 +75,10 @@ class Kind(abc.ABC):
     @abc.abstractmethod
     def open(self, setting: Setting) -> dict[str, Deployment[Any]]:
         """Return what is to be checked, by the name of its provider. More than one is a sweep."""
+
+    def converted_file(self, deployment: Deployment[Any]) -> Path:
+        """Return the file that `open` made of the model, for `--save`."""
+        raise InputError("--save keeps a conversion, and this call converts nothing.", "leave it out.")
 
     def schedules(self, check: Check, deployment: Deployment[Any]) -> list[Schedule]:
         """Return the calls to take through a deployment; by default the model's samples or steps."""
