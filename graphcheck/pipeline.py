@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graphcheck import collector, disk, preflight, progress
+from graphcheck import collector, disk, preflight, progress, time_limits
 from graphcheck.align.blame import Cause
 from graphcheck.candidates import saving
 from graphcheck.candidates.dump.kind import DumpKind
@@ -21,7 +21,7 @@ from graphcheck.check.totals import summary, sweep
 from graphcheck.check.totals.costs import Costs
 from graphcheck.check.totals.logbook import Logbook
 from graphcheck.check.totals.metrics import Metrics
-from graphcheck.errors import GraphcheckError, ProviderError
+from graphcheck.errors import GraphcheckError, ProviderError, TimedOut
 from graphcheck.explain import diagnosis, harm
 from graphcheck.explain.keeping import Kept
 from graphcheck.interface.deployment import Deployment
@@ -62,7 +62,7 @@ def compare(
         depth: "outputs" (no findings; for packs of operators), "layers" (no search for stages) or "stages".
         kept: Keeps the layers' tensors for afterwards.
     """
-    with collector.paced(), contextlib.ExitStack() as stack:
+    with collector.paced(), time_limits.for_runs(options.timeout), contextlib.ExitStack() as stack:
         kind = kind or preflight.start(options, workers or stack.enter_context(Workers()))
         stack.callback(kind.close)
         scratch = kept.folder if kept else stack.enter_context(disk.scratch_folder())
@@ -156,7 +156,7 @@ class Job(Setting):
         """Return one provider's report in a sweep, where its failure must not cost the others theirs."""
         try:
             return self.against(deployment).comparison
-        except ProviderError as error:
+        except (ProviderError, TimedOut) as error:
             return Comparison("error", model=self.reference.subject.name, error=str(error))
 
     def _with_precision_tried(self, cause: Cause, deployment: Deployment[Any], log: Logbook) -> Cause:
