@@ -145,7 +145,8 @@ def _summary(comparison: Comparison) -> Iterator[tuple[str, str]]:
         yield "outputs", wording.outputs(comparison)
     for metric in comparison.metrics[:_LISTED_METRICS]:
         yield metric.name, wording.measured(metric) + f" on {metric.provider}" * bool(comparison.sweep)
-        details = ("worst", wording.worst(metric)), ("cost most", wording.costs(metric))
+        details = [("worst", wording.worst(metric))]
+        details += [("cost most", layer) for layer in wording.costliest(metric)]
         yield from (("", f"{label}: {text}") for label, text in details if text)
         yield from (("", f"{label}: {text}") for label, text in wording.both_texts(metric)[:_LISTED_TEXTS])
     if unlisted := comparison.metrics[_LISTED_METRICS:]:
@@ -157,7 +158,7 @@ def _summary(comparison: Comparison) -> Iterator[tuple[str, str]]:
     if len(comparison.providers) > 1 and not comparison.sweep:
         yield "nodes", wording.placement(comparison)
     for rank, (_, text) in enumerate(wording.losing(comparison)):
-        yield "" if rank else "worst layers", text
+        yield "" if rank else "layer error", text
     for rank, text in enumerate(wording.costly_layers(comparison)):
         yield "" if rank else "cost most", text
     if budget := wording.budget(comparison):
