@@ -110,13 +110,21 @@ class OnnxExplainer(Explainer):
             return Staged("quantization", hint=hint)
         if rightly.is_only_rounded(cause):
             return Staged("calibration")
-        if specification.clears_graph(cause, seen):
+        is_cleared = specification.clears_graph(cause, seen)
+        if is_cleared:
             return Staged("kernel")
         if cause.maybe_supplied:
             return Staged(None)
         if source.exported is None:
-            return Staged("export" if source.foreign else "kernel")
-        return self._in_the_export(cause, seen, source.exported.exporter)
+            staged = Staged("export" if source.foreign else "kernel")
+        else:
+            staged = self._in_the_export(cause, seen, source.exported.exporter)
+        if is_cleared is None and staged.stage in ("export", "translation"):
+            self.notices.append(
+                f"The fault in {cause.finding.modules[0] or 'the model'} may be onnxruntime's own, as its "
+                "result is too large to work out by ONNX's definition. A smaller input would tell."
+            )
+        return staged
 
     @property
     def _cpu(self) -> Worker:

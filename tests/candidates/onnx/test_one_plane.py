@@ -53,3 +53,11 @@ def test_a_large_resize_that_is_written_wrongly_is_the_files_fault(check, export
     graph = exported(nn.Sequential(nn.Tanh(), nn.Upsample(size=64, mode="linear", align_corners=True)), x)
     (finding,) = check(nn.Sequential(nn.Tanh(), nn.Upsample(size=64, mode="linear")), x, graph).findings
     assert (finding.modules[0], finding.stage) == ("1", "export")
+
+
+def test_a_stage_that_one_plane_is_too_large_to_settle_is_said_to_be_open(check, exported):
+    x = torch.randn(1, 1, 170, 170)
+    graph = exported(nn.Upsample(scale_factor=2, mode="bilinear", align_corners=True), x)
+    report = check(nn.Upsample(scale_factor=2, mode="bilinear").eval(), x, graph)
+    assert [finding.stage for finding in report.findings] == ["export"]
+    assert any("may be onnxruntime's own" in notice for notice in report.notices)
