@@ -72,14 +72,15 @@ def test_with_it_a_correct_file_and_an_export_pass(model, graph, check):
 def test_a_fault_behind_the_op_is_placed(model, graph, check):
     (weight,) = (each for each in graph.graph.initializer if each.name == "last.weight")
     weight.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weight) * 1.05, weight.name))
-    assert [each.module for each in check(model, X, graph, custom_ops=[LIBRARY]).findings] == ["last"]
+    assert [each.modules[0] for each in check(model, X, graph, custom_ops=[LIBRARY]).findings] == ["last"]
 
 
-def test_a_fault_at_the_op_has_a_reproducer_that_asks_for_the_library(model, graph, check, tmp_path):
-    (node,) = (node for node in graph.graph.node if node.op_type == "NegPos")
-    node.output.reverse()
+def test_a_fault_at_the_op_has_a_reproducer_that_asks_for_the_library(
+    model, graph, check, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(NegPos, "forward", staticmethod(lambda _, x: (x.clamp(max=0), x.clamp(min=0.2))))
     report = check(model, X, graph, custom_ops=[LIBRARY], repro=tmp_path / "repro")
-    assert [each.module for each in report.findings] == ["split"]
+    assert [each.modules[0] for each in report.findings] == ["split"]
 
     (script,) = tmp_path.glob("repro/*/repro.py")
     assert LIBRARY not in script.read_text()

@@ -165,7 +165,7 @@ def test_what_providers_install_made_is_found_with_no_other_option(bare):
     assert bare.packages() == before
 
     report = bare.report("compare", "model.py", "--ep", "openvino", "--no-probe", **OFFLINE)
-    assert report["provider"] == "OpenVINOExecutionProvider"
+    assert list(report["providers"]) == ["OpenVINOExecutionProvider"]
     assert bare.graphcheck("providers", "--runtime", "openvino", **OFFLINE).returncode == 0
 
 
