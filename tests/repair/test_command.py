@@ -83,7 +83,7 @@ def test_max_size_bounds_the_repair_of_a_bug_too(folder):
         (["--out", "bad.onnx"], "an input of this call"),
         (["--out", "good.onnx"], "graphcheck did not write it"),
         (["--out", "."], "is a folder"),
-        (["--out", "good.onnx/fixed.onnx"], "no folder that may be written"),
+        (["--out", "good.onnx/fixed.onnx"], "Cannot write"),
         (["--out", "same.onnx", "--json", "same.onnx"], "both name"),
         (["--out", "fixed.onnx", "--time-limit", "0"], "time_limit"),
         (["--out", "fixed.onnx", "--max-size", "0"], "max_size"),
