@@ -116,7 +116,7 @@ class _Recorder(Watching):
         if not any(value.dynamic for value in operands) or any(value.random for value in operands):
             return answer
         if not isinstance(answer, bool):
-            self.tape.read_by_python += operands
+            self.tape.read_by_python.update(dict.fromkeys(operands, site))
             return answer
         if site == self._overruled and site not in self.tape.answers:  # only once, or a loop would not end
             answer = not answer

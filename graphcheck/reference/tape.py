@@ -153,7 +153,7 @@ class Tape:
     numbers: set[Value] = field(default_factory=set)  # outputs that were Python's or numpy's numbers
     unread: dict[str, str] = field(default_factory=dict)  # outputs that may hide tensors, with their types
     # What Python took from values that depend on the input. What it did with them is on no step.
-    read_by_python: list[Value] = field(default_factory=list)
+    read_by_python: dict[Value, Site] = field(default_factory=dict)
     answers: dict[Site, set[bool]] = field(default_factory=dict)  # that each `if` or `while` got
 
     def add_value(self, tensor: Any, **fields: Any) -> Value:

@@ -4,8 +4,9 @@ A decision is a single truth value that the inputs set, or a number that Python 
 each by replaying only the steps that lead to the decisions. One that turns a decision becomes a probe. The
 way from the sample to that input is then bisected, which gives a probe on either side of the threshold.
 
-A float that Python reads is compared with some number that no step shows. So the inputs that make it least
-and greatest are found too, and they are probes if the model computes otherwise on them.
+A number that Python reads is compared with another that no step shows. So the inputs that make it least and
+greatest are tried too, as are the tokens that the reader's code names. They are probes if the model computes
+otherwise on them.
 
 The invariant: a decision that has been turned is not looked at again, so it gives three probes at most.
 """
@@ -97,34 +98,67 @@ def _module_of(decision: Value) -> str:
     return "the model"
 
 
-# Floats that Python reads.
+# Numbers that Python reads.
 
 
-def at_extreme_readings(
+def by_python(
     runner: ProbeRunner, allowance: Allowance, generator: torch.Generator, *, in_range: bool
 ) -> Iterator[Case]:
-    """Yield the cases with the least and greatest of such a float, if the model computes otherwise there."""
+    """Yield cases on which Python reads other numbers, and the model computes otherwise."""
     tape = runner.first.tape
-    readings = [value for value in dict.fromkeys(tape.read_by_python) if _is_of_floats(value)]
-    steps, roots = span(readings, ())
-    free = [value for value in tape.inputs if value.name in runner.measurements]
-    measurements = [value for value in free if value in roots or value in readings]
-    tries = _drawn(measurements, generator, in_range=in_range)
-    if not in_range and measurements and all(varying.has_both_signs(value.data) for value in measurements):
-        tries = itertools.chain(tries, [{value: value.data * -max(_GAINS) for value in measurements}])
-
-    for inputs in _extremes(readings, tries, allowance, work=work_of(steps)):
+    readings = [value for value in tape.read_by_python if _is_of_numbers(value)]
+    # An integer may be a size, and another size is no other choice.
+    with_arguments = all(value.dtype.is_floating_point for value in readings)
+    extremes = _at_extremes(runner, readings, allowance, generator, in_range=in_range)
+    for inputs in itertools.chain(extremes, _with_named_tokens(runner, readings, allowance)):
         if hazards_of(tape, inputs).has_huge_count:
             continue
         case = runner.run_quick(
             Probe("values on which the model decides otherwise", replacing_on_tape(inputs))
         )
-        if case is not None and _computations(case.tape) != _computations(tape):
+        if case is not None and _computations(case.tape, with_arguments) != _computations(
+            tape, with_arguments
+        ):
             yield case
 
 
-def _is_of_floats(value: Value) -> bool:
-    return value.dtype.is_floating_point and value.size > 0 and not value.opaque
+def _is_of_numbers(value: Value) -> bool:
+    is_plain_float = value.dtype.is_floating_point and not value.opaque
+    return value.size > 0 and (is_plain_float or contents.holds_integers(value))
+
+
+def _with_named_tokens(
+    runner: ProbeRunner, readings: list[Value], allowance: Allowance
+) -> Iterator[TapeInputs]:
+    """Yield tokens of which one is a number in the code of the module that reads them as a list."""
+    tape = runner.first.tape
+    for reading in readings:
+        tokens = before_any_view(reading)
+        if not _are_free_tokens(tokens, runner.fixed):
+            continue
+        numbers = constants.of_module(runner.reference.subject.module, tape.read_by_python[reading].module)
+        for number in numbers:
+            is_a_token = isinstance(number, int) and 0 <= number <= torch.iinfo(tokens.dtype).max
+            if is_a_token and allowance.buy_probe(work_of(tape.steps)):
+                yield from _with_token(tokens, number)
+
+
+def _at_extremes(
+    runner: ProbeRunner,
+    readings: list[Value],
+    allowance: Allowance,
+    generator: torch.Generator,
+    *,
+    in_range: bool,
+) -> list[TapeInputs]:
+    """Return measurements that take the readings as far as ordinary inputs do."""
+    steps, roots = span(readings, ())
+    free = [value for value in runner.first.tape.inputs if value.name in runner.measurements]
+    measurements = [value for value in free if value in roots or value in readings]
+    tries = _drawn(measurements, generator, in_range=in_range)
+    if not in_range and measurements and all(varying.has_both_signs(value.data) for value in measurements):
+        tries = itertools.chain(tries, [{value: value.data * -max(_GAINS) for value in measurements}])
+    return _extremes(readings, tries, allowance, work=work_of(steps))
 
 
 def _extremes(
@@ -139,6 +173,7 @@ def _extremes(
         for reading, result in zip(readings, results, strict=True):
             if result is None or not result.numel():
                 continue
+            result = result.double()
             reaches = {"greatest": result.max(), "least": -result.min(), "quietest": -result.abs().max()}
             for way, reach in reaches.items():
                 best, _ = furthest.get((reading, way), (-math.inf, None))
@@ -148,9 +183,10 @@ def _extremes(
     return list(distinct.values())[:_MOST_EXTREMES]
 
 
-def _computations(tape: Tape) -> set[tuple[Site, str]]:
-    """Return what a run computed: each op with its line and its plain arguments."""
-    return {(step.site, repr(step.call)) for step in tape.steps if not step.moves}
+def _computations(tape: Tape, with_arguments: bool) -> set[tuple[Site, str]]:
+    """Return what a run computed: each op with its line, and perhaps with its plain arguments."""
+    computing = [step for step in tape.steps if not step.moves]
+    return {(step.site, repr(step.call) if with_arguments else step.op) for step in computing}
 
 
 # The inputs that are tried.
@@ -162,14 +198,21 @@ def _with_sought_tokens(steps: list[Step], fixed: Collection[str]) -> Iterator[T
         if step.name not in ("eq", "ne"):
             continue
         tokens = before_any_view(step.inputs[0])
-        is_a_free_input = tokens.dynamic and tokens.step is None and tokens.name not in fixed
-        if not is_a_free_input or not contents.holds_integers(tokens) or contents.may_be_mask(tokens.data):
-            continue
-        for number in constants.of_call(step):
-            for place in (tokens.size // 2, -1):
-                changed = tokens.data.flatten().clone()
-                changed[place] = number
-                yield {tokens: changed.view(tokens.shape)}
+        if _are_free_tokens(tokens, fixed):
+            for number in constants.of_call(step):
+                yield from _with_token(tokens, number)
+
+
+def _are_free_tokens(value: Value, fixed: Collection[str]) -> bool:
+    is_a_free_input = value.dynamic and value.step is None and value.name not in fixed
+    return is_a_free_input and contents.holds_integers(value) and not contents.may_be_mask(value.data)
+
+
+def _with_token(tokens: Value, number: float) -> Iterator[TapeInputs]:
+    for place in (tokens.size // 2, -1):
+        changed = tokens.data.flatten().clone()
+        changed[place] = number
+        yield {tokens: changed.view(tokens.shape)}
 
 
 def before_any_view(value: Value) -> Value:

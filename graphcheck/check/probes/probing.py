@@ -164,8 +164,8 @@ class _Probing:
             if case is None:
                 continue
             # At low precision one wrong row among many is within the budget, so only its layer shows it.
-            seen = self._with_layers_if_due(self._observed(case), always=self._low_precision)
-            seen = _with_errors_merged(seen)
+            compared = self._with_layers_if_due(self._observed(case), always=self._low_precision)
+            seen = _with_errors_merged(compared)
             self._probed.examined.append(seen)
             if seen.is_faulty:
                 return

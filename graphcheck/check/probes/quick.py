@@ -187,7 +187,7 @@ class QuickProbes:
         allowance = Allowance(work=_EXTRA_WORK, probes=_MOST_EXTRAS)
         in_range = self._policy.lossy
         yield from map(
-            Tried, decisions.at_extreme_readings(self._runner, allowance, self._generator, in_range=in_range)
+            Tried, decisions.by_python(self._runner, allowance, self._generator, in_range=in_range)
         )
 
 

@@ -53,9 +53,10 @@ def checked(check, exported):
         pytest.param(lambda x, y: y / (255 if x.max().item() > 20 else 2), id="item-chooses-a-scale"),
         pytest.param(lambda x, y: y.relu() if min(x[0].tolist()) < -20 else y, id="tolist"),
         pytest.param(lambda x, y: y.relu() if x.detach().numpy().std() < 0.01 else y, id="numpy"),
+        pytest.param(lambda x, y: y.relu() if int((x > 9).sum()) > 3 else y, id="count"),
     ],
 )
-def test_a_frozen_choice_by_a_python_float_is_a_mismatch(checked, after):
+def test_a_frozen_choice_by_a_python_number_is_a_mismatch(checked, after):
     report = checked(after)
     assert report.verdict == "mismatch"
     assert "decides otherwise" in report.findings[0].probe
@@ -89,6 +90,21 @@ def tagger(rows=1000):
     model = nn.Sequential(nn.Embedding(1000, 16), nn.Linear(16, 4)).eval()
     model[0] = nn.Embedding.from_pretrained(model[0].weight[:rows].detach())
     return model
+
+
+def test_a_frozen_choice_by_a_token_in_a_list_is_a_mismatch(check, exported):
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers, self.question_mark = tagger(), 63
+
+        def forward(self, tokens):
+            scores = self.layers(tokens)
+            return scores.relu() if self.question_mark in tokens[0].tolist() else scores
+
+    report = check(Tagger(), TOKENS, exported(Tagger(), TOKENS))
+    assert report.verdict == "mismatch"
+    assert "decides otherwise" in report.findings[0].probe
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
