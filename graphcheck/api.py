@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
 import functools
@@ -209,7 +208,7 @@ def fix(
 
     Args:
         out: The file to write; if `onnx` is a folder, the folder.
-        time_limit: Seconds for the search. All else gets twice that, and at least 30.
+        time_limit: Seconds for the search.
         max_size: The most megabytes that the result may take.
         The others are those of `compare`.
 
@@ -231,7 +230,6 @@ def fix(
         bound.arguments,
         settings,
         lambda subject, kind: run.fix(subject, settings, asked, kind.workers),
-        loading=asked.in_time,
     )
 
 
@@ -259,12 +257,7 @@ def _fits_a_command(call: Mapping[str, Any]) -> bool:
     return names_model and names_inputs and not adds_code
 
 
-def _run(
-    call: Mapping[str, Any],
-    options: Options,
-    work: Callable[[Any, Any], Comparison],
-    loading: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
-) -> Report:
+def _run(call: Mapping[str, Any], options: Options, work: Callable[[Any, Any], Comparison]) -> Report:
     """Load the model, do the `work` with it and the kind of candidate, and save the reports."""
     from graphcheck import preflight
     from graphcheck.loading import hooks, models
@@ -276,8 +269,7 @@ def _run(
         names = {"STATE": call["state"], **{name: call[name] for name in ("to_onnx_inputs", "preprocess")}}
         given = dataclasses.replace(hooks.read(names, "the call"), origin="")
         inputs = call["inputs"] if options.inputs is None else None
-        with loading():
-            subject = models.from_objects(call["model"], inputs, options, given)
+        subject = models.from_objects(call["model"], inputs, options, given)
         subject.export_options = {**subject.export_options, **(call["export_options"] or {})}
         report = Report(**vars(work(subject, kind)))
     saving.save(report, call["html"], call["junit"])

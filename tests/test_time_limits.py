@@ -114,13 +114,11 @@ def test_the_time_limit_of_fix_ends_an_endless_loop(model, monkeypatch):
         graphcheck.fix(model, onnx="endless.onnx", out="fixed.onnx", time_limit=0.1)
 
 
-@pytest.mark.parametrize("hang", ["import time; time.sleep(1000)", ""], ids=["loading", "running"])
-def test_it_ends_a_model_that_never_loads_or_never_returns(hang, tmp_path, monkeypatch):
-    monkeypatch.setattr(request, "_LEAST_SECONDS_BESIDE_IT", 0.5)
-    spinning = "class Spinning(torch.nn.Module):\n    def forward(self, x):\n        while True: pass"
-    (tmp_path / "hangs.py").write_text(f"{MODEL}\n{spinning}\ndef get_model(): return Spinning()\n{hang}")
-    with pytest.raises(TimedOut, match=r"(?s)fix was stopped.*--time-limit"):
-        graphcheck.fix("hangs.py", out="fixed.onnx", time_limit=0.1)
+def test_a_short_search_leaves_a_slow_model_the_time_to_load(tmp_path, monkeypatch):
+    monkeypatch.setattr(request, "_LEAST_SECONDS_TO_FINISH", 0)
+    (tmp_path / "slow.py").write_text(f"{MODEL}\nimport time; time.sleep(0.5)")
+    report = graphcheck.fix("slow.py", out="fixed.onnx", time_limit=0.01, exporter="legacy", probe=False)
+    assert report.outputs
 
 
 def test_it_ends_a_step_of_the_search_that_never_asks_the_time(exported, save, monkeypatch):
@@ -129,16 +127,10 @@ def test_it_ends_a_step_of_the_search_that_never_asks_the_time(exported, save, m
             with contextlib.suppress(Exception):
                 time.sleep(1000)
 
-    def use_up_the_time(_):
-        monkeypatch.setattr(request, "_LEAST_SECONDS_BESIDE_IT", time.monotonic() - began + 0.2)
-        return False
-
-    monkeypatch.setattr(
-        run.lowering_search, "applies_to", use_up_the_time
-    )  # once the first comparison is done
+    monkeypatch.setattr(request, "_LEAST_SECONDS_TO_FINISH", 0)
+    monkeypatch.setattr(request, "_TIMES_TO_FINISH", 0)
     monkeypatch.setattr(run, "_search", hang)
     wrong = save(exported(nn.Sigmoid(), ONES))
-    began = time.monotonic()
     report = graphcheck.fix(nn.Tanh(), ONES, wrong, out="fixed.onnx", time_limit=0.1)
     assert (report.verdict, report.repair.written) == ("mismatch", None)
     assert "--time-limit" in report.repair.advice[0]

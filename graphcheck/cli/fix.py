@@ -59,8 +59,7 @@ def command(
             from graphcheck.loading import models
             from graphcheck.repair import run
 
-            with asked.in_time():
-                subject = models.load(model, options)
+            subject = models.load(model, options)
             supervise.keep_loaded()
         comparison = run.fix(subject, options, asked, workers)
     show = functools.partial(terminal.show, comparison)

@@ -6,7 +6,7 @@ import contextlib
 import math
 import os
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from graphcheck import time_limits
@@ -17,10 +17,10 @@ from graphcheck.options import ONNXRUNTIME, Options
 
 SECONDS = 600  # the time limit of a search, unless the user gives another
 MEGABYTE = 10**6
-# Beside the search, each of the first comparison and the last proof may take as long as it does.
-_SHARES_BESIDE_THE_SEARCH = 2
-# However short the search is to be, there is time to say what is wrong with a small model.
-_LEAST_SECONDS_BESIDE_IT = 30
+# A step that is under way when the search's time is up, such as a proof, is given so many times as long as
+# the search or the first comparison, and at least so many seconds.
+_TIMES_TO_FINISH = 2
+_LEAST_SECONDS_TO_FINISH = 30
 _LEAST_SECONDS_FOR_A_RUN = 5
 
 
@@ -31,25 +31,13 @@ class FixRequest:
     out: Path
     seconds: float = SECONDS
     max_size: float | None = None  # in megabytes, of all that is written
-    began: float = field(default_factory=time.monotonic)
 
-    @property
-    def _seconds_in_all(self) -> float:
-        return self.seconds + max(_SHARES_BESIDE_THE_SEARCH * self.seconds, _LEAST_SECONDS_BESIDE_IT)
-
-    @property
-    def is_overdue(self) -> bool:
-        """Whether the whole call's time is up."""
-        return time.monotonic() >= self.began + self._seconds_in_all
-
-    def in_time(self) -> contextlib.AbstractContextManager[None]:
-        """Stop the block when the whole call's time is up, wherever that has gone."""
-        seconds = self._seconds_in_all
-        error = TimedOut(
-            f"fix was stopped after {seconds:g} s, before its first comparison was done.",
-            "if that is only slow, give a longer --time-limit, or fewer --samples.",
-        )
-        return time_limits.until(time_limits.Deadline(self.began + seconds, error))
+    def last_moment(self, first_comparison_seconds: float) -> time_limits.Deadline:
+        """Return when a search that begins now is stopped, even in a step that never asks the time."""
+        longest = max(self.seconds, first_comparison_seconds)
+        to_finish = max(_TIMES_TO_FINISH * longest, _LEAST_SECONDS_TO_FINISH)
+        error = TimedOut("The search was stopped.", "give a longer --time-limit.")
+        return time_limits.Deadline(time.monotonic() + self.seconds + to_finish, error)
 
     def limiting_runs(self, options: Options) -> contextlib.AbstractContextManager[None]:
         """Give no run of a file inside the block longer than the whole search has."""

@@ -14,7 +14,7 @@ import functools
 import time
 from pathlib import Path
 
-from graphcheck import disk, progress
+from graphcheck import disk, progress, time_limits
 from graphcheck.candidates.onnx.export.patches import exporter_tables_kept
 from graphcheck.candidates.onnx.kind import OnnxKind
 from graphcheck.errors import TimedOut
@@ -55,28 +55,29 @@ def fix(subject: Subject, options: Options, request: FixRequest, workers: Worker
         in_process.with_custom_ops(options),
         request.limiting_runs(options),
     ):
-        with request.in_time():
-            job = Job.of(subject, options, OnnxKind(options, workers), scratch, "stages")
-            reference = RememberingReference(job.reference.subject, options.seed, scratch)
-            job = dataclasses.replace(job, reference=reference)
-            first_file = _FirstFile(job)
-            destination = destination_of(request, options.onnx, first_file.given_paths)
-            destination.check()
+        began = time.monotonic()
+        job = Job.of(subject, options, OnnxKind(options, workers), scratch, "stages")
+        reference = RememberingReference(job.reference.subject, options.seed, scratch)
+        job = dataclasses.replace(job, reference=reference)
+        first_file = _FirstFile(job)
+        destination = destination_of(request, options.onnx, first_file.given_paths)
+        destination.check()
 
-            opening = first_file.opening_diagnosis()
-            deadline = time.monotonic() + request.seconds
-            shop = Workshop(job, opening, deadline, Room(destination, request.max_size))
-            lowering = LoweringSearch(shop) if lowering_search.applies_to(shop) else None
-            if lowering is None or not _opening_is_enough(shop):
-                with shop.clock_stopped():
-                    shop.first = first_file.whole_diagnosis
+        opening = first_file.opening_diagnosis()
+        deadline = time.monotonic() + request.seconds
+        shop = Workshop(job, opening, deadline, Room(destination, request.max_size))
+        lowering = LoweringSearch(shop) if lowering_search.applies_to(shop) else None
+        if lowering is None or not _opening_is_enough(shop):
+            with shop.clock_stopped():
+                shop.first = first_file.whole_diagnosis
 
         repaired = None
+        last_moment = request.last_moment(time.monotonic() - began)
         try:
-            with request.in_time():
+            with time_limits.until(last_moment):
                 repaired = _search(shop, lowering)
         except (OutOfTime, TimedOut) as error:
-            if isinstance(error, TimedOut) and not request.is_overdue:  # so one run has passed its own limit
+            if isinstance(error, TimedOut) and error is not last_moment.error:  # one run passed its own limit
                 raise
             shop.remedies.append(
                 f"The search was stopped after {request.seconds:g} s; --time-limit gives it longer."
@@ -85,7 +86,7 @@ def fix(subject: Subject, options: Options, request: FixRequest, workers: Worker
         repair = lowering.report() if lowering else Repair(written=None)
         repair = dataclasses.replace(repair, tried=shop.tried)
         if repaired is None:
-            return _report_of_failure(first_file, shop, repair, request)
+            return _report_of_failure(first_file, shop, repair, last_moment)
         progress.step(f"writing {request.out}")
         size = destination.write(paths_of(repaired.files))
         return _report_of_success(repaired, shop, repair, request.out, size)
@@ -211,14 +212,14 @@ def _proved_with_changes(shop: Workshop, proof: Proof, lowering: LoweringSearch 
 
 
 def _report_of_failure(
-    first_file: _FirstFile, shop: Workshop, repair: Repair, request: FixRequest
+    first_file: _FirstFile, shop: Workshop, repair: Repair, last_moment: time_limits.Deadline
 ) -> Comparison:
     """Return the first file's report, which is no pass even if only the proof found fault with it."""
     try:
-        with request.in_time():
+        with time_limits.until(last_moment):
             comparison = first_file.whole_diagnosis.comparison
-    except TimedOut:
-        if not request.is_overdue:
+    except TimedOut as error:
+        if error is not last_moment.error:
             raise
         comparison = shop.first.comparison
         shop.advice.append("This report is of the first sample alone, as the time was up.")
