@@ -29,6 +29,19 @@ _OVER_SHAKEN = 4  # a step is shaken by its usual error, and its worst is a few 
 _SEEDS_FOR_FEW = range(2, 10, 2)  # that all of these shakes happen to cancel is then unlikely enough
 _SEEDS_FOR_TERMS = range(0, 32, 2)  # each replays only the last product; their mean is good to a fifth
 _TERM_SHAKE = 2.0**-7  # small enough for what follows the product to be linear, and one step of bf16
+_GATED = ("silu", "mish")  # each multiplies its operand by a sigmoid or the like
+
+
+def _gate_factor(source: Step | None, rms: float) -> float:
+    """Return how many times a step magnifies the error of the sigmoid in it, in results of this size.
+
+    A small SiLU is about x exp(x) for an x far below 0, and x multiplies that error too. So it is no more
+    than the logarithm of the result says, nor than the operand reaches.
+    """
+    operand = source.inputs[0].glimpse if source and source.name in _GATED else None
+    if operand is None:
+        return 1.0
+    return max(1.0, min(-math.log(rms), -float(operand.min(initial=0))))
 
 
 class Noise(NamedTuple):
@@ -104,7 +117,7 @@ class Expectation:
         rounding = self.rounding(position)
         own = rounding.own_floor(part.source if part else None, rms, self.tolerance)
         if part and rms:
-            own = max(own, self.accuracy(part) / rms)
+            own = max(own, self.accuracy(part) * _gate_factor(part.source, rms) / rms)
         return own + rounding.depth
 
     def accuracy(self, part: Part) -> float:
