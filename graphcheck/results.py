@@ -9,6 +9,8 @@ from typing import Any, Self
 from graphcheck.files import strict_json
 
 REPORT_FORMAT = 1
+# The hint of a file that holds the model and more. Nothing in such a file is known to need a repair.
+WRAP_THE_MODEL = "if that is meant, wrap the model in a module that does the same, and check that"
 
 
 def spelled_module(path: str) -> str:

@@ -137,6 +137,7 @@ def test_a_file_with_nms_computes_more_than_the_plain_model(results):
     assert (finding["modules"], finding["op"]) == ([""], None)
     assert "the file computes more than the model" in finding["detail"]
     assert "NonMaxSuppression" in finding["detail"]
+    assert results["nms left out"]["next"] is None
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from graphcheck.align.match.shadow import Shadow
 from graphcheck.reference import sampling
 from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Value, descendants
+from graphcheck.results import WRAP_THE_MODEL
 from graphcheck.tensors import boxes
 from graphcheck.tensors.trace import Op
 
@@ -38,7 +39,6 @@ _AFTER = "it goes on from the model's {name} with {ops}"
 _AFTER_PARTS = "it goes on from the parts of the model's {name} with {ops}"
 _BEFORE = "it changes '{name}' with {ops} before the first layer"
 _BOX_FORM = "for that it keeps its boxes in another form"
-_ADVICE = "if that is meant, wrap the model in a module that does the same, and check that"
 
 
 class _Addition(NamedTuple):
@@ -76,10 +76,9 @@ def recognized(causes: Sequence[Cause]) -> tuple[Cause, ...]:
 
     kept = [_without(worded, cause, absorbed) for cause, worded in zip(causes, others, strict=True)]
     joined = functools.reduce(Cause.with_twin, [_alone(cause) for cause in absorbed])
-    joined = joined.but(
-        modules=[""], op=None, source=None, code=None, worst=None, nodes=_nodes(stages), detail=detail
-    )
-    return tuple(sorted([*filter(None, kept), joined.but(hint=_ADVICE)], key=lambda cause: cause.position))
+    joined = joined.but(modules=[""], op=None, source=None, code=None, worst=None)
+    joined = joined.but(nodes=_nodes(stages), detail=detail, hint=WRAP_THE_MODEL)
+    return tuple(sorted([*filter(None, kept), joined], key=lambda cause: cause.position))
 
 
 def _alone(cause: Cause) -> Cause:
