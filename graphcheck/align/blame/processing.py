@@ -53,7 +53,7 @@ class _Addition(NamedTuple):
 
 def recognized(causes: Sequence[Cause]) -> tuple[Cause, ...]:
     """Return the causes of a file that was made elsewhere, with one for all that it adds to the model."""
-    additions = []
+    additions: list[_Addition] = []
     for cause in causes:
         additions += filter(None, map(_addition_shown_by, cause.occurrences))
     stages = [addition for addition in additions if addition.is_a_stage]
