@@ -1,4 +1,4 @@
-"""Ends what would never end: one run of a candidate (`--timeout`), and all of `fix` (`--time-limit`).
+"""Ends what would never end: one run of a candidate (`--timeout`), and the search of `fix` (`--time-limit`).
 
 A limit holds for a block, as a listener of `progress` does, so no layer between need pass it on. Two things
 enforce it. Whoever waits for native code, in a worker or here, waits no longer than `seconds_left`, and then

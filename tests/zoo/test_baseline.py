@@ -196,7 +196,9 @@ GAP = summarize(Comparison("pass", gaps=[Gap("output aux", "the file leaves it o
 
 
 def test_a_new_gap_is_a_regression_and_every_report_shows_a_known_one(tmp_path):
-    assert after_accepting(tmp_path, summarize(Comparison("pass")), GAP).reasons == ["no longer checked: output aux"]
+    assert after_accepting(tmp_path, summarize(Comparison("pass")), GAP).reasons == [
+        "no longer checked: output aux"
+    ]
     run = reports.ZooRun("zoo", [after_accepting(tmp_path, GAP, GAP)], has_baseline=True)
     (pages := reports.Pages(str(tmp_path / "index.html"))).write_index(run)
     assert (run.verdict, run.headline) == ("pass", "NO REGRESSION: 1 pass; 1 with gaps")
