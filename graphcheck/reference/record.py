@@ -9,7 +9,6 @@ import math
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -138,8 +137,10 @@ class _Recorder(Watching):
 
             return read
 
-        tolist, numpy = noting(torch.Tensor.tolist), noting(torch.Tensor.numpy)
-        with mock.patch.multiple(torch.Tensor, tolist=tolist, numpy=numpy):
+        with contextlib.ExitStack() as stack:
+            for name in ("tolist", "numpy"):
+                stack.callback(_put_back, name, vars(torch.Tensor).get(name))
+                setattr(torch.Tensor, name, noting(getattr(torch.Tensor, name)))
             yield
 
     def _take_out(
@@ -323,3 +324,11 @@ def call_noting_draws(op: Any, args: Any, kwargs: Any) -> tuple[Any, bool]:
     result = op(*args, **kwargs)
     own_generator = any(isinstance(a, torch.Generator) for a in (*args, *kwargs.values()))
     return result, own_generator or not all(map(torch.equal, before, states()))
+
+
+def _put_back(name: str, method: Any) -> None:
+    """Restore a method of `torch.Tensor`; None stands for one that it only inherits."""
+    if method is not None:
+        setattr(torch.Tensor, name, method)
+    elif name in vars(torch.Tensor):  # a recording on another thread may have removed it
+        delattr(torch.Tensor, name)
