@@ -14,7 +14,7 @@ from graphcheck.check.call.merging import Shown
 from graphcheck.explain import epsilon, hints, other_side, repro
 from graphcheck.explain.explainer import Explainer, Staged
 from graphcheck.options import Options
-from graphcheck.results import Finding
+from graphcheck.results import Finding, spelled_module
 
 
 def explained(shown: Iterable[Shown], explainer: Explainer, options: Options) -> list[Cause]:
@@ -56,7 +56,7 @@ def _hint(cause: Cause, staged: Staged) -> str | None:
 def _with_repeats(cause: Cause, repeats: list[Finding]) -> Cause:
     if not repeats:
         return cause
-    modules = [other.modules[0] for other in repeats[:MOST_MODULES]]
+    modules = [spelled_module(other.modules[0]) for other in repeats[:MOST_MODULES]]
     if len(repeats) > MOST_MODULES:
         modules.append("...")
     is_an_error = any(finding.severity == "error" for finding in (cause.finding, *repeats))
