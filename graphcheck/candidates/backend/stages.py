@@ -37,8 +37,10 @@ Seen = Examination[BackendCandidate]
 
 _FROZEN = "a value, size or branch may have been frozen at conversion, and hold for that sample only"
 _OWN_CONVERSION = "the model's own conversion"
+_NO_STAND_IN = (
     "Whether the file or the runtime is at fault is not known: the file cannot run on other kernels, "
     "and no conversion made here is like it."
+)
 _PLAIN_KERNELS = "a run on the plain kernels"
 
 
