@@ -8,4 +8,7 @@ which a `shelf` keeps within the budget of the temporary folder.
 
 `default_build` is the onnxruntime that runs unless another is named; a reference runs on it `in_process`.
 `environments` holds what graphcheck installs for itself, and `installing` knows which GPU build fits here.
+
+A new provider is a row of `TABLE` in `providers`, with its precision in `precisions`. The message of a broken
+device is a pattern in `messages`.
 """
