@@ -1,6 +1,6 @@
 """The phrases that the terminal, the page and JUnit share.
 
-They are for a reader who knows PyTorch and ONNX, and none of the words of docs/method.md.
+They are for a reader who knows PyTorch and ONNX, and none of the terms of `align/__init__.py`.
 """
 
 from graphcheck.report.wording._findings import (
