@@ -100,10 +100,18 @@ def test_batch_norm_in_training_mode_leaves_its_statistics_alone(tmp_path):
     assert np.array_equal(mean, inputs[1])
 
 
+def in_seven_bits(model, samples, folder):
+    """With all 8 bits of a weight, the products saturate on a CPU without VNNI."""
+    import nncf
+
+    parameters = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)
+    return plain.quantize(model, samples, folder, advanced_parameters=parameters)
+
+
 @pytest.mark.parametrize(("gain", "modules"), [(1.0, []), (1.5, ["middle"])])
 def test_int8_from_nncf(check, tmp_path, gain, modules):
     samples = [(IMAGE,), *((torch.randn_like(IMAGE),) for _ in range(7))]
-    report = check(cnn(), IMAGE, against=plain.quantize(with_gain(cnn(), "middle", gain), samples, tmp_path))
+    report = check(cnn(), IMAGE, against=in_seven_bits(with_gain(cnn(), "middle", gain), samples, tmp_path))
     assert (report.precision, [finding.modules[0] for finding in report.findings]) == ("int8", modules)
 
 
@@ -124,9 +132,19 @@ def test_a_corrected_bias_passes_and_a_wrong_one_does_not(check, tmp_path, shift
     other = copy.deepcopy(model)
     with torch.no_grad():
         other.down.bias += shift
-    report = check(model, x, against=plain.quantize(other, [(x,), (torch.randn_like(x),)], tmp_path))
-    assert "aten.add" in [layer.op for layer in report.layers]
+    report = check(model, x, against=in_seven_bits(other, [(x,), (torch.randn_like(x),)], tmp_path))
+    assert "aten.add" in [op for layer in report.layers for op in (layer.op, *layer.ops)]
     assert [finding.modules[0] for finding in report.findings] == modules
+
+
+def test_products_that_saturate_are_the_kernels_fault_and_not_the_files(check, tmp_path):
+    model, x = BiasApart().eval(), torch.randn(4, 16, 32)
+    path = plain.quantize(model, [(x,), (torch.randn_like(x),)], tmp_path)
+    expected, actual = model(x).detach().numpy(), ov.compile_model(path, "CPU")(x.numpy())[0]
+    if np.linalg.norm(actual - expected) < 0.05 * np.linalg.norm(expected):
+        pytest.skip("OpenVINO's products do not saturate on this CPU")
+    findings = check(model, x, against=path).findings
+    assert [(finding.modules[0], finding.stage) for finding in findings] == [("up", "kernel")]
 
 
 @pytest.mark.parametrize("mode", ["INT8_ASYM", "INT4_SYM"])

@@ -26,7 +26,7 @@ def convert(model, inputs, folder):
     return saved(converted(model, inputs), folder)
 
 
-def quantize(model, samples, folder):
+def quantize(model, samples, folder, **options):
     import nncf
 
     normalizes_tokens = any(
@@ -35,7 +35,8 @@ def quantize(model, samples, folder):
     data = nncf.Dataset([[tensor.numpy() for tensor in sample] for sample in samples])
     kind = nncf.ModelType.TRANSFORMER if normalizes_tokens else None
     with torch.no_grad():
-        ir = nncf.quantize(converted(model, samples[0]), data, subset_size=len(samples), model_type=kind)
+        ir = converted(model, samples[0])
+        ir = nncf.quantize(ir, data, subset_size=len(samples), model_type=kind, **options)
     return saved(ir, folder)
 
 

@@ -140,7 +140,7 @@ class _Ir(Executable):
             computed=computed,
             rough=computed != "fp32" and not is_on_the_cpu,
             fast_convolutions=not is_on_the_cpu,
-            is_plain=is_on_the_cpu and computed == "fp32",
+            is_plain=is_on_the_cpu and computed == "fp32" and (self._plain or not self._weights.quantized),
             channels_last=self._graph.declares_channels_last,
             notices=notices,
         )

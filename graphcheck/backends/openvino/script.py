@@ -13,7 +13,11 @@ sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
 import openvino as ov  # noqa: E402
 
-FLOAT32 = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+FLOAT32 = {
+    "INFERENCE_PRECISION_HINT": "f32",
+    "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+    "LP_TRANSFORMS_MODE": "NO",  # no integer kernels, whose sums saturate on a CPU without VNNI
+}
 
 
 def compiled(core: Any, model: Any, device: str | None, plain: bool) -> Any:
