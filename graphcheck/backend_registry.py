@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import os
 import pkgutil
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from graphcheck.errors import RunError, first_line
@@ -28,7 +30,8 @@ class Backend:
     suffixes: tuple[str, ...]  # of its files, in lower case
     install: str  # the command that gets it
     driver: str  # "module:Class" of its `backends.driver.Driver`
-    beside: tuple[str, ...] = ()  # the suffixes of namesakes that its converter writes too, such as ".bin"
+    # The other files that its converter writes for a file, such as the weights.
+    beside: Callable[[Path], Sequence[Path]] = lambda path: ()
     requirements: tuple[str, ...] = ()  # for pip, so that `providers install` can get it
     # What its converter takes: the result of `torch.jit.trace`, or of `torch.export.export`.
     capture: Literal["trace", "export"] | None = None

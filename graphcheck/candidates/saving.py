@@ -50,7 +50,7 @@ def save(converted: Path, options: Options, *, passes: bool) -> str:
 
 
 def _parts_of(path: Path, backend: Backend) -> list[Path]:
-    return [path, *(path.with_suffix(suffix) for suffix in backend.beside)]
+    return [path, *backend.beside(path)]
 
 
 def _listing_of(out: Path) -> Path:

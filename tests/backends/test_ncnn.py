@@ -288,3 +288,11 @@ def test_layers_whose_parameters_are_floats(check):
     layers = [nn.Linear(8, 8), nn.LayerNorm(8), nn.Hardswish(), nn.Linear(8, 8), nn.Hardsigmoid()]
     report = check(nn.Sequential(*layers).eval(), torch.randn(1, 5, 8), runtime="ncnn")
     assert (report.verdict, report.findings, report.gaps) == ("pass", [], [])
+
+
+def test_a_saved_conversion_keeps_the_script_that_tells_its_batch_axis(check, tmp_path):
+    model, x, out = nn.Linear(8, 4).eval(), torch.randn(1, 8), tmp_path / "kept" / "my-net.param"
+    check(model, x, runtime="ncnn", save=out, probe=False)
+    assert {path.name for path in out.parent.glob("my*")} == {"my-net.param", "my-net.bin", "my_net_ncnn.py"}
+    report = check(model, x, against=out, probe=False)
+    assert report.verdict == "pass" and not any("batch axis" in notice for notice in report.notices)

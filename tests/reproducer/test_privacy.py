@@ -1,6 +1,7 @@
 """A reproducer is sent to a vendor, so it holds no path of this machine and none of the model's source."""
 
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -46,6 +47,10 @@ def test_no_byte_of_it_names_a_path_or_a_line_of_source(check, tmp_path, monkeyp
     assert [word for word in map(str, private) if word.encode() in content] == []
     monkeypatch.setattr(sys, "argv", ["repro.py"])
     assert runpy.run_path(finding.repro)["main"]() == 1
+    without_packages = subprocess.run(
+        [sys.executable, "-S", "-E", finding.repro], capture_output=True, text=True
+    )
+    assert without_packages.returncode == 3 and "Install it" in without_packages.stderr
 
 
 def test_notes_are_cleared_at_every_depth(tmp_path):

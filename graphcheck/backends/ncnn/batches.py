@@ -11,6 +11,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from graphcheck.backends.ncnn import pnnx_script_of
 from graphcheck.backends.ncnn.graph import ParamGraph, ParamLayer
 from graphcheck.backends.ncnn.script import NO_BATCH
 
@@ -55,7 +56,7 @@ class Batches:
 
     def __init__(self, graph: ParamGraph, path: Path) -> None:
         self._graph = graph
-        script = path.with_name(f"{path.stem.removesuffix('.ncnn').replace('-', '_')}_ncnn.py")
+        script = pnnx_script_of(path)
         text = script.read_text(encoding="utf-8", errors="replace") if script.is_file() else ""
         self._stated = {
             blob: int(axis or NO_BATCH) for blob, axis in _FED.findall(text) + _READ.findall(text)

@@ -5,7 +5,7 @@ from graphcheck.backend_registry import Backend
 BACKEND = Backend(
     title="OpenVINO",
     suffixes=(".xml",),
-    beside=(".bin",),
+    beside=lambda path: [path.with_suffix(".bin")],
     install="graphcheck providers install openvino",
     requirements=("openvino>=2026.0",),
     driver="graphcheck.backends.openvino.driver:OpenVinoDriver",
