@@ -14,6 +14,7 @@ Where their inputs come from:
     varying.py       quick: other values for one input, of the kind that it already holds
     decisions.py     quick: values on which the model takes its other branch
     table_rows.py    quick: tokens whose rows differ in the candidate's embedding table
+    token_search.py  finds the token that leads to such a row
     whole_inputs.py  thorough: changes of whole inputs, such as zeros, a scale or a NaN
     aiming/          thorough: a search for the inputs that bring one op's operand to a special value
 

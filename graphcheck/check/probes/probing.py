@@ -7,7 +7,7 @@ make an output show it. With `--probe`, the thorough probes follow in any case.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from graphcheck import progress
@@ -106,8 +106,7 @@ class _Probing:
             self._probed.gaps.append(Gap("the remaining probes", crash.cause.splitlines()[0]))
 
         if not self._has_failed:
-            checked = [*self._checked, *(seen.case for seen in self._calls)]
-            self._probed.gaps += branches.untaken(self._runner, checked)
+            self._probed.gaps += branches.untaken(self._runner, self._checked_cases)
         if self._passed_over:
             self._probed.notices.append(
                 f"{self._passed_over} more probes were not compared, as the last ones showed nothing new."
@@ -119,6 +118,10 @@ class _Probing:
     def _calls(self) -> list[Examination]:
         """The sample, and the probes so far."""
         return [self._first, *self._probed.examined]
+
+    @property
+    def _checked_cases(self) -> list[Case]:
+        return [*self._checked, *(seen.case for seen in self._calls)]
 
     @property
     def _has_failed(self) -> bool:
@@ -159,13 +162,19 @@ class _Probing:
         if written is None or self._has_failed:
             return
         constants = [item for item in written.shadow.catalog.items if item.role == "constant"]
-        for probe in table_rows.probes(self._runner, constants):
-            case = self._runner.run_quick(probe)
-            if case is None:
-                continue
+        for suspect in table_rows.suspects(self._runner, constants):
             # At low precision one wrong row among many is within the budget, so only its layer shows it.
-            compared = self._with_layers_if_due(self._observed(case), always=self._low_precision)
-            seen = _with_errors_merged(compared)
+            self._try_until_one_fails(table_rows.cases(self._runner, suspect), layers=self._low_precision)
+            if self._has_failed:
+                return
+            gap = table_rows.unread(self._runner, suspect, self._checked_cases)
+            if gap:
+                self._probed.gaps.append(gap)
+
+    def _try_until_one_fails(self, cases: Iterable[Case], *, layers: bool = False) -> None:
+        """Compare probes in turn; with `layers`, those are compared even where the outputs agree."""
+        for case in cases:
+            seen = _with_errors_merged(self._with_layers_if_due(self._observed(case), always=layers))
             self._probed.examined.append(seen)
             if seen.is_faulty:
                 return
@@ -177,11 +186,7 @@ class _Probing:
         start = next(filter(_hides_a_wrong_layer, self._calls), None)
         if start is None:
             return
-        for case in Pursuit(self._runner, start.case):
-            seen = _with_errors_merged(self._compared(case))
-            self._probed.examined.append(seen)
-            if seen.is_faulty:
-                return
+        self._try_until_one_fails(Pursuit(self._runner, start.case))
 
     def _try_thorough_probes(self) -> None:
         notices = self._probed.notices

@@ -133,3 +133,88 @@ def test_a_table_that_lacks_the_last_tokens_is_a_mismatch(check, exported):
 def test_a_right_table_costs_no_probe(check, exported, dtype):
     report = check(tagger(), TOKENS, exported(tagger().to(dtype), TOKENS))
     assert (report.verdict, report.probes) == ("pass", 2)
+
+
+class Looking(nn.Module):
+    """Reads a table at the rows that `choose` makes of its input."""
+
+    def __init__(self, choose, kind=nn.Embedding, *, wrong=None, rows=300):
+        super().__init__()
+        torch.manual_seed(0)
+        weight = torch.randn(300, 8)[:rows].clone()
+        if wrong is not None:
+            weight[wrong] = 0
+        self.table, self.choose = kind.from_pretrained(weight), choose
+
+    def forward(self, tokens):
+        return self.table(self.choose(tokens)).tanh()
+
+
+FEW = torch.tensor([[3, 17, 25, 41, 9]])
+RENUMBERED = torch.arange(300).flip(0)
+FIELDS = torch.tensor([0, 60, 120, 180, 240])
+
+
+@pytest.mark.parametrize(
+    ("choose", "kind", "tokens", "token"),
+    [
+        pytest.param(lambda ids: ids.long(), nn.Embedding, FEW.int(), 200, id="int32"),
+        pytest.param(lambda ids: ids.long(), nn.Embedding, FEW.float(), 200, id="floats"),
+        pytest.param(lambda ids: ids + 2, nn.Embedding, FEW, 198, id="offset"),
+        pytest.param(lambda ids: ids.clamp(min=0), nn.Embedding, FEW, 200, id="clamped"),
+        pytest.param(lambda ids: ids[:, 1], nn.Embedding, FEW, 200, id="one-column"),
+        pytest.param(lambda ids: ids + FIELDS, nn.Embedding, FEW, 200, id="fields"),
+        pytest.param(lambda ids: ids * 7 % 300, nn.Embedding, FEW, 200, id="hashed"),
+        pytest.param(lambda ids: RENUMBERED[ids], nn.Embedding, FEW, 99, id="renumbered"),
+        pytest.param(lambda ids: ids, nn.EmbeddingBag, FEW, 200, id="bag"),
+    ],
+)
+def test_a_wrong_row_is_reached_through_what_the_model_does_to_its_tokens(
+    check, exported, choose, kind, tokens, token
+):
+    model = Looking(choose, kind)
+    (finding,) = check(model, tokens, exported(Looking(choose, kind, wrong=200), tokens)).findings
+    assert (finding.modules[0], finding.severity) == ("table", "error")
+    assert finding.probe.startswith(f"{token} among")
+    assert check(model, tokens, exported(model, tokens), strict=True).verdict == "pass"
+
+
+def shifted(ids):
+    return ids + 2
+
+
+@pytest.mark.parametrize("fault", [{"rows": 290}, {"wrong": [0, 1, 200]}], ids=["lacking", "after-reserved"])
+def test_a_row_behind_an_offset_is_a_mismatch(check, exported, fault):
+    assert check(Looking(shifted), FEW, exported(Looking(shifted, **fault), FEW)).verdict == "mismatch"
+
+
+def test_a_wrong_row_that_no_token_was_found_to_reach_is_a_gap(check, exported):
+    report = check(Looking(shifted), FEW, exported(Looking(shifted, wrong=1), FEW))
+    assert (report.verdict, [gap.what for gap in report.gaps]) == ("pass", ["row 1 of the table in table"])
+
+
+def by_length(ids):
+    return torch.arange(ids.shape[1]) + torch.zeros_like(ids)
+
+
+def by_counting(ids):
+    return (ids != 0).long().cumsum(1)
+
+
+@pytest.mark.parametrize("positions", [by_length, by_counting])
+def test_a_table_of_positions_may_end_where_the_length_is_fixed(check, exported, positions):
+    class Placed(Looking):
+        def forward(self, tokens):
+            return super().forward(tokens) + tokens[..., None]
+
+    graph = exported(
+        Placed(positions, rows=200), FEW, input_names=["ids"], dynamic_axes={"ids": {0: "batch"}}
+    )
+    assert check(Placed(positions), FEW, graph, strict=True).verdict == "pass"
+
+
+def test_a_wrong_position_does_not_pass_in_silence_where_the_length_is_free(check, exported):
+    graph = exported(
+        Looking(by_counting, wrong=290), FEW, input_names=["ids"], dynamic_axes={"ids": {1: "n"}}
+    )
+    assert check(Looking(by_counting), FEW, graph, strict=True).verdict != "pass"
