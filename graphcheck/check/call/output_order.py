@@ -67,11 +67,23 @@ def _reordered(seen: Examination, noun: str) -> str | None:
     if not seen.pairing.reordered:
         return None
     their_order = list(seen.deployed)
+    outputs = seen.case.tape.outputs
     places = []
     for position, name in seen.pairs.items():
-        own = seen.case.tape.outputs[position].name
-        places.append(f"the model's {own} is the {noun}'s {name}, its number {their_order.index(name)}")
-    return f"no names pair the outputs, and they agree only in another order: {', '.join(places)}"
+        own = outputs[position].name
+        places.append(f"the model's {own} is the {noun}'s output {their_order.index(name)} ({name!r})")
+
+    if len(seen.pairs) < len(their_order):
+        advice = (
+            f"Make the model return the {noun}'s other outputs too, in its order, or move those to the end"
+        )
+    else:
+        advice = "Export them in the model's order"
+    return (
+        f"no names pair the outputs, so a caller who takes them by their places gets the wrong tensor: "
+        f"{', '.join(places)}, counting from 0. {advice}; or have the model return a dict, and give the "
+        f"{noun}'s outputs its keys as names"
+    )
 
 
 def _with_misnamed(seen: Examination[C], noun: str) -> Examination[C]:

@@ -43,6 +43,29 @@ def test_nameless_inputs_and_outputs_in_another_order_are_findings_and_hide_no_o
     assert [finding.modules[0] for finding in others] == ([fault] if fault else [])
 
 
+class Returning(nn.Module):
+    def __init__(self, arrange):
+        super().__init__()
+        torch.manual_seed(0)
+        self.fc, self.arrange = nn.Linear(6, 8), arrange
+
+    def forward(self, x):
+        return self.arrange(self.fc(x))
+
+
+def test_a_further_output_in_front_is_a_mismatch_and_each_advice_mends_it(check, exported):
+    plain, both = Returning(lambda y: y), Returning(lambda y: (y.softmax(-1), y))
+    graph = exported(both, ROWS)
+    (finding,) = check(plain, ROWS, graph).findings
+    assert f"is the graph's output 1 ('{graph.graph.output[1].name}')" in finding.detail
+    assert "return the graph's other outputs too" in finding.detail
+
+    at_the_end = exported(Returning(lambda y: (y, y.softmax(-1))), ROWS)
+    named = exported(both, ROWS, output_names=["shares", "logits"])
+    for model, mended in ((both, graph), (plain, at_the_end), (Returning(lambda y: {"logits": y}), named)):
+        assert check(model, ROWS, mended).verdict == "pass"
+
+
 def test_nodes_may_be_in_another_order(check, exported):
     model = TwoWay()
     graph = exported(model, *PAIR, opset_version=11)
