@@ -98,6 +98,7 @@ def _joined_by_origin(shadow: Shadow, causes: list[Cause]) -> list[Cause]:
         assert cause.row is not None
         marks = _marks_of_origin(shadow, cause, cause.row, first_paths)
         related = [owners[mark] for mark in marks if mark in owners]
+        related += _resizing_its_operands(kept, cause)
         if not cause.row.sure:
             # An output that nothing else explains is no news once an earlier break could not be mended.
             related += _sharing_a_module(kept, cause)
@@ -136,6 +137,23 @@ def _weights_that_may_be_tied(steps: list[Step]) -> list[Value]:
         if matrix is not None:
             tables_and_matrices.append(matrix)
     return tables_and_matrices
+
+
+def _resizing_its_operands(earlier: list[Cause], cause: Cause) -> list[int]:
+    """Return the positions of the earlier wrong shapes that alone make a cause's shape seem wrong.
+
+    The tape holds the sizes that Python worked out, such as the padding after a selection. On an operand of
+    another shape they give a result that neither side has, while the candidate's is still the plain run's.
+    """
+    if cause.finding.kind != "shape" or cause.value is None or cause.partner is None:
+        return []
+    if cause.partner.shape != cause.value.shape:
+        return []
+    positions = []
+    for position, other in enumerate(earlier):
+        if other.finding.kind == "shape" and any(cause.value in descendants(each) for each in other.values):
+            positions.append(position)
+    return positions
 
 
 def _sharing_a_module(earlier: list[Cause], cause: Cause) -> list[int]:

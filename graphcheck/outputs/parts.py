@@ -89,7 +89,9 @@ def origins_of(value: Value, shape: tuple[int, ...], given: Given) -> Iterator[P
                 step = sources[label].step
                 where = f"{step.op} in {step.site.place}" if step else sources[label].name
                 yield PartOrigin(labels == label, sources[label], f"the values that come from {where}")
-            yield PartOrigin(~np.isin(labels, list(sources)), None, "the constant values that pad it")
+            yield PartOrigin(
+                ~np.isin(labels, list(sources)), None, "the elements where the reference has only padding"
+            )
             return
     yield PartOrigin(True, origins[-1])
 

@@ -211,7 +211,7 @@ def _with_difference(cause: Cause) -> Cause:
 
     arrays = cause.arrays()
     if arrays is None or arrays[0].shape != arrays[1].shape:
-        shapes = Detail.contrasting("shape", list(item.shape), list(cause.value.shape))
+        shapes = _shape_detail(item.shape, cause.value.shape, arrays, catalog.trace.noun)
         return cause.but(kind="shape", error=math.inf, detail=cause.finding.detail or shapes)
     if row.kind == "distribution":
         return cause.but(detail=_distribution_detail(row, catalog.trace.noun))
@@ -227,6 +227,22 @@ def _with_difference(cause: Cause) -> Cause:
     if _is_too_narrow(item.dtype, expected):
         return cause.but(kind="dtype", detail=Detail.contrasting("dtype", item.dtype, expected.dtype))
     return cause
+
+
+def _shape_detail(
+    actual: tuple[int, ...],
+    recorded: tuple[int, ...],
+    arrays: tuple[np.ndarray, np.ndarray] | None,
+    noun: str,
+) -> str:
+    """Say how shapes differ. Those of the two runs may be equal, where only the operands' are not."""
+    if actual != recorded:
+        return Detail.contrasting("shape", list(actual), list(recorded))
+    if arrays is None:
+        return f"the reference cannot run this op on the operands that the {noun} has here"
+    expected, arranged = arrays
+    shapes = Detail.contrasting("shape", list(arranged.shape), list(expected.shape))
+    return shapes.adding(f"both are computed from the {noun}'s operands")
 
 
 def _distribution_detail(row: Row, noun: str) -> str:
