@@ -176,9 +176,9 @@ class Tallies:
         return [sample for sample in samples if sample is not None][:_EXAMINED]
 
     @property
-    def are_met(self) -> bool:
-        """Whether every bound holds on the samples so far."""
-        return all(metric.passed for metric in self.metrics())
+    def unmet(self) -> list[Metric]:
+        """The metrics whose bounds do not hold on the samples so far."""
+        return [metric for metric in self.metrics() if not metric.passed]
 
     def excused(self, output: Output, tolerance: Tolerance) -> Output:
         """At low precision, the user's bound replaces the default budget of the outputs that it measures.

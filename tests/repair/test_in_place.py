@@ -202,9 +202,9 @@ def test_the_lines_for_a_script_say_what_they_reach(fix, encoder, given, tmp_pat
         exec(code, {"quantize_dynamic": gather})
     scripted = dynamic(fused_graph(encoder), tmp_path / "scripted.onnx", **keywords)
     reached = errors(encoder, scripted, [ids for (ids,) in GIVEN]).max()
-    for code in codes:
-        assert float(re.search(r"reach an error of (\S+)", code)[1]) == pytest.approx(reached, rel=0.01)
-        assert ("OVER the budget" in code) == (reached > budget)
+    (said,) = re.findall(r"reach an error of (\S+)", "".join(codes))
+    assert float(said) == pytest.approx(reached, rel=0.01)
+    assert ("over the budget" in codes[0]) == (reached > budget)
     assert codes and report.repair.script_error == pytest.approx(reached, rel=0.01)
 
 

@@ -232,4 +232,12 @@ def test_the_line_for_a_static_script_says_what_it_reaches(fix, lowered, tmp_pat
     expected, actual = (repair_oracle.outputs(path, GIVEN) for path in (source, scripted))
     reached = repair_oracle.errors(expected, actual)[1].max()
     assert report.repair.script_error == pytest.approx(reached, rel=0.1) and reached > 0.04
-    assert f"{report.repair.script_error:.3g}" in report.changes[0].code and "OVER" in report.changes[0].code
+    assert f"{report.repair.script_error:.3g}" in report.changes[0].code
+    assert "over the budget" in report.changes[0].code
+
+
+def test_the_line_for_a_script_names_the_bound_that_it_misses(fix, lowered):
+    source, given = lowered(Outliers())
+    report = fix(source, GIVEN, given, metric=["cosine>=0.9995"])
+    code = "".join(change.code or "" for change in report.changes)
+    assert code.count("is under the bound of 0.9995 on cosine, with 0.9") == 1 and "budget" not in code

@@ -19,7 +19,7 @@ from graphcheck.repair.lowering.calls import KeptCall, Play
 from graphcheck.repair.lowering.float_session import Arrays
 from graphcheck.repair.surgery import Unfit
 from graphcheck.repair.workshop import Files, Workshop
-from graphcheck.results import Output
+from graphcheck.results import Metric, Output
 from graphcheck.runtime import tensor_files
 
 _MOST_SAMPLES = 64  # ranges hardly move after so many; the proof takes all the others too
@@ -37,6 +37,16 @@ class Score(NamedTuple):
     passed: bool
     outputs: Sequence[Output]
     foreseen_load: float = 0.0  # on other inputs, where that was estimated
+    unmet: Sequence[Metric] = ()  # whose bounds the files miss, whatever each output's error is
+
+    @property
+    def shortfall(self) -> str:
+        """What files that did not pass have missed, to follow "it is"."""
+        if not self.unmet:
+            return "over the budget"
+        metric = self.unmet[0]
+        side = "over" if metric.at_most else "under"
+        return f"{side} the bound of {metric.bound:g} on {metric.name}, with {metric.value:.6g}"
 
     @property
     def _errors(self) -> np.ndarray:
@@ -89,7 +99,8 @@ class SplitScore(NamedTuple):
     @property
     def overall(self) -> Score:
         passed = self.searched.passed and self.held_out.passed
-        return Score(passed, [*self.searched.outputs, *self.held_out.outputs])
+        unmet = self.held_out.unmet or self.searched.unmet  # the former are measured on all samples
+        return Score(passed, [*self.searched.outputs, *self.held_out.outputs], unmet=unmet)
 
     def foreseen_from(self, given: SplitScore) -> Score:
         """Return the `overall` score, with the load to expect on other inputs, by that of the given files.
@@ -164,7 +175,8 @@ class Scorer:
                 break
         # A metric's bound may take the place of an output's default budget.
         outputs = [metrics.excused(output, call.screen.like.tolerance) for call, output in measured]
-        return Score(all(output.passed for output in outputs) and metrics.are_met, outputs)
+        unmet = metrics.unmet
+        return Score(all(output.passed for output in outputs) and not unmet, outputs, unmet=unmet)
 
 
 def _first_plays(shop: Workshop) -> Iterator[Play]:

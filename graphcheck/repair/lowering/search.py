@@ -228,14 +228,15 @@ class LoweringSearch:
             return [dataclasses.replace(change, code=None) for change in changes]
 
         self._script_error = scripted.worst
+        standing = "within the budget" if scripted.passed else scripted.shortfall
         remark = (
-            f"# All these lines together reach an error of {scripted.worst:.3g} with {megabytes:.3g} MB,"
-            f" which {'is within' if scripted.passed else 'is OVER'} the budget."
-            f" The written file has {score.worst:.3g}."
+            f"# The lines of all changes together reach an error of {scripted.worst:.3g}"
+            f" with {megabytes:.3g} MB. The written file has {score.worst:.3g}.\n"
+            f"# A file from these lines alone is {standing}."
         )
-        return [
-            dataclasses.replace(change, code=change.code and f"{change.code}\n{remark}") for change in changes
-        ]
+        first = next(change for change in changes if change.code)
+        remarked = dataclasses.replace(first, code=f"{first.code}\n{remark}")
+        return [remarked if change is first else change for change in changes]
 
     def measure_result(self, files: Files) -> None:
         """Take the figures for the report from files that another search has repaired."""

@@ -65,10 +65,10 @@ class Trials:
             outcome = f"it does not run: {refusals[0]}"
         elif score.overall.passed:
             outcome = "it is within the budget on the samples"
-        elif score.searched.passed:
+        elif score.searched.passed and not score.overall.unmet:
             outcome = "it is over the budget on a sample that fix did not tune on"
         else:
-            outcome = "it is over the budget"
+            outcome = f"it is {score.overall.shortfall}"
         self.shop.note(what, outcome, score.overall.worst)
         return ScoredFiles(score, spare_bytes)
 
@@ -77,7 +77,7 @@ class Trials:
         self._announce(what)
         with self.trying(models) as files:
             score = self.scorer.on_a_few(files)
-        outcome = "it is within the budget on a few samples" if score.passed else "it is over the budget"
+        outcome = "it is within the budget on a few samples" if score.passed else f"it is {score.shortfall}"
         self.shop.note(what, outcome, score.worst)
         return score
 
