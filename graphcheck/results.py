@@ -11,6 +11,8 @@ from graphcheck.files import strict_json
 REPORT_FORMAT = 1
 # The hint of a file that holds the model and more. Nothing in such a file is known to need a repair.
 WRAP_THE_MODEL = "if that is meant, wrap the model in a module that does the same, and check that"
+# The hint of a file from another checkpoint. A repair would replace its weights, which may be the right ones.
+CHECK_THE_WEIGHTS = "give the model the checkpoint that was converted, with --weights FILE or FILE:KEY"
 
 
 def spelled_module(path: str) -> str:

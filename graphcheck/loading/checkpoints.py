@@ -20,7 +20,7 @@ from graphcheck.loading.inert_pickle import Inert, as_mapping
 
 _NESTED_UNDER = ("state_dict", "model_state_dict", "model")  # where training scripts put the weights
 _DEEPEST = 3  # of the tables in a checkpoint, as in {"state": {"models": {"net": weights}}}
-_AVERAGED = ("state_dict_ema", "model_ema")
+_MOST_KEYS = 8  # that a message lists
 # What DataParallel and Lightning's usual attribute prepend; torch.compile's name may stand at any depth.
 _WRAPPERS = re.compile(r"((module|model)\.)*")
 _COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
@@ -57,10 +57,13 @@ def read(
     if not inside:
         raise InputError(f"{path} has no weights under {key or 'any key'}.", "give this model's checkpoint.")
     if others := [name for name in state if not name.startswith(prefix)]:
-        notices.append(
+        notice = (
             f"The weights under {prefix[:-1]} in {path} were loaded, "
             f"and not {len(others)} more, such as {others[0]}."
         )
+        if rivals := _prefixes_with_all(inside, others):
+            notice += f" {_on_others(path, rivals)}"
+        notices.append(notice)
     if unread := [name for name, value in inside.items() if isinstance(value, Inert)]:
         raise _pickled(path, f"{unread[0]} in ")
     return Checkpoint(path, inside, _versions(table, prefix))
@@ -167,8 +170,12 @@ def _table_in(
         raise InputError(f"{path} holds no tensors.", "save the model's state_dict().")
 
     place = _usual(places, path)
-    if averaged := next((other for other in _AVERAGED if other in weighty and other != place), None):
-        notices.append(f"The {place} of {path} was loaded. For its averaged weights, give {path}:{averaged}.")
+    fitting = {other: sum(map(is_own, weighty[other])) for other in places}
+    # No key names the top of a file.
+    rivals = [other for other in places if other not in (place, "") and fitting[other] >= fitting[place]]
+    if rivals:
+        taken = f"under {place}" if place else "at the top"
+        notices.append(f"The weights {taken} in {path} were loaded. {_on_others(path, rivals)}")
     return tables[place], key
 
 
@@ -226,9 +233,22 @@ def _prefix(state: Table, own: set[str], renamed: Callable[[str], str], path: Pa
     return best[0]
 
 
+def _prefixes_with_all(wanted: Collection[str], names: list[str]) -> list[str]:
+    """Return the keys under which `names` hold each of the wanted ones."""
+    counts = collections.Counter[str]()
+    for name in names:
+        counts.update(prefix for prefix, rest in _splits(name) if prefix and rest in wanted)
+    return [prefix[:-1] for prefix, count in counts.items() if count == len(wanted)]
+
+
+def _on_others(path: Path, keys: list[str]) -> str:
+    listed = ", ".join(keys[:_MOST_KEYS])
+    return f"Those under {listed} fit the model too; choose with --weights {path}:{keys[0]}."
+
+
 def _several(path: Path, keys: list[str]) -> InputError:
     return InputError(
-        f"{path} holds several sets of weights: {', '.join(map(str, keys[:8]))}.",
+        f"{path} holds several sets of weights: {', '.join(map(str, keys[:_MOST_KEYS]))}.",
         f"choose one, as in --weights {path}:{keys[0]}.",
     )
 

@@ -12,7 +12,7 @@ from typing import Any
 from graphcheck.files import StrPath, command_line
 from graphcheck.options import ONNXRUNTIME, Options
 from graphcheck.report.destinations import OUTPUTS
-from graphcheck.results import WRAP_THE_MODEL, Comparison
+from graphcheck.results import CHECK_THE_WEIGHTS, WRAP_THE_MODEL, Comparison
 
 # Options with no flag, and the files that the earlier call wrote.
 _LEFT_OUT = ("threads", "pictures", "round_fp16", *OUTPUTS)
@@ -30,8 +30,8 @@ def with_next(comparison: Comparison, model: StrPath, options: Options) -> Compa
     is_onnx = options.runtime == ONNXRUNTIME and not options.dump
     if comparison.verdict != "mismatch" or not comparison.findings or not is_onnx:
         return comparison
-    if any(finding.hint == WRAP_THE_MODEL for finding in comparison.findings):
-        return comparison  # a repair would take out what the file adds, such as its NMS
+    if any(finding.hint in (WRAP_THE_MODEL, CHECK_THE_WEIGHTS) for finding in comparison.findings):
+        return comparison  # a repair would take out what the file may rightly have: its NMS, or its weights
     try:
         flags = list(_flags(options))
     except _OnlyInPython:

@@ -23,7 +23,7 @@ from graphcheck.align.search import resync, weights
 from graphcheck.precision import BF16, FP16, INT8, POLICIES, PrecisionPolicy, coarsest
 from graphcheck.reference import kinds
 from graphcheck.reference.tape import Step, Value
-from graphcheck.results import Finding
+from graphcheck.results import CHECK_THE_WEIGHTS, Finding
 from graphcheck.tensors.trace import Op, Traced
 
 _WEIGHTS_TRIED = 12  # spread over the model; each is looked for among all the graph's weights
@@ -141,7 +141,8 @@ def _other_checkpoint(shadow: Shadow) -> Finding | None:
         f"{shadow.catalog.trace.noun}, so it was made from another checkpoint or seed"
     )
     verdict = shadow.faults[0].verdict
-    return finding_at(steps[:1], "value", error=verdict.error, limit=verdict.limit, detail=detail)
+    finding = finding_at(steps[:1], "value", error=verdict.error, limit=verdict.limit, detail=detail)
+    return dataclasses.replace(finding, hint=CHECK_THE_WEIGHTS)
 
 
 def _weight_matrices(shadow: Shadow) -> dict[Step, Value]:
