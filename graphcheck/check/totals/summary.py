@@ -17,16 +17,14 @@ from graphcheck.loading.subject import Subject
 from graphcheck.options import Options
 from graphcheck.precision import PrecisionPolicy, coarsest
 from graphcheck.reference import kinds
+from graphcheck.reference.nan_origin import origin_of_nan
 from graphcheck.results import Binding, Comparison, Coverage, Finding, Output
 from graphcheck.verdict import Evidence, nothing_compared, verdict
 from graphcheck.verdict.severity import errors_first
 from graphcheck.versions import environment
 
 _MOST_NOTICES = 8  # of samples, which tend to repeat each other
-_NOTHING_COMPARED = (
-    "No output was really compared: each is empty or all NaN on both sides, or is left out.\n"
-    "Next: give a sample on which the model returns numbers, such as a picture with something to detect."
-)
+_NOTHING_COMPARED = "No output was really compared: each is empty or all NaN on both sides, or is left out."
 
 
 def summarize(
@@ -55,9 +53,10 @@ def summarize(
     for calls in _by_file(samples):
         bindings += _bindings(calls[0])
     frozen = candidate.frozen if isinstance(candidate, Runnable) else {}
+    is_blank = decided == "error" and nothing_compared(evidence)
     return Comparison(
         verdict=decided,
-        error=_NOTHING_COMPARED if decided == "error" and nothing_compared(evidence) else None,
+        error=_why_nothing_was_compared(samples) if is_blank else None,
         model=subject.name,
         against=candidate.label,
         runtime=description.runtime,
@@ -77,6 +76,25 @@ def summarize(
         sizes=log.sizes,
         gaps=list(dict.fromkeys(gap for piece in evidence for gap in piece.gaps)),
         notices=_notices(subject, log, coverage, options),
+    )
+
+
+def _why_nothing_was_compared(samples: Sequence[Examination]) -> str:
+    """Return the error of a run that has only blank outputs, with where the first NaN starts, if any does."""
+    for seen in samples:
+        tape = seen.case.tape
+        for position in seen.outputs:
+            output = tape.outputs[position]
+            if output.size and seen.is_blank(position):
+                return (
+                    f"{_NOTHING_COMPARED}\n"
+                    f"The model itself returns NaN on {seen.case.label}. "
+                    f"It starts at {origin_of_nan(tape, output)}.\n"
+                    "Next: correct the weights or the sample, so that the model returns numbers."
+                )
+    return (
+        f"{_NOTHING_COMPARED}\n"
+        "Next: give a sample on which the model returns numbers, such as a picture with something to detect."
     )
 
 
