@@ -28,6 +28,7 @@ The cases in which the failing row is not the whole story, or no row fails:
     processing      the file holds the model and more, such as a softmax or NMS
     approximations  the converter approximated an op on purpose
     frozen_calls    the export froze a branch or a loop that decides which modules run
+    frozen_branches the export kept one way of an `if` inside a module
     frozen_numbers  the export froze a Python number, which does its harm later
     hidden          an output is wrong or missing, although every layer agrees
 """

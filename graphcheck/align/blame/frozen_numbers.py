@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from graphcheck.align.blame.cause import Cause
 from graphcheck.align.blame.findings import frozen_hint, moved_to
+from graphcheck.align.blame.frozen_branches import with_frozen_branch
 from graphcheck.align.match.shadow import Shadow
 from graphcheck.align.match.state import Row
 from graphcheck.reference import kinds, sampling
@@ -46,9 +47,9 @@ def moved_to_frozen_number(cause: Cause, first: Tape) -> Cause:
         # The sizes that come after a branch follow from it.
         is_branch_first = frozen is None or branch.index < frozen.index
         if is_branch_first:
-            return moved_to(cause, branch)
+            return with_frozen_branch(moved_to(cause, branch), first)
     if frozen is None:
-        return cause
+        return with_frozen_branch(cause, first)
 
     culprit = search.source_of_number(frozen) or frozen
     return moved_to(cause, culprit).but(hint=frozen_hint(_what_was_frozen(culprit), cause.shadow))
