@@ -177,7 +177,11 @@ def read_sound(path: Path, rate: int) -> np.ndarray:
     if path.suffix.lower() in UNREAD_SOUND_SUFFIXES:
         raise InputError(f"{path} is a kind of sound that is not read; convert it to WAV or FLAC.")
     with data_files.reading(path, "WAV, FLAC, MP3, Ogg or another sound that libsndfile reads"):
-        channels, own_rate = soundfile.read(path, dtype="float32", always_2d=True)
+        try:
+            channels, own_rate = soundfile.read(path, dtype="float32", always_2d=True)
+        except soundfile.LibsndfileError as error:
+            # Its own words can mislead: of a damaged MP3, it says that the file does not exist.
+            raise ValueError("no sound could be decoded") from error
     if not channels.size:
         raise InputError(f"{path} holds no sound.", "save or copy it again.")
     sound = channels.mean(axis=1)

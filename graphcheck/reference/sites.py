@@ -22,6 +22,7 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TORCH_MODULES = os.path.join(_TORCH, "nn", "modules") + os.sep
 _PLUMBING = tuple(os.path.join(_TORCH_MODULES, name) for name in ("module.py", "container.py"))
 _INTERPRETER = os.path.join(_TORCH, "fx", "interpreter.py")
+_TORCHVISION_OPS = os.sep + os.path.join("torchvision", "ops") + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _ATTRIBUTE = re.compile(r"\.([A-Za-z_]\w*)")
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
@@ -148,7 +149,9 @@ def _running_line() -> tuple[str | None, int]:
         file = frame.f_code.co_filename
         if file == _INTERPRETER and frame.f_code.co_name == "run_node":  # a saved exported program
             return place_in(frame.f_locals["n"].meta.get("stack_trace") or "")
-        if is_the_users(file):
+        # A function such as `nms` is an op to its caller, as those of `torch.nn.functional` are.
+        is_a_library_op = _TORCHVISION_OPS in file and "." not in frame.f_code.co_qualname
+        if is_the_users(file) and not is_a_library_op:
             return file, frame.f_lineno
         if file.startswith(_TORCH_MODULES) and file not in _PLUMBING and not fallback[0]:
             fallback = (file, frame.f_lineno)

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from graphcheck.report import wording
 from graphcheck.report.console import printable, text_console
-from graphcheck.results import Comparison, Finding, Repair, spelled_module
+from graphcheck.results import Comparison, Finding, Repair
 
 _STYLES = {"pass": "bold green", "mismatch": "bold red", "error": "bold red", "warning": "bold yellow"}
 _FULL_FINDINGS = 3  # more would not fit one screen, so the rest get a line each
@@ -118,9 +118,7 @@ def _headline(comparison: Comparison) -> Text:
 
 
 def _title(number: int, finding: Finding, *, brief: bool) -> Text:
-    first = wording.culprits(finding)[0]
-    others = [spelled_module(name) or wording.MODEL_IN_WORDS for name in finding.modules[1:]]
-    rest = f" (with {', '.join(others)})" if others else ""
+    first, rest = wording.first_and_others(wording.culprits(finding))
     if finding.op:
         rest += f"  {finding.op}"
     if brief:

@@ -169,6 +169,12 @@ def test_compressed_sound_gives_the_same_tone(tmp_path, name, subtype):
     np.testing.assert_allclose(sample.args[0].ravel()[500:-500], tone(16000)[500:-500], atol=0.04)
 
 
+def test_a_damaged_mp3_is_not_said_to_be_missing(tmp_path):
+    (tmp_path / "cut.mp3").write_bytes(b"junk" * 10)
+    with pytest.raises(InputError, match=r"damaged.*no sound could be decoded"):
+        media.read_sound(tmp_path / "cut.mp3", 16000)
+
+
 @pytest.mark.parametrize(("suffix", "prefix"), [("flac", ""), ("m4a", "no ")])
 def test_the_transcripts_of_librispeech_are_no_samples(tmp_path, suffix, prefix):
     files = ["19/198/19-198-0000.flac", f"19/198/19-198-0001.{suffix}", "103/1240/103-1240-0000.flac"]

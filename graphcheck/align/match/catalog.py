@@ -304,11 +304,16 @@ class Catalog:
             if self.items[index].node and not is_an_untapped_size:
                 items.append(self.items[index])
         busy = [item for item in items if not item.kind & (Op.REARRANGES | Op.MEASURES | Op.CONSTANT)]
-        telling = [item for item in busy if not _looks_like_a_size(item) or item is items[-1]]
+        telling = [item for item in busy if not self._looks_like_a_size(item) or item is items[-1]]
         shown = telling or busy or items
         return list(dict.fromkeys(item.node for item in shown))
 
+    def _looks_like_a_size(self, item: Traced) -> bool:
+        """Say whether a tensor holds wide integers that are no sums of a quantized product.
 
-def _looks_like_a_size(item: Traced) -> bool:
-    """Say whether a tensor holds wide integers that are no sums of a quantized product."""
-    return item.dtype in (np.int64, np.int32) and Op.PRODUCT not in item.kind
+        Nor are they sizes if they were chosen by the data's values, as the indices from NMS are.
+        """
+        if item.dtype not in (np.int64, np.int32) or Op.PRODUCT in item.kind:
+            return False
+        parents = self.parents[self.position[item.name]]
+        return not any(self.from_inputs[parent] and not self.is_exact(parent) for parent in parents)

@@ -45,11 +45,18 @@ def culprits(finding: Finding) -> list[str]:
     return names
 
 
+def first_and_others(names: Sequence[str]) -> tuple[str, str]:
+    """Return the first of some modules' names, and what follows it, as " (with norm, act)"."""
+    if len(names) == 1:
+        return names[0], ""
+    first, *others = (MODEL_IN_WORDS if name == MODEL else name for name in names)
+    return first, f" (with {', '.join(others)})"
+
+
 def place(of: Place) -> str:
     """Say where a fault lies in the candidate's own code."""
-    first, *others = modules(of.modules)
-    named = f"{first} (with {', '.join(others)})" if others else first
-    return "  ".join(filter(None, (named, of.source, of.code)))
+    first, others = first_and_others(modules(of.modules))
+    return "  ".join(filter(None, (first + others, of.source, of.code)))
 
 
 def sentence(text: str) -> str:
