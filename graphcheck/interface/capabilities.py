@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from graphcheck.reference.model import Case
@@ -50,3 +51,30 @@ class ShowsConstants(Protocol):
 
     def constants(self, use: Use) -> list[float]:
         """Return the numbers that its ops may use so."""
+
+
+class SettingKind(enum.Enum):
+    """What a number does that matters only for some of a node's operands."""
+
+    LOWER_BOUND = "lower bound"
+    UPPER_BOUND = "upper bound"
+    EPSILON = "epsilon"
+
+
+@dataclass(frozen=True)
+class NodeSetting:
+    """One such number of one node. Its operand and its result are named as in a trace."""
+
+    kind: SettingKind
+    number: float
+    node: str
+    operand: str
+    result: str
+
+
+@runtime_checkable
+class ShowsSettings(Protocol):
+    """Its clamps and norms can be read, so one that is idle on the samples need not go unchecked."""
+
+    def settings(self) -> list[NodeSetting]:
+        """Return the constant bounds of its clamps, and the epsilons of its norms."""

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from graphcheck.candidates.onnx import declared, saturation
+from graphcheck.candidates.onnx import declared, saturation, settings
 from graphcheck.candidates.onnx.loaded import LoadedGraph
 from graphcheck.candidates.onnx.tapped import Tapped
 from graphcheck.errors import KernelCrash, ProviderCrash, ProviderError
 from graphcheck.graph import arithmetic
 from graphcheck.graph.file import Graph
 from graphcheck.interface.candidate import Description, Observation, Refusal, Runnable
-from graphcheck.interface.capabilities import Use
+from graphcheck.interface.capabilities import NodeSetting, Use
 from graphcheck.interface.feeding import Feeding, Feeds
 from graphcheck.interface.ports import Interface, Origin
 from graphcheck.options import Options
@@ -75,7 +75,7 @@ class Source:
 
 @dataclass(frozen=True, kw_only=True)
 class OnnxCandidate(Runnable):
-    """It has every capability: `Optimizes`, `Saturates` and `ShowsConstants`."""
+    """It has every capability: `Optimizes`, `Saturates`, `ShowsConstants` and `ShowsSettings`."""
 
     source: Source
     loaded: LoadedGraph
@@ -170,3 +170,6 @@ class OnnxCandidate(Runnable):
 
     def constants(self, use: Use) -> list[float]:
         return declared.constants_of(self.source.graph, use)
+
+    def settings(self) -> list[NodeSetting]:
+        return list(settings.settings_of(self.source.graph))

@@ -15,6 +15,8 @@ Where their inputs come from:
     decisions.py     quick: values on which the model takes its other branch
     table_rows.py    quick: tokens whose rows differ in the candidate's embedding table
     token_search.py  finds the token that leads to such a row
+    idle_settings.py finds the candidate's own bounds and epsilons, which do nothing on the sample
+    waking.py        quick: values on which those act
     whole_inputs.py  thorough: changes of whole inputs, such as zeros, a scale or a NaN
     aiming/          thorough: a search for the inputs that bring one op's operand to a special value
 

@@ -17,11 +17,12 @@ from graphcheck.check.call.examination import Examination
 from graphcheck.check.call.layers import examine
 from graphcheck.check.call.merging import shows_more
 from graphcheck.check.call.observing import calibrated, observe
-from graphcheck.check.probes import branches, table_rows, thorough
+from graphcheck.check.probes import branches, idle_settings, table_rows, thorough
 from graphcheck.check.probes.pursuit import Pursuit
 from graphcheck.check.probes.quick import QuickProbes, Tried
 from graphcheck.check.probes.runner import ProbeRunner
 from graphcheck.check.probes.sizes.axes import DynamicAxes
+from graphcheck.check.probes.waking import Waking
 from graphcheck.errors import ProviderCrash
 from graphcheck.interface.candidate import Runnable
 from graphcheck.options import Options
@@ -99,6 +100,7 @@ class _Probing:
         try:
             self._try_quick_probes(quick)
             self._try_table_rows()
+            self._try_idle_settings()
             self._pursue_hidden_fault()
             if self._options.probe:
                 self._try_thorough_probes()
@@ -170,6 +172,16 @@ class _Probing:
             gap = table_rows.unread(self._runner, suspect, self._checked_cases)
             if gap:
                 self._probed.gaps.append(gap)
+
+    def _try_idle_settings(self) -> None:
+        written = self._first.written
+        if written is None or self._has_failed or self._first.tolerance.policy.grid:
+            return
+        idle = idle_settings.find(self._first.candidate, written.shadow)
+        waking = Waking(self._runner, idle, low_precision=self._low_precision)
+        self._try_until_one_fails(waking, layers=True)  # a label or a budget may hide what they do
+        if not self._has_failed:
+            self._probed.gaps += waking.gaps()
 
     def _try_until_one_fails(self, cases: Iterable[Case], *, layers: bool = False) -> None:
         """Compare probes in turn; with `layers`, those are compared even where the outputs agree."""

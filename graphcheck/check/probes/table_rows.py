@@ -37,7 +37,7 @@ _PLAINLY = 0.02  # twice what 8 bits leave; a lesser error is worth a probe, but
 
 
 @dataclass(frozen=True)
-class Suspect:
+class SuspectTable:
     """A lookup in a table of which the candidate has a copy that differs."""
 
     lookup: Step
@@ -45,7 +45,7 @@ class Suspect:
     is_plainly_wrong: bool  # in the worst of those
 
 
-def suspects(runner: ProbeRunner, constants: list[Traced]) -> Iterator[Suspect]:
+def suspects(runner: ProbeRunner, constants: list[Traced]) -> Iterator[SuspectTable]:
     """Yield the lookups whose tables differ, given the candidate's constants."""
     steps = runner.first.tape.steps
     walk = PlainWalk(steps)
@@ -66,10 +66,10 @@ def suspects(runner: ProbeRunner, constants: list[Traced]) -> Iterator[Suspect]:
         has_right_copy = {} in differences  # so one that differs may be another table that starts alike
         for copy, rows in zip(copies, differences, strict=True):
             if rows:
-                yield Suspect(step, rows, is_plainly_wrong=not has_right_copy and _is_plain(rows, copy))
+                yield SuspectTable(step, rows, is_plainly_wrong=not has_right_copy and _is_plain(rows, copy))
 
 
-def cases(runner: ProbeRunner, suspect: Suspect) -> Iterator[Case]:
+def cases(runner: ProbeRunner, suspect: SuspectTable) -> Iterator[Case]:
     """Yield the model's runs on the worst of a suspect's rows that some token leads to."""
     indices = suspect.lookup.inputs[1]
     steps, _ = span([indices], ())
@@ -84,7 +84,7 @@ def cases(runner: ProbeRunner, suspect: Suspect) -> Iterator[Case]:
                 return
 
 
-def unread(runner: ProbeRunner, suspect: Suspect, checked: Sequence[Case]) -> Gap | None:
+def unread(runner: ProbeRunner, suspect: SuspectTable, checked: Sequence[Case]) -> Gap | None:
     """Return the gap for a suspect's worst row, unless it was read by one of the `checked` calls."""
     if not suspect.is_plainly_wrong:
         return None
