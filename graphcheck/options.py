@@ -107,6 +107,7 @@ class Options:
             raise InputError(f"seed cannot be {self.seed}.", "give a number from 0 to 4294967295.")
         if not self.ep:
             raise InputError("No provider was named.", "leave ep out to use the CPU.")
+        object.__setattr__(self, "custom_ops", tuple(self.custom_ops))  # a job's JSON makes a list of it
         self._settle_the_candidate()
 
     def _settle_the_candidate(self) -> None:

@@ -38,5 +38,5 @@ def test_assert_close_raises_the_root_cause(exported, save):
     model = sandwich(nn.ReLU())
     graph = exported(model, ROWS)
     graphcheck.assert_close(model, ROWS, save(graph))
-    with pytest.raises(AssertionError, match=r"1\. 2 +aten\.addmm"):
+    with pytest.raises(AssertionError, match=r"1\. module 2 \(Linear\) +aten\.addmm"):
         graphcheck.assert_close(model, ROWS, onnx=save(change_weight(graph, "/2/", lambda w: w * np.nan)))

@@ -120,6 +120,7 @@ class _Recorder(Watching):
         if site == self._overruled and site not in self.tape.answers:  # only once, or a loop would not end
             answer = not answer
         self.tape.answers.setdefault(site, set()).add(answer)
+        self.tape.asked.setdefault(site, []).extend(operands)
         return answer
 
     @contextlib.contextmanager

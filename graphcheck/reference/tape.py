@@ -155,6 +155,7 @@ class Tape:
     # What Python took from values that depend on the input. What it did with them is on no step.
     read_by_python: dict[Value, Site] = field(default_factory=dict)
     answers: dict[Site, set[bool]] = field(default_factory=dict)  # that each `if` or `while` got
+    asked: dict[Site, list[Value]] = field(default_factory=dict)  # the values that gave those answers
 
     def add_value(self, tensor: Any, **fields: Any) -> Value:
         """Append a value that describes `tensor`."""

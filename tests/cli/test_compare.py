@@ -83,7 +83,7 @@ def test_json_on_standard_output_is_all_that_is_there(model_file, faulty):
     assert fields | {"severity", "hint"} <= report["findings"][0].keys()
     assert {"modules", "value", "error", "limit"} <= report["layers"][0].keys()
     assert {"name", "sample", "error", "limit"} <= report["outputs"][0].keys()
-    assert report["coverage"] == {"aligned": 3, "total": 3, "with_neighbour": 0}
+    assert report["coverage"] == {"aligned": 3, "total": 3, "with_neighbour": 0, "incomparable": 0}
     assert report["providers"] == {"CPUExecutionProvider": 3}
     assert report["environment"]["torch"] == torch.__version__
 

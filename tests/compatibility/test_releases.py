@@ -24,6 +24,7 @@ MEANING = {"format", "verdict", "change", "failed", "waiver", "status", "summary
 MEANING |= {"name", "kind", "severity", "precision", "passed", "sample", "shape", "dtype", "role", "side"}
 # Tables whose keys are data, and lists whose rows depend on the exporter and on how finely layers align.
 TABLES, UNORDERED = {"environment"}, {"layers"}
+NULLABLE = {"workaround"}  # by the manual; a release may stop giving advice that does not work
 GROWING = {"outputs"}  # a new check may add rows after the old ones
 
 
@@ -96,6 +97,8 @@ def differences(before, now, path="", *, meaning=True):
     field = path.rpartition(".")[2]
     if meaning and field in MEANING and now != before:
         yield f"{path} was {before!r}, and is {now!r}"
+    elif field in NULLABLE and now is None:
+        return
     elif before is not None and not isinstance(now, type(before)):
         yield f"{path} was a {type(before).__name__}, and is {now!r}"
     elif isinstance(before, dict) and field not in TABLES:

@@ -113,7 +113,7 @@ def test_an_onnx_reference_gives_more_nodes_if_the_nearest_do_not_help(fix, expo
     reference, graph = save(exported(model, ROWS)), exported(model, ROWS)
     insert_after(graph, node(graph, "/1"), ("Mul", 0.9, {}))
     (made,) = fix(reference, {"x": ROWS.numpy()}, save(graph)).changes
-    assert made.what == "took the nodes of 1 from the reference, up to y"
+    assert made.what == "took the nodes of module 1 from the reference, up to y"
     assert difference(model, [(ROWS,)], out) is None
 
 

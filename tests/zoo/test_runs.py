@@ -120,7 +120,7 @@ def test_life_of_a_baseline(folder):
         1,
         {"breaks": "regressed", "heals": "fixed", "joins": "new", "known": "same", "leaves": "missing"},
     )
-    assert "new finding: 1 (" in text and "waived: planted" in Path("s.md").read_text()
+    assert "new finding: module 1 (" in text and "waived: planted" in Path("s.md").read_text()
     suite = ElementTree.parse("j.xml").find("testsuite")
     assert [suite.get(kind) for kind in ("tests", "failures", "errors", "skipped")] == ["5", "1", "1", "1"]
     assert sum(page.name in Path("i.html").read_text() for page in Path("i_models").iterdir()) == 4

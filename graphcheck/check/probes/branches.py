@@ -17,7 +17,7 @@ from graphcheck.outputs.gauge import Gauge
 from graphcheck.precision import Tolerance
 from graphcheck.reference import record
 from graphcheck.reference.model import Case
-from graphcheck.reference.tape import Site
+from graphcheck.reference.tape import Site, span
 from graphcheck.results import Gap
 
 
@@ -31,7 +31,7 @@ def untaken(runner: ProbeRunner, checked: Iterable[Case]) -> Iterator[Gap]:
     tried_lines = set()  # equal blocks share their lines, and each try costs a run
     for site in runner.first.tape.answers:
         went_both_ways = len(answers[site]) == 2
-        if went_both_ways or site.source in tried_lines:
+        if went_both_ways or site.source in tried_lines or _is_frozen_on_purpose(runner, site):
             continue
         tried_lines.add(site.source)
         if _other_way_matters(runner, site):
@@ -41,6 +41,14 @@ def untaken(runner: ProbeRunner, checked: Iterable[Case]) -> Iterator[Gap]:
                 "the other"
             )
             yield Gap(f"the other branch of {site.module or 'the model'}", why)
+
+
+def _is_frozen_on_purpose(runner: ProbeRunner, site: Site) -> bool:
+    """Say whether a choice rests only on inputs that the candidate does not take, which is judged apart."""
+    tape = runner.first.tape
+    _, roots = span(tape.asked[site], ())
+    inputs = [value for value in tape.inputs if value in roots or value in tape.asked[site]]
+    return bool(inputs) and all(value.name in runner.fixed for value in inputs)
 
 
 def _other_way_matters(runner: ProbeRunner, site: Site) -> bool:

@@ -45,7 +45,9 @@ def probes(
     work = work_of(steps)
     measurements = [value for value in roots if value in tape.inputs and value.name in runner.measurements]
     tries = itertools.chain(
-        _with_sought_tokens(steps, runner.fixed), _drawn(measurements, generator, in_range=in_range)
+        _with_sought_tokens(steps, runner.fixed),
+        _without_padding(tape, runner.fixed),
+        _drawn(measurements, generator, in_range=in_range),
     )
 
     on_sample = None
@@ -203,6 +205,19 @@ def _with_sought_tokens(steps: list[Step], fixed: Collection[str]) -> Iterator[T
                 yield from _with_token(tokens, number)
 
 
+def _without_padding(tape: Tape, fixed: Collection[str]) -> Iterator[TapeInputs]:
+    """Yield masks that hide nothing, where Python asks about one. Either value may stand for padding."""
+    asked = [value for values in tape.asked.values() for value in values]
+    _, roots = span(asked, ())
+    for mask in tape.inputs:
+        if mask.name in fixed or mask not in roots or not contents.may_be_mask(mask.data):
+            continue
+        low, high = mask.data.min(), mask.data.max()
+        if low != high:
+            yield {mask: torch.full_like(mask.data, high.item())}
+            yield {mask: torch.full_like(mask.data, low.item())}
+
+
 def _are_free_tokens(value: Value, fixed: Collection[str]) -> bool:
     is_a_free_input = value.dynamic and value.step is None and value.name not in fixed
     return is_a_free_input and contents.holds_integers(value) and not contents.may_be_mask(value.data)
@@ -239,10 +254,10 @@ def _drawn(measurements: list[Value], generator: torch.Generator, *, in_range: b
 def _has_an_edge(decision: Value, inputs: TapeInputs) -> bool:
     """Say whether the decision turns at some input between the sample and these.
 
-    Between tokens there is no input, and the edge towards silence is silence itself.
+    Between tokens or masks there is no input, and the edge towards silence is silence itself.
     """
     are_draws = all(tensor.is_floating_point() and bool(tensor.any()) for tensor in inputs.values())
-    return are_draws and decision.dtype == torch.bool
+    return are_draws and decision.dtype == torch.bool and not any(map(contents.may_be_mask, inputs.values()))
 
 
 def _beside_the_edge(

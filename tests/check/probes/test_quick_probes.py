@@ -405,3 +405,19 @@ def test_sizes_that_dynamic_shapes_rules_out_are_skipped(check, dynamic, most, v
 def test_another_mask_keeps_its_padding_at_one_end(mask, expected):
     (other,) = varying.other_values(torch.tensor([mask]), torch.Generator())
     assert other.tolist() == [expected]
+
+
+class SkipsAFullMask(nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.gain = gain
+
+    def forward(self, x, mask):
+        return x * self.gain if mask.all() else x * mask
+
+
+@pytest.mark.parametrize(("gain", "verdict"), [(1.0, "pass"), (2.0, "mismatch")])
+def test_a_shortcut_for_a_mask_without_padding_is_taken_and_so_is_no_gap(check, exported, gain, verdict):
+    model, inputs = SkipsAFullMask(gain), (torch.randn(2, 12), (torch.arange(24).view(2, 12) % 12 < 4).long())
+    report = check(model, inputs, exported(model, *inputs))
+    assert (report.verdict, report.gaps) == (verdict, [])
