@@ -12,7 +12,7 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 STEP = re.compile(r"^```(sh|python)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.MULTILINE | re.DOTALL)
 
 
@@ -39,13 +39,17 @@ def test_the_tutorial_does_what_it_shows(tmp_path):
     shutil.copy(ROOT / "models" / "keyword_spotter.py", tmp_path / "models")
     install, *steps = STEP.findall((ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8"))
     assert "pip install ." in install[1]  # scripts/test has done so
+    printed = []
     for language, code, shown in steps:
         command = [sys.executable, "-c", code] if language == "python" else ["bash", "-ec", code]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == shown.startswith("MISMATCH"), done.stderr
+        printed.append(rounded(done.stdout))
         assert shown, f"The tutorial shows no output of {code}"
         for line in shown.splitlines():
             assert rounded(line) in rounded(done.stdout)
+    _, _, in_the_readme = STEP.findall((ROOT / "README.md").read_text(encoding="utf-8"))[0]
+    assert in_the_readme and rounded(in_the_readme) == printed[0]  # the same example, shown whole
     assert "Show layer" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert (tmp_path / "fixed.onnx").exists()
 
