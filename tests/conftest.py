@@ -1,5 +1,6 @@
 """Fixtures that the tests of several rooms use. The folders of tests/ mirror those of graphcheck/."""
 
+import gc
 import itertools
 import os
 import warnings
@@ -86,3 +87,8 @@ def record(tmp_path):
 def pytest_collection_modifyitems(items):
     """The longest files go first, or one worker would run them alone at the end."""
     items.sort(key=lambda item: item.path.name not in ("test_runs.py", "test_manual.py"))
+
+
+def pytest_collection_finish():
+    """What has been imported by now lives to the end, so no collection of garbage need visit it again."""
+    gc.freeze()
