@@ -207,6 +207,7 @@ def _registries_restored(monkeypatch):
 def test_a_change_of_what_steers_the_export_gives_the_new_graph(way, tmp_path, monkeypatch):
     code, change = STEERING[way]
     monkeypatch.setenv("GRAPHCHECK_CACHE_DIR", str(tmp_path / "cache"))
+    (tmp_path / "cache").mkdir()  # now, as the exporter's first imports may list the model's folder
     (tmp_path / "data").mkdir()
     for name, text in {"model.py": STEERED.format(code), "gain.txt": "2", "data/a": "", "data/b": ""}.items():
         (tmp_path / name).write_text(text)
