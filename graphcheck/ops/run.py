@@ -40,7 +40,7 @@ def with_short_names(options: Options) -> Options:
     """Return the options with each provider named once, in one spelling."""
     if options.runtime != ONNXRUNTIME:
         return dataclasses.replace(options, device=options.device and options.device.strip().lower())
-    resolved = [providers.resolve(name, options.ep_options, options.ep_python) for name in options.ep]
+    resolved = [providers.named_by(options, name) for name in options.ep]
     names = [p.short if p.short in [known.short for known in providers.TABLE] else p.name for p in resolved]
     return dataclasses.replace(options, ep=tuple(dict.fromkeys(names)))
 

@@ -1,4 +1,4 @@
-"""Made-up and stored comparisons for the tests of the report writers."""
+"""Made-up and stored comparisons, and a model file, for the tests of the report writers."""
 
 import dataclasses
 import json
@@ -25,6 +25,15 @@ from graphcheck.zoo import reports as zoo_reports
 from graphcheck.zoo.job import summarize
 from graphcheck.zoo.plan import Key, ZooJob
 
+MODEL_FILE = """import torch
+
+def get_model():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(6, 3)).eval()
+
+def get_inputs():
+    return (torch.ones(2, 6),)
+"""
 HOSTILE = [
     "</script><script>window.hacked=1</script>",
     "<!--<script>",

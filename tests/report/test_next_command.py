@@ -16,16 +16,6 @@ from graphcheck.options import Options
 from graphcheck.report.next_command import with_next
 from graphcheck.zoo import job
 
-MODEL_FILE = """import torch
-
-def get_model():
-    torch.manual_seed(0)
-    return torch.nn.Sequential(torch.nn.Linear(6, 3)).eval()
-
-def get_inputs():
-    return (torch.ones(2, 6),)
-"""
-
 
 def next_of(report=None, **options):
     return with_next(report or reports.comparison(), "my model.py", Options(**options)).next
@@ -75,8 +65,8 @@ def test_a_pass_with_a_warning_has_no_command():
 def broken(tmp_path, monkeypatch, exported):
     """Write model.py, and bad.onnx with another weight. Return the model and its sample."""
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "model.py").write_text(MODEL_FILE)
-    exec(MODEL_FILE, names := {})
+    (tmp_path / "model.py").write_text(reports.MODEL_FILE)
+    exec(reports.MODEL_FILE, names := {})
     model, inputs = names["get_model"](), names["get_inputs"]()
     onnx.save(change_weight(exported(model, *inputs), "/0", np.negative), "bad.onnx")
     return model, inputs

@@ -27,16 +27,6 @@ from graphcheck.options import Options
 from graphcheck.report import terminal
 from graphcheck.results import Comparison
 
-MODEL_FILE = """import torch
-
-def get_model():
-    torch.manual_seed(0)
-    return torch.nn.Sequential(torch.nn.Linear(6, 3)).eval()
-
-def get_inputs():
-    return (torch.ones(2, 6),)
-"""
-
 _BROKEN_NUMBERS = """() => {
   const broken = [];
   const walker = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT);
@@ -95,8 +85,8 @@ def row_of(report, module):
 def command(tmp_path_factory):
     """The folder with the reports of a command that found a mismatch, and the last line that it printed."""
     folder = tmp_path_factory.mktemp("command")
-    (folder / "my model.py").write_text(MODEL_FILE)
-    exec(MODEL_FILE, names := {})
+    (folder / "my model.py").write_text(reports.MODEL_FILE)
+    exec(reports.MODEL_FILE, names := {})
     path = exported(names["get_model"](), *names["get_inputs"](), folder / "bad.onnx")
     onnx.save(change_weight(onnx.load(path), "/0", np.negative), path)
     words = ["my model.py", "--onnx", "bad.onnx", "--no-probe", "--html", "r.html", "--json", "r.json"]

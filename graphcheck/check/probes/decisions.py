@@ -23,14 +23,12 @@ from graphcheck.check.probes import constants, contents, varying
 from graphcheck.check.probes.aiming.hazards import hazards_of
 from graphcheck.check.probes.allowance import Allowance, work_of
 from graphcheck.check.probes.bisection import Bisection
-from graphcheck.check.probes.probe import Probe, TapeInputs, replacing_on_tape
+from graphcheck.check.probes.probe import Probe, TapeInputs, replacing_on_tape, replay_on
 from graphcheck.check.probes.runner import ProbeRunner
 from graphcheck.reference.model import Case
-from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Site, Step, Tape, Value, span
 
 _MOST_DRAWS = 32  # a branch that one input in ten takes stays hidden in 3% of models
-_GAINS = (0, 4, 16, 64, 256)  # up to pixels that are bytes, where the sample has fractions
 _MOST_EXTREMES = 4  # each costs a run; those of many readings are mostly the same few inputs
 _HALVINGS = 8  # shows a threshold that is off by 1% of the way between two inputs, and stays far from ties
 
@@ -84,7 +82,7 @@ def _outcomes(decisions: list[Value], inputs: TapeInputs) -> dict[Value, bool | 
 
     What Python compares a number with is not on the tape, so the number's sign stands for that.
     """
-    replay = Replay({value: tensor.clone for value, tensor in inputs.items()})
+    replay = replay_on(inputs)
     outcomes: dict[Value, bool | None] = {}
     for decision, result in zip(decisions, replay.get_all(decisions), strict=True):
         if result is None or result.numel() != 1:
@@ -159,7 +157,7 @@ def _at_extremes(
     measurements = [value for value in free if value in roots or value in readings]
     tries = _drawn(measurements, generator, in_range=in_range)
     if not in_range and measurements and all(varying.has_both_signs(value.data) for value in measurements):
-        tries = itertools.chain(tries, [{value: value.data * -max(_GAINS) for value in measurements}])
+        tries = itertools.chain(tries, [{value: value.data * -max(varying.GAINS) for value in measurements}])
     return _extremes(readings, tries, allowance, work=work_of(steps))
 
 
@@ -171,7 +169,7 @@ def _extremes(
     for inputs in tries:
         if not allowance.pay_for_search(work):
             break
-        results = Replay({value: tensor.clone for value, tensor in inputs.items()}).get_all(readings)
+        results = replay_on(inputs).get_all(readings)
         for reading, result in zip(readings, results, strict=True):
             if result is None or not result.numel():
                 continue
@@ -244,7 +242,7 @@ def _drawn(measurements: list[Value], generator: torch.Generator, *, in_range: b
     for _ in range(_MOST_DRAWS):
         yield {value: varying.redrawn(value.data, generator, in_range=in_range) for value in measurements}
     if not in_range:
-        for gain in _GAINS:
+        for gain in (0, *varying.GAINS):
             yield {value: value.data * gain for value in measurements}
 
 

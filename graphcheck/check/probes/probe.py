@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Value
 
 # Gets an input's path and a copy of its tensor, which it may overwrite, and returns the new tensor.
@@ -44,3 +45,8 @@ def replacing(tensors: Mapping[str, torch.Tensor]) -> Change:
 def replacing_on_tape(inputs: TapeInputs) -> Change:
     """Return the change that puts these tensors in place of a tape's inputs."""
     return replacing({value.name: tensor for value, tensor in inputs.items()})
+
+
+def replay_on(inputs: TapeInputs) -> Replay:
+    """Return a replay of the tape from these inputs. It reads copies, as a step may write to its operand."""
+    return Replay({value: tensor.clone for value, tensor in inputs.items()})

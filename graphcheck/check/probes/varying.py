@@ -13,6 +13,7 @@ import torch
 from graphcheck.check.probes import contents
 from graphcheck.tensors.metrics import MASKED
 
+GAINS = (4, 16, 64, 256)  # up to pixels that are bytes, where the sample has fractions
 _SCALE = 0.75  # changes every maximum and mean, and stays inside a calibrated range
 _LEAST_JITTER = 0.5  # each element keeps at least so much of itself, which is enough to reorder the largest
 _FROM_ZERO = 0.1  # a state that starts at zero holds small numbers later

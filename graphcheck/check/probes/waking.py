@@ -12,15 +12,13 @@ import torch
 
 from graphcheck.check.probes import varying
 from graphcheck.check.probes.idle_settings import IdleSetting
-from graphcheck.check.probes.probe import Probe, TapeInputs, replacing_on_tape
+from graphcheck.check.probes.probe import Probe, TapeInputs, replacing_on_tape, replay_on
 from graphcheck.check.probes.runner import ProbeRunner
 from graphcheck.interface.capabilities import SettingKind
 from graphcheck.reference.model import Case
-from graphcheck.reference.replay import Replay
 from graphcheck.reference.tape import Value
 from graphcheck.results import Gap
 
-_GAINS = (4, 16, 64, 256)  # up to pixels that are bytes, where the sample has fractions
 _MOST_GAIN_IN_HALF = 16  # more may rightly overflow 16 bits somewhere else
 
 
@@ -30,11 +28,11 @@ class Waking:
     def __init__(self, runner: ProbeRunner, idle: list[IdleSetting], *, low_precision: bool) -> None:
         self._runner = runner
         self._idle = idle
-        self._gains = [gain for gain in _GAINS if gain <= _MOST_GAIN_IN_HALF or not low_precision]
+        self._gains = [gain for gain in varying.GAINS if gain <= _MOST_GAIN_IN_HALF or not low_precision]
 
     def __iter__(self) -> Iterator[Case]:
         for name, inputs in self._tries():
-            replay = Replay({value: tensor.clone for value, tensor in inputs.items()})
+            replay = replay_on(inputs)
             operands = replay.get_all(idle.operand for idle in self._idle)
             woken = []
             for idle, operand in zip(self._idle, operands, strict=True):

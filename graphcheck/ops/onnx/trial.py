@@ -46,7 +46,7 @@ class Trial:
     ) -> None:
         self._members, self._subject, self._exported, self._target = members, subject, exported, target
         self._options = judge.options_for(options, members[0], target)
-        self._provider = providers.resolve(target.provider, options.ep_options, options.ep_python)
+        self._provider = providers.named_by(options, target.provider)
         self._spans = output_spans(members)
         self._optimized_path = exported.path.with_name("optimized.onnx")
 

@@ -23,7 +23,7 @@ from graphcheck.tensors.metrics import as_real
 
 def write(member: Ready, failure: Result, options: Options, workers: Workers) -> Path:
     """Write the graph, its data and the script into `options.repro`, and return the script."""
-    provider = providers.resolve(options.ep[0], options.ep_options, options.ep_python)
+    provider = providers.named_by(options, options.ep[0])
     subject = subject_of([member])
     with disk.scratch_folder() as folder:
         exported = export(subject, options, folder)
